@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+# The suite runs in several processes, which would otherwise fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def required():
+    """Skip for something absent from this machine, except in CI, which must have it."""
+
+    def check(present, reason):
+        if not present:
+            (pytest.fail if os.environ.get("MSML_REQUIRE_ALL") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def faces(required):
+    folder = (ROOT / os.environ.get("MSML_FACES", "../shared/faces")).resolve()
+    required(folder.is_dir(), f"no real faces at {folder}; set MSML_FACES")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def formats():
+    return ROOT / "tests/fixtures/formats"
+
+
+@pytest.fixture(scope="session")
+def parity():
+    return ROOT / "tests/fixtures/parity"
