@@ -1,0 +1,72 @@
+"""The settings that define a network. Weight files store them to rebuild it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from msml.config.section import Section
+
+
+class SegmentationConfig(Section):
+    enabled: bool = True
+    """Whether the network has the branch. Without it there are no masking operators either."""
+    design: Literal["published", "lite"] = "published"
+    """`published` is an IResNet encoder under large-kernel modules; `lite` is a separable U-Net."""
+    width: float = Field(1.0, gt=0, le=16)
+    """Multiplies the encoder's channels."""
+    blocks: int = Field(2, ge=1, le=16)
+    """Blocks in each encoder stage."""
+    channels: int = Field(18, ge=2, le=512, multiple_of=2)
+    """Channels of the maps that go to the masking operators."""
+
+
+class MaskingConfig(Section):
+    stages: list[Annotated[int, Field(ge=1, le=4)]] = [1, 2, 3, 4]
+    """The backbone stages that are followed by an operator."""
+    kernel: Literal[1, 3] = 3
+    """Side of the convolution that joins face features and segmentation map."""
+    blocks: int = Field(2, ge=0, le=2)
+    """Bottlenecks after that convolution."""
+    activation: Literal["sigmoid", "tanh"] = "sigmoid"
+    """Turns their output into the mask M."""
+    combine: Literal["mul", "add", "sub", "div"] = "mul"
+    """The operator gives Y + combine(Y, M)."""
+    guided: bool = False
+    """Also add P1(m·Y)."""
+    guide_mask: Literal["conv", "invert"] = "conv"
+    """m is a convolution of M, or 1 − M."""
+    guide_projection: bool = True
+    """P1 is two convolutions, rather than the identity."""
+    identity_start: bool = False
+    """Start with M = 0, which leaves a trained backbone's features as they are."""
+
+    @model_validator(mode="after")
+    def _can_start_as_identity(self) -> "MaskingConfig":
+        keeps_features = self.activation == "tanh" and self.combine != "div" and not self.guided
+        if self.identity_start and not keeps_features:
+            raise ValueError("identity_start needs activation tanh, and neither div nor guided")
+        return self
+
+
+class ModelConfig(Section):
+    backbone: str = "iresnet18"
+    """`iresnet18`, `34`, `50` or `100`, `lightcnn29`, `mobilefacenet`, `timm:NAME` or
+    `module:Class`."""
+    input_size: int | None = Field(None, ge=16, le=1024)
+    """Side to which faces are resized. Unset, the backbone's usual one."""
+    width: float = Field(1.0, gt=0, le=16)
+    """Multiplies the backbone's channels."""
+    blocks: list[Annotated[int, Field(ge=1, le=128)]] | None = Field(
+        None, min_length=4, max_length=4
+    )
+    """Blocks in each of the four stages. Unset, the backbone's usual ones."""
+    embedding_size: int | None = Field(None, ge=2, le=16384)
+    """Length of an embedding. Unset, the backbone's usual one."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout at the embedding layer."""
+    pretrained: bool = False
+    """Start a timm backbone from its published weights, which are downloaded."""
+    options: dict[str, Any] = {}
+    """Further settings for a backbone of your own."""
+    segmentation: SegmentationConfig = SegmentationConfig()
+    masking: MaskingConfig = MaskingConfig()

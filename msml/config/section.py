@@ -1,0 +1,55 @@
+"""The base of every config section, and its errors in the user's terms."""
+
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from msml.errors import MSMLError, choices_hint
+
+S = TypeVar("S", bound="Section")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation is not bool:
+            raise ValueError("should not be yes, no, true or false (put text in quotes)")
+        if isinstance(value, str) and value.lower() in get_args(annotation):
+            return value.lower()
+        return value
+
+
+def parse_section(section: type[S], values: Any, source: str) -> S:
+    """Check `values` against `section`. Errors name `source`, the key and the value."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(section, detail) for detail in error.errors()[:5])
+        raise MSMLError(f"{source}: " + "\n  ".join(problems)) from None
+
+
+def _explain(section: type[Section], detail: Any) -> str:
+    path = [str(part) for part in detail["loc"]]
+    key = ".".join(path)
+    if detail["type"] == "extra_forbidden":
+        owner: Any = section
+        for part in path[:-1]:
+            annotation = owner.model_fields[part].annotation
+            owner = next(iter(get_args(annotation)), annotation)
+        return f"there is no setting '{key}'. {choices_hint(path[-1], owner.model_fields)}"
+    message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if detail["type"] == "model_type":
+        message = "should be a section of `key: value` lines"
+    if detail["type"] == "value_error" and isinstance(detail["input"], dict):
+        return f"{key}: {message}." if key else f"{message}."
+    return f"{key or 'the file'} is {detail['input']!r:.80}, but {message}."

@@ -1,0 +1,66 @@
+"""IResNet, the backbone of ArcFace."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from msml.config import ModelConfig
+from msml.models.backbones.base import Backbone
+from msml.models.layers import (
+    EmbeddingLayer,
+    conv,
+    conv_bn_prelu,
+    draw_convolutions,
+    halved,
+    scaled,
+)
+from msml.models.preprocessing import InputSpec
+
+DEPTHS = {
+    "iresnet18": (2, 2, 2, 2),
+    "iresnet34": (3, 4, 6, 3),
+    "iresnet50": (3, 4, 14, 3),
+    "iresnet100": (3, 13, 30, 3),
+}
+CHANNELS = (64, 128, 256, 512)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.BatchNorm2d(inputs),
+            *conv_bn_prelu(inputs, outputs, 3),
+            conv(outputs, outputs, 3, stride),
+            nn.BatchNorm2d(outputs),
+        )
+        self.shortcut: nn.Module = nn.Identity()
+        if stride > 1:
+            self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.body(features) + self.shortcut(features)
+
+
+def build_stages(channels: Sequence[int], blocks: Sequence[int]) -> nn.ModuleList:
+    """Stages that each halve the side. The first takes `channels[0]` channels."""
+    return nn.ModuleList(
+        nn.Sequential(
+            Block(inputs, outputs, 2), *(Block(outputs, outputs, 1) for _ in range(count - 1))
+        )
+        for inputs, outputs, count in zip([channels[0], *channels], channels, blocks, strict=False)
+    )
+
+
+class IResNet(Backbone):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input = InputSpec(config.input_size or 112)
+        self.stage_channels = [scaled(channels, config.width) for channels in CHANNELS]
+        self.embedding_size = config.embedding_size or 512
+        self.stem = conv_bn_prelu(3, self.stage_channels[0], 3)
+        self.stages = build_stages(self.stage_channels, config.blocks or DEPTHS[config.backbone])
+        self.embedding = EmbeddingLayer(
+            self.stage_channels[-1], halved(self.input.size, 4), self.embedding_size, config.dropout
+        )
+        draw_convolutions(self)

@@ -1,0 +1,50 @@
+"""Small pieces that several parts of the network share."""
+
+import torch
+from torch import Tensor, nn
+
+
+def scaled(channels: int, width: float) -> int:
+    """`channels` times a width multiplier, as an even number."""
+    return max(2, 2 * round(channels * width / 2))
+
+
+def halved(side: int, times: int = 1) -> int:
+    """A map's side after padded convolutions of stride 2."""
+    return -(-side // 2**times)
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+
+
+def conv_bn_prelu(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
+) -> nn.Sequential:
+    return nn.Sequential(
+        conv(inputs, outputs, kernel, stride, groups), nn.BatchNorm2d(outputs), nn.PReLU(outputs)
+    )
+
+
+def draw_convolutions(module: nn.Module) -> None:
+    """The published start for IResNet and the masking operators: N(0, 0.1²)."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.normal_(layer.weight, std=0.1)
+
+
+class EmbeddingLayer(nn.Module):
+    """BN, flatten, dropout, then a linear layer and a BN of fixed scale in float32."""
+
+    def __init__(self, channels: int, side: int, size: int, dropout: float) -> None:
+        super().__init__()
+        self.input_norm = nn.BatchNorm2d(channels)
+        self.dropout = nn.Dropout(dropout)
+        self.linear = nn.Linear(channels * side * side, size)
+        self.output_norm = nn.BatchNorm1d(size)
+        self.output_norm.weight.requires_grad_(False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        flat = self.dropout(self.input_norm(features).flatten(1))
+        with torch.autocast(flat.device.type, enabled=False):
+            return self.output_norm(self.linear(flat.float()))

@@ -1,0 +1,57 @@
+"""The whole recogniser: a backbone, the segmentation branch and the operators between them."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from msml.config import ModelConfig
+from msml.models.backbones import Backbone, build_backbone
+from msml.models.masking import FeatureMasking
+from msml.models.preprocessing import Preprocess
+from msml.models.segmentation import Segmentation
+
+
+class Output(NamedTuple):
+    embedding: Tensor
+    """(N, D), not normalised."""
+    mask_logits: Tensor | None
+    """(N, 2, H, W) at the input size: channel 0 is covered, channel 1 visible."""
+    stages: tuple[Tensor, ...]
+    """Each stage's features, after its masking operator."""
+
+
+class Network(nn.Module):
+    """`network(network.preprocess(faces))`, for RGB faces (N, H, W, 3) from 0 to 255.
+
+    `backbone` puts the other branches around an existing backbone, which `config` describes.
+    """
+
+    def __init__(self, config: ModelConfig, backbone: Backbone | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = build_backbone(config) if backbone is None else backbone
+        self.preprocess = Preprocess(self.backbone.input)
+        self.segmentation: nn.Module | None = None
+        self.masking = nn.ModuleDict()
+        if config.segmentation.enabled:
+            self.segmentation = Segmentation(config.segmentation, self.backbone.input)
+            for stage, channels in enumerate(self.backbone.stage_channels, 1):
+                if stage in config.masking.stages:
+                    self.masking[str(stage)] = FeatureMasking(
+                        channels, config.segmentation.channels, config.masking
+                    )
+
+    def forward(self, images: Tensor, with_mask: bool = True) -> Output:
+        """Scaled images (N, C, H, W). `with_mask=False` skips the full-size mask."""
+        maps, mask_logits, stages = [], None, []
+        if self.segmentation is not None and (with_mask or len(self.masking)):
+            maps, mask_logits = self.segmentation(images, with_mask)
+
+        def correct(index: int, features: Tensor) -> Tensor:
+            if str(index + 1) in self.masking:
+                # Detached, so that only the consensus loss trains the segmentation branch.
+                features = self.masking[str(index + 1)](features, maps[index].detach())
+            stages.append(features)
+            return features
+
+        return Output(self.backbone(images, correct), mask_logits, tuple(stages))

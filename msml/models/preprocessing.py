@@ -1,0 +1,46 @@
+"""From RGB pixels to what a backbone expects, the same in training, inference and export."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A backbone's input: (pixel − mean) / std on pixels of 0 to 255. One mean means grey."""
+
+    size: int
+    mean: tuple[float, ...] = (127.5, 127.5, 127.5)
+    std: tuple[float, ...] = (127.5, 127.5, 127.5)
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+
+class Preprocess(nn.Module):
+    mean: Tensor
+    std: Tensor
+    luma: Tensor
+
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        for name, values in {"mean": spec.mean, "std": spec.std, "luma": _LUMA}.items():
+            column = torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
+            self.register_buffer(name, column, persistent=False)
+
+    def forward(self, faces: Tensor) -> Tensor:
+        """RGB (N, H, W, 3) from 0 to 255, of any type, to float32 (N, channels, size, size)."""
+        images = faces.permute(0, 3, 1, 2).float()
+        if self.spec.channels == 1:
+            images = (images * self.luma).sum(1, keepdim=True)
+        size = (self.spec.size, self.spec.size)
+        if images.shape[-2:] != size:
+            # In floats and without antialiasing, so that an exported graph can do just the same.
+            images = F.interpolate(images, size, mode="bilinear")
+        return (images - self.mean) / self.std
