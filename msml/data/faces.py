@@ -1,0 +1,39 @@
+"""What every training set offers, wherever its faces are stored."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+UNLABELLED = -1
+_SAMPLE_SIZE = 8192
+
+
+class FaceSet(ABC):
+    """Faces by index, from 0. Sets can be pickled, so that loader workers can have them."""
+
+    num_classes: int | None
+    """The number of people, or None where the faces have no labels."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def face(self, index: int) -> tuple[np.ndarray, int]:
+        """A uint8 RGB face and its class, or -1 without labels. May raise DamagedRecordError."""
+
+    @abstractmethod
+    def describe(self, index: int) -> str:
+        """Where a face is stored, for messages: 'data/train.rec, key 5'."""
+
+    def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The face wearing a rendered mask, and which pixels are covered, if the set has them."""
+        return None
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest that follows the faces and labels, and not the place where they are kept."""
+
+
+def even_sample(count: int) -> list[int]:
+    """Indices spread from the first to the last: all of a small set, a bounded share of others."""
+    return np.linspace(0, count - 1, min(count, _SAMPLE_SIZE)).round().astype(int).tolist()

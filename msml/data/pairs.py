@@ -1,0 +1,86 @@
+"""Verification pairs, from a `.bin` file or an LFW-style list."""
+
+import pickle
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from msml.data.pair_lists import read_pair_list
+from msml.data.unpickling import read_pair_pickle
+from msml.errors import DamagedRecordError, MSMLError
+from msml.files import atomic_path
+from msml.images import decode_image
+
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv")
+
+
+@dataclass(eq=False)
+class PairSet:
+    """Pair `i` is images `2i` and `2i + 1`. Images stay encoded until they are asked for."""
+
+    name: str
+    path: Path
+    images: Sequence[bytes] = field(repr=False)
+    same: np.ndarray = field(repr=False)
+    """Boolean, (n,): whether each pair shows one person."""
+    files: Sequence[Path] = field(default=(), repr=False)
+    """Where each image came from, for a pair list."""
+
+    def image(self, index: int) -> np.ndarray:
+        try:
+            return decode_image(self.images[index])
+        except MSMLError as error:
+            source = f" ({self.files[index]})" if self.files else ""
+            raise DamagedRecordError(f"{self.path}, image {index}{source}: {error}.") from None
+
+
+def load_pairs(path: str | Path) -> PairSet:
+    """Read a `.bin` file, a pair list, or a folder that holds `pairs.txt` or `pairs.bin`."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        folder, path = path, _pair_file_in(path)
+        if not path.exists():
+            raise MSMLError(f"{folder} holds no pairs.txt. Give a .bin file or a pair list.")
+    if not path.exists():
+        raise MSMLError(f"The pair file {path} does not exist.")
+    files: list[Path] = []
+    if path.suffix.lower() in _LIST_SUFFIXES:
+        files, flags = read_pair_list(path)
+        images, same = _read_files(files), np.array(flags, bool)
+    else:
+        images, same = read_pair_pickle(path)
+    _check_counts(path, len(images), len(same))
+    # Every list is called pairs.txt, so its folder says more.
+    name = path.resolve().parent.name if files and path.stem.lower() == "pairs" else path.stem
+    return PairSet(name, path, images, same, files)
+
+
+def write_pairs(path: str | Path, images: Iterable[bytes], same: Iterable[bool]) -> None:
+    """Write a `.bin` that InsightFace reads too: two encoded images for each flag."""
+    path = Path(path)
+    encoded, flags = [bytes(image) for image in images], [bool(flag) for flag in same]
+    _check_counts(path, len(encoded), len(flags))
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        pickle.dump((encoded, flags), file, protocol=4)
+
+
+def _pair_file_in(folder: Path) -> Path:
+    entries = {entry.name.lower(): entry for entry in folder.iterdir()}
+    return entries.get("pairs.txt") or entries.get("pairs.bin") or folder / "pairs.txt"
+
+
+def _read_files(files: list[Path]) -> list[bytes]:
+    try:
+        contents = {file: file.read_bytes() for file in dict.fromkeys(files)}
+    except OSError as error:
+        raise MSMLError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    return [contents[file] for file in files]
+
+
+def _check_counts(path: Path, images: int, pairs: int) -> None:
+    if images != 2 * pairs:
+        raise MSMLError(f"{path} has {pairs} pairs, which need {2 * pairs} images, not {images}.")
+    if pairs == 0:
+        raise MSMLError(f"{path} has no pairs.")
