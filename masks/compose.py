@@ -1,0 +1,118 @@
+"""Putting things on a face. This runs for every sample: few uint8 calls, on the bounding box."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from masks.banks import bank
+from masks.canvas import rounded
+from masks.faces import Occluded, check_face, is_colour, uncovered
+
+_LUMA = np.array([[0.299, 0.587, 0.114]], np.float32)
+# A soft edge's faintest pixels are left alone, so that the mask follows what can be seen.
+_FAINTEST_OPACITY = 64
+Box = tuple[slice, slice]
+
+
+class Pose(NamedTuple):
+    """Where a picture goes: its `pivot` lands on `target`, scaled and then turned about it."""
+
+    pivot: tuple[float, float]
+    target: tuple[float, float]
+    scale: tuple[float, float]  # negative mirrors
+    angle: float
+
+    def affine(self) -> tuple[float, float, float, float, float, float]:
+        (px, py), (tx, ty), (sx, sy), angle = self
+        cos, sin = math.cos(angle), math.sin(angle)
+        a, b, c, d = cos * sx, -sin * sy, sin * sx, cos * sy
+        return a, b, tx - a * px - b * py, c, d, ty - c * px - d * py
+
+
+def recoloured(inks: np.ndarray, palette: np.ndarray, face: np.ndarray) -> np.ndarray:
+    """`inks` in a palette's colours, or in their greys for a grey face."""
+    return cv2.transform(inks, palette if is_colour(face) else _LUMA @ palette)
+
+
+def cover(face: np.ndarray, box: Box, inside: np.ndarray, fill: np.ndarray) -> Occluded:
+    """Replace the pixels of `box` with `fill`, where the bool array `inside` is true."""
+    image, covered = face.copy(), np.zeros(face.shape[:2], bool)
+    region = image[box]
+    region[...] = cv2.copyTo(fill, inside.view(np.uint8), region.copy()).reshape(region.shape)
+    covered[box] = inside
+    return image, covered
+
+
+def paste_sprite(face: np.ndarray, pixels: np.ndarray, palette: np.ndarray, pose: Pose) -> Occluded:
+    """Blend a uint8 (h, w, 4) picture, whose colours are multiplied by its opacity."""
+    a, b, x, c, d, y = pose.affine()
+    height, width = pixels.shape[:2]
+    xs = (x, x + a * width, x + b * height, x + a * width + b * height)
+    ys = (y, y + c * width, y + d * height, y + c * width + d * height)
+    left, right = max(int(min(xs)), 0), min(int(max(xs)) + 2, face.shape[1])
+    top, bottom = max(int(min(ys)), 0), min(int(max(ys)) + 2, face.shape[0])
+    if left >= right or top >= bottom:
+        return uncovered(face)
+    box = np.s_[top:bottom, left:right]
+    matrix = np.array([(a, b, x - left), (c, d, y - top)])
+    placed = cv2.warpAffine(pixels, matrix, (right - left, bottom - top))
+    opacity = cv2.extractChannel(placed, 3)
+    colours = recoloured(cv2.cvtColor(placed, cv2.COLOR_RGBA2RGB), palette, face)
+    clearness = cv2.cvtColor(~opacity, cv2.COLOR_GRAY2RGB) if is_colour(face) else ~opacity
+    blended = cv2.add(colours, cv2.multiply(face[box], clearness, scale=1 / 255))
+    return cover(face, box, opacity >= _FAINTEST_OPACITY, blended)
+
+
+def enclosed(outline: np.ndarray, face: np.ndarray) -> tuple[Box, np.ndarray]:
+    """The box and bool mask of an (n, 2) outline, given in shares of the width and height."""
+    height, width = face.shape[:2]
+    points = (outline * (width, height)).astype(np.int32)
+    x, y, across, down = cv2.boundingRect(points)
+    left, top = min(max(x, 0), width - 1), min(max(y, 0), height - 1)
+    right, bottom = min(max(x + across, 1), width), min(max(y + down, 1), height)
+    drawn = np.zeros((bottom - top, right - left), np.uint8)
+    cv2.fillPoly(drawn, [points], 1, offset=(-left, -top))
+    return np.s_[top:bottom, left:right], drawn.view(bool)
+
+
+@bank(512)
+def _irregular_outlines(rng: np.random.Generator) -> np.ndarray:
+    """Jagged or smooth, around the origin, and of area 1."""
+    count = rng.integers(5, 15)
+    angles = (np.arange(count) + rng.uniform(-0.4, 0.4, count)) * 2 * np.pi / count
+    radii = 1 + rng.uniform(-1, 1, (count, 1)) * rng.uniform(0.15, 0.55)
+    corners = np.column_stack([np.cos(angles), np.sin(angles)]) * radii * (rng.uniform(1, 1.7), 1)
+    outline = rounded(corners, passes=2 * int(rng.integers(2)))
+    return outline / math.sqrt(cv2.contourArea(outline.astype(np.float32)))
+
+
+def irregular_outline(chances: Sequence[float]) -> np.ndarray:
+    """An outline around 6 to 35% of the image, from five uniform random numbers."""
+    entry, share, turn, x, y = chances
+    size = math.sqrt(0.06 + 0.29 * share)
+    cos, sin = size * math.cos(turn * math.tau), size * math.sin(turn * math.tau)
+    matrix = np.array([(cos, -sin, 0.2 + 0.6 * x), (sin, cos, 0.2 + 0.6 * y)])
+    return cv2.transform(_irregular_outlines.pick(entry)[None], matrix)[0]
+
+
+def paste_patch(face: np.ndarray, source: np.ndarray, rng: np.random.Generator) -> Occluded:
+    """Cover `face` with an irregular patch of `source`, enlarged and turned.
+
+    The two images may differ in size, and either may be grey.
+    """
+    check_face(face)
+    check_face(source, "source")
+    x, y, zoom, turn, *shape = rng.random(9).tolist()
+    box, inside = enclosed(irregular_outline(shape), face)
+    (down, across), (height, width) = inside.shape, source.shape[:2]
+    scale = 0.9 * 3**zoom * math.sqrt(face.shape[0] * face.shape[1] / (height * width))
+    pivot = ((0.15 + 0.7 * x) * width, (0.15 + 0.7 * y) * height)
+    pose = Pose(pivot, (across / 2, down / 2), (scale, scale), turn * math.tau)
+    matrix = np.array(pose.affine()).reshape(2, 3)
+    patch = cv2.warpAffine(source, matrix, (across, down), borderMode=cv2.BORDER_REFLECT)
+    if is_colour(face) != is_colour(source):
+        patch = cv2.cvtColor(patch, cv2.COLOR_GRAY2RGB if is_colour(face) else cv2.COLOR_RGB2GRAY)
+    return cover(face, box, inside, patch)

@@ -1,0 +1,116 @@
+"""Pleated surgical masks, cloth masks and respirators."""
+
+import numpy as np
+
+from masks import palettes
+from masks.banks import bank
+from masks.canvas import (
+    ACCENT,
+    CENTRE,
+    LIGHT,
+    MAIN,
+    Canvas,
+    Sprite,
+    X,
+    Y,
+    blurred,
+    bulge,
+    filled,
+    mirrored,
+    oval,
+    rounded,
+    slope,
+    stroked,
+)
+from masks.faces import Occluded
+from masks.placement import wear
+from masks.textures import lettering, noise, printed
+
+
+def surgical_mask(face: np.ndarray, rng: np.random.Generator) -> Occluded:
+    return wear(_face_masks, face, rng, level=80, play=3)
+
+
+@bank(224)
+def _face_masks(rng: np.random.Generator) -> Sprite:
+    style = rng.choice(["surgical", "cloth", "respirator"], p=[0.42, 0.42, 0.16])
+    canvas, light = Canvas(), rng.normal(0, 0.8)
+    bridge = rng.triangular(54, 61, 69)
+    outline, upper, lower = _cut(rng, bridge, cupped=style == "respirator")
+    loop_ink = MAIN if style == "cloth" and rng.random() < 0.7 else LIGHT
+    canvas.paint(_ear_loops(rng, upper, lower), 0.8 * loop_ink)
+
+    body = filled(outline)
+    canvas.paint(body, printed(rng, MAIN, plain_share=0.5 if style == "cloth" else 0.95))
+    hem = stroked(outline, width=rng.uniform(1, 4), closed=True) * body
+    canvas.paint(
+        hem * rng.uniform(0, 0.7), LIGHT if style == "surgical" else ACCENT * 0.5 + MAIN / 2
+    )
+    if style != "surgical":
+        _decorate(canvas, rng, body)
+
+    relief = _nose_and_chin(rng, bridge) + noise(rng, 20, 7) * rng.uniform(0.05, 0.35)
+    if style == "surgical" or (style == "cloth" and rng.random() < 0.3):
+        relief += _pleats(rng, bridge)
+    else:  # the seam down the middle
+        relief -= np.minimum(np.abs(X - CENTRE), 20) * rng.uniform(0, 0.25)
+    lit = slope(relief, light)
+    contrast = rng.uniform(0.08, 0.26)
+    grain = noise(rng, 1.5) * rng.uniform(0, 0.025)
+    canvas.shade(bulge(body, rng.uniform(3, 8), light) + lit * contrast + grain)
+    canvas.shine((lit + 0.2) * rng.uniform(0.01, 0.07))
+    palette = palettes.cloth if style == "cloth" else palettes.medical
+    return canvas.sprite(palette, softness=rng.uniform(0.3, 0.8), yaw=rng.normal(0, 6))
+
+
+def _cut(
+    rng: np.random.Generator, bridge: float, cupped: bool
+) -> tuple[np.ndarray, tuple[float, float], tuple[float, float]]:
+    """The outline, and the two points at image left where the ear loop is sewn on."""
+    side = rng.uniform(21, 27) if cupped else rng.uniform(14, 22)
+    upper = (side, bridge + (rng.uniform(13, 20) if cupped else rng.uniform(2, 11)))
+    lower = (side + rng.uniform(2, 9), rng.uniform(94, 103))
+    chin = rng.uniform(111, 123)
+    cheek = (rng.uniform(34, 41), bridge + (upper[1] - bridge) * rng.uniform(0.3, 0.8))
+    half = np.array(
+        [(50, bridge - 1), cheek, upper, upper, (side, 85), lower, (lower[0] + 15, chin)]
+    )
+    corners = np.concatenate([half, mirrored(half)])
+    return rounded(corners + rng.normal(0, 0.7, corners.shape)), upper, lower
+
+
+def _ear_loops(
+    rng: np.random.Generator, upper: tuple[float, float], lower: tuple[float, float]
+) -> np.ndarray:
+    ear = upper[0] - rng.uniform(4, 11)
+    loops = [
+        [(upper[0] + 3, upper[1] + 3), (ear, upper[1] - rng.uniform(6, 14))],
+        [(lower[0] + 4, lower[1] + 2), (ear + 3, rng.uniform(80, 90))],
+    ]
+    return stroked(*loops, *map(mirrored, loops), width=rng.uniform(0.5, 2))
+
+
+def _nose_and_chin(rng: np.random.Generator, bridge: float) -> np.ndarray:
+    across = X - CENTRE
+    nose = np.exp(-((across / 12) ** 2)) * np.exp(-(((Y - bridge - 13) / 15) ** 2))
+    return nose * rng.uniform(4, 11) - (across**2 + (Y - 82) ** 2) * rng.uniform(0.002, 0.012)
+
+
+def _pleats(rng: np.random.Generator, bridge: float) -> np.ndarray:
+    """Folds that are pinched at the sides and fan out over the nose and chin."""
+    pinch = 1 + ((X - CENTRE) / 40) ** 2 * rng.uniform(0.3, 0.9)
+    rows = (Y - bridge - rng.uniform(12, 24)) * pinch + noise(rng, 25) * rng.uniform(0.4, 1.5)
+    sawtooth = rows / rng.uniform(9, 15)
+    return blurred(sawtooth - np.floor(sawtooth), 0.6) * rng.uniform(2, 5)
+
+
+def _decorate(canvas: Canvas, rng: np.random.Generator, body: np.ndarray) -> None:
+    """Perhaps a valve or a logo."""
+    choice, x, y = rng.random(), rng.uniform(36, 76), rng.uniform(84, 98)
+    if choice < 0.2:
+        valve = oval(x, y, 7, 7, squareness=rng.uniform(2, 4))
+        canvas.paint(filled(valve) * body, ACCENT if rng.random() < 0.5 else MAIN * 0.75)
+        canvas.paint(stroked(valve, oval(x, y, 3, 3), closed=True) * body * 0.6, LIGHT * 0.35)
+    elif choice < 0.45:
+        logo = lettering(rng, x, y, rng.uniform(0.25, 0.65), rows=int(rng.integers(1, 3)))
+        canvas.paint(logo * body, ACCENT if rng.random() < 0.6 else LIGHT)

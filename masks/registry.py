@@ -1,0 +1,92 @@
+"""Occluders by name, and weighted mixes of them."""
+
+import bisect
+import inspect
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from masks.cutouts import Cutouts
+from masks.face_masks import surgical_mask
+from masks.faces import Occluded, Occluder, uncovered
+from masks.glasses import glasses
+from masks.hands import hand
+from masks.objects import held_object
+from masks.scarves import scarf
+from masks.shapes import Block, ellipse, polygon, rectangle
+
+_PUBLISHED_MIX = {
+    "surgical_mask": 0.2,
+    **dict.fromkeys(
+        ("rectangle", "ellipse", "polygon", "glasses", "scarf", "object", "none"), 0.8 / 7
+    ),
+}
+
+
+def nothing(face: np.ndarray, rng: np.random.Generator) -> Occluded:
+    return uncovered(face)
+
+
+class Mix:
+    """Picks one occluder per face. The keys of `weights` are kinds, or ready-made occluders."""
+
+    def __init__(self, weights: Mapping[Any, float] = _PUBLISHED_MIX) -> None:
+        if not isinstance(weights, Mapping):
+            raise ValueError(f"A mix's weights must map kinds to numbers, got {weights!r}.")
+        for kind, weight in weights.items():
+            if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+                raise ValueError(f"The weight of {kind!r} must be 0 or more, got {weight!r}.")
+        if not any(weights.values()):
+            raise ValueError("A mix needs at least one kind with a weight above 0.")
+        self._occluders = [kind if callable(kind) else occluder(kind) for kind in weights]
+        totals = list(itertools.accumulate(weights.values()))
+        self._bounds = [total / totals[-1] for total in totals]
+
+    def __call__(self, face: np.ndarray, rng: np.random.Generator) -> Occluded:
+        return self._occluders[bisect.bisect(self._bounds, rng.random())](face, rng)
+
+
+_FACTORIES: dict[str, Callable[..., Occluder]] = {
+    "rectangle": lambda: rectangle,
+    "ellipse": lambda: ellipse,
+    "polygon": lambda: polygon,
+    "glasses": lambda: glasses,
+    "scarf": lambda: scarf,
+    "surgical_mask": lambda: surgical_mask,
+    "hand": lambda: hand,
+    "object": lambda: held_object,
+    "cutouts": Cutouts,
+    "block": Block,
+    "none": lambda: nothing,
+    "mix": Mix,
+}
+#: Every name that `occluder` takes.
+KINDS = tuple(_FACTORIES)
+
+
+def occluder(name: str, **options: Any) -> Occluder:
+    """The occluder of this kind, one of `KINDS`. A bad name or option raises `ValueError`.
+
+    Three kinds have options: `block` takes `share` (0 to 1) and `fill` (black, white or noise),
+    `cutouts` needs `folder`, and `mix` takes `weights`, a mapping from kinds to numbers.
+    """
+    if name == "rendered":
+        raise ValueError(
+            "'rendered' masks come from a data set's mask_out.rec and mask.rec, so only training "
+            "can use them. 'surgical_mask' draws a mask on any face."
+        )
+    if name not in KINDS:
+        raise ValueError(f"Unknown occluder {name!r}. Choose from: {', '.join(KINDS)}.")
+    accepted = inspect.signature(_FACTORIES[name]).parameters
+    for option in options:
+        if option not in accepted:
+            choices = f"Choose from: {', '.join(accepted)}." if accepted else "It takes none."
+            raise ValueError(f"The occluder '{name}' has no option '{option}'. {choices}")
+    for option, parameter in accepted.items():
+        if parameter.default is parameter.empty and option not in options:
+            raise ValueError(f"The occluder '{name}' needs the option '{option}'.")
+    return _FACTORIES[name](**options)
