@@ -35,7 +35,7 @@ def _glasses(rng: np.random.Generator) -> Sprite:
     across = rng.uniform(13, 17)
     down = across * (rng.uniform(0.66, 0.95) if dark else rng.uniform(0.52, 0.9))
     x, y = min(_EYE_X, CENTRE - 3 - across), _EYE_Y + down * 0.2
-    lens = _lens(rng, across, down) + (x, y)
+    lens = np.add(_lens(rng, across, down), (x, y))
     if dark:
         _tint(canvas, rng, filled(lens, mirrored(lens)), y, down)
 
