@@ -1,0 +1,137 @@
+"""Verification scores from embeddings, by the ten-fold protocol of LFW."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from msml.data.pairs import PairSet
+from msml.errors import MSMLError
+from msml.evaluation.roc import roc_curve
+
+FOLDS = 10
+FALSE_ACCEPT_RATES = (1e-1, 1e-2, 1e-3)
+_SQUARED_DISTANCES = np.arange(400) / 100
+_COLLAPSED_COSINE = 0.98
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Shares run from 0 to 1, and are None where there is nothing to divide by."""
+
+    accuracy: float
+    spread: float
+    """The standard deviation of `fold_accuracy`."""
+    fold_accuracy: np.ndarray
+    auc: float | None
+    eer: float | None
+    tar_at_far: dict[float, float | None]
+    """The true-accept rate at each of a few false-accept rates."""
+    threshold: float
+    """The mean of the folds' thresholds, as a cosine."""
+
+
+@dataclass(frozen=True)
+class PairScores(Figures):
+    similarity: np.ndarray
+    """(pairs,) cosines."""
+    correct: np.ndarray
+    """(pairs,) whether the threshold fitted on the other folds gets the pair right."""
+
+
+class Rates(NamedTuple):
+    true_accepts: float | None
+    false_accepts: float | None
+
+
+def score_pairs(
+    first: np.ndarray, second: np.ndarray, same: ArrayLike, folds: int = FOLDS
+) -> PairScores:
+    """Score the pairs (first[i], second[i]). The embeddings need not have unit length."""
+    same = np.asarray(same, bool)
+    _check_folds(len(same), folds, "The list")
+    if first.shape != second.shape or len(first) != len(same):
+        raise MSMLError(
+            f"Cannot compare embeddings of shapes {first.shape} and {second.shape} "
+            f"for {len(same)} pairs. Both need one row per pair, of the same length."
+        )
+    cosines = np.einsum("ij,ij->i", unit_length(first), unit_length(second), dtype=np.float64)
+    similarity = cosines.clip(-1, 1)
+    distance = 2 - 2 * similarity
+    parts = np.array_split(np.arange(len(same)), folds)
+    hits = np.stack([_hits_by_threshold(distance[part], same[part]) for part in parts])
+    thresholds = _SQUARED_DISTANCES[(hits.sum(axis=0) - hits).argmax(axis=1)]
+    correct = (distance < np.repeat(thresholds, [len(part) for part in parts])) == same
+    fold_accuracy = np.array([correct[part].mean() for part in parts])
+    roc = roc_curve(similarity, same)
+    return PairScores(
+        accuracy=float(fold_accuracy.mean()),
+        spread=float(fold_accuracy.std()),
+        fold_accuracy=fold_accuracy,
+        auc=roc.auc if roc else None,
+        eer=roc.eer if roc else None,
+        tar_at_far={far: roc.true_accepts_at(far) if roc else None for far in FALSE_ACCEPT_RATES},
+        threshold=float(1 - thresholds.mean() / 2),
+        similarity=similarity,
+        correct=correct,
+    )
+
+
+def rates_at(similarity: ArrayLike, same: ArrayLike, threshold: float) -> Rates:
+    """The shares of same and of different pairs whose cosine is above `threshold`.
+
+    `similarity` is (pairs,) or (repeats, pairs).
+    """
+    check_cosine(threshold)
+    accepted, same = np.asarray(similarity) > threshold, np.asarray(same, bool)
+    return Rates(
+        *(float(accepted[..., kind].mean()) if kind.any() else None for kind in (same, ~same))
+    )
+
+
+def is_collapsed(embeddings: np.ndarray) -> bool:
+    """Whether the embeddings of different images all point nearly the same way."""
+    count = len(embeddings)
+    if count < 2:
+        return False
+    total = unit_length(embeddings).sum(axis=0, dtype=np.float64)
+    return bool((total @ total - count) / (count * (count - 1)) > _COLLAPSED_COSINE)
+
+
+def check_pair_count(pairs: PairSet) -> None:
+    """Refuse a pair file too short to be cut into folds."""
+    _check_folds(len(pairs.same), FOLDS, str(pairs.path))
+
+
+def check_cosine(threshold: float) -> None:
+    if not -1 <= threshold <= 1:
+        raise MSMLError(
+            f"A threshold is a cosine, from -1 to 1; got {threshold}. "
+            "A squared distance d between unit vectors is the cosine 1 - d/2."
+        )
+
+
+def unit_length(embeddings: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(embeddings, axis=1, keepdims=True)
+    if not np.isfinite(lengths).all():
+        raise MSMLError(
+            "The model gives embeddings that are not finite. Its weights are damaged, "
+            "or it overflows in reduced precision: try an earlier checkpoint, or float32."
+        )
+    return embeddings / np.maximum(lengths, 1e-12)
+
+
+def _check_folds(pairs: int, folds: int, source: str) -> None:
+    if folds < 2:
+        raise MSMLError(f"Scoring needs 2 or more folds; got {folds}.")
+    if pairs < folds:
+        raise MSMLError(
+            f"{source} has {pairs} pairs, too few for {folds} folds. Give at least {folds} pairs."
+        )
+
+
+def _hits_by_threshold(distance: np.ndarray, same: np.ndarray) -> np.ndarray:
+    true_accepts = np.sort(distance[same]).searchsorted(_SQUARED_DISTANCES)
+    false_accepts = np.sort(distance[~same]).searchsorted(_SQUARED_DISTANCES)
+    return true_accepts + (~same).sum() - false_accepts

@@ -1,0 +1,101 @@
+"""Pictures of predicted masks: overlays, and a labelled contact sheet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from msml.evaluation.embedding import Overlap
+from msml.images import resize
+
+_TILE, _GAP, _MARGIN, _CORNER = 140, 10, 28, 10
+_TITLE_HEIGHT, _LABEL_WIDTH, _CAPTION_HEIGHT = 48, 108, 56
+_COLUMNS, _MIN_WIDTH = 8, 480
+_PAPER, _INK, _MUTED, _EDGE = "#f6f7f9", "#1b2430", "#5f6b7a", "#d3d8e0"
+_HIGHLIGHT = (255, 45, 120)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A face, with masks that are true where it is covered."""
+
+    name: str
+    face: np.ndarray
+    predicted: np.ndarray
+    truth: np.ndarray | None
+
+
+def mask_image(covered: np.ndarray) -> np.ndarray:
+    """Black where covered and white where visible, as in `mask.rec`."""
+    return np.where(covered, 0, 255).astype(np.uint8)
+
+
+def overlay(face: np.ndarray, covered: np.ndarray) -> np.ndarray:
+    """The face with its covered part tinted and outlined."""
+    inside = cv2.erode(covered.astype(np.uint8), np.ones((3, 3), np.uint8))
+    opacity = (covered - 0.6 * inside)[..., None]
+    return (face * (1 - opacity) + opacity * _HIGHLIGHT).round().astype(np.uint8)
+
+
+def contact_sheet(snapshots: Sequence[Snapshot]) -> np.ndarray:
+    """A column per face: the face, the prediction, and the truth where it is known."""
+    labels = ["Face", "Overlay", "Predicted"]
+    if snapshots[0].truth is not None:
+        labels.append("Truth")
+    step = _TILE + _GAP
+    band_height = len(labels) * step + _CAPTION_HEIGHT
+    bands = [snapshots[start : start + _COLUMNS] for start in range(0, len(snapshots), _COLUMNS)]
+    width = max(_MIN_WIDTH, 2 * _MARGIN + _LABEL_WIDTH + len(bands[0]) * step - _GAP)
+    sheet = Image.new("RGB", (width, _MARGIN + _TITLE_HEIGHT + len(bands) * band_height), _PAPER)
+    draw = ImageDraw.Draw(sheet)
+    _write(draw, (_MARGIN, _MARGIN + 10), "What the model finds covered", 24, _INK, "lm")
+    for number, band in enumerate(bands):
+        top = _MARGIN + _TITLE_HEIGHT + number * band_height
+        for row, label in enumerate(labels):
+            _write(draw, (_MARGIN, top + row * step + _TILE // 2), label, 18, _MUTED, "lm")
+        for column, snapshot in enumerate(band):
+            _draw_column(sheet, snapshot, _MARGIN + _LABEL_WIDTH + column * step, top)
+    return np.array(sheet)
+
+
+def _draw_column(sheet: Image.Image, snapshot: Snapshot, left: int, top: int) -> None:
+    face = resize(snapshot.face, _TILE)
+    predicted = resize(mask_image(snapshot.predicted), _TILE)
+    tiles = [face, overlay(face, predicted < 128), predicted]
+    figures = f"{snapshot.predicted.mean():.0%} covered"
+    if snapshot.truth is not None:
+        tiles.append(resize(mask_image(snapshot.truth), _TILE))
+        if (iou := Overlap.of([snapshot.predicted], [snapshot.truth]).iou) is not None:
+            figures += f", IoU {iou:.2f}"
+    for tile in tiles:
+        sheet.paste(_EDGE, (left - 1, top - 1), _rounded(_TILE + 2))
+        sheet.paste(Image.fromarray(tile), (left, top), _rounded(_TILE))
+        top += _TILE + _GAP
+    draw, middle = ImageDraw.Draw(sheet), left + _TILE // 2
+    _write(draw, (middle, top + 6), _shorten(snapshot.name, 14), 14, _INK, "mm")
+    _write(draw, (middle, top + 24), figures, 13, _MUTED, "mm")
+
+
+def _rounded(side: int) -> Image.Image:
+    scale = 4  # Pillow does not smooth the edges of shapes.
+    shape = Image.new("L", (side * scale, side * scale))
+    corner = side * scale - 1
+    ImageDraw.Draw(shape).rounded_rectangle((0, 0, corner, corner), _CORNER * scale, fill=255)
+    return shape.reduce(scale)
+
+
+def _shorten(name: str, size: int) -> str:
+    """Keep the end, which tells files of one folder apart."""
+    font, text = ImageFont.load_default(size), name
+    while font.getlength(text) > _TILE:
+        name = name[1:]
+        text = f"...{name}"
+    return text
+
+
+def _write(
+    draw: ImageDraw.ImageDraw, at: tuple[int, int], text: str, size: int, colour: str, anchor: str
+) -> None:
+    draw.text(at, text, fill=colour, font=ImageFont.load_default(size), anchor=anchor)
