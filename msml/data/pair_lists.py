@@ -3,13 +3,12 @@
 import logging
 import math
 import re
-import unicodedata
 from functools import cache
 from pathlib import Path
 
 from msml.errors import MSMLError
 from msml.images import find_images
-from msml.tables import read_rows
+from msml.tables import fold_name, read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -57,27 +56,23 @@ def _parse_pair(cells: list[str]) -> list[tuple[str, int]] | None:
     return None if first is None or second is None else [(cells[0], first), (cells[2], second)]
 
 
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 class _Photos:
     """Finds `name/name_0001.jpg`, in any letter case and with any image suffix."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._folders = {entry.name: entry for entry in sorted(root.iterdir()) if entry.is_dir()}
-        self._folded_folders = {_fold(name): folder for name, folder in self._folders.items()}
+        self._folded_folders = {fold_name(name): folder for name, folder in self._folders.items()}
         self._images_by_stem = cache(
             lambda folder: {
-                _fold(file.stem): file for file in find_images(folder) if file.parent == folder
+                fold_name(file.stem): file for file in find_images(folder) if file.parent == folder
             }
         )
 
     def find(self, name: str, number: int, place: str) -> Path:
         stem = f"{name}_{number:04d}"
-        folder = self._folders.get(name) or self._folded_folders.get(_fold(name))
-        file = self._images_by_stem(folder).get(_fold(stem)) if folder else None
+        folder = self._folders.get(name) or self._folded_folders.get(fold_name(name))
+        file = self._images_by_stem(folder).get(fold_name(stem)) if folder else None
         if file is None:
             raise MSMLError(
                 f"{place}: {self._root / name / stem}.jpg does not exist. "

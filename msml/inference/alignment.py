@@ -1,0 +1,62 @@
+"""Warping a face onto the five-point template."""
+
+import cv2
+import numpy as np
+
+from masks import TEMPLATE
+from msml.errors import MSMLError
+
+TEMPLATE_SIZE = 112
+_LARGEST_USUAL_CROP = 224
+# Root mean square, in template pixels. A full profile is about 15 off, and unrelated points 23.
+_WORST_FIT = 20
+
+
+def align_face(photo: np.ndarray, landmarks: np.ndarray, size: int = TEMPLATE_SIZE) -> np.ndarray:
+    """The face at five (x, y) `landmarks`, as a square crop. Beyond the photo it is black."""
+    landmarks = np.asarray(landmarks, np.float64)
+    matrix = similarity_transform(landmarks, size)
+    shrink = int(1 / np.hypot(*matrix[0, :2]))
+    if 2 <= shrink <= min(photo.shape[:2]):
+        # A warp reads only four pixels for each that it writes, so a large face would alias.
+        photo = cv2.resize(photo, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA)
+        matrix = similarity_transform((landmarks + 0.5) / shrink - 0.5, size)
+    return cv2.warpAffine(photo, matrix, (size, size))
+
+
+def similarity_transform(landmarks: np.ndarray, size: int = TEMPLATE_SIZE) -> np.ndarray:
+    """The 2×3 matrix that turns, scales and shifts `landmarks` closest to the template."""
+    if landmarks.shape != (5, 2) or not np.isfinite(landmarks).all():
+        raise MSMLError("the landmarks must be five finite (x, y) points")
+    # As complex numbers, a turn with a scale is one factor, and least squares is one division.
+    source = landmarks @ (1, 1j)
+    target = TEMPLATE @ (1, 1j) * (size / TEMPLATE_SIZE)
+    centred = source - source.mean()
+    if centred.std() < 1:
+        raise MSMLError("the landmarks all lie within a pixel or two; give them in pixels")
+    factor = np.vdot(centred, target) / np.vdot(centred, centred)
+    shift = target.mean() - factor * source.mean()
+    return np.array(
+        [[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]]
+    )
+
+
+def check_landmarks(photo: np.ndarray, landmarks: np.ndarray) -> None:
+    """Refuse points that are in the wrong order, or belong to another picture."""
+    matrix = similarity_transform(landmarks)
+    centre = landmarks.mean(axis=0)
+    height, width = photo.shape[:2]
+    if not (0 <= centre[0] < width and 0 <= centre[1] < height):
+        raise MSMLError(f"the landmarks lie outside the upright photo, which is {width}×{height}")
+    misses = landmarks @ matrix[:, :2].T + matrix[:, 2] - TEMPLATE
+    if np.sqrt((misses**2).sum(axis=1).mean()) > _WORST_FIT:
+        raise MSMLError(
+            "the landmarks form no face; the order is the eye at image left, the other eye, "
+            "the nose tip, the mouth corner at image left and the other one"
+        )
+
+
+def is_plainly_unaligned(image: np.ndarray) -> bool:
+    """Whether the size alone shows that this is a photo, and no aligned crop."""
+    height, width = image.shape[:2]
+    return height != width or height > _LARGEST_USUAL_CROP
