@@ -1,7 +1,7 @@
 """Large arrays that loader workers share, however the workers are started."""
 
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawArray
+from multiprocessing.heap import BufferWrapper
 from typing import Any
 
 import numpy as np
@@ -16,20 +16,20 @@ class SharedArray:
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
-        self._memory: Any = None
+        self._memory: BufferWrapper | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is None:
             return SharedArray, (self.values,)
         if self._memory is None:
-            self._memory = RawArray("B", self.values.nbytes)
-            shared = np.frombuffer(self._memory, self.values.dtype)
+            self._memory = BufferWrapper(self.values.nbytes)
+            shared = np.frombuffer(self._memory.create_memoryview(), self.values.dtype)
             shared[:] = self.values
             self.values = shared
         return _attach, (self._memory, self.values.dtype)
 
 
-def _attach(memory: Any, dtype: np.dtype) -> SharedArray:
-    array = SharedArray(np.frombuffer(memory, dtype))
+def _attach(memory: BufferWrapper, dtype: np.dtype) -> SharedArray:
+    array = SharedArray(np.frombuffer(memory.create_memoryview(), dtype))
     array._memory = memory
     return array
