@@ -4,12 +4,40 @@ from msml.config import ModelConfig
 from msml.errors import MSMLError, choices_hint
 from msml.models.backbones.base import Backbone
 from msml.models.backbones.iresnet import DEPTHS, IResNet
+from msml.models.backbones.lightcnn import LightCNN
+from msml.models.backbones.mobilefacenet import MobileFaceNet
+from msml.models.preprocessing import InputSpec
+from msml.plugins import is_plugin, load_plugin
 
-BACKBONES: dict[str, type[Backbone]] = dict.fromkeys(DEPTHS, IResNet)
+BACKBONES: dict[str, type[Backbone]] = {
+    **dict.fromkeys(DEPTHS, IResNet),
+    "lightcnn29": LightCNN,
+    "mobilefacenet": MobileFaceNet,
+}
 
 
 def build_backbone(config: ModelConfig) -> Backbone:
-    if config.backbone not in BACKBONES:
-        hint = choices_hint(config.backbone, BACKBONES)
-        raise MSMLError(f"model.backbone '{config.backbone}' is unknown. {hint}")
-    return BACKBONES[config.backbone](config)
+    name = config.backbone
+    if is_plugin(name):
+        return _build_plugin(config)
+    if name not in BACKBONES:
+        hint = choices_hint(name, [*BACKBONES, "timm:NAME", "module:Class"])
+        raise MSMLError(f"model.backbone '{name}' is unknown. {hint}")
+    return BACKBONES[name](config)
+
+
+def _build_plugin(config: ModelConfig) -> Backbone:
+    plugin = load_plugin(config.backbone)
+    if not (isinstance(plugin, type) and issubclass(plugin, Backbone)):
+        raise MSMLError(f"The backbone '{config.backbone}' must subclass msml.models.Backbone.")
+    backbone = plugin(config)
+    if not (
+        isinstance(getattr(backbone, "input", None), InputSpec)
+        and hasattr(backbone, "stage_channels")
+        and hasattr(backbone, "embedding_size")
+    ):
+        raise MSMLError(
+            f"The backbone '{config.backbone}' must set `input` (an InputSpec), "
+            "`stage_channels` and `embedding_size` in its __init__."
+        )
+    return backbone

@@ -1,0 +1,28 @@
+"""How much of an aligned face is covered, and which parts."""
+
+import numpy as np
+
+from masks import TEMPLATE
+
+# Each part is a box around some of the template's points: the points, then margins in x and y.
+_PARTS = {"eyes": ([0, 1], 10, 6), "nose": ([2], 9, 8), "mouth": ([3, 4], 4, 7)}
+_TEMPLATE_SIDE = 112
+# Low enough that one hidden eye counts.
+_SHARE_OF_A_COVERED_PART = 1 / 3
+
+
+def covered_share(probability: np.ndarray) -> float:
+    return float((probability > 0.5).mean())
+
+
+def covered_parts(probability: np.ndarray) -> tuple[str, ...]:
+    """The parts hidden in a map (H, W) of the probability that each pixel is covered."""
+    scale = np.array(probability.shape[::-1]) / _TEMPLATE_SIDE
+    parts = []
+    for name, (indices, *margin) in _PARTS.items():
+        points = np.asarray(TEMPLATE)[indices]
+        left, top = np.floor((points.min(0) - margin) * scale).astype(int)
+        right, bottom = np.ceil((points.max(0) + margin) * scale).astype(int)
+        if covered_share(probability[top:bottom, left:right]) >= _SHARE_OF_A_COVERED_PART:
+            parts.append(name)
+    return tuple(parts)

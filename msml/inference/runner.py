@@ -1,0 +1,27 @@
+"""What `Recognizer` needs from whatever does the arithmetic."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+
+def export_size(input_size: int) -> int:
+    """The side of an exported graph's input: InsightFace wants 112 or more, in steps of 16."""
+    return max(112, -(-input_size // 16) * 16)
+
+
+class Runner(ABC):
+    input_size: int
+    embedding_size: int
+    has_segmentation: bool
+    batch_size: int
+    sides: tuple[int, ...]
+    """Sides of the faces that `run` takes. Other faces are resized to the first."""
+
+    @abstractmethod
+    def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """Contiguous uint8 RGB faces (N, side, side, 3) to float32 results.
+
+        These are the embeddings (N, D), not normalised, and with `with_mask` the probability
+        (N, H, W) that each pixel is covered, at a size of the runner's choosing.
+        """

@@ -1,0 +1,135 @@
+"""MSML's weight file: safetensors, with all that is needed to rebuild the network in its header."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import safetensors.torch
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from msml.config import ModelConfig
+from msml.config.section import Section, parse_section
+from msml.errors import MSMLError
+from msml.files import atomic_path
+from msml.models.assembly import assemble, require_finite
+from msml.models.backbones import build_backbone
+from msml.models.network import Network
+from msml.models.preprocessing import InputSpec
+from msml.plugins import is_plugin
+
+FORMAT_VERSION = 1
+# One key, because safetensors writes several in a random order.
+METADATA_KEY = "msml"
+
+
+class _Preprocessing(Section):
+    size: int = Field(ge=1, le=1024)
+    mean: tuple[float, ...]
+    std: tuple[Annotated[float, Field(gt=0)], ...]
+
+
+class _Description(Section):
+    format_version: int = Field(ge=1)
+    model: ModelConfig
+    preprocessing: _Preprocessing
+
+
+def check_threshold(threshold: object) -> float | None:
+    if threshold is None:
+        return None
+    try:
+        cosine = float(threshold)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        raise MSMLError(f"The threshold {threshold!r:.40} is not a number.") from None
+    if not -1 <= cosine <= 1:
+        hint = f" A squared distance of {cosine:g} is a cosine of {1 - cosine / 2:.3f}."
+        raise MSMLError(
+            f"The threshold is a cosine similarity, from -1 to 1, and {cosine:g} is not one."
+            + (hint if 1 < cosine <= 4 else "")
+        )
+    return cosine
+
+
+def describe_network(network: Network) -> dict[str, Any]:
+    """Plain JSON values from which `rebuild_network` makes the same network."""
+    description = _Description(
+        format_version=FORMAT_VERSION,
+        model=network.config,
+        preprocessing=_Preprocessing(**asdict(network.backbone.input)),
+    )
+    return description.model_dump(mode="json")
+
+
+def rebuild_network(
+    description: Mapping[str, Any], state_dict: Mapping[str, Tensor], *, backbone: str | None = None
+) -> Network:
+    """The described network on the CPU, in eval mode.
+
+    A description can neither import code nor download: where it names a backbone that would,
+    the caller must name it too, in `backbone`. Otherwise `backbone` is ignored.
+    """
+    version = description.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise MSMLError(
+            f"it is in weight format {version}, and this MSML reads up to format "
+            f"{FORMAT_VERSION}. Upgrade MSML."
+        )
+    described = parse_section(_Description, description, "its description is damaged")
+    name = _permitted_backbone(described.model.backbone, backbone)
+    config = described.model.model_copy(update={"backbone": name, "pretrained": False})
+    spec = InputSpec(**described.preprocessing.model_dump())
+
+    def build() -> Network:
+        built = build_backbone(config)
+        expected = (built.input.size, built.input.channels, built.input.channels)
+        if (spec.size, len(spec.mean), len(spec.std)) != expected:
+            raise MSMLError(f"its preprocessing, {spec}, does not fit {name}.")
+        # A library may change a model's default scaling; these weights know only the saved one.
+        built.input = spec
+        return Network(config, built)
+
+    return assemble(build, state_dict, check_first=not is_plugin(name))
+
+
+def _permitted_backbone(saved: str, given: str | None) -> str:
+    # timm reads a name with a colon or slash as a place to fetch from.
+    if not any(mark in saved.removeprefix("timm:") for mark in ":/"):
+        return saved
+    if given is None:
+        raise MSMLError(
+            f"it needs the backbone '{saved}', and a file may not import or fetch anything by "
+            f"itself. If you trust that backbone, pass --backbone {saved} "
+            f'(in Python, backbone="{saved}").'
+        )
+    return given
+
+
+def save_weights(path: str | Path, network: Network, *, threshold: float | None = None) -> None:
+    """Write `network` and its cosine threshold, or leave `path` as it was."""
+    header = describe_network(network) | {"cosine_threshold": check_threshold(threshold)}
+    tensors = {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in network.state_dict().items()
+    }
+    try:
+        require_finite(tensors)
+    except MSMLError as error:
+        raise MSMLError(f"{path} was not written, because {error}") from None
+    content = safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(header, sort_keys=True)})
+    with atomic_path(Path(path)) as partial:
+        partial.write_bytes(content)
+
+
+def parse_header(text: str) -> tuple[dict[str, Any], float | None]:
+    """The description and the threshold that `save_weights` stored."""
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise MSMLError("its description is damaged. Copy the file again.")
+    return header, check_threshold(header.pop("cosine_threshold", None))

@@ -1,0 +1,63 @@
+"""Narrow networks and other people's checkpoints, for the tests of models and inference."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+
+from msml.config import ModelConfig
+from msml.models import Network
+from tests.fixtures.parity import recipe as parity_recipe
+
+PARITY = Path(parity_recipe.__file__).parent
+
+
+def write_parity_case(case, folder):
+    spec = json.loads((PARITY / "models" / f"{case}.json").read_text())
+    if "config_yaml" in spec:
+        (folder / "config.yaml").write_text(yaml.safe_dump(spec["config_yaml"]))
+    torch.save(parity_recipe.state_dict(case), folder / "backbone.pth")
+    return folder / "backbone.pth"
+
+
+def random_faces(count, side=112, seed=0):
+    """Coarse blocks under fine noise, so that faces still differ once resized."""
+    rng = np.random.default_rng(seed)
+    cells = np.arange(side) * 8 // side
+    blocks = rng.integers(0, 192, (count, 8, 8, 3))[:, cells][:, :, cells]
+    return np.ascontiguousarray(blocks + rng.integers(0, 64, blocks.shape), np.uint8)
+
+
+def tiny_config(backbone="iresnet18", segmentation=True, **settings):
+    defaults = {"width": 0.125, "input_size": 32, "blocks": [1, 1, 1, 1], "embedding_size": 16}
+    return ModelConfig(
+        backbone=backbone,
+        segmentation={"enabled": segmentation, "width": 0.0625, "blocks": 1, "channels": 4},
+        **{"masking": {"blocks": 1}} | defaults | settings,
+    )
+
+
+def tiny_network(*args, **settings):
+    """In eval mode, with BN layers that are far from the identity, as trained ones are."""
+    torch.manual_seed(0)
+    network = Network(tiny_config(*args, **settings))
+    with torch.no_grad():
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+                layer.weight.uniform_(0.5, 1.5)
+                layer.bias.normal_(std=0.2)
+                layer.momentum = 1.0
+        network(network.preprocess(torch.from_numpy(random_faces(16, seed=99))))
+    return network.eval()
+
+
+def eager(network, faces):
+    """The output of plain PyTorch, which every faster path has to match."""
+    with torch.no_grad():
+        return network(network.preprocess(torch.from_numpy(np.ascontiguousarray(faces))))
+
+
+def unit(embeddings):
+    return torch.nn.functional.normalize(torch.as_tensor(embeddings)).numpy()
