@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.config import MaskingConfig
+from msml.config.model import MaskingConfig
 from msml.models.layers import conv, conv_bn_prelu, draw_convolutions
 
 _SMALLEST_DIVISOR = 1e-3

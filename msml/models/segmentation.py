@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.config import SegmentationConfig
+from msml.config.model import SegmentationConfig
 from msml.models.backbones.iresnet import CHANNELS, build_stages
 from msml.models.layers import conv_bn_prelu, halved, scaled
 from msml.models.preprocessing import InputSpec

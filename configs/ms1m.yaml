@@ -1,0 +1,17 @@
+# The published design and recipe: IResNet-18 with ArcFace on MS1MV3, stated for 4 GPUs.
+data:
+  root: data/ms1m-retinaface-t1
+model:
+  backbone: iresnet18
+head:
+  kind: arcface
+  options: {s: 64, m: 0.48}
+distillation:
+  teacher: ema
+train:
+  epochs: 25
+  batch_size: 256
+  lr: 0.1
+  schedule: steps
+  milestones: [10, 16, 21]
+  gamma: 0.1

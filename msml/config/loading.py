@@ -1,0 +1,84 @@
+"""From a recipe's name or a file, and overrides, to a checked config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msml.config.published import is_published, translate_published
+from msml.config.reading import parse_yaml, read_yaml
+from msml.config.run import Config
+from msml.config.section import parse_section
+from msml.errors import MSMLError, choices_hint
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds the recipes inside the package, and a checkout beside it.
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_WHOLE_VALUES = {"mix", "options"}
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file or a shipped recipe, such as `demo`, and apply `KEY=VALUE` overrides."""
+    path = _find(str(source), Path())
+    values = _read(path, ())
+    changes = [_split(override) for override in overrides]
+    # A new kind of head goes first, since it drops the old kind's constants.
+    for key, value in sorted(changes, key=lambda change: change[0] != "head.kind"):
+        _assign(values, key, value)
+    return parse_section(Config, values, f"{path} with --set" if overrides else str(path))
+
+
+def _find(name: str, folder: Path) -> Path:
+    for path in (folder / name, RECIPES / name, RECIPES / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    recipes = sorted(path.stem for path in RECIPES.glob("*.yaml"))
+    raise MSMLError(f"'{name}' is no config file or recipe. {choices_hint(name, recipes)}")
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise MSMLError(f"{path} extends itself. Point `extends` at another config.")
+    values = read_yaml(path)
+    if is_published(values):
+        values = translate_published(values, str(path))
+    base: dict[str, Any] = {}
+    if "extends" in values:
+        parent = _find(str(values.pop("extends")), path.parent)
+        base = _read(parent, (*extended_by, path.resolve()))
+    _merge(base, values)
+    return base
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
+    if "kind" in changes and changes["kind"] != base.get("kind"):
+        base.pop("options", None)
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict) and key not in _WHOLE_VALUES:
+            _merge(base[key], value)
+        else:
+            base[key] = value
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise MSMLError(f"--set takes KEY=VALUE, such as train.lr=0.05, but got '{override}'.")
+    is_path = key in ("init", "data.root", "data.skip_covered", "distillation.teacher")
+    if is_path and text not in ("", "null"):
+        return key, text  # YAML would read `007` as a number, and cut `a #1` short.
+    return key, parse_yaml(text, f"--set {override}")
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if values.get(section) is None:
+            values[section] = _default_mix() if section == "mix" else {}
+        values = values[section]
+        if not isinstance(values, dict):
+            raise MSMLError(f"--set {key}: '{section}' is a value, and has no settings inside.")
+    _merge(values, {name: value})
+
+
+def _default_mix() -> dict[str, float]:
+    return dict(Config().occlusion.mix)

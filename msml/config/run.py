@@ -1,0 +1,197 @@
+"""Every setting of a training run, in the sections of its YAML file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from msml.config.model import ModelConfig
+from msml.config.section import Section
+
+NonNegative = Annotated[float, Field(ge=0)]
+
+PUBLISHED_MIX = {
+    "rendered": 1.75,
+    **dict.fromkeys(["rectangle", "ellipse", "polygon", "glasses", "scarf", "object", "none"], 1.0),
+}
+
+
+class SyntheticConfig(Section):
+    kind: Literal["people", "noise"] = "noise"
+    """Drawn `people`, who can be learned, or `noise`, to measure a machine."""
+    images: int = Field(100_000, ge=2)
+    """How many images an epoch has."""
+    classes: int = Field(1000, ge=2)
+    """How many people they show."""
+    size: int = Field(112, ge=16, le=1024)
+    """Their side in pixels."""
+
+
+class DataConfig(Section):
+    root: str | None = None
+    """A folder with `train.rec` and `train.idx`, or a folder per person. Hardening takes any
+    folder of aligned faces."""
+    synthetic: SyntheticConfig | None = None
+    """Made-up input, used when `root` is unset."""
+    num_classes: int | None = Field(None, ge=2)
+    """Unset, it is read from the data."""
+    validation: list[str] | None = None
+    """Pair files, looked for as given and then in `root`. Unset, every `.bin` in `root`."""
+    workers: int | None = Field(None, ge=0, le=256)
+    """Loader processes for each training process. Unset, up to 8 on a GPU and none on a CPU."""
+    skip_damaged: bool = False
+    """Replace and count unreadable images, instead of stopping."""
+    skip_covered: str | None = None
+    """A MODEL with a segmentation branch. Faces that it finds covered already are left out."""
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _one_file_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class OcclusionConfig(Section):
+    enabled: bool = True
+    """What `--occ` and `--no-occ` set. Off, a new model is a plain recogniser."""
+    mix: dict[str, NonNegative] = PUBLISHED_MIX
+    """Relative weights of the occluders, `none` among them. Yours go in as `module:Class`."""
+    options: dict[str, dict[str, Any]] = {}
+    """Arguments for each occluder, such as `cutouts: {folder: my/pictures}`."""
+
+
+class AugmentationConfig(Section):
+    mirror: float = Field(0.5, ge=0, le=1)
+    """The share of faces that are mirrored."""
+    lighting: bool = True
+    """A soft spot of light scales brightness by 0.7 to 1.4."""
+    jitter: float = Field(0.0, ge=0, le=0.25)
+    """The largest random shift and zoom, as shares of the side, and turn, in radians."""
+    transforms: list[str | dict[str, dict[str, Any]]] = []
+    """Albumentations transforms, such as `[ToGray, {GaussianBlur: {p: 0.1}}]`."""
+
+
+class HeadConfig(Section):
+    kind: str = "arcface"
+    """`softmax`, `arcface`, `cosface`, `sphereface`, `combined`, `curricularface`, `adacos`,
+    `cadface` or `module:Class`. `none` trains without labels."""
+    options: dict[str, Any] = {}
+    """The head's constants, such as `{s: 64, m: 0.5}`. Unset ones take their usual values."""
+    projection: int | None = Field(None, ge=2)
+    """Width of a linear layer between the embedding and the head."""
+    ring_weight: NonNegative = 0.0
+    """Weight of the ring loss on the embedding's length."""
+    partial_fc: bool = False
+    """Split the class centres across processes."""
+    sample_rate: float = Field(1.0, gt=0, le=1)
+    """The share of centres that a step uses. Below 1, it turns `partial_fc` on."""
+
+    @field_validator("kind")
+    @classmethod
+    def _any_letter_case(cls, kind: str) -> str:
+        return kind if ":" in kind else kind.lower()
+
+
+class ConsensusConfig(Section):
+    weight: NonNegative = 1.0
+    """Weight of the structure-consensus loss, which trains the segmentation branch."""
+    alpha: NonNegative = 10.0
+    """Weight of its part that gets each region right on average."""
+    beta: NonNegative = 5.0
+    """Weight of its part that makes a region's pixels agree."""
+
+
+class DistillationConfig(Section):
+    teacher: str = "ema"
+    """`ema` (a moving average of the student), `init` (the `--init` model), a MODEL, or `none`."""
+    decay: float = Field(0.999, ge=0, lt=1)
+    """The moving average's decay, reached after a warm-up."""
+    embedding_weight: NonNegative = 1.0
+    """Weight of 1 − cosine between the student's and the teacher's embeddings."""
+    stage_weight: NonNegative = 0.1
+    """Weight of the mean squared difference between their stage outputs."""
+
+
+class TrainConfig(Section):
+    epochs: int = Field(25, ge=1)
+    """Length of the schedule."""
+    max_steps: int | None = Field(None, ge=0)
+    """Stop and save here, leaving the schedule as it is."""
+    batch_size: int = Field(256, ge=2)
+    """Faces in each process at a time."""
+    accumulate: int = Field(1, ge=1)
+    """Batches whose gradients are added up into one step."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The update rule."""
+    lr: NonNegative = 0.1
+    """The backbone's learning rate. All rates are for a total batch of 512, and scale with it."""
+    head_lr: NonNegative | None = None
+    """Unset, `lr`, or 10 × `lr` with `--init`."""
+    masking_lr: NonNegative | None = None
+    """Unset, `lr`, or 0.1 with `--init`."""
+    segmentation_lr: NonNegative = 0.01
+    """The segmentation branch's rate."""
+    momentum: float = Field(0.9, gt=0, lt=1)
+    """SGD's momentum, or Adam's first beta."""
+    weight_decay: NonNegative = 5e-4
+    """Applies to every trained weight."""
+    clip_norm: float = Field(5.0, gt=0)
+    """Gradients are clipped to this norm, taken over all branches and processes."""
+    schedule: Literal["steps", "cosine", "polynomial", "exponential"] = "steps"
+    """How the rates fall."""
+    milestones: list[NonNegative] = [10, 16, 21]
+    """`steps`: the numbers of full epochs after which the rates are multiplied by `gamma`."""
+    gamma: float = Field(0.1, gt=0, le=1)
+    """The factor at each milestone, or over each epoch for `exponential`."""
+    power: float = Field(2.0, gt=0)
+    """The exponent for `polynomial`."""
+    warmup_epochs: NonNegative = 0.0
+    """The rates rise from zero over this many epochs."""
+    freeze_backbone: bool = False
+    """Keep the backbone's weights as they are."""
+    freeze_batch_norm: bool = False
+    """Keep the backbone's BN statistics as they are."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes the GPU where there is one."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on GPUs that have it, float16 on others, and float32 on a CPU."""
+    compile: bool | None = None
+    """Use `torch.compile`. Unset, long runs turn it on after their first steps."""
+    log_every: int = Field(50, ge=1)
+    """Steps between log lines."""
+    validate_every: int = Field(8000, ge=1)
+    """Steps between validations. The last step has one too."""
+    checkpoint_every: int = Field(2000, ge=1)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = Field(3, ge=1)
+    """How many of the latest checkpoints stay."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds to wait for a silent process or loader worker before giving up."""
+
+
+class Config(Section):
+    format_version: Literal[1] = 1
+    """The version of this file's format, and of the run folder around it."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides every random choice."""
+    init: str | None = None
+    """What `--init` sets: a MODEL to start from, whose architecture replaces the one given here."""
+    data: DataConfig = DataConfig()
+    occlusion: OcclusionConfig = OcclusionConfig()
+    augmentation: AugmentationConfig = AugmentationConfig()
+    model: ModelConfig = ModelConfig()
+    head: HeadConfig = HeadConfig()
+    consensus: ConsensusConfig = ConsensusConfig()
+    distillation: DistillationConfig = DistillationConfig()
+    train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="after")
+    def _has_something_to_learn_from(self) -> "Config":
+        taught = self.distillation.embedding_weight and self.distillation.teacher not in (
+            "none",
+            "ema",
+        )
+        if self.head.kind == "none" and not taught:
+            raise ValueError(
+                "head.kind is none, so distillation.teacher must be init or a MODEL, "
+                "with an embedding_weight above 0"
+            )
+        return self
