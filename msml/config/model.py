@@ -11,13 +11,13 @@ class SegmentationConfig(Section):
     enabled: bool = True
     """Whether the network has the branch. Without it there are no masking operators either."""
     design: Literal["published", "lite"] = "published"
-    """`published` is an IResNet encoder under large-kernel modules; `lite` is a separable U-Net."""
-    width: float = Field(1.0, gt=0, le=16)
-    """Multiplies the encoder's channels."""
+    """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net."""
+    width: float | None = Field(1.0, gt=0, le=16)
+    """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
     blocks: int = Field(2, ge=1, le=16)
     """Blocks in each encoder stage."""
     channels: int = Field(18, ge=2, le=512, multiple_of=2)
-    """Channels of the maps that go to the masking operators."""
+    """`published`: channels of the maps that go to the masking operators."""
 
 
 class MaskingConfig(Section):

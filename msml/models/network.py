@@ -5,7 +5,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from msml.config import ModelConfig
+from msml.config.model import SegmentationConfig
 from msml.models.backbones import Backbone, build_backbone
+from msml.models.lite_segmentation import LiteSegmentation
 from msml.models.masking import FeatureMasking
 from msml.models.preprocessing import Preprocess
 from msml.models.segmentation import Segmentation
@@ -31,14 +33,14 @@ class Network(nn.Module):
         self.config = config
         self.backbone = build_backbone(config) if backbone is None else backbone
         self.preprocess = Preprocess(self.backbone.input)
-        self.segmentation: nn.Module | None = None
+        self.segmentation: Segmentation | LiteSegmentation | None = None
         self.masking = nn.ModuleDict()
         if config.segmentation.enabled:
-            self.segmentation = Segmentation(config.segmentation, self.backbone.input)
+            self.segmentation = _build_segmentation(config.segmentation, self.backbone)
             for stage, channels in enumerate(self.backbone.stage_channels, 1):
                 if stage in config.masking.stages:
                     self.masking[str(stage)] = FeatureMasking(
-                        channels, config.segmentation.channels, config.masking
+                        channels, self.segmentation.map_channels[stage - 1], config.masking
                     )
 
     def forward(self, images: Tensor, with_mask: bool = True) -> Output:
@@ -55,3 +57,12 @@ class Network(nn.Module):
             return features
 
         return Output(self.backbone(images, correct), mask_logits, tuple(stages))
+
+
+def _build_segmentation(
+    config: SegmentationConfig, backbone: Backbone
+) -> Segmentation | LiteSegmentation:
+    width = config.width or min(max(max(backbone.stage_channels) / 512, 0.25), 1.0)
+    if config.design == "lite":
+        return LiteSegmentation(backbone.input, width, config.blocks)
+    return Segmentation(backbone.input, width, config.blocks, config.channels)

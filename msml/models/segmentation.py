@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.config.model import SegmentationConfig
 from msml.models.backbones.iresnet import CHANNELS, build_stages
 from msml.models.layers import conv_bn_prelu, halved, scaled
 from msml.models.preprocessing import InputSpec
@@ -47,12 +46,12 @@ class MaskLogits(Upsample):
 
 
 class Segmentation(nn.Module):
-    def __init__(self, config: SegmentationConfig, spec: InputSpec) -> None:
+    def __init__(self, spec: InputSpec, width: float, blocks: int, maps: int) -> None:
         super().__init__()
-        widths = [scaled(channels, config.width) for channels in CHANNELS]
-        maps = config.channels
+        widths = [scaled(channels, width) for channels in CHANNELS]
+        self.map_channels = (maps,) * 4
         self.stem = conv_bn_prelu(spec.channels, widths[0], 3, stride=2)
-        self.stages = build_stages(widths, [config.blocks] * 4)
+        self.stages = build_stages(widths, [blocks] * 4)
         self.norm = nn.BatchNorm2d(widths[-1])
         # Both lists run from the deepest map up.
         self.large_kernels = nn.ModuleList(

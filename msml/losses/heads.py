@@ -1,0 +1,96 @@
+"""Classification heads: embeddings and labels in, mean cross-entropy out, all in float32."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from msml.losses.collectives import Group, gathered, summed
+from msml.losses.margins import BatchView, Margin
+
+_ROWS_PER_DRAW = 4096
+
+
+def draw_centres(classes: range, num_classes: int, size: int) -> Tensor:
+    """Xavier-uniform rows for `classes`, the same however the classes are split up."""
+    seed = int(torch.randint(2**31, ()))
+    bound = math.sqrt(6 / (num_classes + size))
+    centres = torch.empty(len(classes), size)
+    first = classes.start - classes.start % _ROWS_PER_DRAW
+    for start in range(first, classes.stop, _ROWS_PER_DRAW):
+        generator = torch.Generator().manual_seed(seed + start)
+        rows = torch.empty(_ROWS_PER_DRAW, size).uniform_(-bound, bound, generator=generator)
+        low, high = max(start, classes.start), min(start + _ROWS_PER_DRAW, classes.stop)
+        centres[low - classes.start : high - classes.start] = rows[low - start : high - start]
+    return centres
+
+
+def cosines_to(embeddings: Tensor, centres: Tensor) -> Tensor:
+    # Dividing the product spares a normalised copy of all the centres.
+    return F.linear(F.normalize(embeddings.float()), centres) / centres.norm(dim=1).clamp(1e-12)
+
+
+class SoftmaxHead(nn.Module):
+    def __init__(self, embedding_size: int, num_classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(draw_centres(range(num_classes), num_classes, embedding_size))
+        self.bias = nn.Parameter(torch.zeros(num_classes))
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(embeddings.device.type, enabled=False):
+            return F.cross_entropy(F.linear(embeddings.float(), self.weight, self.bias), labels)
+
+
+class MarginHead(nn.Module):
+    """Holds every class centre. `group` lets an adaptive margin see all processes' samples."""
+
+    def __init__(
+        self, embedding_size: int, num_classes: int, margin: Margin, group: Group = None
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(draw_centres(range(num_classes), num_classes, embedding_size))
+        self.margin = margin
+        self.group = group
+        margin.start(num_classes)
+
+    def logits(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """(N, classes), with the margin on each row's own class."""
+        with torch.autocast(embeddings.device.type, enabled=False):
+            cosines = cosines_to(embeddings, self.weight)
+            own = cosines.gather(1, labels[:, None])[:, 0]
+            is_own = labels[:, None] == torch.arange(len(self.weight), device=labels.device)
+            if self.training and self.margin.adaptive:
+                adapt(self.margin, gathered(own.detach(), self.group), cosines, is_own, self.group)
+            return margin_logits(self.margin, cosines, own, is_own)
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(embeddings, labels), labels)
+
+
+def margin_logits(margin: Margin, cosines: Tensor, own: Tensor, is_own: Tensor) -> Tensor:
+    """The margin's trigonometry runs on the own-class cosines `own` (N,) alone."""
+    own_logits = margin.own(own)[:, None]
+    # A copy, because a later batch may adapt the scale before this one's backward pass.
+    return margin.s.clone() * torch.where(is_own, own_logits, margin.rivals(cosines, own_logits))
+
+
+@torch.no_grad()
+def adapt(margin: Margin, all_own: Tensor, cosines: Tensor, is_own: Tensor, group: Group) -> None:
+    """Show `margin` the whole batch, of whose `cosines` each process holds some rows or columns."""
+
+    def rival_sum(scale: Tensor) -> Tensor:
+        return summed((scale * cosines).exp().masked_fill(is_own, 0).sum(), group) / len(all_own)
+
+    margin.adapt(BatchView(all_own, rival_sum))
+
+
+class RingLoss(nn.Module):
+    """Half the mean squared distance of the embeddings' lengths from a learned radius."""
+
+    def __init__(self, radius: float) -> None:
+        super().__init__()
+        self.radius = nn.Parameter(torch.tensor(float(radius)))
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return (embeddings.float().norm(dim=1) - self.radius).square().mean() / 2

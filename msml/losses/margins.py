@@ -1,0 +1,160 @@
+"""The margins that turn cosines into logits."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from msml.errors import MSMLError
+
+# The slope of acos is infinite at ±1.
+_LARGEST_COSINE = 1 - 1e-7
+
+
+class BatchView(NamedTuple):
+    """What an adaptive margin may learn from all processes' samples. It carries no gradient."""
+
+    own: Tensor
+    """Every sample's cosine to its own class centre."""
+    rival_sum: Callable[[Tensor], Tensor]
+    """For a scale s, the batch mean of Σ exp(s·c) over the rival classes."""
+
+
+class Margin(nn.Module):
+    """The base of every normalised head, built as `Class(**head.options)`.
+
+    Override `own` at least. State that should be saved in checkpoints goes in buffers.
+    """
+
+    s: Tensor
+    adaptive = False
+
+    def __init__(self, s: float = 64.0) -> None:
+        super().__init__()
+        self.register_buffer("s", torch.tensor(float(s)))
+
+    def own(self, cosine: Tensor) -> Tensor:
+        """The own-class logits (N,) before scaling, from the own-class cosines."""
+        return cosine
+
+    def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
+        """The other classes' logits (N, C) before scaling. `own` (N, 1) is what `own` gave."""
+        return cosines
+
+    def start(self, num_classes: int) -> None:
+        """Called once, before training."""
+
+    def adapt(self, batch: BatchView) -> None:
+        """Called before each training batch's logits, if `adaptive` is set."""
+
+
+def _angle(cosine: Tensor) -> Tensor:
+    return cosine.clamp(-_LARGEST_COSINE, _LARGEST_COSINE).acos()
+
+
+def _falling_cosine(angle: Tensor) -> Tensor:
+    return torch.where(angle > math.pi, -2 - angle.cos(), angle.cos())
+
+
+def _keep_finite(state: Tensor, value: Tensor) -> None:
+    # An overflowing batch is skipped, and must leave no trace here either.
+    state.copy_(torch.where(value.isfinite(), value, state))
+
+
+class ArcFace(Margin):
+    def __init__(self, s: float = 64.0, m: float = 0.48, a: float = 1.2, k: float = 0.0) -> None:
+        super().__init__(s)
+        self.m, self.a, self.k = float(m), float(a), float(k)
+
+    def own(self, cosine: Tensor) -> Tensor:
+        angle = _angle(cosine)
+        return _falling_cosine(angle + self.m - self.k * (angle - self.a))
+
+
+class CosFace(Margin):
+    def __init__(self, s: float = 64.0, m: float = 0.4, a: float = 1.2, k: float = 0.0) -> None:
+        super().__init__(s)
+        self.m, self.a, self.k = float(m), float(a), float(k)
+
+    def own(self, cosine: Tensor) -> Tensor:
+        return cosine - self.m + self.k * (_angle(cosine) - self.a)
+
+
+class Combined(Margin):
+    def __init__(self, s: float = 64.0, m1: float = 1.0, m2: float = 0.3, m3: float = 0.2) -> None:
+        super().__init__(s)
+        self.m1, self.m2, self.m3 = float(m1), float(m2), float(m3)
+
+    def own(self, cosine: Tensor) -> Tensor:
+        return _falling_cosine(self.m1 * _angle(cosine) + self.m2) - self.m3
+
+
+class SphereFace(Combined):
+    def __init__(self, s: float = 30.0, m: float = 1.35) -> None:
+        super().__init__(s, m1=m, m2=0, m3=0)
+
+
+class CurricularFace(ArcFace):
+    t: Tensor
+    adaptive = True
+
+    def __init__(self, s: float = 64.0, m: float = 0.5) -> None:
+        super().__init__(s, m)
+        self.register_buffer("t", torch.tensor(0.0))
+
+    def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
+        return torch.where(cosines > own, cosines * (self.t + cosines), cosines)
+
+    def adapt(self, batch: BatchView) -> None:
+        _keep_finite(self.t, self.t.lerp(batch.own.mean(), 0.01))
+
+
+def _first_scale(num_classes: int) -> float:
+    if num_classes < 3:
+        raise MSMLError("An adaptive scale needs 3 classes or more. Choose another head.kind.")
+    return math.sqrt(2) * math.log(num_classes - 1)
+
+
+def _adapt_scale(s: Tensor, batch: BatchView) -> None:
+    median = _angle(batch.own).median().clamp(max=math.pi / 4)
+    scale = batch.rival_sum(s).log() / median.cos()
+    # With very few classes the formula can fall to zero or below, and never recover.
+    _keep_finite(s, torch.where(scale <= 0, s, scale))
+
+
+class AdaCos(Margin):
+    adaptive = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def start(self, num_classes: int) -> None:
+        self.s.fill_(_first_scale(num_classes))
+
+    def adapt(self, batch: BatchView) -> None:
+        _adapt_scale(self.s, batch)
+
+
+class CadFace(CurricularFace):
+    def __init__(self, m: float = 0.5) -> None:
+        super().__init__(m=m)
+
+    def start(self, num_classes: int) -> None:
+        self.s.fill_(_first_scale(num_classes))
+
+    def adapt(self, batch: BatchView) -> None:
+        super().adapt(batch)
+        _adapt_scale(self.s, batch)
+
+
+MARGINS: dict[str, type[Margin]] = {
+    "arcface": ArcFace,
+    "cosface": CosFace,
+    "sphereface": SphereFace,
+    "combined": Combined,
+    "curricularface": CurricularFace,
+    "adacos": AdaCos,
+    "cadface": CadFace,
+}
