@@ -40,8 +40,7 @@ def recoloured(inks: np.ndarray, palette: np.ndarray, face: np.ndarray) -> np.nd
 def cover(face: np.ndarray, box: Box, inside: np.ndarray, fill: np.ndarray) -> Occluded:
     """Replace the pixels of `box` with `fill`, where the bool array `inside` is true."""
     image, covered = face.copy(), np.zeros(face.shape[:2], bool)
-    region = image[box]
-    region[...] = cv2.copyTo(fill, inside.view(np.uint8), region.copy()).reshape(region.shape)
+    cv2.copyTo(fill, inside.view(np.uint8), image[box])
     covered[box] = inside
     return image, covered
 
@@ -61,7 +60,9 @@ def paste_sprite(face: np.ndarray, pixels: np.ndarray, palette: np.ndarray, pose
     placed = cv2.warpAffine(pixels, matrix, (right - left, bottom - top))
     opacity = cv2.extractChannel(placed, 3)
     colours = recoloured(cv2.cvtColor(placed, cv2.COLOR_RGBA2RGB), palette, face)
-    clearness = cv2.cvtColor(~opacity, cv2.COLOR_GRAY2RGB) if is_colour(face) else ~opacity
+    clearness = cv2.bitwise_not(opacity)
+    if is_colour(face):
+        clearness = cv2.cvtColor(clearness, cv2.COLOR_GRAY2RGB)
     blended = cv2.add(colours, cv2.multiply(face[box], clearness, scale=1 / 255))
     return cover(face, box, opacity >= _FAINTEST_OPACITY, blended)
 

@@ -58,7 +58,7 @@ def _read_cutout(path: Path) -> np.ndarray | None:
         raise ValueError(f"The cut-out {path} is damaged. Replace or remove it.")
     if picture.shape[2:] != (4,) or picture.dtype.kind != "u":
         return None
-    picture = cv2.convertScaleAbs(picture, alpha=255 / np.iinfo(picture.dtype).max)
+    picture = cv2.convertScaleAbs(picture, alpha=255 / (256**picture.itemsize - 1))
     x, y, width, height = cv2.boundingRect(cv2.extractChannel(picture, 3))
     if not width:
         return None

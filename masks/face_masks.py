@@ -49,7 +49,7 @@ def _face_masks(rng: np.random.Generator) -> Sprite:
     if style != "surgical":
         _decorate(canvas, rng, body)
 
-    relief = _nose_and_chin(rng, bridge) + noise(rng, 20, 7) * rng.uniform(0.05, 0.35)
+    relief = _nose_and_chin(rng, bridge) + _wrinkles(rng)
     if style == "surgical" or (style == "cloth" and rng.random() < 0.3):
         relief += _pleats(rng, bridge)
     else:  # the seam down the middle
@@ -58,6 +58,7 @@ def _face_masks(rng: np.random.Generator) -> Sprite:
     contrast = rng.uniform(0.08, 0.26)
     grain = noise(rng, 1.5) * rng.uniform(0, 0.025)
     canvas.shade(bulge(body, rng.uniform(3, 8), light) + lit * contrast + grain)
+    canvas.shade(1.04 + noise(rng, 45) * rng.uniform(0, 0.09))
     canvas.shine((lit + 0.2) * rng.uniform(0.01, 0.07))
     palette = palettes.cloth if style == "cloth" else palettes.medical
     return canvas.sprite(palette, softness=rng.uniform(0.3, 0.8), yaw=rng.normal(0, 6))
@@ -67,7 +68,7 @@ def _cut(
     rng: np.random.Generator, bridge: float, cupped: bool
 ) -> tuple[np.ndarray, tuple[float, float], tuple[float, float]]:
     """The outline, and the two points at image left where the ear loop is sewn on."""
-    side = rng.uniform(21, 27) if cupped else rng.uniform(14, 22)
+    side = rng.uniform(21, 27) if cupped else rng.uniform(15, 23)
     upper = (side, bridge + (rng.uniform(13, 20) if cupped else rng.uniform(2, 11)))
     lower = (side + rng.uniform(2, 9), rng.uniform(94, 103))
     chin = rng.uniform(111, 123)
@@ -94,6 +95,11 @@ def _nose_and_chin(rng: np.random.Generator, bridge: float) -> np.ndarray:
     across = X - CENTRE
     nose = np.exp(-((across / 12) ** 2)) * np.exp(-(((Y - bridge - 13) / 15) ** 2))
     return nose * rng.uniform(4, 11) - (across**2 + (Y - 82) ** 2) * rng.uniform(0.002, 0.012)
+
+
+def _wrinkles(rng: np.random.Generator) -> np.ndarray:
+    creases = np.abs(noise(rng, rng.uniform(18, 45), rng.uniform(9, 20)))
+    return creases * rng.uniform(0, 1.1) ** 2 + noise(rng, 16, 9) * rng.uniform(0.05, 0.35)
 
 
 def _pleats(rng: np.random.Generator, bridge: float) -> np.ndarray:

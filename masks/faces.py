@@ -18,6 +18,8 @@ TEMPLATE = np.array(
 )
 TEMPLATE.setflags(write=False)
 
+_CHANNELS = ((3,), (1,), ())
+
 #: A uint8 image, and a bool (H, W) array that is true where the image is covered.
 Occluded = tuple[np.ndarray, np.ndarray]
 
@@ -44,9 +46,6 @@ def check_face(face: np.ndarray, name: str = "face") -> None:
     raise ValueError(
         f"A {name} must be a uint8 array of shape (H, W, 3), (H, W, 1) or (H, W), got {found}."
     )
-
-
-_CHANNELS = ((3,), (1,), ())
 
 
 def uncovered(face: np.ndarray) -> Occluded:

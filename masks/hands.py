@@ -26,7 +26,7 @@ from masks.faces import TEMPLATE_SIDE, Occluded, check_face
 from masks.textures import clouds, edge, noise
 
 # The root's (x, y) and the length of each finger, from the little one to the index.
-_FINGERS = ((39, 54, 33), (49, 49, 43), (60, 47, 47), (70.5, 49, 43))
+_FINGERS = ((39.0, 54.0, 33.0), (49.0, 49.0, 43.0), (60.0, 47.0, 47.0), (70.5, 49.0, 43.0))
 
 
 def hand(face: np.ndarray, rng: np.random.Generator) -> Occluded:
@@ -100,7 +100,8 @@ def _add_details(
     if shows_back:
         tendons = stroked(*([(x, y), (0.4 * x + 33, 86)] for x, y, _ in _FINGERS), width=2)
         canvas.shade(1 + blurred(tendons, 1) * rng.uniform(0, 0.12))
-        nails = filled(*(oval(*(0.85 * d[3] + 0.15 * d[2]), 2.2, 2.9) for d in digits))
+        tips = [0.85 * joints[3] + 0.15 * joints[2] for joints in digits]
+        nails = filled(*(oval(x, y, 2.2, 2.9) for x, y in tips))
         polish = ACCENT * 0.6 if rng.random() < 0.15 else ACCENT * 0.55 + LIGHT * 0.4
         canvas.paint(nails * canvas.opacity * 0.7, polish)
     else:

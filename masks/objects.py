@@ -35,7 +35,7 @@ def held_object(face: np.ndarray, rng: np.random.Generator) -> Occluded:
     check_face(face)
     entry, colours, size, *place = rng.random(7).tolist()
     sprite = _objects.pick(entry)
-    scale = (0.5 + 0.5 * size) * math.sqrt(face.shape[0] * face.shape[1]) / TEMPLATE_SIDE
+    scale = (0.55 + 0.5 * size) * math.sqrt(face.shape[0] * face.shape[1]) / TEMPLATE_SIDE
     pose = loose_pose(sprite.pixels, face, scale, place)
     return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
 
@@ -117,7 +117,7 @@ def _jumble(rng: np.random.Generator) -> Parts:
 _BUILDS = (_slab, _vessel, _round_thing, _tool, _bunch, _jumble)
 
 
-@bank(256)
+@bank(224)
 def _objects(rng: np.random.Generator) -> Sprite:
     canvas, light = Canvas(), rng.uniform(0, math.tau)
     build = _BUILDS[rng.integers(len(_BUILDS))]
@@ -125,7 +125,7 @@ def _objects(rng: np.random.Generator) -> Sprite:
     for number, area in enumerate(build(rng)):
         ink = (MAIN, ACCENT, LIGHT, MAIN, ACCENT, MAIN * 0.3)[rng.integers(6) if number else 0]
         canvas.shade(1 - blurred(area, 2) * 0.5)
-        canvas.paint(area, printed(rng, ink, plain_share=0.6) * bulge(area, roundness, light))
+        canvas.paint(area, printed(rng, ink, plain_share=0.68) * bulge(area, roundness, light))
     if rng.random() < 0.3:
         text = lettering(rng, CENTRE, rng.uniform(40, 70), rng.uniform(0.3, 0.7), rows=2)
         canvas.paint(text * canvas.opacity, LIGHT * rng.choice([0.08, 0.9]))

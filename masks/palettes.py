@@ -51,7 +51,7 @@ def _under_a_lamp(rng: np.random.Generator, *inks: Colour) -> np.ndarray:
     return np.ascontiguousarray((np.array(inks) * lamp).T, np.float32)
 
 
-@bank(2048)
+@bank(1024)
 def everyday(rng: np.random.Generator) -> np.ndarray:
     third = _WHITE if rng.random() < 0.6 else _any_colour(rng)
     return _under_a_lamp(rng, _any_colour(rng), _any_colour(rng), third)

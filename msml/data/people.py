@@ -18,10 +18,10 @@ _MIDDLE = 56
 
 _WHITE, _INK = np.array((250, 248, 244)), np.array((38, 28, 30))
 _SKINS = np.array(
-    [(255, 222, 196), (240, 196, 160), (214, 160, 116), (172, 118, 82), (128, 86, 62)]
+    [(248, 214, 188), (240, 196, 160), (214, 160, 116), (172, 118, 82), (128, 86, 62)]
 )
 _HAIRS = np.array(
-    [(40, 34, 38), (84, 54, 38), (138, 90, 48), (224, 184, 100), (184, 84, 42), (190, 190, 196)]
+    [(40, 34, 38), (70, 42, 30), (112, 64, 30), (232, 190, 84), (178, 68, 34), (204, 204, 212)]
 )
 _IRISES = np.array([(96, 58, 32), (58, 128, 204), (62, 146, 88), (176, 126, 44), (44, 38, 44)])
 _LIPS = np.array([(204, 50, 66), (226, 116, 132), (150, 78, 66), (132, 44, 96), (226, 108, 70)])
@@ -67,9 +67,9 @@ def _person(number: int, seed: int) -> _Person:
         iris=rng.choice(_IRISES),
         lips=rng.choice(_LIPS),
         head=between((34, 42), (0, 0.25), (107, 114), (4, 7)),
-        haircut=between((30, 125), (2, 9), (14, 26), (-0.8, 0.8), (6, 22)),
-        brows=between((10, 14), (1.2, 4.5), (0.5, 4), (-2, 2)),
-        eyes=between((6.5, 10), (3.8, 7), (-10, 10)),
+        haircut=between((60, 135), (3, 10), (14, 26), (-0.8, 0.8), (6, 22)),
+        brows=between((10, 14), (1.2, 4.5), (1.5, 4), (-0.6, 1.8)),
+        eyes=between((6, 9), (4.2, 6.5), (-8, 8)),
         nose=between((4, 10), (6, 20)),
         mouth=between((_MIDDLE - _MOUTH_X - 3, _MIDDLE - _MOUTH_X + 2), (1.5, 4.5)),
         beard=int(rng.integers(8)),
@@ -123,7 +123,7 @@ def draw_face(person: int, photo: int, seed: int = 0, size: int = _SIDE) -> np.n
     _draw_head(sketch, who, _hsv(shirt, 0.55, 0.65))
     sketch.shift = 6 * turn - 3
     _draw_cheeks_and_nose(sketch, who)
-    _draw_mouth(sketch, who, smile=6 * smile - 1, opening=max(0, 10 * laugh - 5))
+    _draw_mouth(sketch, who, smile=1 + 5 * smile, opening=max(0, 10 * laugh - 5))
     _draw_eyes(sketch, who, gaze=4 * gaze - 2, openness=1.05 - 0.3 * blink, lift=2.5 * surprise)
     return _photograph(sketch.pixels, rng, size)
 
@@ -140,23 +140,27 @@ def _draw_head(sketch: _Sketch, who: _Person, shirt: np.ndarray) -> None:
     width, taper, chin, ears = who.head
     hair_end, volume, hairline, parting, drop = who.haircut
     shadow = who.skin * (0.86, 0.8, 0.78)
-    sketch.oval(who.hair * 0.8, _MIDDLE, hair_end / 2 + 12, width + volume, hair_end / 2 + 6)
+    angles = np.linspace(0, np.pi, 25)
+    across, down = np.cos(angles), np.sin(angles)
+    crown = 56 - (46 + volume * 0.7) * down**0.8
+    length, flare = (hair_end - 56, volume + 2) if hair_end > 95 else (4, volume * 0.6)
+    sketch.band(who.hair * 0.8, _MIDDLE + (width + flare) * across, crown, 56 + length * down**0.2)
     sketch.oval(shirt, _MIDDLE, 128, 58, 24)
     sketch.oval(shadow, _MIDDLE, 104, 21, 20)
     for side in (-1, 1):
         sketch.oval(shadow, _MIDDLE + side * width, 62, ears, ears + 3)
 
-    angles = np.linspace(0, np.pi, 25)
-    across, down = np.cos(angles), np.sin(angles)
     xs = _MIDDLE + width * across
     jaw = 56 + (chin - 56) * down ** (0.75 + 2 * taper)
     sketch.band(who.skin, xs, 56 - 46 * down, jaw)
     if who.beard == 3:
-        sketch.band(_blend(who.hair, who.skin, 0.2), xs, 56 + 26 * down**0.4, jaw + 2 * down)
+        sketch.band(
+            _blend(who.hair, who.skin, 0.1), xs, np.minimum(62 + 30 * down, 82), jaw + 3 * down
+        )
     from_parting = np.abs(across - parting) / (1 + abs(parting))
     fringe = np.maximum(hairline + drop * from_parting**0.7, 56 - 46 * down)
-    crown = 56 - (48 + volume) * down**0.75
-    sketch.band(who.hair, _MIDDLE + (width + volume / 3) * across, crown, fringe)
+    sketch.band(shadow, xs, fringe - 1, fringe + 2.5)
+    sketch.band(who.hair, _MIDDLE + (width + volume * 0.6) * across, crown, fringe)
 
 
 def _draw_cheeks_and_nose(sketch: _Sketch, who: _Person) -> None:
@@ -189,7 +193,7 @@ def _draw_eyes(sketch: _Sketch, who: _Person, gaze: float, openness: float, lift
     width, height, slant = who.eyes
     brow_height, brow_weight, arch, brow_slant = who.brows
     height *= openness
-    iris = min(height, 0.62 * width)
+    iris = min(height, 0.72 * width)
     for side in (-1, 1):
         x = _MIDDLE + side * (_MIDDLE - _EYE_X)
         sketch.oval(_INK, x, _EYE_Y - 1, width + 0.6, height + 0.3, side * slant)
@@ -208,6 +212,6 @@ def _photograph(pixels: np.ndarray, rng: np.random.Generator, size: int) -> np.n
     matrix = cv2.getRotationMatrix2D((size / 2, size * 0.6), 5 * roll, 1 + 0.04 * zoom)
     matrix[:, 2] += (0.015 * size * x, 0.015 * size * y)
     image = cv2.warpAffine(image, matrix, (size, size), borderMode=cv2.BORDER_REPLICATE)
-    lamp = np.array([1 + 0.06 * warmth, 1, 1 - 0.08 * warmth]) * (122 + 14 * exposure)
-    light = (lamp * rng.uniform(0.85, 1.15, (2, 2, 1))).astype(np.uint8)
+    lamp = np.array([1 + 0.06 * warmth, 1, 1 - 0.08 * warmth]) * (122 + 10 * exposure)
+    light = (lamp * rng.uniform(0.88, 1.12, (2, 2, 1))).astype(np.uint8)
     return cv2.multiply(image, cv2.resize(light, (size, size)), scale=1 / 128)
