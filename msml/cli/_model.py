@@ -23,6 +23,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 
+def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="COSINE",
+        help="the cosine above which two faces are one person (default: the model's own)",
+    )
+
+
 def load_recognizer(path: str | Path, args: argparse.Namespace) -> Recognizer:
     from msml.inference import Recognizer
 

@@ -13,9 +13,13 @@ from PIL import Image
 from msml.errors import MSMLError
 from msml.images import as_rgb, resize
 from msml.inference.coverage import covered_parts, covered_share
+from msml.inference.cuda_runner import CudaRunner
+from msml.inference.devices import choose_device
+from msml.inference.onnx_runner import OnnxRunner
 from msml.inference.runner import Runner
-from msml.inference.torch_runner import LiveRunner
+from msml.inference.torch_runner import FoldedRunner, LiveRunner
 from msml.models import Network
+from msml.models.formats import file_format, find_model_file, naming
 from msml.models.loading import load_model
 from msml.models.weights import check_threshold
 
@@ -65,8 +69,15 @@ class Recognizer:
         `device` defaults to the GPU where there is one. A GPU works in half precision unless
         `exact` asks for float32. `backbone` permits the `module:Class` that the file needs.
         """
-        network, threshold = load_model(path, backbone=backbone)
-        return cls(network.to(device), threshold)
+        file, device = find_model_file(path), choose_device(device)
+        if file_format(file) == "onnx":
+            with naming(file):
+                runner = OnnxRunner(file, device)
+            return cls(runner, runner.threshold)
+        network, threshold = load_model(file, backbone=backbone)
+        if device.type == "cuda":
+            return cls(CudaRunner(network, device, exact), threshold)
+        return cls(FoldedRunner(network, device), threshold)
 
     @property
     def threshold(self) -> float | None:

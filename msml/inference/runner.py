@@ -4,6 +4,10 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+# Larger batches fall out of a CPU's caches.
+CPU_BATCH_SIZE = 8
+GPU_BATCH_SIZE = 128
+
 
 def export_size(input_size: int) -> int:
     """The side of an exported graph's input: InsightFace wants 112 or more, in steps of 16."""

@@ -1,27 +1,42 @@
-"""Running a network in PyTorch."""
+"""Running a network in PyTorch: as it is, or prepared for speed."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from msml.inference.runner import Runner, export_size
+from msml.inference.folding import fold_batch_norms
+from msml.inference.runner import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Runner, export_size
 from msml.models import Network
 
+Results = tuple[Tensor, Tensor | None]
 
-class LiveRunner(Runner):
-    """Runs the caller's network as it is at each call, and leaves it as it was."""
 
+def forward(network: Network, faces: Tensor, with_mask: bool) -> Results:
+    output = network(network.preprocess(faces), with_mask)
+    covered = output.mask_logits.float().softmax(1)[:, 0] if with_mask else None
+    return output.embedding.float(), covered
+
+
+def to_arrays(embeddings: Tensor, covered: Tensor | None) -> tuple[np.ndarray, np.ndarray | None]:
+    return embeddings.cpu().numpy(), None if covered is None else covered.cpu().numpy()
+
+
+class TorchRunner(Runner):
     def __init__(self, network: Network) -> None:
         self.network = network
         self.input_size = network.backbone.input.size
         self.embedding_size = network.backbone.embedding_size
         self.has_segmentation = network.segmentation is not None
         self.sides = (export_size(self.input_size), self.input_size)
-        self.batch_size = 64
+        self.batch_size = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
 
     @property
     def device(self) -> torch.device:
-        return next(self.network.parameters()).device
+        return self.network.preprocess.mean.device
+
+
+class LiveRunner(TorchRunner):
+    """Runs the caller's network as it is at each call, and leaves it as it was."""
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
         # Each layer's own mode, since a frozen backbone stays in eval mode while the rest trains.
@@ -29,16 +44,21 @@ class LiveRunner(Runner):
         self.network.eval()
         try:
             with torch.no_grad():
-                return _to_arrays(*self._forward(torch.tensor(faces).to(self.device), with_mask))
+                batch = torch.from_numpy(faces).to(self.device)
+                return to_arrays(*forward(self.network, batch, with_mask))
         finally:
             for layer, training in modes.items():
                 layer.training = training
 
-    def _forward(self, faces: Tensor, with_mask: bool) -> tuple[Tensor, Tensor | None]:
-        output = self.network(self.network.preprocess(faces), with_mask)
-        covered = output.mask_logits.float().softmax(1)[:, 0] if with_mask else None
-        return output.embedding.float(), covered
 
+class FoldedRunner(TorchRunner):
+    """Takes the network over, and runs it in float32 with BN folded and channels last."""
 
-def _to_arrays(embeddings: Tensor, covered: Tensor | None) -> tuple[np.ndarray, np.ndarray | None]:
-    return embeddings.cpu().numpy(), None if covered is None else covered.cpu().numpy()
+    def __init__(self, network: Network, device: torch.device) -> None:
+        fold_batch_norms(network)
+        super().__init__(network.to(device, memory_format=torch.channels_last))  # type: ignore[call-overload]
+
+    def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        with torch.inference_mode():
+            batch = torch.from_numpy(faces).to(self.device)
+            return to_arrays(*forward(self.network, batch, with_mask))

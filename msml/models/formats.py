@@ -1,5 +1,7 @@
 """Finding a model's file and telling its format, without importing torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +34,15 @@ def find_model_file(path: str | Path) -> Path:
         f"{path} holds no model: none of {', '.join(_NAMES_IN_FOLDER)} is in it. "
         "Give a run folder or the model file itself."
     )
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Put the file's name in front of the readers' messages, which say only "it"."""
+    try:
+        yield
+    except MSMLError as error:
+        raise MSMLError(f"Cannot load {file}: {error}") from None
 
 
 def file_format(file: Path) -> Literal["safetensors", "pytorch", "onnx"]:

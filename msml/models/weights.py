@@ -17,6 +17,7 @@ from msml.errors import MSMLError
 from msml.files import atomic_path
 from msml.models.assembly import assemble, require_finite
 from msml.models.backbones import build_backbone
+from msml.models.backbones.graph import Graph, GraphBackbone
 from msml.models.network import Network
 from msml.models.preprocessing import InputSpec
 from msml.plugins import is_plugin
@@ -36,6 +37,7 @@ class _Description(Section):
     format_version: int = Field(ge=1)
     model: ModelConfig
     preprocessing: _Preprocessing
+    graph: Graph | None = None
 
 
 def check_threshold(threshold: object) -> float | None:
@@ -60,6 +62,7 @@ def describe_network(network: Network) -> dict[str, Any]:
         format_version=FORMAT_VERSION,
         model=network.config,
         preprocessing=_Preprocessing(**asdict(network.backbone.input)),
+        graph=network.backbone.graph if isinstance(network.backbone, GraphBackbone) else None,
     )
     return description.model_dump(mode="json")
 
@@ -84,9 +87,12 @@ def rebuild_network(
     spec = InputSpec(**described.preprocessing.model_dump())
 
     def build() -> Network:
+        if len(spec.mean) != len(spec.std) or spec.channels not in (1, 3):
+            raise MSMLError(f"its preprocessing, {spec}, is neither for colour nor for grey.")
+        if described.graph is not None:
+            return Network(config, GraphBackbone(described.graph, spec))
         built = build_backbone(config)
-        expected = (built.input.size, built.input.channels, built.input.channels)
-        if (spec.size, len(spec.mean), len(spec.std)) != expected:
+        if (spec.size, spec.channels) != (built.input.size, built.input.channels):
             raise MSMLError(f"its preprocessing, {spec}, does not fit {name}.")
         # A library may change a model's default scaling; these weights know only the saved one.
         built.input = spec

@@ -3,9 +3,11 @@
 from msml.config import ModelConfig
 from msml.errors import MSMLError, choices_hint
 from msml.models.backbones.base import Backbone
+from msml.models.backbones.graph import GRAPH_BACKBONE
 from msml.models.backbones.iresnet import DEPTHS, IResNet
 from msml.models.backbones.lightcnn import LightCNN
 from msml.models.backbones.mobilefacenet import MobileFaceNet
+from msml.models.backbones.timm_model import TimmBackbone
 from msml.models.preprocessing import InputSpec
 from msml.plugins import is_plugin, load_plugin
 
@@ -18,6 +20,10 @@ BACKBONES: dict[str, type[Backbone]] = {
 
 def build_backbone(config: ModelConfig) -> Backbone:
     name = config.backbone
+    if name.startswith("timm:"):
+        return TimmBackbone(config)
+    if name == GRAPH_BACKBONE:
+        raise MSMLError(f"model.backbone '{name}' comes from an ONNX file. Pass it with --init.")
     if is_plugin(name):
         return _build_plugin(config)
     if name not in BACKBONES:

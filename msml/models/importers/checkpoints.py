@@ -7,6 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from msml.config import ModelConfig
+from msml.config.published import model_from_published
+from msml.config.reading import read_yaml
 from msml.config.section import parse_section
 from msml.errors import MSMLError
 from msml.models.assembly import assemble
@@ -44,9 +46,6 @@ def _import_published(config_file: Path, tensors: Mapping[str, Tensor]) -> Netwo
             f"a published MSML checkpoint needs its run's config.yaml, and {config_file} "
             "is missing. The weights alone do not say how the masking operators work."
         )
-    from msml.config.published import model_from_published
-    from msml.config.reading import read_yaml
-
     config = model_from_published(read_yaml(config_file))
     if config.backbone not in (*DEPTHS, "lightcnn29"):
         raise MSMLError(f"{config_file} names '{config.backbone}', which is no published backbone.")

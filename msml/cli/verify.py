@@ -1,0 +1,63 @@
+"""msml-verify: do two faces show the same person, and how much of each is covered?"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msml.cli._alignment import add_alignment_flags, face_reader
+from msml.cli._common import MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
+
+if TYPE_CHECKING:
+    from msml.inference import Verification
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="msml-verify",
+        description="Say whether two faces show the same person, and what is covered in each. "
+        "The exit code is 0 for either answer.",
+    )
+    parser.add_argument("model", type=Path, metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("a", type=Path, metavar="A", help="an image of a face")
+    parser.add_argument("b", type=Path, metavar="B", help="another one")
+    add_threshold_flag(parser)
+    add_alignment_flags(parser)
+    add_model_flags(parser)
+    add_json_flag(parser)
+    return run_command(parser, _verify, argv)
+
+
+def _verify(args: argparse.Namespace) -> None:
+    from msml.images import read_image
+
+    paths, to_face = (args.a, args.b), face_reader(args)
+    a, b = (to_face(read_image(path), str(path)) for path in paths)
+    result = load_recognizer(args.model, args).verify(a, b, args.threshold)
+    if args.json:
+        print_json(asdict(result))
+        return
+    print(_verdict(result))
+    if result.covered is not None and result.covered_parts is not None:
+        for path, share, parts in zip(paths, result.covered, result.covered_parts, strict=True):
+            print(f"{path}: {share:.0%} covered" + (f" ({', '.join(parts)})" if parts else ""))
+
+
+def _verdict(result: Verification) -> str:
+    similarity = f"cosine similarity {result.similarity:.3f}"
+    if result.threshold is None:
+        return (
+            f"No verdict: {similarity}, and the model has no threshold. "
+            "Pass --threshold; msml-eval finds one."
+        )
+    answer = "Same person" if result.same else "Different people"
+    return f"{answer}: {similarity}, cosine threshold {result.threshold:.3f}."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Merging batch normalisation into neighbouring layers, wherever that changes no result."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
+
+from msml.models.layers import EmbeddingLayer
+
+_FUSIONS = {
+    (nn.Conv2d, nn.BatchNorm2d): fuse_conv_bn_eval,
+    (nn.Linear, nn.BatchNorm1d): fuse_linear_bn_eval,
+}
+
+
+@torch.no_grad()
+def fold_batch_norms(network: nn.Module) -> None:
+    """Change `network` in place, after which it can be run but neither trained nor saved.
+
+    A BN in front of a padded convolution stays: the padding would have to be normalised too.
+    """
+    network.eval()
+    for module in list(network.modules()):
+        # Exact types, because a subclass may do more in its forward.
+        if type(module) is nn.Sequential:
+            _fold_neighbours(module)
+        elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
+            _fold_embedding(module)
+    network.eval().requires_grad_(False)
+
+
+def _fold_neighbours(layers: nn.Sequential) -> None:
+    for index, (layer, norm) in enumerate(pairwise(list(layers))):
+        fuse = _FUSIONS.get((type(layer), type(norm)))  # type: ignore[arg-type]
+        is_watched = layer._forward_hooks or norm._forward_hooks
+        if fuse and norm.track_running_stats and not is_watched:
+            layers[index], layers[index + 1] = fuse(layer, norm), nn.Identity()
+
+
+def _fold_embedding(embedding: EmbeddingLayer) -> None:
+    norm, linear = embedding.input_norm, embedding.linear
+    assert norm.running_mean is not None and norm.running_var is not None
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    by_channel = linear.weight.unflatten(1, (norm.num_features, -1))
+    linear.bias += by_channel.sum(2) @ (norm.bias - norm.running_mean * scale)
+    by_channel *= scale[:, None]
+    embedding.linear = fuse_linear_bn_eval(linear, embedding.output_norm)
+    for name in ("input_norm", "output_norm"):
+        setattr(embedding, name, nn.Identity())

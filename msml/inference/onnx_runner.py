@@ -1,0 +1,24 @@
+"""Running an ONNX recogniser in onnxruntime."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from msml.inference.runner import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Runner
+from msml.models.importers.onnx_file import OnnxFile
+
+
+class OnnxRunner(Runner):
+    def __init__(self, file: Path, device: torch.device) -> None:
+        self._file = OnnxFile(file, device)
+        self.threshold = self._file.threshold
+        self.input_size = self._file.input.size
+        self.embedding_size = self._file.embedding_size
+        self.has_segmentation = self._file.has_mask
+        self.sides = (self.input_size,)
+        self.batch_size = CPU_BATCH_SIZE if device.type == "cpu" else GPU_BATCH_SIZE
+
+    def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        results = self._file.run(faces, with_mask)
+        return results[0], results[1] if with_mask else None
