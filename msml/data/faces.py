@@ -1,5 +1,6 @@
 """What every training set offers, wherever its faces are stored."""
 
+import zlib
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -37,3 +38,26 @@ class FaceSet(ABC):
 def even_sample(count: int) -> list[int]:
     """Indices spread from the first to the last: all of a small set, a bounded share of others."""
     return np.linspace(0, count - 1, min(count, _SAMPLE_SIZE)).round().astype(int).tolist()
+
+
+class Subset(FaceSet):
+    """Some of another set's faces."""
+
+    def __init__(self, whole: FaceSet, indices: np.ndarray) -> None:
+        self._whole, self._indices = whole, indices
+        self.num_classes = whole.num_classes
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def face(self, index: int) -> tuple[np.ndarray, int]:
+        return self._whole.face(int(self._indices[index]))
+
+    def describe(self, index: int) -> str:
+        return self._whole.describe(int(self._indices[index]))
+
+    def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        return self._whole.rendered(int(self._indices[index]))
+
+    def fingerprint(self) -> str:
+        return f"{self._whole.fingerprint()}-{zlib.crc32(self._indices.tobytes()):08x}"

@@ -1,0 +1,54 @@
+"""The yardstick: the same model and losses, trained as a PyTorch tutorial would do it."""
+
+import copy
+
+import torch
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from msml.config import Config
+from msml.data.samples import Batch
+from msml.models import Network
+from msml.training.head import build_head
+from msml.training.objective import Objective, apply_spots
+from msml.training.statistics import replacing_statistics
+
+
+class PlainStep:
+    """Eager, NCHW, the default optimiser, and float16 autocast on a GPU."""
+
+    def __init__(self, config: Config, batch: Batch) -> None:
+        assert config.data.num_classes is not None
+        self.device = device = batch.faces.device
+        self.network = network = Network(config.model).to(device)
+        # Preprocessing leaves pixels in NHWC order, which would make every layer channels-last.
+        network.preprocess.register_forward_hook(lambda _, __, images: images.contiguous())
+        with torch.no_grad(), replacing_statistics([network]):
+            network(network.preprocess(apply_spots(batch.faces, batch.spots)))
+        self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
+        self.objective = Objective(network, config)
+        size = network.backbone.embedding_size
+        self.head = build_head(config.head, size, config.data.num_classes, None, 0).to(device)
+        self.parameters = [*network.parameters(), *self.head.parameters()]
+        self.optimizer = torch.optim.SGD(self.parameters, 1e-3, momentum=0.9, weight_decay=5e-4)
+        self.scaler = torch.amp.GradScaler(device.type, 256.0, enabled=device.type == "cuda")
+        self._average = get_ema_multi_avg_fn(0.999)
+        self._averaged = [
+            [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+            for model in (self.teacher, network)
+        ]
+
+    def __call__(self, batch: Batch) -> None:
+        with torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
+            with torch.no_grad():
+                taught = self.teacher(self.teacher.preprocess(batch.clean), with_mask=False)
+            features, terms = self.objective(batch.faces, batch.spots, batch.covered, None, taught)
+        loss = self.head(features, batch.labels)
+        for name, term in terms.items():
+            loss = loss + self.objective.weights[name] * term
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self._average(*self._averaged, None)

@@ -1,0 +1,118 @@
+"""A training step of `ms1m.yaml` beside plain PyTorch, and on a GPU also fed from disk."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.plain_step import PlainStep
+from benchmarks.timing import side_by_side
+from msml.config import Config, load_config
+from msml.data import Loader, open_faces
+from msml.data.sampler import Position
+from msml.data.samples import Batch
+from msml.models import Network
+from msml.training.distributed import Processes
+from msml.training.learner import Learner
+from msml.training.teacher import build_teacher
+
+MS1M_CLASSES = 93_431
+
+
+def measure(faces: Path, device: str) -> list[dict[str, Any]]:
+    on_gpu = device == "cuda"
+    batch_size, workers = (256, 8) if on_gpu else (32, 0)
+    settings = [f"train.batch_size={batch_size}", f"data.workers={workers}"]
+    config = load_config("ms1m", [*settings, f"data.num_classes={MS1M_CLASSES}"])
+    loader = Loader(open_faces(faces), config)
+    with closing(loader.tensors(Position(), 10**6, torch.device(device))) as batches:
+        return (_on_gpu if on_gpu else _on_cpu)(config, batches)
+
+
+def our_step(config: Config, batch: Batch) -> Callable[[Batch], object]:
+    """The step of a long run, once it is compiled."""
+    network = Network(config.model)
+    teacher = build_teacher(config, network, None)
+    learner = Learner(config, network, teacher, Processes(batch.faces.device))
+    learner.updater.set_rates(0.02)
+    steps = itertools.count()
+    learner.step([batch], next(steps))
+    learner.compile()
+    return lambda batch: learner.step([batch], next(steps))
+
+
+def _on_cpu(config: Config, batches: Iterator[Batch]) -> list[dict[str, Any]]:
+    batch = next(batches)
+    plain, ours = PlainStep(config, batch), our_step(config, batch)
+    with FlopCounterMode(display=False) as counter:
+        plain(batch)
+    matrix = torch.randn(2048, 2048)
+    seconds = side_by_side(
+        {
+            "plain": lambda: plain(batch),
+            "ours": lambda: ours(batch),
+            "matmul": lambda: matrix @ matrix,
+        }
+    )
+    rate, peak = counter.get_total_flops() / seconds["ours"], 2 * 2048**3 / seconds["matmul"]
+    work = f"A training step on the CPU, batch {len(batch.faces)} ({seconds['ours']:.2f} s)"
+    return [
+        _row(work, "plain eager PyTorch", seconds["plain"] / seconds["ours"], 1.25),
+        _row(work, f"the matrix-multiply rate, {peak / 1e9:.0f} GFLOP/s", rate / peak, None),
+    ]
+
+
+def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 40) -> list[dict[str, Any]]:
+    torch.backends.cudnn.benchmark = True  # For the yardstick too.
+    resident = [next(batches) for _ in range(8)]
+    plain, plain_memory = _with_peak_memory(PlainStep, config, resident[0])
+    ours, our_memory = _with_peak_memory(our_step, config, resident[0])
+
+    def run(step: Callable[[Batch], object], source: Iterator[Batch]) -> Callable[[], None]:
+        def timed() -> None:
+            for batch in itertools.islice(source, steps):
+                step(batch)
+            torch.cuda.synchronize()
+
+        return timed
+
+    contenders = {"ours": run(ours, itertools.cycle(resident)), "disk": run(ours, batches)}
+    seconds = side_by_side(
+        {"plain": run(plain, itertools.cycle(resident)), "ours": contenders["ours"]}, 3
+    )
+    speed = steps * config.train.batch_size / seconds["ours"]
+    work, beside = f"A training step on the GPU ({speed:,.0f} faces/s)", "plain eager float16"
+    rows = [
+        _row(work, beside, seconds["plain"] / seconds["ours"], 2.0),
+        _row(
+            f"Its peak memory ({our_memory / 2**30:.1f} GiB)",
+            beside,
+            plain_memory / our_memory,
+            1.0,
+        ),
+    ]
+    # Long enough that the batches which the workers prepare between turns count for little.
+    steps *= 4
+    seconds = side_by_side(contenders, 3)
+    ratio = seconds["ours"] / seconds["disk"]
+    return [*rows, _row("Training from disk, 8 workers", "tensors already on the GPU", ratio, 0.95)]
+
+
+def _with_peak_memory(
+    build: Callable[[Config, Batch], Callable[[Batch], object]], config: Config, batch: Batch
+) -> tuple[Callable[[Batch], object], int]:
+    before = torch.cuda.memory_allocated()
+    step = build(config, batch)
+    for _ in range(3):
+        step(batch)
+    torch.cuda.reset_peak_memory_stats()
+    step(batch)
+    return step, torch.cuda.max_memory_allocated() - before
+
+
+def _row(work: str, beside: str, ratio: float, target: float | None) -> dict[str, Any]:
+    return {"work": work, "beside": beside, "ratio": ratio, "target": target}

@@ -1,0 +1,25 @@
+# Teach a trained recogniser to cope with occlusion, in its own embedding space and without labels:
+#   msml-train --occ --config harden --init MODEL --set data.root=FACES
+occlusion:
+  mix: {rendered: 2, rectangle: 1.5, ellipse: 1, polygon: 1, glasses: 0.5, scarf: 0.5, hand: 1, object: 1, none: 3}
+augmentation:
+  jitter: 0.04
+model:
+  segmentation: {design: lite, width: null, blocks: 1}
+  masking: {kernel: 1, blocks: 0, activation: tanh, identity_start: true}
+head:
+  kind: none
+distillation:
+  teacher: init
+train:
+  epochs: 12
+  batch_size: 64
+  optimizer: adamw
+  weight_decay: 0
+  lr: 0.02
+  masking_lr: 0.02
+  segmentation_lr: 0.05
+  schedule: cosine
+  warmup_epochs: 1
+  validate_every: 1000
+  checkpoint_every: 200

@@ -1,0 +1,71 @@
+"""Changes that a covered face, its clean original and its mask must undergo alike."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from masks.compose import Pose
+
+
+class Sample(NamedTuple):
+    face: np.ndarray
+    clean: np.ndarray
+    covered: np.ndarray
+
+
+def draw_jitter(side: int, amount: float, rng: np.random.Generator) -> np.ndarray:
+    """A small random shift, zoom and turn about the centre, as an affine matrix."""
+    x, y, zoom, angle = rng.uniform(-amount, amount, 4).tolist()
+    centre, scale = (side - 1) / 2, math.exp(zoom)
+    pose = Pose((centre, centre), (centre + x * side, centre + y * side), (scale, scale), angle)
+    return np.array(pose.affine()).reshape(2, 3)
+
+
+def warp(image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Move an image or a bool mask by `matrix`."""
+    if image.dtype == bool:
+        return warp(image.view(np.uint8), matrix).view(bool)
+    return cv2.warpAffine(image, matrix, image.shape[1::-1], borderMode=cv2.BORDER_REPLICATE)
+
+
+class Transforms:
+    """Albumentations transforms, each given as a name or as `{name: arguments}`."""
+
+    def __init__(self, named: Sequence[str | Mapping[str, Mapping[str, Any]]]) -> None:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or it goes online on import.
+        import albumentations
+
+        steps = []
+        for entry in named:
+            entries: Mapping[str, Mapping[str, Any]] = (
+                {entry: {}} if isinstance(entry, str) else entry
+            )
+            for name, arguments in entries.items():
+                kind = getattr(albumentations, name, None)
+                if not (isinstance(kind, type) and issubclass(kind, albumentations.BasicTransform)):
+                    raise ValueError(f"albumentations has no transform '{name}'.")
+                steps.append(_build(kind, arguments))
+        self._compose = albumentations.Compose(steps, additional_targets={"clean": "image"})
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        self._compose.set_random_seed(int(rng.integers(2**32)))
+        mask = sample.covered.view(np.uint8)
+        result = self._compose(image=sample.face, clean=sample.clean, mask=mask)
+        if result["image"].dtype != np.uint8 or result["image"].shape != sample.face.shape:
+            raise ValueError("transforms must keep a face's size, channels and uint8 type.")
+        return Sample(result["image"], result["clean"], result["mask"] > 0)
+
+
+def _build(kind: type, arguments: Mapping[str, Any]) -> Any:
+    with warnings.catch_warnings():
+        # A misspelt argument would otherwise be dropped with only a warning.
+        warnings.filterwarnings("error", message=".*not valid for transform")
+        try:
+            return kind(**arguments)
+        except (TypeError, ValueError, UserWarning) as error:
+            raise ValueError(f"{kind.__name__} refuses {dict(arguments)}: {error}") from None

@@ -1,0 +1,93 @@
+"""msml-train: train, fine-tune or harden a recogniser."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msml.cli._common import MODEL_HELP, run_command
+from msml.errors import MSMLError
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
+        raise argparse.ArgumentTypeError(f"expected True or False, got {text!r}")
+    return text.lower() in ("true", "1", "yes")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="msml-train",
+        description="Train, fine-tune or harden a face recogniser. Use torchrun for several GPUs.",
+        epilog="example: msml-train --occ --config small --set data.root=my/faces",
+    )
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="a YAML file, or a recipe such as demo, lite or harden")
+    add("--occ", nargs="?", const=True, type=_truth, metavar="BOOL", help="train on covered faces")
+    add("--no-occ", dest="occ", action="store_const", const=False, help="train on clean faces")
+    add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/CONFIG)")
+    add("--resume", nargs="?", const="", metavar="PATH", help="go on with a run or a checkpoint")
+    add("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
+    add(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change settings, such as train.lr=0.05",
+    )
+    add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+    return parser
+
+
+def _run_folder(args: argparse.Namespace) -> Path:
+    """The folder of the run that is resumed, or the usual one for the config."""
+    if args.resume:
+        path = Path(args.resume)
+        inside = (part for part in [path, *path.parents][:3] if part.name == "checkpoints")
+        checkpoints = next(inside, None)
+        is_run = (path / "config.yaml").exists()
+        return path if is_run or checkpoints is None else checkpoints.parent
+    if args.output is None and args.config is None:
+        raise MSMLError("Name the run to go on with: --resume DIR.")
+    return args.output or Path("runs", Path(args.config).stem)
+
+
+def _train(args: argparse.Namespace) -> None:
+    if args.config is None and args.resume is None:
+        raise MSMLError("Give --config FILE or a recipe's name. Try: msml-train --config demo")
+    if args.resume and args.resume.isdecimal() and not Path(args.resume).exists():
+        raise MSMLError(
+            f"--resume takes no epoch number such as {args.resume}. Use --resume alone, or with a "
+            "run folder, to go on with a run of ours. Use --init backbone.pth to start from "
+            "weights of the published trainer."
+        )
+    if args.local_rank is not None:
+        os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    run = _run_folder(args)
+    if args.config is None and not (run / "config.yaml").is_file():
+        raise MSMLError(
+            f"Cannot resume: {args.resume or run} is not in a run folder. Check the path."
+        )
+
+    from msml.config import load_config
+
+    config = load_config(args.config or run / "config.yaml", args.set)
+    if args.config is None and not any(key.startswith("train.max_steps=") for key in args.set):
+        config.train.max_steps = None  # That stop belonged to the earlier command.
+    if args.occ is not None:
+        config.occlusion.enabled = args.occ
+    if args.init is not None:
+        config.init = args.init
+
+    from msml.training import train
+
+    train(config, args.output or run, resume=None if args.resume is None else args.resume or run)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _train, argv)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,128 @@
+"""Batches for training, prepared by worker processes."""
+
+import multiprocessing
+import signal
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from msml.config import Config
+from msml.data.faces import FaceSet
+from msml.data.sampler import Position, Sampler
+from msml.data.samples import Batch, Samples
+from msml.errors import MSMLError
+
+_ARRAYS = ("faces", "labels", "clean", "covered", "spots")
+
+
+class Loader:
+    """Covered and augmented faces of `side` pixels, as `config` describes them.
+
+    Each of several processes gives its `rank` and the number of `processes`.
+    """
+
+    def __init__(
+        self, faces: FaceSet, config: Config, *, side: int = 112, rank: int = 0, processes: int = 1
+    ) -> None:
+        self._faces, self._config, self._side = faces, config, side
+        train = config.train
+        self.sampler = Sampler(
+            len(faces), train.batch_size, config.seed, train.accumulate, rank, processes
+        )
+        if self.sampler.steps_per_epoch == 0:
+            raise MSMLError(
+                f"There are {len(faces)} faces to train on, fewer than one total batch of "
+                f"{self.sampler.total_batch}. Lower train.batch_size."
+            )
+
+    def numpy(self, epoch: int) -> Iterator[Batch]:
+        """One epoch of finished NumPy batches in NHWC, for any framework."""
+        for batch in self._stream(Position(epoch), epoch + 1, defer_light=False, pin=False):
+            yield _convert(batch, torch.Tensor.numpy)
+
+    def tensors(
+        self, start: Position, epochs: int, device: torch.device
+    ) -> Generator[Batch, None, None]:
+        """Batches on `device` until the end of `epochs`, with their lighting still to apply."""
+        batches = self._stream(start, epochs, defer_light=True, pin=device.type == "cuda")
+        try:
+            yield from _send(batches, device) if device.type == "cuda" else batches
+        finally:
+            batches.close()
+
+    def _stream(
+        self, start: Position, epochs: int, defer_light: bool, pin: bool
+    ) -> Generator[Batch, None, None]:
+        workers = self._config.data.workers or 0
+        others = set(multiprocessing.active_children())
+        batches = iter(
+            DataLoader(
+                _Tensors(Samples(self._faces, self._config, self._side, defer_light)),
+                batch_size=None,
+                sampler=self.sampler.batches(start, epochs),
+                num_workers=workers,
+                collate_fn=_as_it_is,
+                pin_memory=pin,
+                timeout=self._config.train.timeout if workers else 0,
+                worker_init_fn=_start_worker,
+                generator=torch.Generator(),  # Or starting would draw from the global one.
+            )
+        )
+        ours = set(multiprocessing.active_children()) - others
+        try:
+            for batch in batches:
+                if isinstance(batch, MSMLError):
+                    raise batch
+                yield batch
+        finally:
+            del batches
+            for worker in ours:
+                worker.kill()  # One that is stuck ignores the polite signal.
+
+
+class _Tensors(Dataset):
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+
+    def __getitem__(self, key: tuple[int, np.ndarray]) -> Batch | MSMLError:
+        try:
+            return _convert(self._samples[key], torch.from_numpy)
+        except MSMLError as error:
+            # Raised in a worker, it would come out wrapped in that worker's traceback.
+            return error
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_: int) -> None:
+    cv2.setNumThreads(0)
+    # These reach the whole job, and the main process needs its workers until it has saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _convert(batch: Batch, change: Any) -> Batch:
+    arrays = {name: getattr(batch, name) for name in _ARRAYS}
+    return batch._replace(**{k: change(v) for k, v in arrays.items() if v is not None})
+
+
+def _send(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy on a stream of its own, which overlaps the steps that the GPU is still working on."""
+    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.stream(copying):
+            sent = tensor.to(device, non_blocking=True)
+        sent.record_stream(computing)
+        return sent
+
+    for batch in batches:
+        sent = _convert(batch, send)
+        computing.wait_stream(copying)
+        yield sent

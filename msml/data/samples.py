@@ -1,0 +1,193 @@
+"""From stored faces to training samples: covered, mirrored, and with their clean originals."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+import masks
+from masks.compose import paste_patch
+from masks.lighting import NO_SPOT, apply_spot, draw_spot
+from masks.transforms import Sample, Transforms, draw_jitter, warp
+from msml.config import Config
+from msml.config.run import OcclusionConfig
+from msml.data.faces import FaceSet
+from msml.errors import DamagedRecordError, MSMLError, choices_hint
+from msml.images import resize
+from msml.plugins import is_plugin, load_plugin
+
+_KINDS = (*masks.KINDS, "rendered", "patch")
+_REPLACEMENT_TRIES = 50
+
+
+class Batch(NamedTuple):
+    """NumPy arrays or tensors. Without occlusion, `clean` and `covered` are None."""
+
+    faces: Any
+    """uint8 RGB (N, H, W, 3)."""
+    labels: Any
+    """int64 (N,)."""
+    clean: Any
+    """The same faces, mirrored and moved alike, without occluder or spot of light."""
+    covered: Any
+    """bool (N, H, W)."""
+    spots: Any
+    """float32 (N, 4): spots of light that are still to be applied to `faces`, or None."""
+    skipped: Sequence[str] = ()
+    """What was wrong with each damaged record that another face stands in for."""
+
+
+def build_occluders(config: OcclusionConfig) -> dict[str, masks.Occluder]:
+    """The occluders of the mix. Bad names and options are refused here."""
+    if not any(config.mix.values()):
+        raise MSMLError("occlusion.mix needs an occluder with a weight above 0.")
+    for name in config.options.keys() - config.mix.keys():
+        raise MSMLError(f"occlusion.options has '{name}', which is not in occlusion.mix.")
+    occluders = {}
+    for name in config.mix:
+        options = config.options.get(name, {})
+        if name not in _KINDS and not is_plugin(name):
+            raise MSMLError(f"occlusion.mix: '{name}' is unknown. {choices_hint(name, _KINDS)}")
+        try:
+            if is_plugin(name):
+                occluders[name] = load_plugin(name)(**options)
+            elif name != "patch":
+                kind = "surgical_mask" if name == "rendered" else name
+                occluders[name] = masks.occluder(kind, **options)
+        except (TypeError, ValueError) as error:
+            raise MSMLError(f"occlusion.options for '{name}': {error}") from None
+    return occluders
+
+
+class Samples:
+    """`samples[epoch, indices]` is a batch that depends only on these and on the seed."""
+
+    def __init__(self, faces: FaceSet, config: Config, side: int, defer_light: bool) -> None:
+        self.faces = faces
+        self._config = config
+        self._side = side
+        self._defer_light = defer_light
+        labelled = config.head.kind != "none"
+        self._classes = (config.data.num_classes or faces.num_classes) if labelled else None
+        self._occluders = build_occluders(config.occlusion)
+        self._kinds = list(config.occlusion.mix)
+        self._bounds = list(itertools.accumulate(config.occlusion.mix.values()))
+        self._transforms = None
+        if config.augmentation.transforms:
+            try:
+                self._transforms = Transforms(config.augmentation.transforms)
+            except ValueError as error:
+                raise MSMLError(f"augmentation.transforms: {error}") from None
+        self._rng = np.random.Generator(np.random.Philox(config.seed))
+        self._first_state = self._rng.bit_generator.state
+        self._nothing = np.zeros((side, side), bool)
+
+    def __getitem__(self, key: tuple[int, np.ndarray]) -> Batch:
+        epoch, indices = key
+        settings, occluding = self._config.augmentation, self._config.occlusion.enabled
+        shape = (len(indices), self._side, self._side)
+        faces, labels = np.empty((*shape, 3), np.uint8), np.empty(len(indices), np.int64)
+        clean = np.empty_like(faces) if occluding else None
+        covered = np.empty(shape, bool) if occluding else None
+        spots = np.full((len(indices), 4), NO_SPOT, np.float32)
+        skipped: list[str] = []
+        varies = occluding or any(value for _, value in settings)
+        for row, index in enumerate(indices.tolist()):
+            index, face, labels[row] = self._read_or_replace(epoch, index, skipped)
+            if not varies:
+                faces[row] = face
+                continue
+            rng = self._generator(epoch, index)
+            sample = self._vary(face, index, rng)
+            put = _put_mirrored if rng.random() < settings.mirror else np.copyto
+            put(faces[row], sample.face)
+            if clean is not None and covered is not None:
+                put(clean[row], sample.clean)
+                put(covered[row].view(np.uint8), sample.covered.view(np.uint8))
+            if settings.lighting:
+                spots[row] = spot = draw_spot(rng)
+                if not self._defer_light:
+                    faces[row] = apply_spot(faces[row], spot)
+        deferred = spots if settings.lighting and self._defer_light else None
+        return Batch(faces, labels, clean, covered, deferred, skipped)
+
+    def read(self, index: int) -> tuple[np.ndarray, int]:
+        face, label = self.faces.face(index)
+        if self._classes is not None and not 0 <= label < self._classes:
+            raise MSMLError(
+                f"{self.faces.describe(index)} has the label {label}, outside the range "
+                f"0-{self._classes - 1}. Correct the label, or data.num_classes."
+            )
+        return resize(face, self._side), label
+
+    def _generator(self, epoch: int, index: int) -> np.random.Generator:
+        # Moving a counter-based generator costs a fraction of seeding a new one.
+        self._first_state["state"]["counter"][2:] = epoch, index
+        self._rng.bit_generator.state = self._first_state
+        return self._rng
+
+    def _read_or_replace(
+        self, epoch: int, index: int, skipped: list[str]
+    ) -> tuple[int, np.ndarray, int]:
+        for attempt in range(_REPLACEMENT_TRIES):
+            try:
+                return index, *self.read(index)
+            except DamagedRecordError as error:
+                if not self._config.data.skip_damaged:
+                    hint = "Repair it, or set data.skip_damaged=true."
+                    raise DamagedRecordError(f"{error} {hint}") from None
+                if attempt == 0:
+                    skipped.append(str(error))
+                rng = np.random.default_rng([self._config.seed, epoch, index, attempt])
+                index = int(rng.integers(len(self.faces)))
+        raise DamagedRecordError(f"{skipped[-1]} Most of the set is damaged: copy it again.")
+
+    def _vary(self, clean: np.ndarray, index: int, rng: np.random.Generator) -> Sample:
+        jitter, matrix = self._config.augmentation.jitter, None
+        if jitter:
+            matrix = draw_jitter(self._side, jitter, rng)
+            clean = warp(clean, matrix)
+        face, covered = clean, self._nothing
+        if self._config.occlusion.enabled:
+            kind = self._kinds[bisect.bisect(self._bounds, rng.random() * self._bounds[-1])]
+            face, covered = self._cover(kind, clean, index, matrix, rng)
+        sample = Sample(face, clean, covered)
+        try:
+            return sample if self._transforms is None else self._transforms(sample, rng)
+        except ValueError as error:
+            raise MSMLError(f"augmentation.transforms: {error}") from None
+
+    def _cover(
+        self,
+        kind: str,
+        clean: np.ndarray,
+        index: int,
+        matrix: np.ndarray | None,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if kind == "patch":
+            _, source, _ = self._read_or_replace(0, int(rng.integers(len(self.faces))), [])
+            return paste_patch(clean, source, rng)
+        if kind == "rendered" and (rendered := self._rendered(index)) is not None:
+            face, covered = rendered
+            return rendered if matrix is None else (warp(face, matrix), warp(covered, matrix))
+        return self._occluders[kind](clean, rng)
+
+    def _rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        try:
+            rendered = self.faces.rendered(index)
+        except DamagedRecordError:
+            if self._config.data.skip_damaged:
+                return None
+            raise
+        if rendered is None:
+            return None
+        face, covered = rendered
+        return resize(face, self._side), resize(covered.view(np.uint8), self._side).view(bool)
+
+
+def _put_mirrored(target: np.ndarray, image: np.ndarray) -> None:
+    cv2.flip(image, 1, target)

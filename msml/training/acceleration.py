@@ -1,0 +1,41 @@
+"""The fast paths: which precision to use, and whether to compile."""
+
+import logging
+
+import torch
+
+from msml.config.run import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+# A trial of a few steps should not wait minutes for the compiler.
+_EAGER_STEPS = 50
+_STEPS_THAT_REPAY_COMPILING = 2000
+
+
+def choose_precision(config: TrainConfig, device: torch.device) -> torch.dtype:
+    has_bfloat16 = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] >= 8
+    if config.precision == "bfloat16" and not has_bfloat16:
+        logger.warning("This GPU has no bfloat16, so training uses float16.")
+    elif config.precision != "auto":
+        return getattr(torch, config.precision)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def first_compiled_step(config: TrainConfig, scheduled_steps: int) -> int | None:
+    """It depends on the schedule alone, so that a resumed run computes as an unbroken one does."""
+    if config.compile is not None:
+        return 0 if config.compile else None
+    return _EAGER_STEPS if scheduled_steps >= _STEPS_THAT_REPAY_COMPILING else None
+
+
+def compiler_works(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as error:  # A missing toolchain shows up as many kinds of error.
+        reason = str(error).strip().partition("\n")[0]
+        logger.warning(f"torch.compile cannot run here, so training goes on without it: {reason}")
+        return False
+    return True

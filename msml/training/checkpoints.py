@@ -1,0 +1,202 @@
+"""Checkpoints: a folder each, which appears whole or not at all."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from msml.errors import MSMLError
+from msml.training.distributed import Processes
+from msml.training.state import State
+
+_RECORD = "checkpoint.json"
+_COMMON = "state.safetensors"
+
+Scores = dict[str, dict[str, float | None]]
+
+
+class Progress(BaseModel):
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0
+    """Samples of this epoch already used."""
+    samples: int = 0
+    skipped_records: int = 0
+    threshold: float | None = None
+    best: float | None = None
+    best_scores: Scores = {}
+    original_scores: Scores = {}
+    """Those of the `--init` model."""
+
+
+class Record(BaseModel):
+    """All of a checkpoint but its tensors."""
+
+    format_version: Literal[1] = 1
+    progress: Progress
+    requested: dict[str, Any]
+    """The config as the user gave it."""
+    resolved: dict[str, Any]
+    """The same, with what was read from the data and from the `--init` model."""
+    fingerprint: str
+    total_batch: int
+    network: dict[str, Any]
+    teacher: dict[str, Any] | None
+    scaler: dict[str, Any]
+    shards: list[tuple[int, int]] = []
+    """The range of classes in each head file."""
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=checkpoint_step)
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / _RECORD).exists() or (path / _COMMON).exists()
+
+
+def save_checkpoint(
+    folder: Path, record: Record, state: State, processes: Processes, sharded: bool, keep: int
+) -> None:
+    """Every process calls this. The first one writes, taking the others' shards one at a time."""
+    spans = [(state.classes.start, state.classes.stop)] if state.rows else []
+    if sharded:
+        spans = processes.gather(spans[0])
+    if not processes.writes:
+        for name in sorted(state.rows) if sharded else []:
+            dist.send(state.rows[name].cpu(), 0, processes.host_group)
+        return
+    path = folder / f"step-{record.progress.step:08d}"
+    partial = folder / ".partial"
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        _write_tensors(partial / _COMMON, state.common)
+        for rank, span in enumerate(spans):
+            rows = _receive(state.rows, span, rank, processes) if rank else state.rows
+            _write_tensors(partial / _shard_name(rank), rows)
+        text = record.model_copy(update={"shards": spans}).model_dump_json(indent=1)
+        (partial / _RECORD).write_text(text, encoding="utf-8")
+        _flush(partial / _RECORD)
+        if path.exists():
+            _remove(path)
+        partial.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise MSMLError(
+            f"Cannot write the checkpoint {path}: {getattr(error, 'strerror', None) or error}. "
+            "Earlier ones are kept: make room, then add --resume."
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    for old in list_checkpoints(folder)[:-keep]:
+        _remove(old)
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading(_RECORD) as file:
+            self.record = Record.model_validate_json(file.read_bytes())
+
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        """The weights under `prefix`, without the optimiser's state."""
+        with self._reading(_COMMON) as path, safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            return {n.removeprefix(prefix): file.get_tensor(n) for n in names if ":" not in n}
+
+    def restore(self, state: State) -> None:
+        """Copy into `state`, whose classes may be split otherwise than when they were saved."""
+        with self._reading(_COMMON) as path, safe_open(path, "pt") as file:
+            for name, tensor in state.common.items():
+                _copy(tensor, file.get_tensor(name))
+        own = state.classes
+        for index, (start, stop) in enumerate(self.record.shards):
+            low, high = max(start, own.start), min(stop, own.stop)
+            with self._reading(_shard_name(index)) as path, safe_open(path, "pt") as file:
+                for name, rows in state.rows.items() if low < high else ():
+                    saved = file.get_slice(name)[low - start : high - start]
+                    _copy(rows[low - own.start : high - own.start], saved)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        path = self.path / name
+        try:
+            yield path
+        except (OSError, SafetensorError, ValueError) as error:
+            if isinstance(error, ValidationError) and ("format_version",) in (
+                detail["loc"] for detail in error.errors()
+            ):
+                raise MSMLError(f"{path} is in a newer checkpoint format. Upgrade MSML.") from None
+            others = [other for other in list_checkpoints(self.path.parent) if other != self.path]
+            way_out = f"Try --resume {others[-1]}." if others else "Restore it from a copy."
+            fault = "damaged or cut short" if path.exists() else "missing"
+            raise MSMLError(f"Cannot resume: {path} is {fault}. {way_out}") from None
+
+
+def _shard_name(index: int) -> str:
+    return f"head-{index:03d}.safetensors"
+
+
+def _copy(target: Tensor, saved: Tensor) -> None:
+    if target.shape != saved.shape or not _is_finite(saved):
+        raise ValueError("not the tensor that was saved")
+    target.copy_(saved)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # Without a temporary as large as millions of class centres.
+    return tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+def _receive(
+    like: dict[str, Tensor], span: tuple[int, int], rank: int, processes: Processes
+) -> dict[str, Tensor]:
+    rows = {name: torch.empty(span[1] - span[0], *like[name].shape[1:]) for name in sorted(like)}
+    for tensor in rows.values():
+        dist.recv(tensor, rank, processes.host_group)
+    return rows
+
+
+def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    plain, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.cpu().contiguous()
+        if not _is_finite(tensor):
+            raise MSMLError(
+                f"{name} is no longer finite, so nothing was saved. The last good checkpoint is "
+                "kept. Start from its weights with --init and a lower train.lr."
+            )
+        # safetensors refuses tied weights.
+        storage = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    save_file(plain, path)
+    _flush(path)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _remove(checkpoint: Path) -> None:
+    """Renamed first, so that a kill cannot leave half a checkpoint under a real name."""
+    doomed = checkpoint.with_name(".removing")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(doomed))

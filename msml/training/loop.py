@@ -1,0 +1,218 @@
+"""The training loop: step, log, validate, save."""
+
+import logging
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+
+from tqdm import tqdm
+
+from msml.data.loader import Loader
+from msml.data.sampler import Position
+from msml.data.samples import Batch
+from msml.inference import Recognizer
+from msml.models.weights import save_weights
+from msml.training.acceleration import compiler_works, first_compiled_step
+from msml.training.checkpoints import Record, save_checkpoint
+from msml.training.faults import Stopped, StopRequest
+from msml.training.health import Health
+from msml.training.learner import Learner
+from msml.training.logs import Metrics
+from msml.training.run_folder import RunFolder
+from msml.training.schedules import rate_factor
+from msml.training.state import live_state
+from msml.training.validation import Validator, fitted_threshold, merit, table
+
+logger = logging.getLogger(__name__)
+
+_SHORT_NAMES = {
+    "loss": "loss",
+    "cross_entropy": "cross-entropy",
+    "consensus": "consensus",
+    "embedding_distillation": "distillation",
+}
+_PATIENCE_SECONDS = 120
+
+
+class Loop:
+    """Takes the run that `record` describes from where it stands to its end or its next stop."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        loader: Loader,
+        validator: Validator,
+        folder: RunFolder,
+        record: Record,
+    ) -> None:
+        self.learner, self.loader, self.validator = learner, loader, validator
+        self.folder, self.record, self.progress = folder, record, record.progress
+        self.settings, self.processes = learner.config.train, learner.processes
+        self.sampler = loader.sampler
+        self._move_to(self.sampler.settle(self.position))
+        steps_left = self.sampler.steps_left(self.position, self.settings.epochs)
+        self.final_step = self.last_step = self.progress.step + steps_left
+        if self.settings.max_steps is not None:
+            self.last_step = min(self.final_step, self.settings.max_steps)
+        self._compile_from = first_compiled_step(self.settings, self.final_step)
+        self._health = Health(self.processes, learner.updater.scaler.is_enabled())
+        self._first_step = self.progress.step
+        self._skipped: list[str] = []
+        self._save_due = False
+        self._fastest_step = float("inf")
+
+    @property
+    def position(self) -> Position:
+        return Position(self.progress.epoch, self.progress.offset)
+
+    def run(self) -> None:
+        progress, settings = self.progress, self.settings
+        writing_to = self.folder.path if self.processes.writes else None
+        self._metrics = Metrics(writing_to, progress.step, self.last_step)
+        batches = self.loader.tensors(self.position, settings.epochs, self.processes.device)
+        with StopRequest() as stop, closing(self._metrics), closing(batches):
+            self._logged = (time.perf_counter(), progress.step)
+            while progress.step < self.last_step:
+                self.step(batches)
+                stopping = self.processes.largest(stop.signal_number)
+                last = progress.step == self.last_step
+                if stopping or last or progress.step % settings.log_every == 0:
+                    self.log()
+                due = progress.step % settings.validate_every == 0 and not stopping
+                if due or (last and self._worth_validating()):
+                    self.validate()
+                self._save_due |= progress.step % settings.checkpoint_every == 0
+                if stopping or last or (self._save_due and self._is_sound()):
+                    self.save()
+                if stopping and not last:
+                    raise Stopped(
+                        f"{signal.Signals(stopping).name} stopped the run at step {progress.step}, "
+                        "which is saved. Add --resume to go on."
+                    )
+
+    def step(self, batches: Iterator[Batch]) -> None:
+        progress, sampler = self.progress, self.sampler
+        if self._compile_from is not None and progress.step >= self._compile_from:
+            self._compile_from = None
+            self._compile()
+        start = time.perf_counter()
+        done = progress.epoch + progress.offset / sampler.count
+        factor = rate_factor(self.settings, done, done + sampler.total_batch / sampler.count)
+        self._rates = self.learner.updater.set_rates(factor)
+        taken = list(islice(batches, sampler.accumulate))
+        figures = self.learner.step(taken, progress.step)
+        progress.step += 1
+        progress.samples += sampler.total_batch
+        self._move_to(sampler.after(self.position))
+        self._skipped += [reason for batch in taken for reason in batch.skipped]
+        self._health.add(progress.step, figures)
+        if self.processes.device.type == "cpu":
+            self._health.check()  # Looking costs nothing here, and steps are slow.
+        self._fastest_step = min(self._fastest_step, time.perf_counter() - start)
+        self._metrics.bar.update()
+
+    def log(self) -> None:
+        progress, figures = self.progress, self._health.means()
+        self._count_skipped()
+        (then, step_then), now = self._logged, time.perf_counter()
+        self._logged = (now, progress.step)
+        seconds = (now - then) / (progress.step - step_then)
+        speed = self.sampler.total_batch / seconds
+        epochs = progress.epoch + progress.offset / self.sampler.count
+        parts = [
+            f"step {progress.step}/{self.final_step}",
+            f"epoch {epochs:.2f}",
+            *(
+                f"{label} {figures[key]:.3f}"
+                for key, label in _SHORT_NAMES.items()
+                if key in figures
+            ),
+            f"lr {next(iter(self._rates.values())):.2g}",
+            f"{speed:.{0 if speed > 20 else 1}f} faces/s",
+            f"{tqdm.format_interval(seconds * (self.last_step - progress.step))} left",
+        ]
+        if figures["skipped_steps"]:
+            parts.append(f"{figures['skipped_steps']} steps skipped for overflow")
+        logger.info("  ".join(parts))
+        figures |= {f"lr/{branch}": rate for branch, rate in self._rates.items()}
+        figures |= {"epoch": epochs, "samples": progress.samples, "faces_per_second": speed}
+        figures["skipped_records"] = progress.skipped_records
+        if self.learner.updater.scaler.is_enabled():
+            figures["loss_scale"] = self.learner.updater.scaler.get_scale()
+        self._metrics.write("train", progress.step, figures)
+
+    def validate(self) -> None:
+        progress, network = self.progress, self.learner.network
+        if not self._is_sound():
+            return
+        model = Recognizer(network)
+        if self.processes.writes and model.has_segmentation:
+            self.validator.snapshot(model, self.folder.path / f"snapshots/step-{progress.step:08d}")
+        if not self.validator.images:
+            return
+        scores = self.validator.score(model, progress.threshold)
+        if self.learner.head is not None:  # A hardened model keeps its original's threshold.
+            progress.threshold = fitted_threshold(scores)
+        logger.info(f"Validation:\n{table({f'step {progress.step}': scores})}")
+        flat = {
+            f"{name}/{key}": value for name, row in scores.items() for key, value in row.items()
+        }
+        self._metrics.write("validation", progress.step, flat)
+        value = merit(scores, with_covered=self.learner.config.occlusion.enabled)
+        if progress.best is None or value > progress.best:
+            progress.best, progress.best_scores = value, scores
+            if self.processes.writes:
+                save_weights(self.folder.best_weights, network, threshold=progress.threshold)
+
+    def save(self) -> None:
+        """The weights go first, so that a checkpoint at the last step means that all is done."""
+        self._save_due = False
+        self._count_skipped()
+        learner = self.learner
+        if self.processes.writes and self.progress.step:
+            save_weights(
+                self.folder.latest_weights, learner.network, threshold=self.progress.threshold
+            )
+        self.record.scaler = learner.updater.scaler.state_dict()
+        save_checkpoint(
+            self.folder.checkpoints,
+            self.record,
+            live_state(learner),
+            self.processes,
+            sharded=learner.shard is not None,
+            keep=self.settings.keep_checkpoints,
+        )
+
+    def _is_sound(self) -> bool:
+        """Saving waits while steps are being skipped, so that rotation keeps a good checkpoint."""
+        self._health.check()
+        return self._health.bad_steps == 0
+
+    def _worth_validating(self) -> bool:
+        """A trial of a few steps should not end in a validation many times its own length."""
+        if self.progress.step == self.final_step:
+            return True
+        trained = self._fastest_step * (self.progress.step - self._first_step)
+        needed = self._fastest_step * self.validator.images / self.sampler.total_batch / 2
+        if self.processes.largest(needed > max(trained, _PATIENCE_SECONDS)):
+            logger.info("Validation would far outlast these few steps, so it is left to msml-eval.")
+            return False
+        return True
+
+    def _compile(self) -> None:
+        if not self.processes.largest(not compiler_works(self.processes.device)):
+            logger.info("Compiling the training step, which takes a minute or more.")
+            self.learner.compile()
+
+    def _count_skipped(self) -> None:
+        skipped = [reason for part in self.processes.gather(self._skipped) for reason in part]
+        self._skipped = []
+        self.progress.skipped_records += len(skipped)
+        if skipped:
+            total = self.progress.skipped_records
+            logger.warning(f"Skipped {total} damaged records so far. The latest: {skipped[-1]}")
+
+    def _move_to(self, position: Position) -> None:
+        self.progress.epoch, self.progress.offset = position

@@ -1,0 +1,130 @@
+"""The update: a learning rate for each branch, clipping, and skipping what is not finite."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from msml.config import Config
+from msml.config.run import TrainConfig
+from msml.errors import MSMLError
+from msml.losses import PartialFC
+from msml.losses.collectives import Group, summed
+from msml.training.scaler import MaxClipGradScaler
+
+_REFERENCE_BATCH = 512
+
+
+def branch_rates(config: Config, total_batch: int) -> dict[str, float]:
+    train, trained = config.train, config.init is not None
+    usual_masking, usual_head = (0.1, 10 * train.lr) if trained else (train.lr, train.lr)
+    rates = {
+        "recognition": train.lr,
+        "masking": usual_masking if train.masking_lr is None else train.masking_lr,
+        "segmentation": train.segmentation_lr,
+        "head": usual_head if train.head_lr is None else train.head_lr,
+    }
+    return {branch: rate * total_batch / _REFERENCE_BATCH for branch, rate in rates.items()}
+
+
+class Updater:
+    """`shard` is the head, if its centres are split across `group`."""
+
+    def __init__(
+        self,
+        branches: Mapping[str, Sequence[nn.Parameter]],
+        rates: Mapping[str, float],
+        config: TrainConfig,
+        scaler: MaxClipGradScaler,
+        shard: PartialFC | None,
+        group: Group,
+    ) -> None:
+        groups = [
+            {"name": name, "params": trained, "lr": rates[name]}
+            for name, parameters in branches.items()
+            if (trained := [parameter for parameter in parameters if parameter.requires_grad])
+        ]
+        if not groups:
+            raise MSMLError("There is nothing to train. Set train.freeze_backbone=false.")
+        self.optimizer = _build_optimizer(groups, config)
+        self.scaler = scaler
+        self._rates, self._clip_norm, self._shard, self._group = (
+            rates,
+            config.clip_norm,
+            shard,
+            group,
+        )
+        self.row_state: dict[str, Tensor] = {}
+        """With sampled classes, the optimiser's state for every centre and not only the step's."""
+        if shard is not None and shard.sampled:
+            state = self.optimizer.state[shard.weight]
+            self.row_state = {
+                key: torch.zeros_like(shard.centres) for key in state if key != "step"
+            }
+
+    def set_rates(self, factor: float) -> dict[str, float]:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rates[group["name"]] * factor
+        return {group["name"]: group["lr"] for group in self.optimizer.param_groups}
+
+    def update(self, loss: Tensor) -> Tensor:
+        """Clip and apply the gradients. Gives their norm, which is not finite if they were skipped.
+
+        All processes find the same norm, so all of them step or all of them skip.
+        """
+        gradients = [p.grad for p in self.optimizer.state if p.grad is not None]
+        norm = self._norm(gradients, loss) / self.scaler.scale(torch.ones_like(loss))
+        finite = norm.isfinite()
+        # NaN in every gradient is how a scaler learns of an overflow in another process.
+        factor = torch.where(finite, (self._clip_norm / norm).clamp(max=1), torch.nan)
+        torch._foreach_mul_(gradients, factor)
+        with self._sampled_rows():
+            if not self.scaler.is_enabled():
+                # Fused optimisers read this on the device, and skip the step without a wait.
+                self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+            self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _norm(self, gradients: list[Tensor], loss: Tensor) -> Tensor:
+        own = None if self._shard is None else self._shard.weight.grad
+        common = [gradient for gradient in gradients if gradient is not own]
+        local = 0 * loss  # Lets a loss that is not finite spoil the norm.
+        if own is not None:
+            local = local + torch.linalg.vector_norm(own).square()
+        return (nn.utils.get_total_norm(common).square() + summed(local, self._group)).sqrt()
+
+    @contextmanager
+    def _sampled_rows(self) -> Iterator[None]:
+        if self._shard is None or not self._shard.sampled:
+            yield
+            return
+        state, selected = self.optimizer.state[self._shard.weight], self._shard.selected
+        for key, rows in self.row_state.items():
+            torch.index_select(rows, 0, selected, out=state[key])
+        yield
+        for key, rows in self.row_state.items():
+            rows.index_copy_(0, selected, state[key])
+        self._shard.write_back()
+
+
+def _build_optimizer(groups: list[Any], config: TrainConfig) -> torch.optim.Optimizer:
+    """With its state made now: a skipped first step would leave fused SGD's uninitialised."""
+    optimizer: torch.optim.Optimizer
+    if config.optimizer == "sgd":
+        optimizer = torch.optim.SGD(
+            groups, momentum=config.momentum, weight_decay=config.weight_decay, fused=True
+        )
+    else:
+        adam = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
+        betas = (config.momentum, 0.999)
+        optimizer = adam(groups, betas=betas, weight_decay=config.weight_decay, fused=True)
+    moments = ["momentum_buffer"] if config.optimizer == "sgd" else ["exp_avg", "exp_avg_sq"]
+    for parameter in (parameter for group in groups for parameter in group["params"]):
+        optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in moments}
+        if config.optimizer != "sgd":
+            optimizer.state[parameter]["step"] = torch.zeros((), device=parameter.device)
+    return optimizer

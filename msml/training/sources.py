@@ -1,0 +1,140 @@
+"""The faces and pair files that a config names, opened and checked before training starts."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from msml.config import Config
+from msml.data.faces import FaceSet, Subset
+from msml.data.pairs import PairSet, load_pairs
+from msml.data.samples import Samples
+from msml.data.sources import open_faces
+from msml.data.synthetic import SyntheticSet
+from msml.errors import DamagedRecordError, MSMLError
+from msml.evaluation import check_pair_count
+from msml.evaluation.snapshots import spread
+from msml.images import resize
+from msml.inference import Recognizer
+from msml.inference.coverage import covered_share
+from msml.progress import track
+from msml.training.distributed import Processes
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 512
+_COVERED_ABOVE = 0.1
+_CHUNK = 256
+
+
+@dataclass
+class Sources:
+    faces: FaceSet
+    num_classes: int | None
+    pairs: list[PairSet]
+    held_out: list[np.ndarray]
+    """Faces kept out of training, to judge hardening where there are no pair files."""
+
+
+def open_sources(config: Config, processes: Processes) -> Sources:
+    faces = _open_faces(config)
+    num_classes = _count_classes(faces, config)
+    pairs = _open_pairs(faces, config)
+    # Labels mostly rise through a set, so a wrong class count shows now rather than hours later.
+    samples = Samples(faces, config, side=16, defer_light=True)
+    for index in [len(faces) - 1, *spread(len(faces), 256)]:
+        with suppress(DamagedRecordError):
+            samples.read(index)
+    if config.data.skip_covered is not None:
+        faces = _without_covered(faces, config, processes)
+    held_out: list[np.ndarray] = []
+    if config.head.kind == "none" and not pairs:
+        count = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(faces))))
+        indices = spread(len(faces), count)
+        held_out = list(readable_faces(faces, indices).values())
+        faces = Subset(faces, np.delete(np.arange(len(faces)), indices))
+        logger.info(f"There are no pair files, so {count} faces are held out to judge progress.")
+    return Sources(faces, num_classes, pairs, held_out)
+
+
+def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
+    """Damaged records are passed over here, since the loader reports them."""
+    found = {}
+    for index in indices:
+        with suppress(DamagedRecordError):
+            found[index] = faces.face(index)[0]
+    return found
+
+
+def _open_faces(config: Config) -> FaceSet:
+    if config.data.root is not None:
+        return open_faces(config.data.root)
+    if config.data.synthetic is None:
+        raise MSMLError(
+            "No training faces were given. Add --set data.root=FOLDER, for a folder that holds "
+            "train.rec and train.idx, or aligned faces in a folder per person."
+        )
+    what = "drawn people, not real ones" if config.data.synthetic.kind == "people" else "noise"
+    logger.info(f"The faces are synthetic: {what}.")
+    return SyntheticSet(config.data.synthetic)
+
+
+def _count_classes(faces: FaceSet, config: Config) -> int | None:
+    if config.head.kind == "none":
+        return None
+    if faces.num_classes is None or (config.data.num_classes or faces.num_classes) < 2:
+        raise MSMLError(
+            f"{config.data.root} does not hold two or more labelled people. Put the faces in a "
+            "folder per person, or harden a model without labels: --config harden --init MODEL."
+        )
+    return config.data.num_classes or faces.num_classes
+
+
+def _open_pairs(faces: FaceSet, config: Config) -> list[PairSet]:
+    root = Path(config.data.root or ".").expanduser()
+    root = root if root.is_dir() else root.parent
+    if config.data.validation is not None:
+        given = [Path(name).expanduser() for name in config.data.validation]
+        paths = [root / p if not p.exists() and (root / p).exists() else p for p in given]
+    elif isinstance(faces, SyntheticSet):
+        if faces.config.kind == "noise":
+            return []
+        images, same = faces.unseen_pairs()
+        return [PairSet("synthetic", Path("synthetic.bin"), images, np.array(same))]
+    else:
+        paths = sorted(path for path in root.glob("*.[bB][iI][nN]") if path.name[0] != ".")
+    pairs = [load_pairs(path) for path in paths]
+    for number, pair_set in enumerate(pairs, 1):
+        check_pair_count(pair_set)
+        if any(other.name == pair_set.name for other in pairs[: number - 1]):
+            pair_set.name += f"-{number}"
+    return pairs
+
+
+def _without_covered(faces: FaceSet, config: Config, processes: Processes) -> FaceSet:
+    """Faces that are covered already would teach that a mask is skin."""
+    model = Recognizer.load(
+        str(config.data.skip_covered),
+        device=processes.device,
+        backbone=config.model.backbone,
+        exact=True,
+    )
+    if not model.has_segmentation:
+        raise MSMLError(
+            f"data.skip_covered needs a model with a segmentation branch, and "
+            f"{config.data.skip_covered} has none. Harden once without it, and name that run."
+        )
+    covered = []
+    starts = range(0, len(faces), _CHUNK)[processes.rank :: processes.size]
+    for start in track(starts, "Looking for covered faces", len(starts)):
+        chunk = readable_faces(faces, list(range(start, min(start + _CHUNK, len(faces)))))
+        found = model.segment([resize(face, model.input_size) for face in chunk.values()])
+        covered += [
+            i for i, m in zip(chunk, found, strict=True) if covered_share(m) > _COVERED_ABOVE
+        ]
+    covered = [index for part in processes.gather(covered) for index in part]
+    logger.info(f"Left out {len(covered)} of {len(faces)} faces, which are covered already.")
+    return Subset(faces, np.delete(np.arange(len(faces)), covered))

@@ -1,0 +1,112 @@
+"""Scores during training, clean and covered, and the table that ends a run."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+import masks
+from msml.evaluation import PairEvaluator, is_collapsed, rates_at, write_snapshots
+from msml.evaluation.snapshots import spread
+from msml.inference import Recognizer
+from msml.training.checkpoints import Scores
+from msml.training.distributed import Processes
+from msml.training.sources import Sources, readable_faces
+
+logger = logging.getLogger(__name__)
+
+_KINDS = ("surgical_mask", "hand", "scarf", "object", "rectangle", "glasses", "ellipse", "polygon")
+_HELD_OUT = "held-out faces"
+_LABELS = {
+    "accuracy": "accuracy",
+    "cosine": "cosine to the original",
+    "true_accepts": "true accepts",
+    "false_accepts": "false accepts",
+    "iou": "mask IoU",
+}
+
+
+class Validator:
+    """With `gallery`, the model that is being hardened, second images go through that model."""
+
+    def __init__(self, sources: Sources, processes: Processes, gallery: Recognizer | None) -> None:
+        self._sources, self._processes, self._gallery = sources, processes, gallery
+        self._occluder = masks.occluder("mix", weights=dict.fromkeys(_KINDS, 1))
+        self._enrolled = [
+            None if gallery is None else PairEvaluator(gallery, pairs, share=processes)
+            for pairs in sources.pairs
+        ]
+        self.pairs = sources.pairs
+        self.images = sum(len(pairs.images) for pairs in sources.pairs) + len(sources.held_out)
+
+    def score(self, model: Recognizer, threshold: float | None) -> Scores:
+        """Figures for each `SET/clean` and `SET/covered`. Accepts are counted at `threshold`."""
+        scores, collapsed = {}, False
+        for pairs, enrolled in zip(self._sources.pairs, self._enrolled, strict=True):
+            evaluator = PairEvaluator(model, pairs, share=self._processes)
+            for condition, occluder in {"clean": None, "covered": self._occluder}.items():
+                result = evaluator.evaluate(occluder, gallery=enrolled)
+                collapsed |= result.collapsed
+                figures = {"accuracy": result.accuracy, "threshold": result.threshold}
+                figures |= {"auc": result.auc, "iou": result.iou}  # type: ignore[dict-item]
+                if enrolled is not None:
+                    threshold = result.threshold if threshold is None else threshold
+                    figures |= rates_at(result.similarity, pairs.same, threshold)._asdict()
+                scores[f"{pairs.name}/{condition}"] = figures
+        if self._gallery is not None and (faces := self._sources.held_out):
+            rng = np.random.default_rng(0)
+            originals = self._gallery.embed(faces)
+            covered = [self._occluder(face, rng)[0] for face in faces]
+            for condition, shown in {"clean": faces, "covered": covered}.items():
+                embeddings = model.embed(shown)
+                collapsed |= is_collapsed(embeddings)
+                cosine = float((embeddings * originals).sum(1).mean())
+                scores[f"{_HELD_OUT}/{condition}"] = {"cosine": cosine}
+        if collapsed:
+            logger.warning(
+                "The embeddings have collapsed: different faces give nearly the same one. "
+                "If this lasts, lower train.lr or add train.warmup_epochs."
+            )
+        return scores  # type: ignore[return-value]
+
+    def snapshot(self, model: Recognizer, folder: Path) -> None:
+        sources, count = self._sources, len(_KINDS)
+        if sources.pairs:
+            faces = [sources.pairs[0].image(i) for i in spread(len(sources.pairs[0].images), count)]
+        else:
+            faces = list(readable_faces(sources.faces, spread(len(sources.faces), count)).values())
+        rng = np.random.default_rng(0)
+        kinds = _KINDS[: len(faces)]
+        shown = [masks.occluder(kind)(face, rng) for kind, face in zip(kinds, faces, strict=True)]
+        write_snapshots(model, [s[0] for s in shown], kinds, folder, [s[1] for s in shown])
+
+
+def merit(scores: Scores, with_covered: bool) -> float:
+    """The one number by which the best model is chosen."""
+    rows = [row for name, row in scores.items() if with_covered or name.endswith("/clean")]
+    return float(np.mean([row.get("accuracy", row.get("cosine")) or 0.0 for row in rows]))
+
+
+def fitted_threshold(scores: Scores) -> float | None:
+    """The cosine threshold for the first pair file's clean faces."""
+    return next(iter(scores.values()), {}).get("threshold")
+
+
+def table(columns: dict[str, Scores]) -> str:
+    """A line for each figure, and a column for each set of scores."""
+    rows = [["", *columns]]
+    for name, figures in list(columns.values())[-1].items():
+        for key, label in _LABELS.items():
+            if figures.get(key) is not None:
+                values = (_show(key, scores.get(name, {}).get(key)) for scores in columns.values())
+                rows.append([f"{name.replace('/', ', ')}: {label}", *values])
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(
+        f"  {row[0]:{width}}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows
+    )
+
+
+def _show(key: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if key in ("cosine", "iou") else f"{value:.2%}"
