@@ -9,7 +9,7 @@ from msml.cli._common import add_json_flag, print_json, run_command
 from msml.errors import MSMLError
 
 _PAIR_SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
-_MODEL_SUFFIXES = (".safetensors", ".pth", ".pt", ".onnx", ".yaml")
+_MODEL_SUFFIXES = (".safetensors", ".pth", ".pt")
 _MOST_LINES = 20
 
 

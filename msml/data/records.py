@@ -32,7 +32,7 @@ class RecordSet(FaceSet):
         return len(self._positions)
 
     @cached_property
-    def num_classes(self) -> int | None:
+    def num_classes(self) -> int | None:  # type: ignore[override]
         stated = _classes_in_property(self.path)
         if stated is not None:
             return stated

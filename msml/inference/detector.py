@@ -6,6 +6,7 @@ import logging
 import os
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -24,6 +25,7 @@ _MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
 # YuNet knows faces of about 10 to 300 pixels. If the first view shows none, the second finds a
 # close-up and the third a distant face.
 _LONGEST_SIDES = (640, 256, 1600)
+_BEST_LANDMARK_SPAN = 48
 _STRIDE = 32
 
 
@@ -32,6 +34,9 @@ class FaceDetector:
 
     def __init__(self, model: str | Path | None = None) -> None:
         path = Path(model) if model else _cached_model()
+        # OpenCV 5 warns, for every detector, about a device setting that we never made.
+        opencv_log: Any = getattr(cv2.utils, "logging", cv2)
+        log_level = opencv_log.setLogLevel(0)
         try:
             # From memory, since OpenCV cannot open every path on Windows.
             weights = np.frombuffer(path.read_bytes(), np.uint8)
@@ -43,6 +48,8 @@ class FaceDetector:
             raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
         except cv2.error:
             raise MSMLError(f"{path} is no YuNet face detector. Use {_URL}") from None
+        finally:
+            opencv_log.setLogLevel(log_level)
 
     def find(self, photo: np.ndarray) -> np.ndarray:
         """The (x, y) landmarks of each face in an RGB photo, (faces, 5, 2), largest face first."""
@@ -50,8 +57,17 @@ class FaceDetector:
         for scale in dict.fromkeys(scales):
             landmarks = self._detect(photo, scale)
             if len(landmarks):
+                landmarks[0] = self._refine(photo, landmarks[0], scale)
                 break
         return landmarks
+
+    def _refine(self, photo: np.ndarray, landmarks: np.ndarray, scale: float) -> np.ndarray:
+        """Look again at the scale that suits this face: on large ones the points drift."""
+        span = np.ptp(landmarks, axis=0).max()
+        if scale * span < 1.5 * _BEST_LANDMARK_SPAN:
+            return landmarks
+        again = self._detect(photo, _BEST_LANDMARK_SPAN / span)
+        return next((face for face in again if abs(face - landmarks).mean() < span / 2), landmarks)
 
     def _detect(self, photo: np.ndarray, scale: float) -> np.ndarray:
         full_size = np.array(photo.shape[1::-1])

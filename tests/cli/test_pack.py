@@ -1,0 +1,85 @@
+import errno
+import json
+import os
+import pickle
+
+import pytest
+
+from msml.cli import inspect, pack
+from msml.data.sources import open_faces
+from tests.data.builders import encode, jpeg, noise, read_files, write_files
+
+PEOPLE = {"=Zoë/1.jpg": jpeg(0), "=Zoë/2.png": encode(noise(1), "PNG"), "数据/3.jpg": jpeg(2)}
+
+
+def run(tmp_path, files, *flags, out="out"):
+    return pack.main([str(write_files(tmp_path / "in", files)), str(tmp_path / out), *flags])
+
+
+def test_packing_and_unpacking_keeps_names_and_bytes(tmp_path):
+    assert run(tmp_path, PEOPLE | {".DS_Store": b"", "数据/._3.jpg": b""}) == 0
+    assert (tmp_path / "out/property").read_text() == "2,32,32\n"
+    assert inspect.main([str(tmp_path / "out"), "--unpack", str(tmp_path / "back")]) == 0
+    assert read_files(tmp_path / "back") == PEOPLE
+
+
+def test_held_out_people_make_the_pairs_and_are_not_trained_on(tmp_path, capsys):
+    files = {f"p{seed // 4}/{seed}.jpg": jpeg(seed) for seed in range(40)}
+    person = {data: name.partition("/")[0] for name, data in files.items()}
+    assert run(tmp_path, files, "--holdout", "0.3", "--json") == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert summary == {"images": 28, "classes": 7, "held_out_people": 3, "pairs": 36}
+
+    images, same = pickle.loads((tmp_path / "out/pairs.bin").read_bytes())
+    pairs = list(zip(images[::2], images[1::2], strict=True))
+    assert same == [person[a] == person[b] for a, b in pairs] == [True, False] * 18
+    assert len({frozenset(pair) for pair in pairs if pair[0] != pair[1]}) == 36
+
+    faces = open_faces(tmp_path / "out")
+    names = json.loads((tmp_path / "out/people.json").read_text())
+    for data, label in map(faces.encoded, range(len(faces))):
+        assert names["people"][label] == person[data]
+    assert {person[image] for image in images} == set(names["held_out"])
+    assert set(names["held_out"]).isdisjoint(names["people"])
+
+    run(tmp_path, files, "--holdout", "0.3", out="again")
+    assert read_files(tmp_path / "again") == read_files(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        (PEOPLE | {"数据/4.jpg": jpeg(4)[:800]}, [], "4.jpg: the image is damaged"),
+        ({"1.jpg": jpeg(0)}, [], "not sorted by person"),
+        (PEOPLE, ["--holdout", "20"], "between 0 and 1"),
+        (PEOPLE, ["--holdout", "0.5"], "fewer than two"),
+        ({f"{n}/1.jpg": jpeg(n) for n in range(9)}, ["--holdout", "0.3"], "only 0 pairs"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(tmp_path, capsys, files, flags, message):
+    assert run(tmp_path, files, *flags) == 1
+    assert message in capsys.readouterr().err
+    assert not read_files(tmp_path / "out")
+
+
+def test_a_full_disk_leaves_nothing_behind(tmp_path, capsys, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert run(tmp_path, PEOPLE) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert not read_files(tmp_path / "out")
+
+
+def test_a_set_is_never_overwritten(tmp_path, capsys):
+    run(tmp_path, PEOPLE)
+    before = read_files(tmp_path / "out")
+    assert run(tmp_path, {"new/1.jpg": jpeg(9)}) == 1
+    assert "train.rec already exists" in capsys.readouterr().err
+    assert read_files(tmp_path / "out") == before
+
+
+def test_unaligned_photos_get_a_warning(tmp_path, capsys):
+    assert run(tmp_path, PEOPLE | {"数据/4.jpg": encode(noise(0, 30, 40))}) == 0
+    assert "4.jpg is 40×30" in capsys.readouterr().err

@@ -1,0 +1,47 @@
+import pickle
+
+import numpy as np
+import pytest
+
+from msml.data.sources import open_faces
+from msml.errors import DamagedRecordError, MSMLError
+from tests.data.builders import decode, jpeg, write_files
+
+PEOPLE = {"ann/1.jpg": jpeg(0), "ann/trip/2.JPG": jpeg(1), "数据/café.jpg": jpeg(2)}
+
+
+def test_each_top_folder_is_a_person(tmp_path, caplog):
+    write_files(tmp_path, PEOPLE | {"cover.jpg": jpeg(3), "bob/.DS_Store": b""})
+    faces = pickle.loads(pickle.dumps(open_faces(tmp_path)))
+    assert (len(faces), faces.num_classes) == (3, 2)
+    for index, label in enumerate([0, 0, 1]):
+        assert faces.face(index)[1] == label
+        np.testing.assert_array_equal(faces.face(index)[0], decode(jpeg(index)))
+    assert "cover.jpg" in caplog.text
+
+
+def test_a_flat_folder_has_no_labels(tmp_path):
+    faces = open_faces(write_files(tmp_path, {"1.jpg": jpeg(0), "2.jpg": jpeg(1)}))
+    assert (len(faces), faces.num_classes, faces.face(1)[1]) == (2, None, -1)
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    faces = open_faces(write_files(tmp_path, PEOPLE | {"ann/1.jpg": jpeg(0)[:700]}))
+    with pytest.raises(DamagedRecordError, match=r"1\.jpg"):
+        faces.face(0)
+
+
+def test_an_empty_folder_says_what_is_expected(tmp_path):
+    with pytest.raises(MSMLError, match=r"holds no faces.*train\.rec.*folder of images"):
+        open_faces(tmp_path)
+
+
+def test_the_fingerprint_follows_content_and_not_place(tmp_path):
+    def fingerprint(name, files):
+        return open_faces(write_files(tmp_path / name, files)).fingerprint()
+
+    relabelled = {name.replace("ann/trip", "bob"): data for name, data in PEOPLE.items()}
+    original = fingerprint("a", PEOPLE)
+    assert fingerprint("moved", PEOPLE) == original
+    assert fingerprint("image", PEOPLE | {"ann/1.jpg": jpeg(9)}) != original
+    assert fingerprint("label", relabelled) != original

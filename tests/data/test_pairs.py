@@ -1,0 +1,129 @@
+import hashlib
+import json
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from msml.data.pairs import load_pairs, write_pairs
+from msml.errors import MSMLError
+from tests.data.builders import decode, encode, jpeg, noise, write_files
+
+EXPECTED = json.loads((Path(__file__).parents[1] / "fixtures/formats/expected.json").read_text())
+PHOTOS = {
+    "Ann_Lee/Ann_Lee_0001.jpg": jpeg(0),
+    "Ann_Lee/Ann_Lee_0012.JPG": jpeg(1),
+    "José/José_0002.png": encode(noise(2), "PNG"),
+}
+LIST = "1\t1\nAnn_Lee\t1\t12\nAnn_Lee\t12\tJosé\t2\n"
+
+
+@pytest.mark.parametrize("name", EXPECTED["bins"])
+def test_every_form_of_bin(formats, name):
+    pairs, expected = load_pairs(formats / name), EXPECTED["bins"][name]
+    assert [hashlib.sha256(image).hexdigest() for image in pairs.images] == expected["sha256"]
+    assert (pairs.same.dtype, pairs.same.tolist()) == (bool, expected["issame"])
+    assert pairs.name == Path(name).stem
+    np.testing.assert_array_equal(pairs.image(11), decode(pairs.images[11]))
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("flags", [[1, 0], np.array([1, 0]), list(np.array([1, 0], np.int32))])
+def test_every_protocol_and_integer_flags(tmp_path, protocol, flags):
+    images = [jpeg(seed) for seed in range(4)]
+    arrays = [np.frombuffer(image, np.uint8).copy() for image in images]
+    (tmp_path / "a.bin").write_bytes(pickle.dumps([arrays, flags], protocol))
+    pairs = load_pairs(tmp_path / "a.bin")
+    assert (pairs.images, pairs.same.tolist()) == (images, [True, False])
+
+
+def test_what_we_write_is_a_plain_pickle(tmp_path):
+    write_pairs(tmp_path / "a.bin", [jpeg(0), jpeg(1)], np.array([True]))
+    assert pickle.loads((tmp_path / "a.bin").read_bytes()) == ([jpeg(0), jpeg(1)], [True])
+
+
+def test_12000_images_take_about_the_size_of_their_file(tmp_path):
+    image = encode(noise(0, 112, 112), quality=20)
+    write_pairs(tmp_path / "a.bin", (bytearray(image) for _ in range(12_000)), [True] * 6000)
+    tracemalloc.start()
+    load_pairs(tmp_path / "a.bin")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.2 * (tmp_path / "a.bin").stat().st_size
+
+
+def test_a_pickle_runs_nothing(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    (tmp_path / "a.bin").write_bytes(pickle.dumps(([Touch(), Touch()], [True])))
+    with pytest.raises(MSMLError, match=r"a\.bin.*io\.open"):
+        load_pairs(tmp_path / "a.bin")
+    assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (([b"a", b"b", b"c"], [True]), "need 2 images, not 3"),
+        (([], []), "no pairs"),
+        (([b"a", b"b"], [2]), "not true or false"),
+        ((["a.jpg", "b.jpg"], [True]), "not the bytes"),
+        (([np.zeros(4)] * 2, [True]), "an array of"),
+        ({"images": []}, "no pair file"),
+    ],
+)
+def test_other_pickles_are_refused(tmp_path, content, message):
+    (tmp_path / "a.bin").write_bytes(pickle.dumps(content))
+    with pytest.raises(MSMLError, match=rf"a\.bin.*{message}"):
+        load_pairs(tmp_path / "a.bin")
+
+
+def test_a_damaged_image_is_named(tmp_path):
+    write_pairs(tmp_path / "a.bin", [jpeg(0), jpeg(1)[:800]], [True])
+    with pytest.raises(MSMLError, match=r"a\.bin, image 1"):
+        load_pairs(tmp_path / "a.bin").image(1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LIST,
+        "\ufeff" + LIST.replace("\n", "\r\n\r\n"),
+        LIST.replace("\t", ";"),
+        LIST.replace("\t", "  "),
+        LIST.replace("\t", " ", 3),
+        LIST.upper(),
+        LIST.replace("é", "e\u0301"),
+        LIST.partition("\n")[2],
+        'name,n1,n2,\n"Ann_Lee",1.0,0012,\nAnn_Lee,12,José,2\n,,,\n',
+    ],
+)
+def test_a_pair_list_reads_alike_however_it_is_saved(tmp_path, text, caplog):
+    pairs = load_pairs(write_files(tmp_path / "lfw", PHOTOS | {"Pairs.txt": text.encode()}))
+    first, second, third = PHOTOS.values()
+    assert pairs.images == [first, second, second, third]
+    assert (pairs.name, pairs.same.tolist(), caplog.text) == ("lfw", [True, False], "")
+
+
+def test_a_list_shorter_than_it_announces_is_noted(tmp_path, caplog):
+    load_pairs(write_files(tmp_path, PHOTOS | {"pairs.txt": b"10 300\nAnn_Lee 1 12\n"}))
+    assert "announces 6000 pairs but lists 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"Bob 1 2\nEve 1 2\n", r"line 1: .*Bob.Bob_0001\.jpg does not exist"),
+        (b"Ann_Lee 1 12\n\nAnn_Lee 1\n", "line 3: expected"),
+        (b"Ann_Lee 1 x\nAnn_Lee 1 12\n", "line 1: expected"),
+        (LIST.encode("utf-16"), "UTF-8"),
+        (b"", "no pairs"),
+    ],
+)
+def test_a_bad_pair_list_names_the_cause(tmp_path, content, message):
+    with pytest.raises(MSMLError, match=message):
+        load_pairs(write_files(tmp_path, PHOTOS | {"pairs.txt": content}) / "pairs.txt")

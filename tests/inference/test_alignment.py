@@ -1,0 +1,150 @@
+import hashlib
+import http.server
+import threading
+
+import cv2
+import numpy as np
+import pytest
+
+from msml.errors import MSMLError
+from msml.inference import detector
+from msml.inference.alignment import align_face, check_landmarks, similarity_transform
+from msml.inference.landmarks import read_landmarks
+
+TEMPLATE = np.array(
+    [
+        (38.2946, 51.6963),
+        (73.5318, 51.5014),
+        (56.0252, 71.7366),
+        (41.5493, 92.3655),
+        (70.7299, 92.2041),
+    ]
+)
+HEADER = "file,x1,y1,x2,y2,x3,y3,x4,y4,x5,y5\n"
+ROW = "数据/café.jpg,0.5,1.5,2.5,3.5,4.5,5.5,6.5,7.5,8.5,9.5\n"
+
+
+def test_the_transform_is_the_least_squares_one():
+    points = TEMPLATE * 3 + np.random.default_rng(0).normal(40, 8, (5, 2))
+    system = [row for x, y in points for row in ([x, -y, 1, 0], [y, x, 0, 1])]
+    a, b, dx, dy = np.linalg.lstsq(np.array(system), TEMPLATE.ravel(), rcond=None)[0]
+    np.testing.assert_allclose(similarity_transform(points), [[a, -b, dx], [b, a, dy]], atol=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1, 112), (7.3, 112), (2, 56), (1, 224)])
+def test_landmarks_land_on_the_template(scale, size):
+    points = (TEMPLATE @ [[0.8, 0.6], [-0.6, 0.8]] + (70, 0)) * scale
+    rows, columns = np.mgrid[: int(160 * scale), : int(160 * scale)]
+    for point, target in zip(points[::2], TEMPLATE[::2], strict=True):
+        spot = 255 * np.exp(-((columns - point[0]) ** 2 + (rows - point[1]) ** 2) / 18 / scale**2)
+        moments = cv2.moments(align_face(spot.astype(np.uint8), points, size))
+        centre = np.array([moments["m10"], moments["m01"]]) / moments["m00"]
+        np.testing.assert_allclose(centre, target * size / 112, atol=0.1)
+
+
+def test_a_large_face_does_not_alias():
+    stripes = np.zeros((960, 960, 3), np.uint8)
+    stripes[:, ::2] = 255
+    np.testing.assert_allclose(align_face(stripes, TEMPLATE * 8.3 + 10), 127.5, atol=2)
+
+
+@pytest.mark.parametrize(
+    ("points", "message"),
+    [
+        (TEMPLATE[[1, 0, 2, 4, 3]], "form no face"),
+        (TEMPLATE / 112, "in pixels"),
+        (TEMPLATE + 200, "outside"),
+        (TEMPLATE * np.nan, "finite"),
+    ],
+)
+def test_impossible_landmarks_are_refused(points, message):
+    with pytest.raises(MSMLError, match=message):
+        check_landmarks(np.zeros((112, 112, 3), np.uint8), points)
+
+
+def test_a_profile_is_possible():
+    check_landmarks(np.zeros((112, 112, 3), np.uint8), TEMPLATE * (0.15, 1))
+
+
+def table(tmp_path, text):
+    (tmp_path / "points.csv").write_bytes(text.encode())
+    return read_landmarks(tmp_path / "points.csv", tmp_path, ["数据/café.jpg"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + ROW,
+        ROW,
+        "\ufeff" + (HEADER + ROW).replace("\n", "\r\n\r\n"),
+        (HEADER + ROW).upper(),
+        (HEADER + ROW).replace(",", ";").replace(".5", ",5"),
+        (HEADER + ROW).replace(",", "\t"),
+        (HEADER + ROW).replace(",", "  "),
+        "Landmarks\n\n" + HEADER + ".\\" + ROW.replace("/", "\\") + "none.jpg,,,,,,,,,,\n",
+        "x1,x2,x3,x4,x5,y1,y2,y3,y4,y5,score,File\n"
+        "0.5,2.5,4.5,6.5,8.5,1.5,3.5,5.5,7.5,9.5,1,数据/cafe\u0301.jpg\n",
+    ],
+)
+def test_a_table_reads_alike_however_it_is_saved(tmp_path, text):
+    ((name, points),) = table(tmp_path, text).items()
+    assert name == "数据/café.jpg"
+    np.testing.assert_array_equal(points, np.arange(10).reshape(5, 2) + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER + ROW.replace("2.5", "nan"), "line 2: x2 is 'nan'"),
+        (HEADER + ROW.replace(",9.5", ""), "line 2: y5 is ''"),
+        (HEADER + ROW.replace(".5", ",5"), "line 2, has over 11 columns"),
+        (HEADER + ROW + ROW.replace("2.5", "3"), "line 3: .* twice"),
+        (HEADER, "no landmarks"),
+    ],
+)
+def test_a_bad_table_names_the_cause(tmp_path, text, message):
+    with pytest.raises(MSMLError, match=message):
+        table(tmp_path, text)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Stands in for the detector's home. It gives each of the listed answers once, then 404."""
+    answers = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if answers else 404)
+            self.end_headers()
+            self.wfile.write(answers.pop(0) if answers else b"")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as local:
+        threading.Thread(target=local.serve_forever, args=(0.01,)).start()
+        monkeypatch.setattr(detector, "_URL", f"http://127.0.0.1:{local.server_port}/model")
+        monkeypatch.setattr(detector, "_SHA256", hashlib.sha256(b"model").hexdigest())
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield answers
+        local.shutdown()
+
+
+def test_the_detector_is_downloaded_once_and_again_if_damaged(server):
+    server += [b"model", b"model"]
+    detector._cached_model().write_bytes(b"damaged")
+    for _ in range(2):
+        assert detector._cached_model().read_bytes() == b"model"
+
+
+@pytest.mark.parametrize(("answers", "cause"), [([b"other"], "SHA-256"), ([], "404")])
+def test_a_failed_download_keeps_nothing_and_shows_the_way_out(server, tmp_path, answers, cause):
+    server += answers
+    with pytest.raises(MSMLError, match=f"{cause}.*--detector FILE"):
+        detector.FaceDetector()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("content", [b"", b"no network"])
+def test_another_file_is_no_detector(tmp_path, content):
+    (tmp_path / "a.onnx").write_bytes(content)
+    with pytest.raises(MSMLError, match=r"a\.onnx is no YuNet"):
+        detector.FaceDetector(tmp_path / "a.onnx")
