@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import groupby
+from typing import Literal, NamedTuple
 
-import cv2
 import numpy as np
 
 from masks import Occluder
@@ -13,6 +13,7 @@ from msml.evaluation.protocols import Model, Share
 from msml.progress import track
 
 BATCH_SIZE = 256
+Cover = Literal["first", "both"]
 ImageReader = Callable[[int], np.ndarray]
 
 
@@ -26,6 +27,21 @@ class Occlusion:
 
     def cover(self, face: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
         return self.occluder(face, np.random.default_rng([self.seed, self.repeat, position]))
+
+
+def check_seed(seed: int) -> None:
+    if seed < 0:
+        raise MSMLError(f"The seed must be 0 or more; got {seed}.")
+
+
+def occlusions(occluder: Occluder | None, repeats: int, seed: int) -> Sequence[Occlusion | None]:
+    """A draw per repeat. Clean images are the same every time, so they get a single None."""
+    check_seed(seed)
+    if repeats < 1:
+        raise MSMLError(f"The repeats must be 1 or more; got {repeats}.")
+    if occluder is None:
+        return [None]
+    return [Occlusion(occluder, seed, repeat) for repeat in range(repeats)]
 
 
 @dataclass(frozen=True)
@@ -66,21 +82,26 @@ def embed_images(
     share: Share | None = None,
 ) -> Embedded:
     """Embed the images at `positions`, each covered first and mirrored afterwards."""
+
+    def embed(part: Sequence[int]) -> list[Embedded]:
+        return [
+            embed_batch(model, [read(position) for position in batch], batch, occlusion)
+            for batch in batches(part, description)
+        ]
+
     if share is None:
-        return _embed(model, read, positions, description, occlusion)
+        return _join(embed(positions))
     start, stop = (len(positions) * rank // share.size for rank in (share.rank, share.rank + 1))
-    own: Embedded | MSMLError | None = None
+    own: list[Embedded] | MSMLError
     try:
-        if start < stop:
-            own = _embed(model, read, positions[start:stop], description, occlusion)
+        own = embed(positions[start:stop])
     except MSMLError as error:
         own = error  # Raised here, it would leave the other processes waiting.
-    parts = [part for part in share.gather(own) if part is not None]
+    parts = share.gather(own)
     for part in parts:
         if isinstance(part, MSMLError):
             raise part
-    overlap = sum((part.overlap for part in parts), Overlap())
-    return Embedded(np.concatenate([part.embeddings for part in parts]), overlap)
+    return _join([batch for part in parts for batch in part])
 
 
 def batches(positions: Sequence[int], description: str) -> Iterator[Sequence[int]]:
@@ -91,29 +112,22 @@ def batches(positions: Sequence[int], description: str) -> Iterator[Sequence[int
 
 
 def predict_covered(model: Model, faces: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """For each face, at its own size, the pixels that the model takes to be covered."""
-    return [
-        cv2.resize(probability, (face.shape[1], face.shape[0])) > 0.5
-        for face, probability in zip(faces, model.segment(faces), strict=True)
-    ]
+    """For each face, the pixels that the model takes to be covered."""
+    alike = (list(group) for _, group in groupby(faces, key=np.shape))
+    return [mask for group in alike for mask in model.segment(group) > 0.5]
 
 
-def _embed(
-    model: Model,
-    read: ImageReader,
-    positions: Sequence[int],
-    description: str,
-    occlusion: Occlusion | None,
+def embed_batch(
+    model: Model, faces: Sequence[np.ndarray], positions: Sequence[int], occlusion: Occlusion | None
 ) -> Embedded:
-    embeddings = []
     overlap = Overlap()
-    for batch in batches(positions, description):
-        if occlusion is None:
-            faces = [read(position) for position in batch]
-        else:
-            drawn = [occlusion.cover(read(position), position) for position in batch]
-            faces, truth = [face for face, _ in drawn], [covered for _, covered in drawn]
-            if model.has_segmentation:
-                overlap += Overlap.of(predict_covered(model, faces), truth)
-        embeddings.append(model.embed(faces, flip=True))
-    return Embedded(np.concatenate(embeddings), overlap)
+    if occlusion is not None:
+        faces, truth = zip(*map(occlusion.cover, faces, positions), strict=True)
+        if model.has_segmentation:
+            overlap = Overlap.of(predict_covered(model, faces), truth)
+    return Embedded(model.embed(list(faces), flip=True), overlap)
+
+
+def _join(parts: Sequence[Embedded]) -> Embedded:
+    overlap = sum((part.overlap for part in parts), Overlap())
+    return Embedded(np.concatenate([part.embeddings for part in parts]), overlap)

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from masks import Occluder
 from msml.data.pairs import PairSet
 from msml.errors import MSMLError, choices_hint
-from msml.evaluation.embedding import Embedded, Occlusion, Overlap, embed_images
+from msml.evaluation.embedding import Cover, Embedded, Occlusion, Overlap, embed_images, occlusions
 from msml.evaluation.protocols import Model, Share
 from msml.evaluation.scores import (
     FALSE_ACCEPT_RATES,
@@ -19,8 +18,6 @@ from msml.evaluation.scores import (
     is_collapsed,
     score_pairs,
 )
-
-Cover = Literal["first", "both"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,9 @@ class PairEvaluator:
         self.model = model
         self.pairs = pairs
         self._share = share
-        self._positions = first_positions(pairs)
+        seen: dict[bytes, int] = {}
+        self.positions = [seen.setdefault(image, at) for at, image in enumerate(pairs.images)]
+        """Where each image first occurs. All its copies are covered and embedded as one."""
         self._clean: dict[int, np.ndarray] = {}
 
     def evaluate(
@@ -63,13 +62,8 @@ class PairEvaluator:
         """`gallery`, another model's evaluator for these pairs, embeds each second image."""
         if cover not in ("first", "both"):
             raise MSMLError(f"Unknown cover '{cover}'. {choices_hint(cover, ['first', 'both'])}")
-        if repeats < 1 or seed < 0:
-            raise MSMLError(f"Expected repeats >= 1 and seed >= 0; got {repeats} and {seed}.")
-        occlusions: Sequence[Occlusion | None] = [None]
-        if occluder is not None:
-            occlusions = [Occlusion(occluder, seed, repeat) for repeat in range(repeats)]
         runs, overlap, collapsed = [], Overlap(), False
-        for occlusion in occlusions:
+        for occlusion in occlusions(occluder, repeats, seed):
             first, second = self._embed_sides(occlusion, cover, gallery or self)
             runs.append(score_pairs(first.embeddings, second, self.pairs.same))
             overlap += first.overlap
@@ -81,10 +75,10 @@ class PairEvaluator:
     ) -> tuple[Embedded, np.ndarray]:
         second_occlusion = occlusion if cover == "both" else None
         if gallery is self and second_occlusion is occlusion:
-            embeddings, overlap = self._embed(self._positions, occlusion)
+            embeddings, overlap = self._embed(self.positions, occlusion)
             return Embedded(embeddings[0::2], overlap), embeddings[1::2]
-        second = gallery._embed(self._positions[1::2], second_occlusion)
-        return self._embed(self._positions[0::2], occlusion), second.embeddings
+        second = gallery._embed(self.positions[1::2], second_occlusion)
+        return self._embed(self.positions[0::2], occlusion), second.embeddings
 
     def _embed(self, positions: list[int], occlusion: Occlusion | None) -> Embedded:
         known = self._clean if occlusion is None else {}
@@ -116,12 +110,6 @@ def evaluate_pairs(
     return PairEvaluator(model, pairs, share=share).evaluate(
         occluder, cover=cover, repeats=repeats, seed=seed, gallery=enrolled
     )
-
-
-def first_positions(pairs: PairSet) -> list[int]:
-    """Where each image first occurs in the file. All its copies are covered and embedded as one."""
-    seen: dict[bytes, int] = {}
-    return [seen.setdefault(image, position) for position, image in enumerate(pairs.images)]
 
 
 def _average(runs: Sequence[PairScores], iou: float | None, collapsed: bool) -> PairResult:

@@ -16,7 +16,7 @@ class Model(Protocol):
         """(N, D); with `flip`, the sum for each face and its mirror image."""
 
     def segment(self, faces: Sequence[np.ndarray]) -> np.ndarray:
-        """(N, H, W), the probability that a pixel is covered."""
+        """(N, H, W), the probability that a pixel is covered, for faces of one size."""
 
 
 class Share(Protocol):

@@ -25,6 +25,12 @@ class Roc:
         """The best that a real threshold reaches within the limit; nothing is interpolated."""
         return float(self.true_accepts[self.false_accepts <= false_accepts].max())
 
+    def thinned(self) -> "Roc":
+        """Enough points to draw it on a logarithmic axis, however many pairs there were."""
+        rates = np.logspace(-6, 0, 241)
+        last = self.false_accepts.searchsorted(rates, "right") - 1
+        return Roc(rates, self.true_accepts[last])
+
 
 def roc_curve(similarity: np.ndarray, same: np.ndarray) -> Roc | None:
     """None unless there are pairs of both kinds."""

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from msml.data.pairs import PairSet
 from msml.errors import MSMLError
 from msml.evaluation.roc import roc_curve
+from msml.models.weights import check_threshold
 
 FOLDS = 10
 FALSE_ACCEPT_RATES = (1e-1, 1e-2, 1e-3)
@@ -83,7 +84,7 @@ def rates_at(similarity: ArrayLike, same: ArrayLike, threshold: float) -> Rates:
 
     `similarity` is (pairs,) or (repeats, pairs).
     """
-    check_cosine(threshold)
+    check_threshold(threshold)
     accepted, same = np.asarray(similarity) > threshold, np.asarray(same, bool)
     return Rates(
         *(float(accepted[..., kind].mean()) if kind.any() else None for kind in (same, ~same))
@@ -102,14 +103,6 @@ def is_collapsed(embeddings: np.ndarray) -> bool:
 def check_pair_count(pairs: PairSet) -> None:
     """Refuse a pair file too short to be cut into folds."""
     _check_folds(len(pairs.same), FOLDS, str(pairs.path))
-
-
-def check_cosine(threshold: float) -> None:
-    if not -1 <= threshold <= 1:
-        raise MSMLError(
-            f"A threshold is a cosine, from -1 to 1; got {threshold}. "
-            "A squared distance d between unit vectors is the cosine 1 - d/2."
-        )
 
 
 def unit_length(embeddings: np.ndarray) -> np.ndarray:

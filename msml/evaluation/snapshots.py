@@ -12,7 +12,6 @@ from msml.evaluation.protocols import Model
 from msml.evaluation.sheet import Snapshot, contact_sheet, mask_image, overlay
 from msml.images import write_image
 
-SHEET_NAME = "sheet.png"
 _SHEET_FACES = 24
 _STEM_BYTES = 180
 
@@ -48,7 +47,7 @@ class SnapshotWriter:
 
     def write_sheet(self) -> np.ndarray:
         sheet = contact_sheet(self._shown)
-        write_image(self._folder / SHEET_NAME, sheet)
+        write_image(self._folder / "sheet.png", sheet)
         return sheet
 
     def _write(self, snapshot: Snapshot) -> None:
@@ -57,9 +56,12 @@ class SnapshotWriter:
             "seg": mask_image(snapshot.predicted),
             "overlay": overlay(snapshot.face, snapshot.predicted),
         }
-        if snapshot.truth is not None:
-            pictures["gt_occ"] = mask_image(snapshot.truth)
         stem = self._new_stem(snapshot.name)
+        if snapshot.truth is None:
+            # An earlier run's truth would seem to belong to this face.
+            (self._folder / f"{stem}_gt_occ.png").unlink(missing_ok=True)
+        else:
+            pictures["gt_occ"] = mask_image(snapshot.truth)
         for kind, picture in pictures.items():
             write_image(self._folder / f"{stem}_{kind}.png", picture)
 

@@ -1,0 +1,50 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from msml.cli.snapshot import main
+from tests.evaluation.fakes import save_tiny_model, write_people
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model") / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def people(tmp_path_factory):
+    return write_people(tmp_path_factory.mktemp("people"), range(8), range(2))
+
+
+def covered(folder, kind):
+    return np.array([Image.open(path) for path in sorted(folder.glob(f"*_{kind}.png"))]) == 0
+
+
+def test_reported_iou_is_that_of_the_written_masks(model, people, tmp_path, capsys):
+    assert main([model, str(people), "--output", str(tmp_path), "--occ", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    predicted, truth = covered(tmp_path, "seg"), covered(tmp_path, "gt_occ")
+    assert report["faces"] == len(truth) == 16
+    assert truth.any(axis=(1, 2)).all()
+    assert 0 < report["iou"] == pytest.approx((predicted & truth).sum() / (predicted | truth).sum())
+
+
+def test_limit_spreads_over_the_input(model, people, tmp_path):
+    assert main([model, str(people), "--output", str(tmp_path), "--limit", "2"]) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"sheet.png"} | {
+        f"person{person}_0_{kind}.png" for person in (0, 4) for kind in ("face", "seg", "overlay")
+    }
+
+
+def test_a_plain_model_is_refused(people, tmp_path, capsys):
+    plain = save_tiny_model(tmp_path / "plain.safetensors", segmentation=False)
+    assert main([plain, str(people), "--output", str(tmp_path / "out")]) == 1
+    assert "plain.safetensors has no segmentation branch" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_output_within_the_input_is_refused(model, people, capsys):
+    assert main([model, str(people), "--output", str(people / "out")]) == 1
+    assert "within the input" in capsys.readouterr().err
