@@ -63,6 +63,15 @@ class RecordReader:
             raise self.damaged(position, f"the record claims {count:,} labels")
         return struct.unpack_from(f"<{count}f", data, _HEADER.size), data[start:]
 
+    def has_unlisted_tail(self) -> bool:
+        """Whether the file goes on after the last record that the index lists."""
+        offset = self.index.last_offset()
+        try:
+            flag, data = self._part(0, offset)
+        except DamagedRecordError:  # Reported when that record is read.
+            return False
+        return flag == _WHOLE and len(self._data) - offset - len(data) >= 2 * _FRAME.size
+
     def describe(self, position: int) -> str:
         return f"{self.path}, key {self.index.key(position)}"
 

@@ -1,6 +1,7 @@
 """Training sets in RecordIO, in the layouts of InsightFace, im2rec and the published MSML."""
 
 import hashlib
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -14,6 +15,8 @@ from msml.errors import DamagedRecordError, MSMLError
 from msml.files import read_text
 from msml.images import decode_image
 from msml.progress import track
+
+logger = logging.getLogger(__name__)
 
 _COVERED_BELOW = 128
 
@@ -130,6 +133,13 @@ def _read_header(records: RecordReader) -> tuple[float, ...] | None:
 def _image_positions(records: RecordReader, header: tuple[float, ...] | None) -> range:
     index = records.index
     if header is None:
+        # InsightFace lists key 0 after the images, so an index that is cut short has no header.
+        if records.has_unlisted_tail():
+            logger.warning(
+                "%s holds more than the %d records in its index, which may be cut short.",
+                records.path,
+                len(index),
+            )
         return range(len(index))
     end = _exact_end(records, header[0]) if 2 <= header[0] <= 2 * len(index) else None
     if end is None or index.position(end - 1) != end - 1:

@@ -65,3 +65,15 @@ def test_unpacking_stays_in_its_folder_and_overwrites_nothing(run, tmp_path):
 def test_a_missing_path_is_named(run, tmp_path):
     code, _, err = run(tmp_path / "gone")
     assert code == 1 and "gone does not exist" in err
+
+
+def test_a_run_folder_is_a_model_despite_its_snapshots(run, tmp_path):
+    from msml.config.model import ModelConfig
+    from msml.models import Network
+    from msml.models.weights import save_weights
+
+    write_files(tmp_path, {"snapshots/1_face.jpg": jpeg(0)})
+    network = Network(ModelConfig(input_size=32, width=0.125, segmentation={"width": 0.125}))
+    save_weights(tmp_path / "model.safetensors", network, threshold=0.25)
+    code, report, _ = run(tmp_path)
+    assert (code, report["input_size"], report["cosine_threshold"]) == (0, 32, 0.25)

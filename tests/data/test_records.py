@@ -165,6 +165,15 @@ def test_a_broken_set_is_refused_with_the_cause(tmp_path, file, content, message
         _ = open_faces(tmp_path).num_classes
 
 
+def test_an_index_cut_before_its_header_is_noticed(formats, tmp_path, caplog):
+    open_faces(formats / "im2rec-from-1")
+    assert not caplog.text
+    index = shutil.copytree(formats / "insightface", tmp_path / "set") / "train.idx"
+    index.write_text("".join(index.read_text().splitlines(keepends=True)[:7]))
+    assert len(open_faces(index.parent)) == 7
+    assert "may be cut short" in caplog.text
+
+
 def test_an_index_saved_on_windows_reads_alike(tmp_path):
     index = record_set(tmp_path, IMAGES_1_TO_3) / "train.idx"
     index.write_bytes(b"\xef\xbb\xbf" + index.read_bytes().replace(b"\n", b"\r\n\r\n"))
