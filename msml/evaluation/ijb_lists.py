@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from msml.errors import MSMLError
 _FACES = "_face_tid_mid.txt"
 _POINTS = "_name_5pts_score.txt"
 _PAIRS = "_template_pair_label.txt"
-_COLUMNS = {
+_COLUMNS: dict[str, tuple[list[Any], str]] = {
     _FACES: (
         [("name", object), ("template", np.int64), ("medium", np.int64)],
         "a file name, its template number and its medium number",
