@@ -40,7 +40,8 @@ class CudaRunner(FoldedRunner):
         self._lock = threading.Lock()
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        with self._lock, torch.inference_mode(), torch.cuda.device(self.device):
+        # Recording under inference_mode would spoil the generator for later recordings outside it.
+        with self._lock, torch.no_grad(), torch.cuda.device(self.device):
             batch = torch.from_numpy(faces)
             if self._half is not None and not self._half_is_checked:
                 self._check_half(batch[:2].to(self.device))

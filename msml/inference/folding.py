@@ -1,5 +1,6 @@
 """Merging batch normalisation into neighbouring layers, wherever that changes no result."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from msml.models.layers import EmbeddingLayer
 
-_FUSIONS = {
+_FUSIONS: dict[tuple[type, type], Callable[..., nn.Module]] = {
     (nn.Conv2d, nn.BatchNorm2d): fuse_conv_bn_eval,
     (nn.Linear, nn.BatchNorm1d): fuse_linear_bn_eval,
 }
@@ -22,8 +23,9 @@ def fold_batch_norms(network: nn.Module) -> None:
     """
     network.eval()
     for module in list(network.modules()):
-        # Exact types, because a subclass may do more in its forward.
-        if type(module) is nn.Sequential:
+        # Someone else's subclass may not run its layers in order.
+        is_known = type(module).__module__.startswith(("torch.", "msml."))
+        if isinstance(module, nn.Sequential) and is_known:
             _fold_neighbours(module)
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
@@ -32,7 +34,7 @@ def fold_batch_norms(network: nn.Module) -> None:
 
 def _fold_neighbours(layers: nn.Sequential) -> None:
     for index, (layer, norm) in enumerate(pairwise(list(layers))):
-        fuse = _FUSIONS.get((type(layer), type(norm)))  # type: ignore[arg-type]
+        fuse = _FUSIONS.get((type(layer), type(norm)))
         is_watched = layer._forward_hooks or norm._forward_hooks
         if fuse and norm.track_running_stats and not is_watched:
             layers[index], layers[index + 1] = fuse(layer, norm), nn.Identity()
@@ -43,7 +45,7 @@ def _fold_embedding(embedding: EmbeddingLayer) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     by_channel = linear.weight.unflatten(1, (norm.num_features, -1))
-    linear.bias += by_channel.sum(2) @ (norm.bias - norm.running_mean * scale)
+    linear.bias.add_(by_channel.sum(2) @ (norm.bias - norm.running_mean * scale))
     by_channel *= scale[:, None]
     embedding.linear = fuse_linear_bn_eval(linear, embedding.output_norm)
     for name in ("input_norm", "output_norm"):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from msml.inference.runner import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Runner
+from msml.inference.runner import Runner, choose_batch_size
 from msml.models.importers.onnx_file import OnnxFile
 
 
@@ -17,7 +17,7 @@ class OnnxRunner(Runner):
         self.embedding_size = self._file.embedding_size
         self.has_segmentation = self._file.has_mask
         self.sides = (self.input_size,)
-        self.batch_size = CPU_BATCH_SIZE if device.type == "cpu" else GPU_BATCH_SIZE
+        self.batch_size = choose_batch_size(device, self.input_size)
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
         results = self._file.run(faces, with_mask)

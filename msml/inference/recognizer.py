@@ -95,6 +95,11 @@ class Recognizer:
             embeddings, _ = self._runner.run(batch, with_mask=False)
             if flip:
                 embeddings = embeddings + self._runner.run(_mirrored(batch), with_mask=False)[0]
+            if not np.isfinite(embeddings).all():
+                raise MSMLError(
+                    "The model gives embeddings that are NaN or infinite. Its weights are damaged, "
+                    "or its training diverged: use another copy or an earlier checkpoint."
+                )
             rows.append(_unit_length(embeddings))
         return np.concatenate(rows)
 
@@ -107,6 +112,8 @@ class Recognizer:
             )
         images = list(_images(faces))
         sizes = sorted({image.shape[:2] for image in images})
+        if isinstance(faces, np.ndarray) and faces.ndim == 4:
+            sizes = [faces.shape[1:3]]  # An empty array has a size too.
         if len(sizes) > 1:
             raise MSMLError(
                 f"segment needs faces of one size, and got {sizes[0]} and {sizes[1]}. "

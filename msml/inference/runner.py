@@ -3,10 +3,16 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
+import torch
 
-# Larger batches fall out of a CPU's caches.
-CPU_BATCH_SIZE = 8
-GPU_BATCH_SIZE = 128
+# Eight faces of 112×112. More fall out of a CPU's caches.
+_PIXELS_IN_A_CPU_BATCH = 8 * 112 * 112
+_LARGEST_BATCH = 128
+
+
+def choose_batch_size(device: torch.device, input_size: int) -> int:
+    pixels = _PIXELS_IN_A_CPU_BATCH * (1 if device.type == "cpu" else 32)
+    return min(max(pixels // input_size**2, 1), _LARGEST_BATCH)
 
 
 def export_size(input_size: int) -> int:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from msml.inference.folding import fold_batch_norms
-from msml.inference.runner import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Runner, export_size
+from msml.inference.runner import Runner, choose_batch_size, export_size
 from msml.models import Network
 
 Results = tuple[Tensor, Tensor | None]
@@ -28,7 +28,7 @@ class TorchRunner(Runner):
         self.embedding_size = network.backbone.embedding_size
         self.has_segmentation = network.segmentation is not None
         self.sides = (export_size(self.input_size), self.input_size)
-        self.batch_size = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
+        self.batch_size = choose_batch_size(self.device, self.input_size)
 
     @property
     def device(self) -> torch.device:

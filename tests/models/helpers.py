@@ -59,5 +59,18 @@ def eager(network, faces):
         return network(network.preprocess(torch.from_numpy(np.ascontiguousarray(faces))))
 
 
+def training_output(network, faces):
+    # Channels first: with fewer than 8 channels last, oneDNN crashes in the backward pass of a
+    # strided 1×1 convolution.
+    return network.train()(network.preprocess(torch.from_numpy(faces)).contiguous())
+
+
 def unit(embeddings):
     return torch.nn.functional.normalize(torch.as_tensor(embeddings)).numpy()
+
+
+def harden(network):
+    """A segmentation branch and operators that start as the identity, around the same backbone."""
+    added = tiny_config(masking={"activation": "tanh", "identity_start": True, "blocks": 0})
+    branches = {"segmentation": added.segmentation, "masking": added.masking}
+    return Network(network.config.model_copy(update=branches), network.backbone).eval()

@@ -87,7 +87,11 @@ def _create(config: ModelConfig) -> tuple[Any, InputSpec]:
         if usual is not None and usual.fixed_input_size:
             size = config.input_size or usual.input_size[-1]
             settings = {"img_size": size}
-        model = timm.create_model(name, config.pretrained, features_only=True, **settings)
+        create = partial(timm.create_model, name, config.pretrained, features_only=True, **settings)
+        model = create()
+        available = len(model.feature_info.info)
+        if len(model.feature_info) < 4 <= available:  # Transformers offer three unless asked.
+            model = create(out_indices=tuple(range(available - 4, available)))
     except Exception as error:  # timm and the hub raise many types.
         way_out = "`timm.list_models()` gives the names"
         if config.pretrained:

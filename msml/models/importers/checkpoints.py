@@ -46,7 +46,7 @@ def _import_published(config_file: Path, tensors: Mapping[str, Tensor]) -> Netwo
             f"a published MSML checkpoint needs its run's config.yaml, and {config_file} "
             "is missing. The weights alone do not say how the masking operators work."
         )
-    config = model_from_published(read_yaml(config_file))
+    config = model_from_published(read_yaml(config_file), str(config_file))
     if config.backbone not in (*DEPTHS, "lightcnn29"):
         raise MSMLError(f"{config_file} names '{config.backbone}', which is no published backbone.")
     branches = {

@@ -40,7 +40,7 @@ def _conv(trace: Trace, x: Value, weight: Any, bias: Any = None, **attributes: A
 def _pool(kind: str, trace: Trace, x: Value, kernel_shape: Any, **attributes: Any) -> Value:
     stride, pads = _window(x, attributes)
     require(pads[:2] == pads[2:], "its padding is uneven")
-    settings = {"round_up": bool(attributes.get("ceil_mode"))}
+    settings: dict[str, Any] = {"round_up": bool(attributes.get("ceil_mode"))}
     if kind == "mean_pool":
         settings["count_padding"] = bool(attributes.get("count_include_pad"))
     return trace.add(kind, x, kernel=kernel_shape, stride=stride, padding=pads[:2], **settings)

@@ -78,9 +78,10 @@ def _compute(node: Any, inputs: list[Any], model: Any) -> list[np.ndarray]:
     from onnx.reference import ReferenceEvaluator
 
     feeds = {name: array for name, array in zip(node.input, inputs, strict=True) if name}
-    ends = [list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, node.output)]
+    takes = [helper.make_empty_tensor_value_info(name) for name in feeds]
+    gives = [helper.make_empty_tensor_value_info(name) for name in node.output]
     alone = helper.make_model(
-        helper.make_graph([node], "constant", *ends), opset_imports=model.opset_import
+        helper.make_graph([node], "constant", takes, gives), opset_imports=model.opset_import
     )
     return [np.asarray(result) for result in ReferenceEvaluator(alone).run(None, feeds)]
 

@@ -1,0 +1,62 @@
+"""ONNX recognisers as other people make them."""
+
+import warnings
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+
+class Bare(torch.nn.Module):
+    def __init__(self, backbone, before, after):
+        super().__init__()
+        self.backbone, self.before, self.after = backbone, before, after
+
+    def forward(self, images):
+        return self.after(self.backbone(self.before(images), lambda _, features: features))
+
+
+def write_like_insightface(
+    file, network, *, fold=True, batch=None, before=lambda x: x, after=lambda x: x
+):
+    """With PyTorch's tracing exporter at opset 11, and then with every weight's name removed."""
+    side = network.backbone.input.size
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            Bare(network.backbone, before, after).eval(),
+            (torch.zeros(batch or 1, 3, side, side),),
+            file,
+            input_names=["input.1"],
+            dynamic_axes=None if batch else {"input.1": {0: "None"}},
+            do_constant_folding=fold,
+            opset_version=11,
+            dynamo=False,
+        )
+    model = onnx.load(file)
+    numbers = {tensor.name: f"w{n}" for n, tensor in enumerate(model.graph.initializer)}
+    for tensor in model.graph.initializer:
+        tensor.name = numbers[tensor.name]
+    for node in model.graph.node:
+        node.input[:] = [numbers.get(name, name) for name in node.input]
+    onnx.save(model, file)
+    return file
+
+
+def write_graph(file, nodes, constants, shape=("N", 3, 16, 16), outputs=("y",), dtype=np.float32):
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    graph = helper.make_graph(
+        nodes,
+        "recogniser",
+        [helper.make_tensor_value_info("x", kind, shape)],
+        [helper.make_tensor_value_info(name, kind, None) for name in outputs],
+        [
+            numpy_helper.from_array(a.astype(dtype) if a.dtype.kind == "f" else a, name)
+            for name, a in constants.items()
+        ],
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), file
+    )
+    return file
