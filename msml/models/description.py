@@ -5,28 +5,48 @@ from typing import Any
 
 from msml.models.formats import file_format, find_model_file, looks_like_model, naming
 from msml.models.importers.onnx_file import OnnxFile
+from msml.models.importers.tensors import read_safetensors
 from msml.models.loading import load_model
+from msml.models.weights import METADATA_KEY, needs_permission, parse_description, parse_header
 
 __all__ = ["describe_model", "looks_like_model"]
 
 
-def describe_model(path: str | Path, *, backbone: str | None = None) -> dict[str, Any]:
-    """Loads the whole model, so a damaged one is refused."""
+def describe_model(path: str | Path) -> dict[str, Any]:
+    """Loads the whole model, so that a damaged one is refused, but never a user's backbone."""
     file = find_model_file(path)
     kind = file_format(file)
-    if kind == "onnx":
-        with naming(file):
-            return {"file": str(file), "format": kind} | _describe_onnx(OnnxFile(file))
-    network, threshold = load_model(file, backbone=backbone)
-    return {
-        "file": str(file),
-        "format": kind,
+    known: dict[str, Any] = {"file": str(file), "format": kind}
+    with naming(file):
+        if kind == "onnx":
+            return known | _describe_onnx(OnnxFile(file))
+        if kind == "safetensors" and (header := _describe_without_backbone(file)):
+            return known | header
+    network, threshold = load_model(file)
+    return known | {
         "backbone": network.config.backbone,
         "input_size": network.backbone.input.size,
         "embedding_size": network.backbone.embedding_size,
         "segmentation": network.segmentation is not None,
         "masking_stages": [int(stage) for stage in network.masking],
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "cosine_threshold": threshold,
+    }
+
+
+def _describe_without_backbone(file: Path) -> dict[str, Any] | None:
+    """What the header says, if the file needs a backbone that only its user may permit."""
+    _, metadata = read_safetensors(file)
+    if METADATA_KEY not in metadata:
+        return None
+    description, threshold = parse_header(metadata[METADATA_KEY])
+    described = parse_description(description)
+    if not needs_permission(described.model.backbone):
+        return None
+    return {
+        "backbone": described.model.backbone,
+        "input_size": described.preprocessing.size,
+        "segmentation": described.model.segmentation.enabled,
         "cosine_threshold": threshold,
     }
 

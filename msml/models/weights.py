@@ -33,7 +33,7 @@ class _Preprocessing(Section):
     std: tuple[Annotated[float, Field(gt=0)], ...]
 
 
-class _Description(Section):
+class Description(Section):
     format_version: int = Field(ge=1)
     model: ModelConfig
     preprocessing: _Preprocessing
@@ -58,13 +58,23 @@ def check_threshold(threshold: object) -> float | None:
 
 def describe_network(network: Network) -> dict[str, Any]:
     """Plain JSON values from which `rebuild_network` makes the same network."""
-    description = _Description(
+    description = Description(
         format_version=FORMAT_VERSION,
         model=network.config,
         preprocessing=_Preprocessing(**asdict(network.backbone.input)),
         graph=network.backbone.graph if isinstance(network.backbone, GraphBackbone) else None,
     )
     return description.model_dump(mode="json")
+
+
+def parse_description(description: Mapping[str, Any]) -> Description:
+    version = description.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise MSMLError(
+            f"it is in weight format {version}, and this MSML reads up to format "
+            f"{FORMAT_VERSION}. Upgrade MSML."
+        )
+    return parse_section(Description, description, "its description is damaged")
 
 
 def rebuild_network(
@@ -75,13 +85,7 @@ def rebuild_network(
     A description can neither import code nor download: where it names a backbone that would,
     the caller must name it too, in `backbone`. Otherwise `backbone` is ignored.
     """
-    version = description.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise MSMLError(
-            f"it is in weight format {version}, and this MSML reads up to format "
-            f"{FORMAT_VERSION}. Upgrade MSML."
-        )
-    described = parse_section(_Description, description, "its description is damaged")
+    described = parse_description(description)
     name = _permitted_backbone(described.model.backbone, backbone)
     config = described.model.model_copy(update={"backbone": name, "pretrained": False})
     spec = InputSpec(**described.preprocessing.model_dump())
@@ -101,9 +105,13 @@ def rebuild_network(
     return assemble(build, state_dict, check_first=not is_plugin(name))
 
 
+def needs_permission(backbone: str) -> bool:
+    """Whether building it imports a user's module, or makes timm fetch from a named place."""
+    return any(mark in backbone.removeprefix("timm:") for mark in ":/")
+
+
 def _permitted_backbone(saved: str, given: str | None) -> str:
-    # timm reads a name with a colon or slash as a place to fetch from.
-    if not any(mark in saved.removeprefix("timm:") for mark in ":/"):
+    if not needs_permission(saved):
         return saved
     if given is None:
         raise MSMLError(

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msml import MSMLError, Recognizer
+from msml.models.description import describe_model
 from msml.models.loading import load_model
 from msml.models.weights import describe_network, rebuild_network, save_weights
 from tests.models.helpers import eager, random_faces, tiny_network
@@ -113,6 +114,7 @@ def test_a_file_imports_nothing_by_itself(network, file, monkeypatch):
     write_with_header(file, network, model={"backbone": "named_by_file:Net"})
     with pytest.raises(MSMLError, match="--backbone named_by_file:Net"):
         load_model(file)
+    assert describe_model(file)["backbone"] == "named_by_file:Net"
     assert "named_by_file" not in sys.modules
 
 

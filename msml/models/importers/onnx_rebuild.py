@@ -106,9 +106,10 @@ def _to_network(trace: Trace) -> Network:
 
 def _compare(network: Network, original: OnnxFile, tolerance: float) -> None:
     faces = probe_faces(2, original.input.size)
-    expected = original.run(faces)[0]
+    expected = original.run(faces)[0].astype(np.float64)
     with torch.no_grad():
         found = network(network.preprocess(torch.from_numpy(faces))).embedding.numpy()
     require(found.shape == expected.shape, "the copy's embeddings have another shape")
+    require(np.isfinite(expected).all() and expected.any(), "its embeddings are zero or not finite")
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     require(error <= tolerance, f"the copy's embeddings differ from onnxruntime's by {error:.1%}")
