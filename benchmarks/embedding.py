@@ -19,6 +19,7 @@ from benchmarks.timing import side_by_side
 from msml import Recognizer
 from msml.config import load_config
 from msml.inference.onnx_export import export_onnx
+from msml.inference.runner import export_size
 from msml.models import Network
 from msml.models.probing import probe_faces
 from msml.models.weights import save_weights
@@ -34,7 +35,7 @@ def measure(device: str) -> list[dict[str, Any]]:
     paths = _our_paths(network, device) | {EAGER: partial(_embed_eagerly, network, device)}
     rows = []
     for batch in (1, 64):
-        faces = probe_faces(batch, network.backbone.input.size)
+        faces = probe_faces(batch, export_size(network.backbone.input.size))
         calls = {name: partial(embed, faces) for name, embed in paths.items()}
         results = {name: call() for name, call in calls.items()}
         seconds = side_by_side(calls, repeats=5 if device == "cpu" and batch > 1 else 41)
