@@ -3,6 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def row(work: str, beside: str, ratio: float, target: str | None) -> Row:
+    return {"work": work, "beside": beside, "ratio": round(ratio, 2), "target": target}
 
 
 def side_by_side(

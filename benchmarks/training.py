@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain_step import PlainStep
-from benchmarks.timing import side_by_side
+from benchmarks.timing import Row, row, side_by_side
 from msml.config import Config, load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
@@ -23,7 +22,7 @@ from msml.training.teacher import build_teacher
 MS1M_CLASSES = 93_431
 
 
-def measure(faces: Path, device: str) -> list[dict[str, Any]]:
+def measure(faces: Path, device: str) -> list[Row]:
     on_gpu = device == "cuda"
     batch_size, workers = (256, 8) if on_gpu else (32, 0)
     settings = [f"train.batch_size={batch_size}", f"data.workers={workers}"]
@@ -45,7 +44,7 @@ def our_step(config: Config, batch: Batch) -> Callable[[Batch], object]:
     return lambda batch: learner.step([batch], next(steps))
 
 
-def _on_cpu(config: Config, batches: Iterator[Batch]) -> list[dict[str, Any]]:
+def _on_cpu(config: Config, batches: Iterator[Batch]) -> list[Row]:
     batch = next(batches)
     plain, ours = PlainStep(config, batch), our_step(config, batch)
     with FlopCounterMode(display=False) as counter:
@@ -61,12 +60,12 @@ def _on_cpu(config: Config, batches: Iterator[Batch]) -> list[dict[str, Any]]:
     rate, peak = counter.get_total_flops() / seconds["ours"], 2 * 2048**3 / seconds["matmul"]
     work = f"A training step on the CPU, batch {len(batch.faces)} ({seconds['ours']:.2f} s)"
     return [
-        _row(work, "plain eager PyTorch", seconds["plain"] / seconds["ours"], 1.25),
-        _row(work, f"the matrix-multiply rate, {peak / 1e9:.0f} GFLOP/s", rate / peak, None),
+        row(work, "plain eager PyTorch", seconds["plain"] / seconds["ours"], "at least 1.25"),
+        row(work, f"the matrix-multiply rate, {peak / 1e9:.0f} GFLOP/s", rate / peak, None),
     ]
 
 
-def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 40) -> list[dict[str, Any]]:
+def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 40) -> list[Row]:
     torch.backends.cudnn.benchmark = True  # For the yardstick too.
     resident = [next(batches) for _ in range(8)]
     plain, plain_memory = _with_peak_memory(PlainStep, config, resident[0])
@@ -87,19 +86,22 @@ def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 40) -> list[d
     speed = steps * config.train.batch_size / seconds["ours"]
     work, beside = f"A training step on the GPU ({speed:,.0f} faces/s)", "plain eager float16"
     rows = [
-        _row(work, beside, seconds["plain"] / seconds["ours"], 2.0),
-        _row(
+        row(work, beside, seconds["plain"] / seconds["ours"], "at least 2"),
+        row(
             f"Its peak memory ({our_memory / 2**30:.1f} GiB)",
             beside,
             plain_memory / our_memory,
-            1.0,
+            "at least 1",
         ),
     ]
     # Long enough that the batches which the workers prepare between turns count for little.
     steps *= 4
     seconds = side_by_side(contenders, 3)
     ratio = seconds["ours"] / seconds["disk"]
-    return [*rows, _row("Training from disk, 8 workers", "tensors already on the GPU", ratio, 0.95)]
+    return [
+        *rows,
+        row("Training from disk, 8 workers", "tensors already on the GPU", ratio, "at least 0.95"),
+    ]
 
 
 def _with_peak_memory(
@@ -112,7 +114,3 @@ def _with_peak_memory(
     torch.cuda.reset_peak_memory_stats()
     step(batch)
     return step, torch.cuda.max_memory_allocated() - before
-
-
-def _row(work: str, beside: str, ratio: float, target: float | None) -> dict[str, Any]:
-    return {"work": work, "beside": beside, "ratio": ratio, "target": target}

@@ -38,3 +38,10 @@ def formats():
 @pytest.fixture(scope="session")
 def parity():
     return ROOT / "tests/fixtures/parity"
+
+
+@pytest.fixture(scope="session")
+def detector(required):
+    path = ROOT / os.environ.get("MSML_DETECTOR", ".venv-tools/face_detection_yunet_2023mar.onnx")
+    required(path.is_file(), f"no face detector at {path}; run `make judges` or set MSML_DETECTOR")
+    return path

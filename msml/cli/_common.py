@@ -1,6 +1,7 @@
 """What all commands share: one clear message for a mistake, and clean JSON."""
 
 import argparse
+import io
 import json
 import logging
 import sys
@@ -20,6 +21,8 @@ def run_command(
 ) -> int:
     """Parse `argv`, run `action` with log lines on standard error, and give the exit code."""
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
     logger = logging.getLogger("msml")
     handler = logging.StreamHandler(sys.stderr)
     logger.addHandler(handler)

@@ -22,7 +22,7 @@ class Section(BaseModel):
     @classmethod
     def _read_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and annotation is not bool:
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("should not be yes, no, true or false (put text in quotes)")
         if isinstance(value, str) and value.lower() in get_args(annotation):
             return value.lower()

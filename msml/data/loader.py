@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from msml.config import Config
 from msml.data.faces import FaceSet
@@ -90,10 +90,16 @@ class _Tensors(Dataset):
 
     def __getitem__(self, key: tuple[int, np.ndarray]) -> Batch | MSMLError:
         try:
-            return _convert(self._samples[key], torch.from_numpy)
+            return _convert(self._samples[key], _to_tensor)
         except MSMLError as error:
             # Raised in a worker, it would come out wrapped in that worker's traceback.
             return error
+
+
+def _to_tensor(array: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # Left to the queue's thread, a lack of shared memory would lose the batch and hang the run.
+    return tensor if get_worker_info() is None else tensor.share_memory_()
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.inference.runner import export_size
 from msml.models import Network
+from msml.models.formats import naming
 from msml.models.loading import LoadedModel, load_model
 from msml.models.weights import describe_network, rebuild_network
 from msml.training.checkpoints import Checkpoint, Progress, Record, list_checkpoints
@@ -117,11 +119,16 @@ def _networks(
         network = build_student(config, start)
         return network, build_teacher(config, network, start)
     record, backbone = checkpoint.record, config.model.backbone
-    network = rebuild_network(record.network, checkpoint.tensors(NETWORK), backbone=backbone)
+
+    def rebuild(description: dict[str, Any], prefix: str) -> Network:
+        tensors = checkpoint.tensors(prefix)
+        with naming(checkpoint.path):
+            return rebuild_network(description, tensors, backbone=backbone)
+
+    network = rebuild(record.network, NETWORK)
     if record.teacher is None:
         return network, build_teacher(config, network, None)
-    teacher = rebuild_network(record.teacher, checkpoint.tensors(TEACHER), backbone=backbone)
-    return network, Teacher(teacher)
+    return network, Teacher(rebuild(record.teacher, TEACHER))
 
 
 def _loader(config: Config, sources: Sources, network: Network, processes: Processes) -> Loader:

@@ -1,8 +1,6 @@
 import argparse
 import csv
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,15 +16,6 @@ from tests.data.builders import decode, encode, jpeg, read_files, write_files
 FACE = np.dstack([*np.mgrid[:112, :112] * 2, np.full((112, 112), 200)]).astype(np.uint8)
 PHOTO = np.pad(FACE, ((10, 30), (20, 5), (0, 0)))
 POINTS = ",".join(map(str, (TEMPLATE + np.array([20, 10])).ravel()))
-
-
-@pytest.fixture(scope="module")
-def detector(required):
-    path = Path(__file__).parents[2] / os.environ.get(
-        "MSML_DETECTOR", ".venv-tools/face_detection_yunet_2023mar.onnx"
-    )
-    required(path.is_file(), f"no face detector at {path}; set MSML_DETECTOR")
-    return path
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from msml.config import ModelConfig
 from msml.models.backbones.base import Backbone
@@ -25,6 +26,17 @@ DEPTHS = {
 CHANNELS = (64, 128, 256, 512)
 
 
+class _Shortcut(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 1, stride=2, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training and features.is_cpu:
+            # The same sum. PyTorch's own backward pass corrupts memory for narrow NHWC input.
+            return F.conv2d(features[..., ::2, ::2], self.weight)
+        return super().forward(features)
+
+
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -36,7 +48,7 @@ class Block(nn.Module):
         )
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1:
-            self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+            self.shortcut = nn.Sequential(_Shortcut(inputs, outputs), nn.BatchNorm2d(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.body(features) + self.shortcut(features)

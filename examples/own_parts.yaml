@@ -1,0 +1,11 @@
+# From this folder: msml-train --config own_parts.yaml
+extends: demo
+model:
+  backbone: own_parts:PlainConvNet
+  options: {channels: 32}
+occlusion:
+  mix: {own_parts:Blindfold: 1, surgical_mask: 1, none: 1}
+  options: {own_parts:Blindfold: {height: 0.2}}
+head:
+  kind: own_parts:ShrinkingMargin
+  options: {s: 24, factor: 0.85}

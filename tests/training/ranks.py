@@ -1,0 +1,55 @@
+"""Run under torchrun by test_distributed.py: saves what each rank computes."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from msml.config.run import TrainConfig
+from msml.training.distributed import join_processes
+from msml.training.state import live_state
+from msml.training.student import batch_norms
+from tests.training.tiny import learner_and_batches
+
+# Dropout and BN statistics depend on how a batch is split, so they are held still.
+STILL = ("model.dropout=0", "train.freeze_batch_norm=true", "train.clip_norm=0.5")
+CASES = {
+    "plain": ("head.kind=arcface",),
+    "softmax": ("head.kind=softmax",),
+    "adaptive": ("head.kind=cadface",),
+    "partial_fc": ("head.kind=arcface", "head.partial_fc=true"),
+    "adaptive partial_fc": ("head.kind=cadface", "head.partial_fc=true"),
+}
+
+
+def one_step(settings, processes, batch_size, accumulate=1):
+    sizes = (f"train.batch_size={batch_size}", f"train.accumulate={accumulate}")
+    learner, batches = learner_and_batches(*STILL, *settings, *sizes, processes=processes)
+    for layer in batch_norms(learner.network):
+        layer.eval()
+    figures = learner.accumulate_gradients([next(batches) for _ in range(accumulate)])
+    parameters = [*learner.objective.named_parameters(), *learner.head.named_parameters()]
+    gradients = {name: p.grad.clone() for name, p in parameters if p.requires_grad}
+    norm = learner.updater.update(figures["loss"])
+    return {"loss": figures["loss"], "norm": norm, "gradients": gradients}
+
+
+def overflow_in_last_shard(processes, precision):
+    settings = ("head.partial_fc=true", f"train.precision={precision}", "distillation.teacher=none")
+    learner, batches = learner_and_batches(*settings, processes=processes)
+    if processes.rank == processes.size - 1:
+        learner.head.weight.register_hook(lambda gradient: gradient + torch.inf)
+    parameters = [*learner.network.parameters(), learner.head.weight]
+    before = [parameter.clone() for parameter in parameters]
+    learner.step([next(batches)], 0)
+    unchanged = all(map(torch.equal, before, parameters))
+    return unchanged, learner.updater.scaler.get_scale(), len(live_state(learner).classes)
+
+
+if __name__ == "__main__":
+    with join_processes(TrainConfig(device="cpu")) as processes:
+        results = {name: one_step(settings, processes, 4) for name, settings in CASES.items()}
+        results["accumulated"] = one_step(CASES["partial_fc"], processes, 2, accumulate=2)
+        for precision in ("float32", "float16"):
+            results[precision] = overflow_in_last_shard(processes, precision)
+        torch.save(results, Path(sys.argv[1], f"{processes.rank}.pt"))

@@ -1,0 +1,184 @@
+import errno
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from msml.cli.train import main
+from msml.data.pairs import write_pairs
+from msml.data.samples import Samples
+from msml.training import checkpoints as checkpoint_files
+from msml.training.learner import Learner
+from tests.data.builders import jpeg, record_set
+from tests.training.tiny import checkpoints, metrics, people, resume, run
+
+
+def error(capsys):
+    """The one message that ended the run."""
+    _, message = capsys.readouterr().err.split("msml-train: error: ")
+    assert "Traceback" not in message
+    return message
+
+
+def sabotage(monkeypatch, steps, harm):
+    """Register `harm(learner)`, a hook, during these steps, counted from 1."""
+    real = Learner.step
+
+    def step(learner, batches, done):
+        hook = harm(learner) if done + 1 in steps else None
+        figures = real(learner, batches, done)
+        if hook:
+            hook.remove()
+        return figures
+
+    monkeypatch.setattr(Learner, "step", step)
+
+
+def nan_loss(learner):
+    return learner.head.register_forward_hook(lambda _, __, loss: loss * torch.nan)
+
+
+def assert_all_finite(folder):
+    files = list(folder.rglob("*.safetensors"))
+    assert files and all(t.isfinite().all() for file in files for t in load_file(file).values())
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_loss_that_stays_nan_stops_the_run_at_its_last_good_checkpoint(
+    tmp_path, monkeypatch, capsys, precision
+):
+    sabotage(monkeypatch, range(50, 1000), nan_loss)
+    settings = ("train.epochs=20", "train.checkpoint_every=7", "train.keep_checkpoints=1")
+    assert run(tmp_path, *settings, f"train.precision={precision}") == 1
+    assert "since step 50" in error(capsys)
+    assert metrics(tmp_path)[-1]["step"] <= 70
+    assert [path.name for path in checkpoints(tmp_path)] == ["step-00000049"]
+    assert_all_finite(tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("step", [1, 10])
+def test_one_overflow_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch, precision, step):
+    def overflow(learner):
+        return learner.network.backbone.stem.register_forward_hook(lambda _, __, out: out / 0)
+
+    sabotage(monkeypatch, [step], overflow)
+    assert run(tmp_path, f"train.precision={precision}", "train.max_steps=12") == 0
+    assert [line["step"] for line in metrics(tmp_path) if line["skipped_steps"]] == [step]
+    assert f"Step {step} overflowed BatchNorm's" in (tmp_path / "train.log").read_text()
+    assert_all_finite(tmp_path)
+
+
+def test_collapsed_embeddings_are_warned_of(tmp_path, monkeypatch, capsys):
+    def collapse(learner):
+        learner.network.backbone.embedding.output_norm.bias.data.fill_(1000)
+
+    sabotage(monkeypatch, [2], collapse)
+    write_pairs(tmp_path / "p.bin", map(jpeg, range(40)), [True] * 10 + [False] * 10)
+    settings = (f"data.validation={tmp_path / 'p.bin'}", "train.validate_every=1")
+    assert run(tmp_path / "run", *settings, "train.max_steps=2") == 0
+    sound, collapsed = capsys.readouterr().err.split("step 2/")
+    assert "collapsed" not in sound and "collapsed" in collapsed
+
+
+@pytest.mark.parametrize("label", [10, -1])
+@pytest.mark.parametrize("partial_fc", [True, False])
+def test_a_label_out_of_range_is_named(tmp_path, capsys, label, partial_fc):
+    data = people(tmp_path / "data", [0, 1, 2, label, 4, 5, 6, 7])
+    settings = (f"data.root={data}", "data.num_classes=10", f"head.partial_fc={partial_fc}")
+    assert run(tmp_path / "run", *settings) == 1
+    assert f"key 3 has the label {label}, outside the range 0-9" in error(capsys)
+
+
+def test_half_a_jpeg_stops_the_run_or_is_counted(tmp_path, capsys):
+    records = {key: (key % 4, jpeg(key)) for key in range(8)} | {5: (1, jpeg(5)[:700])}
+    settings = (f"data.root={record_set(tmp_path / 'data', records)}", "data.workers=2")
+    assert run(tmp_path / "run", *settings) == 1
+    message = error(capsys)
+    assert "train.rec, key 5" in message and "data.skip_damaged" in message
+    assert run(tmp_path / "run", *settings, "data.skip_damaged=true") == 0
+    assert "Skipped 3 damaged records" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_dead_worker_stops_the_run(tmp_path, monkeypatch, capsys):
+    real = Samples.__getitem__
+
+    def die_in_second_epoch(samples, key):
+        return os.kill(os.getpid(), signal.SIGKILL) if key[0] else real(samples, key)
+
+    monkeypatch.setattr(Samples, "__getitem__", die_in_second_epoch)
+    assert run(tmp_path, "data.workers=2") == 1
+    assert "A loader worker died" in error(capsys)
+    monkeypatch.undo()
+    assert resume(tmp_path) == 0
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch, capsys):
+    assert run(tmp_path, "train.max_steps=5", "train.keep_checkpoints=1") == 0
+
+    def fill(_, path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoint_files, "save_file", fill)
+    assert resume(tmp_path, "train.keep_checkpoints=1") == 1
+    assert "step-00000010: No space left on device" in error(capsys)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000005"]
+    monkeypatch.undo()
+    assert resume(tmp_path) == 0
+
+
+def test_workers_out_of_shared_memory_name_the_setting(tmp_path, monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1_2_0>")
+
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        monkeypatch.setattr(torch.UntypedStorage, name, refuse)
+    assert run(tmp_path, "data.workers=1", "train.timeout=20") == 1
+    message = error(capsys)
+    assert "shared memory" in message and "data.workers" in message
+
+
+def test_running_out_of_memory_names_the_setting(tmp_path, monkeypatch, capsys):
+    sabotage(monkeypatch, [2], lambda _: torch.empty(2**50))
+    assert run(tmp_path) == 1
+    assert "Lower train.batch_size" in error(capsys)
+
+
+def test_nine_images_at_batch_four_never_train_on_one(tmp_path):
+    assert run(tmp_path / "run", f"data.root={people(tmp_path / 'data', range(9))}") == 0
+    assert [line["samples"] for line in metrics(tmp_path / "run")] == [4, 8, 12, 16, 20, 24]
+
+
+def test_bad_pair_files_are_refused_before_training(tmp_path, formats, capsys):
+    assert run(tmp_path / "run", f"data.validation={formats / 'bins/py3-bytes.bin'}") == 1
+    assert "6 pairs, too few for 10 folds" in error(capsys)
+    assert run(tmp_path / "run", "data.validation=[gone.bin]") == 1
+    assert "gone.bin does not exist" in error(capsys)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--config ms1m", ["data/ms1m-retinaface-t1", "train.rec", "train.idx"]),
+        ("--config ms1m --set train.lr=fast", ["train.lr", "'fast'"]),
+        ("--config ms1m --set head.kind=arcfase", ["Did you mean 'arcface'"]),
+        ("--config ms1m --set head.options.q=1", ["head.options", "'q'"]),
+        ("--config ms1m --resume 13", ["--resume", "--init"]),
+        ("--config harden", ["--init MODEL"]),
+        ("--config demo --init gone.pth", ["gone.pth"]),
+        ("--resume gone", ["gone"]),
+        ("--occ", ["--config"]),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(
+    tmp_path, monkeypatch, capsys, flags, expected
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(flags.split()) == 1
+    message = error(capsys)
+    assert all(part in message for part in expected), message
+    assert not os.listdir(tmp_path)

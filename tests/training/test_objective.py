@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+
+from msml.models import Network
+from tests.training.tiny import learner_and_batches
+
+RECOGNITION = {"recognition", "masking"}
+
+
+@pytest.mark.parametrize(
+    ("term", "moved"),
+    [
+        ("cross_entropy", {*RECOGNITION, "head", "projection"}),
+        ("consensus", {"segmentation"}),
+        ("embedding_distillation", RECOGNITION),
+        ("stage_distillation", RECOGNITION),
+        ("ring", {*RECOGNITION, "ring"}),
+    ],
+)
+@pytest.mark.parametrize("design", ["published", "lite"])
+def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, design):
+    learner, batches = learner_and_batches(
+        *("head.ring_weight=1", "head.projection=8", "train.weight_decay=0"),
+        *(f"model.segmentation.design={design}", "distillation.decay=0.5"),
+    )
+    objective, network = learner.objective, learner.network
+    objective.weights = dict.fromkeys(objective.weights, 0.0) | {term: 1.0}
+    parts = {
+        "recognition": network.backbone,
+        "masking": network.masking,
+        "segmentation": network.segmentation,
+        "head": learner.head,
+        "projection": objective.projection,
+        "ring": objective.ring,
+    }
+    before = copy.deepcopy(parts)
+    learner.step([next(batches)], 0)
+    changed = {
+        name
+        for name, part in parts.items()
+        for old, new in zip(before[name].parameters(), part.parameters(), strict=True)
+        if (old - new).abs().max() > 1e-7
+    }
+    assert changed == moved
+
+
+def test_the_teacher_sees_the_clean_face_and_follows_a_moving_average():
+    learner, batches = learner_and_batches("distillation.decay=0.9")
+    teacher, seen = learner.teacher.network, []
+    learner.step([next(batches)], 0)
+    teacher.preprocess.register_forward_pre_hook(lambda _, faces: seen.append(faces[0]))
+    for step, decay in [(5, 6 / 15), (1000, 0.9)]:
+        before, batch = copy.deepcopy(teacher.state_dict()), next(batches)
+        learner.step([batch], step)
+        assert torch.equal(seen.pop(), batch.clean) and not torch.equal(batch.clean, batch.faces)
+        for name, student in learner.network.state_dict().items():
+            if student.is_floating_point():
+                expected = decay * before[name] + (1 - decay) * student
+                torch.testing.assert_close(teacher.state_dict()[name], expected)
+    assert not any(layer.training for layer in teacher.modules())
+
+
+def test_the_first_step_of_a_deep_network_has_a_sane_teacher():
+    learner, batches = learner_and_batches("model.blocks=[3,4,6,3]", "model.width=0.5")
+    assert learner.step([next(batches)], 0)["stage_distillation"] < 1000
+
+
+def test_a_frozen_backbone_and_a_loaded_teacher_stay_as_they_were():
+    plain, _ = learner_and_batches("occlusion.enabled=false")
+    original = Network(plain.network.config).eval()
+    before = copy.deepcopy(original.backbone.state_dict())
+    learner, batches = learner_and_batches(
+        *("init=given", "distillation.teacher=init", "head.kind=none"),
+        *("train.freeze_backbone=true", "train.freeze_batch_norm=true"),
+        original=original,
+    )
+    operator = learner.network.masking["1"].join.weight.clone()
+    learner.step([next(batches)], 0)
+    for network in (learner.network, learner.teacher.network):
+        torch.testing.assert_close(network.backbone.state_dict(), before, rtol=0, atol=0)
+    assert not torch.equal(learner.network.masking["1"].join.weight, operator)
