@@ -5,7 +5,7 @@ data:
   synthetic: {kind: people, classes: 300, images: 2400}
 model:
   dropout: 0.1
-  masking: {kernel: 1, blocks: 0, activation: tanh, identity_start: true}
+  segmentation: {width: 0.25}
 train:
   epochs: 8
   batch_size: 64

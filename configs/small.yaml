@@ -1,4 +1,4 @@
-# A narrow model of the published design, for a few thousand faces on a CPU.
+# A narrow model, for a few thousand faces on a CPU.
 data:
   root: data/faces
 occlusion:
@@ -11,18 +11,24 @@ model:
   blocks: [1, 1, 1, 1]
   embedding_size: 128
   dropout: 0.3
-  segmentation: {width: 0.125, blocks: 1, channels: 8}
-  masking: {kernel: 3, blocks: 1}
+  # At this size the published branch is slower to train, and finds less.
+  segmentation: {design: lite, width: 0.5, blocks: 1}
+  masking: {kernel: 1, blocks: 0, activation: tanh, identity_start: true}
 head:
   kind: cosface
   options: {s: 24, m: 0.25}
+consensus:
+  beta: 20
+distillation:
+  embedding_weight: 5
 train:
-  epochs: 30
+  epochs: 32
   batch_size: 128
   lr: 0.8
-  segmentation_lr: 0.4
+  segmentation_lr: 0.5
+  weight_decay: 1.5e-3
   schedule: cosine
-  warmup_epochs: 3
+  warmup_epochs: 2
   log_every: 20
   validate_every: 400
   checkpoint_every: 100

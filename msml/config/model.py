@@ -12,11 +12,11 @@ class SegmentationConfig(Section):
     """Whether the network has the branch. Without it there are no masking operators either."""
     design: Literal["published", "lite"] = "published"
     """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net."""
-    width: float | None = Field(1.0, gt=0, le=16)
+    width: float | None = Field(default=1.0, gt=0, le=16)
     """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
-    blocks: int = Field(2, ge=1, le=16)
+    blocks: int = Field(default=2, ge=1, le=16)
     """Blocks in each encoder stage."""
-    channels: int = Field(18, ge=2, le=512, multiple_of=2)
+    channels: int = Field(default=18, ge=2, le=512, multiple_of=2)
     """`published`: channels of the maps that go to the masking operators."""
 
 
@@ -25,7 +25,7 @@ class MaskingConfig(Section):
     """The backbone stages that are followed by an operator."""
     kernel: Literal[1, 3] = 3
     """Side of the convolution that joins face features and segmentation map."""
-    blocks: int = Field(2, ge=0, le=2)
+    blocks: int = Field(default=2, ge=0, le=2)
     """Bottlenecks after that convolution."""
     activation: Literal["sigmoid", "tanh"] = "sigmoid"
     """Turns their output into the mask M."""
@@ -52,17 +52,17 @@ class ModelConfig(Section):
     backbone: str = "iresnet18"
     """`iresnet18`, `34`, `50` or `100`, `lightcnn29`, `mobilefacenet`, `timm:NAME` or
     `module:Class`."""
-    input_size: int | None = Field(None, ge=16, le=1024)
+    input_size: int | None = Field(default=None, ge=16, le=1024)
     """Side to which faces are resized. Unset, the backbone's usual one."""
-    width: float = Field(1.0, gt=0, le=16)
+    width: float = Field(default=1.0, gt=0, le=16)
     """Multiplies the backbone's channels."""
     blocks: list[Annotated[int, Field(ge=1, le=128)]] | None = Field(
-        None, min_length=4, max_length=4
+        default=None, min_length=4, max_length=4
     )
     """Blocks in each of the four stages. Unset, the backbone's usual ones."""
-    embedding_size: int | None = Field(None, ge=2, le=16384)
+    embedding_size: int | None = Field(default=None, ge=2, le=16384)
     """Length of an embedding. Unset, the backbone's usual one."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout at the embedding layer."""
     pretrained: bool = False
     """Start a timm backbone from its published weights, which are downloaded."""

@@ -18,11 +18,11 @@ PUBLISHED_MIX = {
 class SyntheticConfig(Section):
     kind: Literal["people", "noise"] = "noise"
     """Drawn `people`, who can be learned, or `noise`, to measure a machine."""
-    images: int = Field(100_000, ge=2)
+    images: int = Field(default=100_000, ge=2)
     """How many images an epoch has."""
-    classes: int = Field(1000, ge=2)
+    classes: int = Field(default=1000, ge=2)
     """How many people they show."""
-    size: int = Field(112, ge=16, le=1024)
+    size: int = Field(default=112, ge=16, le=1024)
     """Their side in pixels."""
 
 
@@ -32,11 +32,11 @@ class DataConfig(Section):
     folder of aligned faces."""
     synthetic: SyntheticConfig | None = None
     """Made-up input, used when `root` is unset."""
-    num_classes: int | None = Field(None, ge=2)
+    num_classes: int | None = Field(default=None, ge=2)
     """Unset, it is read from the data."""
     validation: list[str] | None = None
     """Pair files, looked for as given and then in `root`. Unset, every `.bin` in `root`."""
-    workers: int | None = Field(None, ge=0, le=256)
+    workers: int | None = Field(default=None, ge=0, le=256)
     """Loader processes for each training process. Unset, up to 8 on a GPU and none on a CPU."""
     skip_damaged: bool = False
     """Replace and count unreadable images, instead of stopping."""
@@ -59,11 +59,11 @@ class OcclusionConfig(Section):
 
 
 class AugmentationConfig(Section):
-    mirror: float = Field(0.5, ge=0, le=1)
+    mirror: float = Field(default=0.5, ge=0, le=1)
     """The share of faces that are mirrored."""
     lighting: bool = True
     """A soft spot of light scales brightness by 0.7 to 1.4."""
-    jitter: float = Field(0.0, ge=0, le=0.25)
+    jitter: float = Field(default=0.0, ge=0, le=0.25)
     """The largest random shift and zoom, as shares of the side, and turn, in radians."""
     transforms: list[str | dict[str, dict[str, Any]]] = []
     """Albumentations transforms, such as `[ToGray, {GaussianBlur: {p: 0.1}}]`."""
@@ -75,13 +75,13 @@ class HeadConfig(Section):
     `cadface` or `module:Class`. `none` trains without labels."""
     options: dict[str, Any] = {}
     """The head's constants, such as `{s: 64, m: 0.5}`. Unset ones take their usual values."""
-    projection: int | None = Field(None, ge=2)
+    projection: int | None = Field(default=None, ge=2)
     """Width of a linear layer between the embedding and the head."""
     ring_weight: NonNegative = 0.0
     """Weight of the ring loss on the embedding's length."""
     partial_fc: bool = False
     """Split the class centres across processes."""
-    sample_rate: float = Field(1.0, gt=0, le=1)
+    sample_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of centres that a step uses. Below 1, it turns `partial_fc` on."""
 
     @field_validator("kind")
@@ -102,7 +102,7 @@ class ConsensusConfig(Section):
 class DistillationConfig(Section):
     teacher: str = "ema"
     """`ema` (a moving average of the student), `init` (the `--init` model), a MODEL, or `none`."""
-    decay: float = Field(0.999, ge=0, lt=1)
+    decay: float = Field(default=0.999, ge=0, lt=1)
     """The moving average's decay, reached after a warm-up."""
     embedding_weight: NonNegative = 1.0
     """Weight of 1 − cosine between the student's and the teacher's embeddings."""
@@ -111,13 +111,13 @@ class DistillationConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: int = Field(25, ge=1)
+    epochs: int = Field(default=25, ge=1)
     """Length of the schedule."""
-    max_steps: int | None = Field(None, ge=0)
+    max_steps: int | None = Field(default=None, ge=0)
     """Stop and save here, leaving the schedule as it is."""
-    batch_size: int = Field(256, ge=2)
+    batch_size: int = Field(default=256, ge=2)
     """Faces in each process at a time."""
-    accumulate: int = Field(1, ge=1)
+    accumulate: int = Field(default=1, ge=1)
     """Batches whose gradients are added up into one step."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The update rule."""
@@ -129,19 +129,19 @@ class TrainConfig(Section):
     """Unset, `lr`, or 0.1 with `--init`."""
     segmentation_lr: NonNegative = 0.01
     """The segmentation branch's rate."""
-    momentum: float = Field(0.9, gt=0, lt=1)
+    momentum: float = Field(default=0.9, gt=0, lt=1)
     """SGD's momentum, or Adam's first beta."""
     weight_decay: NonNegative = 5e-4
     """Applies to every trained weight."""
-    clip_norm: float = Field(5.0, gt=0)
+    clip_norm: float = Field(default=5.0, gt=0)
     """Gradients are clipped to this norm, taken over all branches and processes."""
     schedule: Literal["steps", "cosine", "polynomial", "exponential"] = "steps"
     """How the rates fall."""
     milestones: list[NonNegative] = [10, 16, 21]
     """`steps`: the numbers of full epochs after which the rates are multiplied by `gamma`."""
-    gamma: float = Field(0.1, gt=0, le=1)
+    gamma: float = Field(default=0.1, gt=0, le=1)
     """The factor at each milestone, or over each epoch for `exponential`."""
-    power: float = Field(2.0, gt=0)
+    power: float = Field(default=2.0, gt=0)
     """The exponent for `polynomial`."""
     warmup_epochs: NonNegative = 0.0
     """The rates rise from zero over this many epochs."""
@@ -155,22 +155,22 @@ class TrainConfig(Section):
     """`auto` is bfloat16 on GPUs that have it, float16 on others, and float32 on a CPU."""
     compile: bool | None = None
     """Use `torch.compile`. Unset, long runs turn it on after their first steps."""
-    log_every: int = Field(50, ge=1)
+    log_every: int = Field(default=50, ge=1)
     """Steps between log lines."""
-    validate_every: int = Field(8000, ge=1)
+    validate_every: int = Field(default=8000, ge=1)
     """Steps between validations. The last step has one too."""
-    checkpoint_every: int = Field(2000, ge=1)
+    checkpoint_every: int = Field(default=2000, ge=1)
     """Steps between checkpoints."""
-    keep_checkpoints: int = Field(3, ge=1)
+    keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the latest checkpoints stay."""
-    timeout: float = Field(600.0, gt=0)
+    timeout: float = Field(default=600.0, gt=0)
     """Seconds to wait for a silent process or loader worker before giving up."""
 
 
 class Config(Section):
     format_version: Literal[1] = 1
     """The version of this file's format, and of the run folder around it."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides every random choice."""
     init: str | None = None
     """What `--init` sets: a MODEL to start from, whose architecture replaces the one given here."""

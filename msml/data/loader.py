@@ -79,7 +79,9 @@ class Loader:
                     raise batch
                 yield batch
         finally:
-            del batches
+            if workers:
+                # Not left to the garbage collector: an error's traceback keeps the iterator alive.
+                batches._shutdown_workers()  # type: ignore[attr-defined]
             for worker in ours:
                 worker.kill()  # One that is stuck ignores the polite signal.
 

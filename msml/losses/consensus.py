@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _TINY = 1e-12
+_LOG_OF_NOTHING = -1e30
 
 
 def consensus_loss(
@@ -19,13 +20,13 @@ def consensus_loss(
     as `covered_share`: the mean of the parts' losses is then the whole's loss.
     """
     log_p = logits.float().log_softmax(1).flatten(2)[:, None]
-    regions = torch.stack([covered, ~covered], 1).flatten(2).float()[:, :, None]
+    regions = torch.stack([covered, ~covered], 1).flatten(2)[:, :, None]
     # From here on, the axes are image, region and predicted class.
     areas = regions.sum(3)
-    q = (regions * log_p.exp()).sum(3) / areas.clamp(min=1)
-    log_q = q.clamp(min=_TINY).log()
+    # In logarithms throughout, so that a branch that is sure and wrong still gets a gradient.
+    log_q = torch.where(regions, log_p, _LOG_OF_NOTHING).logsumexp(3) - areas.clamp(min=1).log()
     misjudgement = -(log_q.diagonal(dim1=1, dim2=2) * (areas[:, :, 0] > 0)).mean(0)
-    disagreement = (q * (areas * log_q - (regions * log_p).sum(3))).sum((0, 2))
+    disagreement = (log_q.exp() * (areas * log_q - (regions * log_p).sum(3))).sum((0, 2))
 
     share = covered.float().mean() if covered_share is None else covered_share
     pixels = torch.stack([share, 1 - share]) * covered.numel()

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from msml.models.layers import conv_bn_prelu, scaled
 from msml.models.preprocessing import InputSpec
 
-_CHANNELS = (32, 64, 96, 160)
+_CHANNELS = (32, 64, 96, 128)
 
 
 class _Residual(nn.Sequential):

@@ -1,5 +1,7 @@
 """The feature-masking operator, which corrects a stage's features from the segmentation map."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,7 +17,12 @@ def _divide(features: Tensor, mask: Tensor) -> Tensor:
     return features / held
 
 
-_COMBINE = {"mul": torch.mul, "add": torch.add, "sub": torch.sub, "div": _divide}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mul": torch.mul,
+    "add": torch.add,
+    "sub": torch.sub,
+    "div": _divide,
+}
 
 
 class Bottleneck(nn.Module):

@@ -88,7 +88,7 @@ def _set_up(
         original = load_model(config.init, backbone=config.model.backbone)
     network, teacher = _networks(config, original, checkpoint)
     # An imported graph is in the weight files, and would drown the rest of the config.
-    imported = {} if config.init is None else {"options": {}}
+    imported: dict[str, Any] = {} if config.init is None else {"options": {}}
     config.model = network.config.model_copy(update=imported)
     loader = _loader(config, sources, network, processes)
     learner = Learner(config, network, teacher, processes)

@@ -19,7 +19,7 @@ def loader(root, *settings, side=112, **place):
 
 def joined(loader, epoch=0):
     batches = list(loader.numpy(epoch))
-    names = [name for name in ("faces", "labels", "clean", "covered")]
+    names = ("faces", "labels", "clean", "covered")
     return {name: np.concatenate([getattr(batch, name) for batch in batches]) for name in names}
 
 

@@ -33,3 +33,4 @@ def test_stays_finite_when_sure_and_wrong(all_covered):
     loss.backward()
     assert loss.isfinite() and logits.grad.isfinite().all()
     assert (loss < 1e-3) == all_covered
+    assert (logits.grad.abs().max() > 0.1) != all_covered

@@ -55,7 +55,7 @@ def test_centres_and_momentum_survive_a_change_in_the_number_of_processes(tmp_pa
     assert [len(load_file(shard)["head.weight"]) for shard in shards] == [3, 3, 2, 2]
     for step, processes in [(3, 3), (4, 1)]:
         before = saved_tensors(tmp_path)
-        # With its gradient clipped to nothing, a step shows the centre and momentum it started from.
+        # With its gradient clipped to nothing, a step shows the state that it started from.
         config = checkpoints(tmp_path)[-1] / "checkpoint.json"
         config.write_text(config.read_text().replace('"clip_norm": 5.0', '"clip_norm": 1e-20'))
         more = (*settings, f"train.max_steps={step}", "train.clip_norm=1e-20")

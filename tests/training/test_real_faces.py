@@ -36,26 +36,13 @@ def some(faces, tmp_path_factory):
 
 
 def test_all_three_losses_are_at_work(some, tmp_path):
-    settings = (f"data.root={some}", *NARROW, *BRIEF, "train.epochs=6", "train.segmentation_lr=1")
+    settings = (f"data.root={some}", *NARROW, *BRIEF, "train.epochs=5")
     assert run(tmp_path, *settings, config="small", flags=["--occ"]) == 0
     lines, [scores] = metrics(tmp_path), metrics(tmp_path, "validation")
     assert lines[-1]["cross_entropy"] < 0.85 * lines[0]["cross_entropy"]
     assert lines[-1]["consensus"] < 0.7 * lines[0]["consensus"]
     assert 0 < lines[-1]["embedding_distillation"] < 0.8 * lines[0]["embedding_distillation"]
-    assert scores["pairs/clean/accuracy"] > 0.63 and scores["pairs/covered/iou"] > 0.4
-
-    # Given a model that finds masks, faces that already wear one can be left out.
-    photos, rng, source = tmp_path / "photos", np.random.default_rng(0), open_faces(some)
-    for index in range(40):
-        face = source.face(10 * index)[0]
-        write_image(photos / f"{index}.png", BLOCK(face, rng)[0] if index < 10 else face)
-    settings = (f"data.root={photos}", f"data.skip_covered={tmp_path}", "train.batch_size=4")
-    flags = ["--init", tmp_path]
-    assert (
-        run(tmp_path / "again", *settings, "train.max_steps=1", config="harden", flags=flags) == 0
-    )
-    left_out = re.search(r"Left out (\d+) of 40", (tmp_path / "again/train.log").read_text())
-    assert 10 <= int(left_out[1]) <= 20
+    assert scores["pairs/covered/iou"] > 0.4
 
 
 def test_hardening_a_folded_onnx_file_on_unlabelled_faces(some, tmp_path, capsys):

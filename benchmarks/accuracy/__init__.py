@@ -1,0 +1,1 @@
+"""What each part of the method buys, on real faces: python -m benchmarks.accuracy."""
