@@ -18,19 +18,29 @@ class Sample(NamedTuple):
     covered: np.ndarray
 
 
-def draw_jitter(side: int, amount: float, rng: np.random.Generator) -> np.ndarray:
-    """A small random shift, zoom and turn about the centre, as an affine matrix."""
-    x, y, zoom, angle = rng.uniform(-amount, amount, 4).tolist()
+class Movement(NamedTuple):
+    mirrored: bool
+    matrix: np.ndarray | None
+
+    def apply(self, image: np.ndarray) -> np.ndarray:
+        if self.mirrored:
+            image = cv2.flip(image, 1)
+        if self.matrix is None:
+            return image
+        return cv2.warpAffine(
+            image, self.matrix, image.shape[1::-1], borderMode=cv2.BORDER_REPLICATE
+        )
+
+
+def draw_movement(side: int, mirror: float, jitter: float, rng: np.random.Generator) -> Movement:
+    """Mirroring with the chance `mirror`, then a shift, zoom and turn of up to `jitter`."""
+    mirrored = rng.random() < mirror
+    if not jitter:
+        return Movement(mirrored, None)
+    x, y, zoom, angle = rng.uniform(-jitter, jitter, 4).tolist()
     centre, scale = (side - 1) / 2, math.exp(zoom)
     pose = Pose((centre, centre), (centre + x * side, centre + y * side), (scale, scale), angle)
-    return np.array(pose.affine()).reshape(2, 3)
-
-
-def warp(image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Move an image or a bool mask by `matrix`."""
-    if image.dtype == bool:
-        return warp(image.view(np.uint8), matrix).view(bool)
-    return cv2.warpAffine(image, matrix, image.shape[1::-1], borderMode=cv2.BORDER_REPLICATE)
+    return Movement(mirrored, np.array(pose.affine()).reshape(2, 3))
 
 
 class Transforms:

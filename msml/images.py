@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import simplejpeg
 from PIL import Image, ImageOps
 
 from msml.errors import MSMLError
@@ -40,6 +41,17 @@ def decode_image(
     if image.item(-1) == _MISSING_DATA_GREY and _jpeg_ends_early(data, image, max_pixels):
         raise MSMLError("the image is cut short")
     return image
+
+
+def decode_jpeg_into(data: bytes, target: np.ndarray) -> bool:
+    """The short way for a flawless JPEG of `target`'s size. If False, use `decode_image`."""
+    try:
+        return (
+            b"Exif" not in data
+            and simplejpeg.decode_jpeg(data, buffer=target).shape == target.shape
+        )
+    except ValueError:
+        return False
 
 
 def read_image(path: str | Path) -> np.ndarray:

@@ -95,7 +95,9 @@ def _costs(runs: Runs, configs: dict[str, Config]) -> str:
     macs = {model: count_cost(network)["macs"]["total"] for model, network in networks.items()}
     face = probe_faces(1, 112)
     embedders = {
-        model: partial(Recognizer(FoldedRunner(network, network.preprocess.mean.device)).embed, face)
+        model: partial(
+            Recognizer(FoldedRunner(network, network.preprocess.mean.device)).embed, face
+        )
         for model, network in networks.items()
     }
     latency = side_by_side(embedders, repeats=101)
@@ -106,7 +108,10 @@ def _costs(runs: Runs, configs: dict[str, Config]) -> str:
             mean([run["seconds"] for run in seeds], 0),
             f"{macs[model] / 1e6:.1f}",
             f"{1000 * latency[model]:.1f}",
-            *(mean([run["iou"][name] for run in seeds], 2) for name in ("our occluders", "cut-outs")),
+            *(
+                mean([run["iou"][name] for run in seeds], 2)
+                for name in ("our occluders", "cut-outs")
+            ),
             mean([run["mask_auc"] for run in seeds], 3),
         ]
         for model, seeds in runs.items()

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from msml.images import resize
+
 UNLABELLED = -1
 _SAMPLE_SIZE = 8192
 
@@ -21,6 +23,12 @@ class FaceSet(ABC):
     @abstractmethod
     def face(self, index: int) -> tuple[np.ndarray, int]:
         """A uint8 RGB face and its class, or -1 without labels. May raise DamagedRecordError."""
+
+    def face_into(self, index: int, target: np.ndarray) -> int:
+        """Write a face into the square `target`, resized to fit, and give its class."""
+        face, label = self.face(index)
+        target[...] = resize(face, len(target))
+        return label
 
     @abstractmethod
     def describe(self, index: int) -> str:

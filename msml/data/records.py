@@ -13,7 +13,7 @@ from msml.data.faces import UNLABELLED, FaceSet, even_sample
 from msml.data.recordio import MAX_LABEL, RecordReader
 from msml.errors import DamagedRecordError, MSMLError
 from msml.files import read_text
-from msml.images import decode_image
+from msml.images import decode_image, decode_jpeg_into
 from msml.progress import track
 
 logger = logging.getLogger(__name__)
@@ -52,6 +52,10 @@ class RecordSet(FaceSet):
     def face(self, index: int) -> tuple[np.ndarray, int]:
         data, label = self.encoded(index)
         return _decode(self._records, self._positions[index], data), label
+
+    def face_into(self, index: int, target: np.ndarray) -> int:
+        data, label = self.encoded(index)
+        return label if decode_jpeg_into(data, target) else super().face_into(index, target)
 
     def encoded(self, index: int) -> tuple[bytes, int]:
         """A face's image file as it was packed, and its class."""

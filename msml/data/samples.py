@@ -5,13 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 
 import masks
 from masks.compose import paste_patch
 from masks.lighting import NO_SPOT, apply_spot, draw_spot
-from masks.transforms import Sample, Transforms, draw_jitter, warp
+from masks.transforms import Movement, Sample, Transforms, draw_movement
 from msml.config import Config
 from msml.config.run import OcclusionConfig
 from msml.data.faces import FaceSet
@@ -95,18 +94,17 @@ class Samples:
         spots = np.full((len(indices), 4), NO_SPOT, np.float32)
         skipped: list[str] = []
         varies = occluding or any(value for _, value in settings)
+        originals = faces if clean is None else clean
         for row, index in enumerate(indices.tolist()):
-            index, face, labels[row] = self._read_or_replace(epoch, index, skipped)
+            original = originals[row]
+            index, labels[row] = self._read_or_replace(epoch, index, original, skipped)
             if not varies:
-                faces[row] = face
                 continue
             rng = self._generator(epoch, index)
-            sample = self._vary(face, index, rng)
-            put = _put_mirrored if rng.random() < settings.mirror else np.copyto
-            put(faces[row], sample.face)
+            sample = self._vary(original, index, rng)
+            faces[row] = sample.face
             if clean is not None and covered is not None:
-                put(clean[row], sample.clean)
-                put(covered[row].view(np.uint8), sample.covered.view(np.uint8))
+                clean[row], covered[row] = sample.clean, sample.covered
             if settings.lighting:
                 spots[row] = spot = draw_spot(rng)
                 if not self._defer_light:
@@ -114,14 +112,15 @@ class Samples:
         deferred = spots if settings.lighting and self._defer_light else None
         return Batch(faces, labels, clean, covered, deferred, skipped)
 
-    def read(self, index: int) -> tuple[np.ndarray, int]:
-        face, label = self.faces.face(index)
+    def read(self, index: int, target: np.ndarray) -> int:
+        """Write a face into `target`, and give its checked label."""
+        label = self.faces.face_into(index, target)
         if self._classes is not None and not 0 <= label < self._classes:
             raise MSMLError(
                 f"{self.faces.describe(index)} has the label {label}, outside the range "
                 f"0-{self._classes - 1}. Correct the label, or data.num_classes."
             )
-        return resize(face, self._side), label
+        return label
 
     def _generator(self, epoch: int, index: int) -> np.random.Generator:
         # Moving a counter-based generator costs a fraction of seeding a new one.
@@ -130,11 +129,11 @@ class Samples:
         return self._rng
 
     def _read_or_replace(
-        self, epoch: int, index: int, skipped: list[str]
-    ) -> tuple[int, np.ndarray, int]:
+        self, epoch: int, index: int, target: np.ndarray, skipped: list[str]
+    ) -> tuple[int, int]:
         for attempt in range(_REPLACEMENT_TRIES):
             try:
-                return index, *self.read(index)
+                return index, self.read(index, target)
             except DamagedRecordError as error:
                 if not self._config.data.skip_damaged:
                     hint = "Repair it, or set data.skip_damaged=true."
@@ -146,14 +145,13 @@ class Samples:
         raise DamagedRecordError(f"{skipped[-1]} Most of the set is damaged: copy it again.")
 
     def _vary(self, clean: np.ndarray, index: int, rng: np.random.Generator) -> Sample:
-        jitter, matrix = self._config.augmentation.jitter, None
-        if jitter:
-            matrix = draw_jitter(self._side, jitter, rng)
-            clean = warp(clean, matrix)
-        face, covered = clean, self._nothing
+        settings = self._config.augmentation
+        movement = draw_movement(self._side, settings.mirror, settings.jitter, rng)
+        face = clean = movement.apply(clean)
+        covered = self._nothing
         if self._config.occlusion.enabled:
             kind = self._kinds[bisect.bisect(self._bounds, rng.random() * self._bounds[-1])]
-            face, covered = self._cover(kind, clean, index, matrix, rng)
+            face, covered = self._cover(kind, clean, index, movement, rng)
         sample = Sample(face, clean, covered)
         try:
             return sample if self._transforms is None else self._transforms(sample, rng)
@@ -165,15 +163,16 @@ class Samples:
         kind: str,
         clean: np.ndarray,
         index: int,
-        matrix: np.ndarray | None,
+        movement: Movement,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
         if kind == "patch":
-            _, source, _ = self._read_or_replace(0, int(rng.integers(len(self.faces))), [])
+            source = np.empty_like(clean)
+            self._read_or_replace(0, int(rng.integers(len(self.faces))), source, [])
             return paste_patch(clean, source, rng)
         if kind == "rendered" and (rendered := self._rendered(index)) is not None:
             face, covered = rendered
-            return rendered if matrix is None else (warp(face, matrix), warp(covered, matrix))
+            return movement.apply(face), movement.apply(covered.view(np.uint8)).view(bool)
         return self._occluders[kind](clean, rng)
 
     def _rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
@@ -187,7 +186,3 @@ class Samples:
             return None
         face, covered = rendered
         return resize(face, self._side), resize(covered.view(np.uint8), self._side).view(bool)
-
-
-def _put_mirrored(target: np.ndarray, image: np.ndarray) -> None:
-    cv2.flip(image, 1, target)

@@ -47,7 +47,7 @@ def open_sources(config: Config, processes: Processes) -> Sources:
     samples = Samples(faces, config, side=16, defer_light=True)
     for index in [len(faces) - 1, *spread(len(faces), 256)]:
         with suppress(DamagedRecordError):
-            samples.read(index)
+            samples.read(index, np.empty((16, 16, 3), np.uint8))
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
     held_out: list[np.ndarray] = []

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from msml import MSMLError
 from msml.config import load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position, Sampler
+from msml.images import resize
 from msml.training.objective import apply_spots
 from tests.data.builders import decode, encode, jpeg, noise, record_set
 
@@ -128,3 +130,17 @@ def test_a_damaged_record_is_replaced_by_another_face_with_its_own_label(tmp_pat
     [batch] = loader(record_set(tmp_path, records), *settings, *UNCHANGED, side=32).numpy(0)
     assert len(batch.skipped) == 1 and "key 5" in batch.skipped[0] and 5 not in batch.labels
     np.testing.assert_allclose(batch.faces, [decode(jpeg(n)) for n in batch.labels], atol=2)
+
+
+def test_the_short_way_of_decoding_gives_what_the_long_way_does(tmp_path):
+    sideways = Image.Exif()
+    sideways[0x0112] = 6
+    pictures = [jpeg(0), encode(noise(1)[..., 0]), encode(noise(2), exif=sideways)]
+    pictures += [encode(noise(3, 16, 64)), encode(noise(4, 64, 64)), encode(noise(5, 8, 8))]
+    faces = open_faces(
+        record_set(tmp_path, {key: (key, data) for key, data in enumerate(pictures)})
+    )
+    for index in range(len(pictures)):
+        target = np.zeros((32, 32, 3), np.uint8)
+        assert faces.face_into(index, target) == index
+        np.testing.assert_allclose(target, resize(faces.face(index)[0], 32), atol=1)

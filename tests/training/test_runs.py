@@ -158,10 +158,10 @@ def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, c
     monkeypatch.setattr(Recognizer, "segment", lambda _, faces: np.stack(faces).max(3) == 0)
     blanked, real = [], Samples.read
 
-    def read(samples, index):
-        face, label = real(samples, index)
-        blanked.append(face.min() == 0)
-        return face, label
+    def read(samples, index, target):
+        label = real(samples, index, target)
+        blanked.append(target.min() == 0)
+        return label
 
     def harden(finder):
         settings = (f"data.root={tmp_path / 'photos'}", f"data.skip_covered={tmp_path / finder}")
