@@ -9,17 +9,19 @@ model:
   masking: {kernel: 1, blocks: 0, activation: tanh, identity_start: true}
 head:
   kind: none
+consensus:
+  beta: 20
 distillation:
   teacher: init
 train:
-  epochs: 12
+  epochs: 18
   batch_size: 64
   optimizer: adamw
   weight_decay: 0
-  lr: 0.02
-  masking_lr: 0.02
-  segmentation_lr: 0.05
+  lr: 0.03
+  masking_lr: 0.03
+  segmentation_lr: 0.1
   schedule: cosine
   warmup_epochs: 1
-  validate_every: 1000
+  validate_every: 2000
   checkpoint_every: 200
