@@ -42,7 +42,7 @@ def _take_steps() -> None:
     settings = [f"data.synthetic={{kind: noise, classes: {CLASSES}, images: {CLASSES}}}"]
     settings += [f"data.num_classes={CLASSES}", "head.sample_rate=0.1", "model.embedding_size=512"]
     batch_size = _TOTAL_BATCH // int(os.environ["WORLD_SIZE"])
-    config = load_config("lite", [*settings, "train.device=cpu", f"train.batch_size={batch_size}"])
+    config = load_config("small", [*settings, "train.device=cpu", f"train.batch_size={batch_size}"])
     assert config.data.synthetic is not None
     with join_processes(config.train) as processes:
         place: dict[str, Any] = {"rank": processes.rank, "processes": processes.size}

@@ -65,7 +65,7 @@ def _on_cpu(config: Config, batches: Iterator[Batch]) -> list[Row]:
     ]
 
 
-def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 40) -> list[Row]:
+def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 20) -> list[Row]:
     torch.backends.cudnn.benchmark = True  # For the yardstick too.
     resident = [next(batches) for _ in range(8)]
     plain, plain_memory = _with_peak_memory(PlainStep, config, resident[0])
@@ -95,7 +95,7 @@ def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 40) -> list[R
         ),
     ]
     # Long enough that the batches which the workers prepare between turns count for little.
-    steps *= 4
+    steps *= 5
     seconds = side_by_side(contenders, 3)
     ratio = seconds["ours"] / seconds["disk"]
     return [

@@ -13,6 +13,7 @@ consensus:
   beta: 20
 distillation:
   teacher: init
+  embedding_weight: 1
 train:
   epochs: 18
   batch_size: 64

@@ -1,4 +1,10 @@
-# `small`, with at most 10% more arithmetic than its backbone.
+# The size of `small`, with at most 10% more arithmetic than its backbone. It trains twice:
+# a plain teacher on clean faces, and then the model itself.
 extends: small
+occlusion:
+  mix: {rendered: 2, rectangle: 1.5, ellipse: 1, polygon: 1, glasses: 0.5, scarf: 0.5, hand: 1, object: 1, patch: 2, none: 3}
 model:
   segmentation: {width: 0.25}
+distillation:
+  teacher: clean
+  embedding_weight: 15

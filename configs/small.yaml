@@ -19,8 +19,6 @@ head:
   options: {s: 24, m: 0.25}
 consensus:
   beta: 20
-distillation:
-  embedding_weight: 5
 train:
   epochs: 32
   batch_size: 128

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from msml.config import load_config
+from msml.models import Network
 from msml.models.cost import count_cost
 from tests.models.helpers import tiny_network
 from tools.profile_flops import main
@@ -40,3 +42,9 @@ def test_table_and_mistakes(capsys):
     assert lines[0].startswith("mobilefacenet") and lines[-1].startswith("total")
     assert main(["--config", "absent.yaml"]) == 1
     assert "absent.yaml" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["lite", "ms1m-lite"])
+def test_lite_costs_at_most_a_tenth_more_than_its_backbone(recipe):
+    macs = count_cost(Network(load_config(recipe).model))["macs"]
+    assert macs["recognition"] < macs["total"] <= 1.1 * macs["recognition"]

@@ -23,7 +23,7 @@ for rank in 0 1; do
   ip -n "$host" link set link0 up
   GLOO_SOCKET_IFNAME=link0 OMP_NUM_THREADS=1 ip netns exec "$host" timeout 600 \
     "$bin/torchrun" --nnodes 2 --node-rank "$rank" --master-addr 192.0.2.1 --master-port 29500 \
-    -m msml.cli.train --occ --config lite --output "$run/run" --set "data.root=$faces" \
+    -m msml.cli.train --occ --config small --output "$run/run" --set "data.root=$faces" \
     train.device=cpu train.batch_size=16 train.log_every=5 train.checkpoint_every=10 \
     train.timeout=30 head.partial_fc=true >"$run/host$rank.log" 2>&1 &
   jobs[rank]=$!

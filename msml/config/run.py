@@ -101,10 +101,11 @@ class ConsensusConfig(Section):
 
 class DistillationConfig(Section):
     teacher: str = "ema"
-    """`ema` (a moving average of the student), `init` (the `--init` model), a MODEL, or `none`."""
+    """`ema` (a moving average of the student), `clean` (a plain model that the run trains first,
+    on clean faces), `init` (the `--init` model), a MODEL, or `none`."""
     decay: float = Field(default=0.999, ge=0, lt=1)
     """The moving average's decay, reached after a warm-up."""
-    embedding_weight: NonNegative = 1.0
+    embedding_weight: NonNegative = 5.0
     """Weight of 1 − cosine between the student's and the teacher's embeddings."""
     stage_weight: NonNegative = 0.1
     """Weight of the mean squared difference between their stage outputs."""
@@ -185,10 +186,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _has_something_to_learn_from(self) -> "Config":
-        taught = self.distillation.embedding_weight and self.distillation.teacher not in (
-            "none",
-            "ema",
-        )
+        trained_teacher = self.distillation.teacher not in ("none", "ema", "clean")
+        taught = trained_teacher and self.distillation.embedding_weight
         if self.head.kind == "none" and not taught:
             raise ValueError(
                 "head.kind is none, so distillation.teacher must be init or a MODEL, "

@@ -1,42 +1,27 @@
-"""Setting a run up, anew or from a checkpoint, and seeing it through."""
+"""Seeing a run through, from its first checks to its closing table."""
 
 import logging
-import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from msml.config import Config
-from msml.data.loader import Loader
 from msml.data.pairs import write_pairs
 from msml.data.samples import build_occluders
 from msml.errors import MSMLError
-from msml.inference import Recognizer
-from msml.inference.runner import export_size
-from msml.models import Network
-from msml.models.formats import naming
-from msml.models.loading import LoadedModel, load_model
-from msml.models.weights import describe_network, rebuild_network
-from msml.training.checkpoints import Checkpoint, Progress, Record, list_checkpoints
+from msml.training.assembly import assemble_loop
+from msml.training.checkpoints import Checkpoint
 from msml.training.distributed import Processes, join_processes, was_restarted
 from msml.training.faults import explaining_failures
 from msml.training.head import build_margin
-from msml.training.learner import Learner
 from msml.training.logs import logging_to
 from msml.training.loop import Loop
-from msml.training.resume import check_data, check_settings, keep_total_batch
+from msml.training.resume import check_settings
 from msml.training.run_folder import RunFolder, find_checkpoint
-from msml.training.sources import Sources, open_sources
-from msml.training.state import NETWORK, TEACHER, live_state
-from msml.training.student import build_student
-from msml.training.teacher import OnnxTeacher, Teacher, build_teacher
-from msml.training.validation import Validator, fitted_threshold, table
+from msml.training.teacher import teacher_in_effect
+from msml.training.validation import table
 
 logger = logging.getLogger(__name__)
-
-_MOST_WORKERS = 8
 
 
 def train(config: Config, output: str | Path, *, resume: str | Path | None = None) -> None:
@@ -44,118 +29,75 @@ def train(config: Config, output: str | Path, *, resume: str | Path | None = Non
     folder = RunFolder(Path(output))
     build_margin(config.head)
     build_occluders(config.occlusion)
-    if resume is None and was_restarted() and list_checkpoints(folder.checkpoints):
+    if resume is None and was_restarted() and folder.has_begun:
         resume = folder.path
     if resume is None and config.init is None and config.distillation.teacher == "init":
         raise MSMLError("This config teaches from a trained recogniser. Name it: --init MODEL.")
+    with explaining_failures(), join_processes(config.train) as processes:
+        checkpoint = _checkpoint_to_resume(config, folder, resume)
+        init = config.init if checkpoint is None else checkpoint.record.resolved["init"]
+        clean_teacher = None
+        if teacher_in_effect(config.model_copy(update={"init": init})) == "clean" and (
+            checkpoint is None or folder.teacher.has_checkpoint
+        ):
+            _train_clean_teacher(config, folder, processes, resuming=resume is not None)
+            clean_teacher = folder.teacher.latest_weights
+        _train(config, folder, checkpoint, processes, clean_teacher)
+
+
+def _checkpoint_to_resume(
+    config: Config, folder: RunFolder, resume: str | Path | None
+) -> Checkpoint | None:
+    if resume is None:
+        folder.check_unused()
+        return None
+    if (
+        Path(resume).resolve() == folder.path.resolve()
+        and folder.has_begun
+        and not folder.has_checkpoint
+    ):
+        return None  # It stopped while training its teacher.
+    checkpoint = Checkpoint(find_checkpoint(Path(resume)))
+    check_settings(config, checkpoint)
+    if checkpoint.path.resolve().parent != folder.checkpoints.resolve():
+        folder.check_unused()
+    return checkpoint
+
+
+def _train_clean_teacher(
+    config: Config, folder: RunFolder, processes: Processes, resuming: bool
+) -> None:
+    plain, inner = config.model_copy(deep=True), folder.teacher
+    plain.occlusion.enabled = False
+    checkpoint = _checkpoint_to_resume(plain, inner, inner.path if resuming else None)
+    if processes.writes:
+        logger.info(f"First comes the teacher: a plain model on clean faces, in {inner.path}.")
+
+    def mark_outer_folder() -> None:
+        with folder.locked():
+            folder.write_config(config)  # For a bare `--resume DIR` during this stage.
+
+    _train(plain, inner, checkpoint, processes, None, on_start=mark_outer_folder)
+    processes.gather(None)  # The others must not read the weights before they are written.
+
+
+def _train(
+    config: Config,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    processes: Processes,
+    clean_teacher: Path | None,
+    on_start: Callable[[], None] = lambda: None,
+) -> None:
     with ExitStack() as stack:
-        stack.enter_context(explaining_failures())
-        processes = stack.enter_context(join_processes(config.train))
-        checkpoint = None if resume is None else Checkpoint(find_checkpoint(Path(resume)))
-        if checkpoint is None or checkpoint.path.resolve().parent != folder.checkpoints.resolve():
-            folder.check_unused()
         start_log = stack.enter_context(logging_to(processes.writes))
-        loop = _set_up(config, folder, checkpoint, processes)
-        # Only now is anything written, so that a refused run leaves no trace.
+        stack.enter_context(explaining_failures())  # Inside the log, which then gets the cause.
+        loop = assemble_loop(config, folder, checkpoint, processes, clean_teacher)
         if processes.writes:
             stack.enter_context(folder.locked())
             start_log(folder.path / "train.log")
-        with explaining_failures():
-            _run(loop, fresh=checkpoint is None)
-
-
-def _set_up(
-    requested: Config, folder: RunFolder, checkpoint: Checkpoint | None, processes: Processes
-) -> Loop:
-    config = requested.model_copy(deep=True)
-    if checkpoint is not None:
-        check_settings(requested, checkpoint)
-        config.init = checkpoint.record.resolved["init"]
-        config.train.batch_size, config.train.accumulate = keep_total_batch(
-            checkpoint.record.total_batch, config.train.batch_size, processes.size
-        )
-    sources = open_sources(config, processes)
-    config.data.num_classes = sources.num_classes
-    fingerprint = sources.faces.fingerprint()
-    if len(set(processes.gather(fingerprint))) > 1:
-        raise MSMLError(f"{config.data.root} differs between the hosts. Give all the same data.")
-    if checkpoint is not None:
-        check_data(checkpoint, sources.num_classes, fingerprint)
-
-    torch.manual_seed(config.seed)
-    original = None
-    if checkpoint is None and config.init is not None:
-        original = load_model(config.init, backbone=config.model.backbone)
-    network, teacher = _networks(config, original, checkpoint)
-    # An imported graph is in the weight files, and would drown the rest of the config.
-    imported: dict[str, Any] = {} if config.init is None else {"options": {}}
-    config.model = network.config.model_copy(update=imported)
-    loader = _loader(config, sources, network, processes)
-    learner = Learner(config, network, teacher, processes)
-    record = Record(
-        progress=Progress() if checkpoint is None else checkpoint.record.progress,
-        requested=checkpoint.record.requested if checkpoint else requested.model_dump(mode="json"),
-        resolved=config.model_dump(mode="json"),
-        fingerprint=fingerprint,
-        total_batch=loader.sampler.total_batch,
-        network=describe_network(network),
-        teacher=describe_network(teacher.network) if isinstance(teacher, Teacher) else None,
-        scaler={},
-    )
-    gallery = teacher.recognizer if teacher is not None and learner.head is None else None
-    validator = Validator(sources, processes, gallery)
-    if checkpoint is not None:
-        _restore(learner, checkpoint)
-    elif original is not None:
-        _score_original(original, validator, record.progress, learner)
-    return Loop(learner, loader, validator, folder, record)
-
-
-def _networks(
-    config: Config, original: LoadedModel | None, checkpoint: Checkpoint | None
-) -> tuple[Network, Teacher | OnnxTeacher | None]:
-    if checkpoint is None:
-        start = None if original is None else original.network
-        network = build_student(config, start)
-        return network, build_teacher(config, network, start)
-    record, backbone = checkpoint.record, config.model.backbone
-
-    def rebuild(description: dict[str, Any], prefix: str) -> Network:
-        tensors = checkpoint.tensors(prefix)
-        with naming(checkpoint.path):
-            return rebuild_network(description, tensors, backbone=backbone)
-
-    network = rebuild(record.network, NETWORK)
-    if record.teacher is None:
-        return network, build_teacher(config, network, None)
-    return network, Teacher(rebuild(record.teacher, TEACHER))
-
-
-def _loader(config: Config, sources: Sources, network: Network, processes: Processes) -> Loader:
-    if config.data.workers is None:
-        config = config.model_copy(deep=True)
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        config.data.workers = min(_MOST_WORKERS, cores) if processes.device.type == "cuda" else 0
-    side = export_size(network.backbone.input.size)
-    return Loader(sources.faces, config, side=side, rank=processes.rank, processes=processes.size)
-
-
-def _restore(learner: Learner, checkpoint: Checkpoint) -> None:
-    checkpoint.restore(live_state(learner))
-    learner.statistics.remember()
-    if checkpoint.record.scaler:
-        learner.updater.scaler.load_state_dict(checkpoint.record.scaler)
-    logger.info(f"Resuming from {checkpoint.path}.")
-
-
-def _score_original(
-    original: LoadedModel, validator: Validator, progress: Progress, learner: Learner
-) -> None:
-    model = Recognizer(original.network.to(learner.processes.device))
-    progress.original_scores = validator.score(model, original.threshold)
-    if learner.head is None:
-        fitted = fitted_threshold(progress.original_scores)
-        progress.threshold = fitted if original.threshold is None else original.threshold
+            on_start()
+        _run(loop, fresh=checkpoint is None)
 
 
 def _run(loop: Loop, fresh: bool) -> None:

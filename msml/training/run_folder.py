@@ -37,13 +37,26 @@ class RunFolder:
     def best_weights(self) -> Path:
         return self.path / "best.safetensors"
 
+    @property
+    def teacher(self) -> "RunFolder":
+        """Where `distillation.teacher: clean` is trained, before the run itself begins."""
+        return RunFolder(self.path / "teacher")
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(list_checkpoints(self.checkpoints))
+
+    @property
+    def has_begun(self) -> bool:
+        return self.has_checkpoint or self.teacher.has_checkpoint
+
     def check_unused(self) -> None:
         """A run that ended before it saved any step may be replaced: nothing is lost with it."""
         if self.path.exists() and not self.path.is_dir():
             raise MSMLError(f"{self.path} is a file. Give --output a folder.")
-        if any(map(checkpoint_step, list_checkpoints(self.checkpoints))) or any(
-            path.exists() for path in (self.latest_weights, self.best_weights)
-        ):
+        weights = (self.latest_weights, self.best_weights, self.teacher.latest_weights)
+        steps = map(checkpoint_step, list_checkpoints(self.checkpoints))
+        if any(steps) or any(path.exists() for path in weights):
             raise MSMLError(
                 f"{self.path} already holds a run. Add --resume to go on with it, "
                 "or choose another --output."

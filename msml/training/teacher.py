@@ -63,19 +63,29 @@ class MovingAverage:
         torch._foreach_copy_(self._teacher, self._student)
 
 
-def build_teacher(
-    config: Config, student: Network, original: Network | None
-) -> Teacher | OnnxTeacher | None:
+def teacher_in_effect(config: Config) -> str:
+    """`distillation.teacher`, as the other settings leave it."""
     settings = config.distillation
-    if settings.teacher == "none" or not (settings.embedding_weight or settings.stage_weight):
+    # Without occlusion, a teacher made from the same data would see what the student sees.
+    idle = settings.teacher in ("ema", "clean") and not config.occlusion.enabled
+    if idle or not (settings.embedding_weight or settings.stage_weight):
+        return "none"
+    return "init" if settings.teacher == "clean" and config.init else settings.teacher
+
+
+def build_teacher(
+    config: Config, student: Network, original: Network | None, clean: Path | None = None
+) -> Teacher | OnnxTeacher | None:
+    """`original` is the `--init` model, and `clean` the file of a teacher trained for this run."""
+    settings, name = config.distillation, teacher_in_effect(config)
+    if name == "none":
         return None
-    if settings.teacher == "ema":
-        # Without occlusion, it would see just what the student sees.
-        return Teacher(copy.deepcopy(student)) if config.occlusion.enabled else None
-    if settings.teacher == "init":
+    if name == "ema":
+        return Teacher(copy.deepcopy(student))
+    if name == "init":
         assert original is not None
         return Teacher(original)
-    teacher = _load(Path(settings.teacher), config)
+    teacher = _load(clean or Path(name), config)
     if settings.embedding_weight and teacher.embedding_size != student.backbone.embedding_size:
         raise MSMLError(
             f"The teacher {settings.teacher} gives {teacher.embedding_size} numbers for a face, "

@@ -1,0 +1,86 @@
+"""Training and scoring one model with one seed, and finding the scores of those that are done."""
+
+import argparse
+import json
+import logging
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.accuracy.models import AUGMENTED, LONGER, MODELS, configure
+from benchmarks.accuracy.scoring import TestSets, score
+from msml import MSMLError, Recognizer
+from msml.config import Config, load_config
+from msml.files import atomic_path
+from msml.training import train
+from msml.training.run_folder import RunFolder
+
+
+def _name(model: str, seed: int) -> str:
+    return f"{model.replace(',', '').replace(' ', '-')}-{seed}"
+
+
+def config_of(args: argparse.Namespace, model: str, seed: int) -> Config:
+    settings = [*args.set, f"data.root={args.data}", "data.validation=[]", f"seed={seed}"]
+    return configure(model, load_config(args.config, settings))
+
+
+def _recipe(config: Config) -> dict[str, Any]:
+    """The settings that decide a run's result."""
+    running = {"device", "precision", "compile", "log_every", "validate_every", "checkpoint_every"}
+    ignored: dict[str, Any] = {"data": True, "train": running}
+    return config.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
+
+
+def finished(args: argparse.Namespace, model: str, seed: int) -> dict[str, Any] | None:
+    path = args.scores / f"{_name(model, seed)}.json"
+    if not path.exists():
+        return None
+    scores = json.loads(path.read_text())
+    if (scores["recipe"], scores["data"]) != (
+        _recipe(config_of(args, model, seed)),
+        args.data.name,
+    ):
+        raise MSMLError(f"{path} comes from other settings. Choose other --scores and --runs.")
+    return scores
+
+
+def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
+    logging.basicConfig(format=f"{_name(model, seed)}: %(message)s", force=True)
+    config, folder = config_of(args, model, seed), RunFolder(args.runs / _name(model, seed))
+    recipe = _recipe(config)
+    if model == LONGER:
+        config = _stretched(config, args.longer or _slowest_over_augmented(args, seed))
+    train(config, folder.path, resume=folder.path if folder.has_begun else None)
+    recognizer = Recognizer.load(folder.latest_weights, exact=True)
+    scores = {
+        "format_version": 1,
+        "recipe": recipe,
+        "data": args.data.name,
+        "epochs": config.train.epochs,
+        "seconds": sum(map(_training_seconds, folder.path.rglob("metrics.jsonl"))),
+        **score(recognizer, TestSets(args.pairs, args.cutouts, args.real_masks), seed),
+    }
+    with atomic_path(args.scores / f"{_name(model, seed)}.json") as partial:
+        partial.write_text(json.dumps(scores, indent=1) + "\n")
+
+
+def _slowest_over_augmented(args: argparse.Namespace, seed: int) -> float:
+    seconds = {model: run["seconds"] for model in MODELS if (run := finished(args, model, seed))}
+    if len(seconds) < len(MODELS) - 1:
+        raise MSMLError(
+            f"'{LONGER}' takes its length from the others. Train those, or set --longer."
+        )
+    return max(seconds.values()) / seconds[AUGMENTED]
+
+
+def _stretched(config: Config, factor: float) -> Config:
+    config.train.epochs = round(config.train.epochs * factor)
+    config.train.milestones = [epoch * factor for epoch in config.train.milestones]
+    return config
+
+
+def _training_seconds(metrics: Path) -> int:
+    """At the run's median speed, which breaks and start-up do not disturb."""
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+    return round(lines[-1]["samples"] / statistics.median(m["faces_per_second"] for m in lines))
