@@ -21,6 +21,7 @@ train:
   weight_decay: 0
   lr: 0.03
   masking_lr: 0.03
+  fit_lr_to_backbone: true
   segmentation_lr: 0.1
   schedule: cosine
   warmup_epochs: 1

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msml.cli._common import MODEL_HELP, run_command
+from msml.cli._model import add_backbone_flag
 from msml.errors import MSMLError
 
 
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="change settings, such as train.lr=0.05",
     )
+    add_backbone_flag(parser)
     add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     return parser
 
@@ -77,6 +79,8 @@ def _train(args: argparse.Namespace) -> None:
         config.train.max_steps = None  # That stop belonged to the earlier command.
     if args.occ is not None:
         config.occlusion.enabled = args.occ
+    if args.backbone is not None:
+        config.model.backbone = args.backbone
     if args.init is not None:
         config.init = args.init
 

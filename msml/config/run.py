@@ -130,6 +130,8 @@ class TrainConfig(Section):
     """Unset, `lr`, or 0.1 with `--init`."""
     segmentation_lr: NonNegative = 0.01
     """The segmentation branch's rate."""
+    fit_lr_to_backbone: bool = False
+    """With `--init` and Adam: lower `lr` and `masking_lr` for wide layers of small weights."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
     """SGD's momentum, or Adam's first beta."""
     weight_decay: NonNegative = 5e-4

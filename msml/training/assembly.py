@@ -20,11 +20,12 @@ from msml.training.checkpoints import Checkpoint, Progress, Record
 from msml.training.distributed import Processes
 from msml.training.learner import Learner
 from msml.training.loop import Loop
+from msml.training.optim import fit_rates
 from msml.training.resume import check_data, keep_total_batch
 from msml.training.run_folder import RunFolder
 from msml.training.sources import Sources, open_sources
 from msml.training.state import NETWORK, TEACHER, live_state
-from msml.training.student import build_student
+from msml.training.student import build_student, permitted_backbone
 from msml.training.teacher import OnnxTeacher, Teacher, build_teacher
 from msml.training.validation import Validator, fitted_threshold
 
@@ -43,7 +44,10 @@ def assemble_loop(
     """Check everything and build the parts. Nothing is written, so a refusal leaves no trace."""
     config = requested.model_copy(deep=True)
     if checkpoint is not None:
-        config.init = checkpoint.record.resolved["init"]
+        resolved = Config.model_validate(checkpoint.record.resolved)
+        config.init = resolved.init
+        for name in ("lr", "masking_lr", "fit_lr_to_backbone"):
+            setattr(config.train, name, getattr(resolved.train, name))
         config.train.batch_size, config.train.accumulate = keep_total_batch(
             checkpoint.record.total_batch, config.train.batch_size, processes.size
         )
@@ -58,7 +62,10 @@ def assemble_loop(
     torch.manual_seed(config.seed)
     original = None
     if checkpoint is None and config.init is not None:
-        original = load_model(config.init, backbone=config.model.backbone)
+        original = load_model(config.init, backbone=permitted_backbone(config))
+        if config.train.fit_lr_to_backbone:
+            factor = fit_rates(config.train, original.network.backbone)
+            logger.info(f"To suit this backbone, its learning rate is multiplied by {factor:g}.")
     network, teacher = _networks(config, original, checkpoint, clean_teacher)
     # An imported graph is in the weight files, and would drown the rest of the config.
     imported: dict[str, Any] = {} if config.init is None else {"options": {}}
@@ -91,7 +98,7 @@ def _networks(
         start = None if original is None else original.network
         network = build_student(config, start)
         return network, build_teacher(config, network, start, clean)
-    record, backbone = checkpoint.record, config.model.backbone
+    record, backbone = checkpoint.record, permitted_backbone(config)
 
     def rebuild(description: dict[str, Any], prefix: str) -> Network:
         tensors = checkpoint.tensors(prefix)

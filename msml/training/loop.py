@@ -171,7 +171,7 @@ class Loop:
         self._save_due = False
         self._count_skipped()
         learner = self.learner
-        if self.processes.writes and self.progress.step:
+        if self.processes.writes and (self.progress.step or not self.last_step):
             save_weights(
                 self.folder.latest_weights, learner.network, threshold=self.progress.threshold
             )

@@ -1,5 +1,6 @@
 """The update: a learning rate for each branch, clipping, and skipping what is not finite."""
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,8 @@ from msml.losses.collectives import Group, summed
 from msml.training.scaler import MaxClipGradScaler
 
 _REFERENCE_BATCH = 512
+# What `fit_rates` finds, or a little less, in a trained model of the `small` recipe.
+_REFERENCE_TOLERANCE = 0.005
 
 
 def branch_rates(config: Config, total_batch: int) -> dict[str, float]:
@@ -27,6 +30,22 @@ def branch_rates(config: Config, total_batch: int) -> dict[str, float]:
         "head": usual_head if train.head_lr is None else train.head_lr,
     }
     return {branch: rate * total_batch / _REFERENCE_BATCH for branch, rate in rates.items()}
+
+
+def fit_rates(config: TrainConfig, backbone: nn.Module) -> float:
+    """Scale the rates that act on a trained backbone's features, and give the factor.
+
+    Adam moves every weight by about its rate, and so a layer's output by that times √fan-in over
+    the size of its weights. A rate that suits a narrow model would wreck a full-size one.
+    """
+    kernels = [weight.detach() for weight in backbone.parameters() if weight.ndim > 1]
+    tolerance = statistics.median(float(k.std()) / k[0].numel() ** 0.5 for k in kernels)
+    factor = min(1.0, float(f"{tolerance / _REFERENCE_TOLERANCE:.2g}"))
+    config.lr *= factor
+    if config.masking_lr is not None:
+        config.masking_lr *= factor
+    config.fit_lr_to_backbone = False  # These rates are final, should the config be used again.
+    return factor
 
 
 class Updater:

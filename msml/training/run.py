@@ -106,8 +106,8 @@ def _run(loop: Loop, fresh: bool) -> None:
     if processes.writes:
         folder.set_aside_after(progress.step)
         folder.write_config(config)
-        for pairs in loop.validator.pairs if fresh and config.data.root is None else ():
-            if config.data.validation is None:
+        if config.data.root is None and config.data.validation is None:
+            for pairs in loop.validator.pairs:  # Of synthetic people, who exist nowhere else.
                 write_pairs(folder.path / "pairs.bin", pairs.images, pairs.same)
     precision = str(learner.precision).removeprefix("torch.")
     people = "" if config.data.num_classes is None else f" of {config.data.num_classes:,} people"
@@ -128,7 +128,7 @@ def _run(loop: Loop, fresh: bool) -> None:
     if progress.best_scores:
         before = {"before": progress.original_scores} if progress.original_scores else {}
         note = ""
-        if learner.head is None and progress.threshold is not None:
+        if learner.head is None and loop.validator.pairs:
             note = f", with accepts at the original's cosine threshold of {progress.threshold:.3f}"
         columns = before | {"after" if before else "best": progress.best_scores}
         logger.info(f"The best model, {folder.best_weights}{note}:\n{table(columns)}")

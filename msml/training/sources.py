@@ -21,6 +21,7 @@ from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
 from msml.progress import track
 from msml.training.distributed import Processes
+from msml.training.student import permitted_backbone
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ def _without_covered(faces: FaceSet, config: Config, processes: Processes) -> Fa
     model = Recognizer.load(
         str(config.data.skip_covered),
         device=processes.device,
-        backbone=config.model.backbone,
+        backbone=permitted_backbone(config),
         exact=True,
     )
     if not model.has_segmentation:

@@ -35,6 +35,11 @@ def build_student(config: Config, original: Network | None) -> Network:
     return student
 
 
+def permitted_backbone(config: Config) -> str | None:
+    """The user's own backbone, which the weight files that this run opens may then import."""
+    return config.model.backbone if ":" in config.model.backbone else None
+
+
 def set_training_modes(network: Network, config: Config) -> None:
     """Put `network` in training mode, but for the parts that `config` freezes."""
     network.train()

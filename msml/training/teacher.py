@@ -13,6 +13,7 @@ from msml.inference import Recognizer
 from msml.models import Network
 from msml.models.loading import load_model
 from msml.models.network import Output
+from msml.training.student import permitted_backbone
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ def build_teacher(
 
 def _load(path: Path, config: Config) -> Teacher | OnnxTeacher:
     try:
-        return Teacher(load_model(path, backbone=config.model.backbone).network)
+        return Teacher(load_model(path, backbone=permitted_backbone(config)).network)
     except MSMLError:
         if path.suffix.lower() != ".onnx":
             raise

@@ -60,18 +60,7 @@ def test_hardening_a_folded_onnx_file_on_unlabelled_faces(some, tmp_path, capsys
 
     settings = (f"data.root={tmp_path / 'photos'}", *BRIEF, "train.epochs=5")
     options = {"config": "harden", "flags": ["--occ", "--init", onnx]}
-    assert (
-        run(
-            tmp_path / "start",
-            *settings,
-            "train.lr=0",
-            "train.masking_lr=0",
-            "train.freeze_batch_norm=true",
-            "train.max_steps=1",
-            **options,
-        )
-        == 0
-    )
+    assert run(tmp_path / "start", *settings, "train.max_steps=0", **options) == 0
     assert cosines(Recognizer.load(tmp_path / "start"), unseen).min() >= 0.999
 
     assert run(hardened, *settings, "train.max_steps=20", **options) == 0

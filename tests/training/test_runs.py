@@ -12,13 +12,16 @@ import yaml
 
 from msml import MSMLError, Recognizer
 from msml.cli import export
+from msml.cli.train import main
 from msml.config import load_config
 from msml.data.samples import Samples
 from msml.images import write_image
 from msml.losses import MARGINS
+from msml.models import Network
 from msml.models.loading import load_model
+from msml.models.weights import save_weights
 from tests.data.builders import noise
-from tests.training.tiny import metrics, people, resume, run, saved_tensors
+from tests.training.tiny import TINY, assert_identical, metrics, people, resume, run, saved_tensors
 
 BACKBONES = ["iresnet18", "lightcnn29", "mobilefacenet", "timm:test_resnet"]
 HEADS = ["softmax", *MARGINS]
@@ -127,6 +130,9 @@ def test_the_worked_example_of_ones_own_parts(tmp_path, monkeypatch):
         Recognizer.load(tmp_path)
     model = Recognizer.load(tmp_path, backbone="own_parts:PlainConvNet")
     assert model.segment(FACES).shape == (3, 32, 32)
+    flags = ["--init", tmp_path, "--backbone", "own_parts:PlainConvNet"]
+    assert run(tmp_path / "tuned", "train.max_steps=1", flags=flags[:2]) == 1
+    assert run(tmp_path / "tuned", "train.max_steps=1", flags=flags) == 0
 
 
 def test_without_a_compiler_training_goes_on(tmp_path, monkeypatch, capsys):
@@ -174,3 +180,21 @@ def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, c
     assert harden("finder") == 0
     assert "Left out 10 of 30" in capsys.readouterr().err
     assert metrics(tmp_path / "run")[-1]["samples"] == 18 and not any(blanked[-18:])
+
+
+def test_hardening_slows_down_for_small_weights_and_resumes_at_that_rate(tmp_path):
+    network = Network(load_config(TINY, ["model.segmentation.enabled=false"]).model)
+    for weight in network.parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(std=0.0005 * weight[0].numel() ** 0.5)
+    save_weights(tmp_path / "m.safetensors", network)
+    settings = ("data.synthetic={images: 20, size: 32}", "train.batch_size=4", "train.epochs=1")
+    settings += ("train.log_every=1", "train.lr=0.128")
+    options = {"config": "harden", "flags": ["--init", tmp_path / "m.safetensors"]}
+    assert run(tmp_path / "whole", *settings, **options) == 0
+    assert metrics(tmp_path / "whole")[-1]["lr/recognition"] == pytest.approx(1e-4, rel=0.2)
+    assert run(tmp_path / "parts", *settings, "train.max_steps=1", **options) == 0
+    options["flags"].append("--resume")
+    assert run(tmp_path / "parts", *settings, "train.max_steps=2", **options) == 0
+    assert main(["--resume", str(tmp_path / "parts")]) == 0
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
