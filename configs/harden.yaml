@@ -1,7 +1,7 @@
 # Teach a trained recogniser to cope with occlusion, in its own embedding space and without labels:
 #   msml-train --occ --config harden --init MODEL --set data.root=FACES
 occlusion:
-  mix: {rendered: 2, rectangle: 1.5, ellipse: 1, polygon: 1, glasses: 0.5, scarf: 0.5, hand: 1, object: 1, none: 3}
+  mix: {rendered: 2, rectangle: 2.5, ellipse: 2, polygon: 1, glasses: 0.5, scarf: 0.5, hand: 1, object: 1, patch: 1, none: 3}
 augmentation:
   jitter: 0.04
 model:
@@ -15,7 +15,7 @@ distillation:
   teacher: init
   embedding_weight: 1
 train:
-  epochs: 18
+  epochs: 24
   batch_size: 64
   optimizer: adamw
   weight_decay: 0

@@ -26,7 +26,7 @@ DEPTHS = {
 CHANNELS = (64, 128, 256, 512)
 
 
-class _Shortcut(nn.Conv2d):
+class Shortcut(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 1, stride=2, bias=False)
 
@@ -48,7 +48,7 @@ class Block(nn.Module):
         )
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1:
-            self.shortcut = nn.Sequential(_Shortcut(inputs, outputs), nn.BatchNorm2d(outputs))
+            self.shortcut = nn.Sequential(Shortcut(inputs, outputs), nn.BatchNorm2d(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.body(features) + self.shortcut(features)
