@@ -7,7 +7,7 @@ model:
   dropout: 0.1
   segmentation: {width: 0.25}
 train:
-  epochs: 8
+  epochs: 9
   batch_size: 64
   warmup_epochs: 1
-  validate_every: 150
+  validate_every: 200

@@ -8,3 +8,5 @@ model:
 distillation:
   teacher: clean
   embedding_weight: 15
+train:
+  epochs: 32

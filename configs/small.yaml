@@ -20,7 +20,7 @@ head:
 consensus:
   beta: 20
 train:
-  epochs: 32
+  epochs: 38
   batch_size: 128
   lr: 0.8
   segmentation_lr: 0.5
