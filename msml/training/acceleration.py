@@ -1,6 +1,8 @@
-"""The fast paths: which precision to use, and whether to compile."""
+"""The fast paths: which precision to use, whether to compile, and how memory is reused."""
 
+import ctypes
 import logging
+import platform
 
 import torch
 
@@ -11,6 +13,7 @@ logger = logging.getLogger(__name__)
 # A trial of a few steps should not wait minutes for the compiler.
 _EAGER_STEPS = 50
 _STEPS_THAT_REPAY_COMPILING = 2000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 def choose_precision(config: TrainConfig, device: torch.device) -> torch.dtype:
@@ -39,3 +42,11 @@ def compiler_works(device: torch.device) -> bool:
         logger.warning(f"torch.compile cannot run here, so training goes on without it: {reason}")
         return False
     return True
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands a CPU step's maps back to the system, and faults them in for the next one."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -9,6 +9,7 @@ from msml.config import Config
 from msml.data.pairs import write_pairs
 from msml.data.samples import build_occluders
 from msml.errors import MSMLError
+from msml.training.acceleration import keep_freed_memory
 from msml.training.assembly import assemble_loop
 from msml.training.checkpoints import Checkpoint
 from msml.training.distributed import Processes, join_processes, was_restarted
@@ -34,6 +35,8 @@ def train(config: Config, output: str | Path, *, resume: str | Path | None = Non
     if resume is None and config.init is None and config.distillation.teacher == "init":
         raise MSMLError("This config teaches from a trained recogniser. Name it: --init MODEL.")
     with explaining_failures(), join_processes(config.train) as processes:
+        if processes.device.type == "cpu":
+            keep_freed_memory()
         checkpoint = _checkpoint_to_resume(config, folder, resume)
         init = config.init if checkpoint is None else checkpoint.record.resolved["init"]
         clean_teacher = None
