@@ -1,8 +1,10 @@
 """Everything that a training step changes, and the step itself."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -149,9 +151,10 @@ class Learner:
     def _parallel(self, module: nn.Module) -> nn.Module:
         if self.processes.group is None:
             return module
-        return DistributedDataParallel(
-            module, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
+        # The statistics are averaged instead. Newer releases of PyTorch rename this switch.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        off: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        return DistributedDataParallel(module, gradient_as_bucket_view=True, **off)
 
     def _modules(self) -> list[nn.Module]:
         return [
