@@ -61,6 +61,9 @@ class Subset(FaceSet):
     def face(self, index: int) -> tuple[np.ndarray, int]:
         return self._whole.face(int(self._indices[index]))
 
+    def face_into(self, index: int, target: np.ndarray) -> int:
+        return self._whole.face_into(int(self._indices[index]), target)
+
     def describe(self, index: int) -> str:
         return self._whole.describe(int(self._indices[index]))
 

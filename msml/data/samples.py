@@ -61,6 +61,14 @@ def build_occluders(config: OcclusionConfig) -> dict[str, masks.Occluder]:
     return occluders
 
 
+def check_label(faces: FaceSet, index: int, label: int, classes: int | None) -> None:
+    if classes is not None and not 0 <= label < classes:
+        raise MSMLError(
+            f"{faces.describe(index)} has the label {label}, outside the range "
+            f"0-{classes - 1}. Correct the label, or data.num_classes."
+        )
+
+
 class Samples:
     """`samples[epoch, indices]` is a batch that depends only on these and on the seed."""
 
@@ -112,16 +120,6 @@ class Samples:
         deferred = spots if settings.lighting and self._defer_light else None
         return Batch(faces, labels, clean, covered, deferred, skipped)
 
-    def read(self, index: int, target: np.ndarray) -> int:
-        """Write a face into `target`, and give its checked label."""
-        label = self.faces.face_into(index, target)
-        if self._classes is not None and not 0 <= label < self._classes:
-            raise MSMLError(
-                f"{self.faces.describe(index)} has the label {label}, outside the range "
-                f"0-{self._classes - 1}. Correct the label, or data.num_classes."
-            )
-        return label
-
     def _generator(self, epoch: int, index: int) -> np.random.Generator:
         # Moving a counter-based generator costs a fraction of seeding a new one.
         self._first_state["state"]["counter"][2:] = epoch, index
@@ -133,7 +131,9 @@ class Samples:
     ) -> tuple[int, int]:
         for attempt in range(_REPLACEMENT_TRIES):
             try:
-                return index, self.read(index, target)
+                label = self.faces.face_into(index, target)
+                check_label(self.faces, index, label, self._classes)
+                return index, label
             except DamagedRecordError as error:
                 if not self._config.data.skip_damaged:
                     hint = "Repair it, or set data.skip_damaged=true."

@@ -10,7 +10,7 @@ import numpy as np
 from msml.config import Config
 from msml.data.faces import FaceSet, Subset
 from msml.data.pairs import PairSet, load_pairs
-from msml.data.samples import Samples
+from msml.data.samples import check_label
 from msml.data.sources import open_faces
 from msml.data.synthetic import SyntheticSet
 from msml.errors import DamagedRecordError, MSMLError
@@ -45,10 +45,9 @@ def open_sources(config: Config, processes: Processes) -> Sources:
     num_classes = _count_classes(faces, config)
     pairs = _open_pairs(faces, config)
     # Labels mostly rise through a set, so a wrong class count shows now rather than hours later.
-    samples = Samples(faces, config, side=16, defer_light=True)
     for index in [len(faces) - 1, *spread(len(faces), 256)]:
         with suppress(DamagedRecordError):
-            samples.read(index, np.empty((16, 16, 3), np.uint8))
+            check_label(faces, index, faces.face(index)[1], num_classes)
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
     held_out: list[np.ndarray] = []
@@ -57,7 +56,7 @@ def open_sources(config: Config, processes: Processes) -> Sources:
         indices = spread(len(faces), count)
         held_out = list(readable_faces(faces, indices).values())
         faces = Subset(faces, np.delete(np.arange(len(faces)), indices))
-        logger.info(f"There are no pair files, so {count} faces are held out to judge progress.")
+        logger.info(f"There are no pair files, so {len(held_out)} held-out faces judge progress.")
     return Sources(faces, num_classes, pairs, held_out)
 
 
