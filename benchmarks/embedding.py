@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.networks import settled_network
 from benchmarks.timing import side_by_side
 from msml import Recognizer
 from msml.config import load_config
@@ -31,7 +32,7 @@ EAGER = "eager PyTorch"
 
 def measure(device: str) -> list[dict[str, Any]]:
     """A row for each path and batch size. The target applies to the fastest path alone."""
-    network = _settled_network().to(device)
+    network = settled_network(load_config("ms1m", []).model).to(device)
     paths = _our_paths(network, device) | {EAGER: partial(_embed_eagerly, network, device)}
     rows = []
     for batch in (1, 64):
@@ -55,18 +56,6 @@ def measure(device: str) -> list[dict[str, Any]]:
                 }
             )
     return rows
-
-
-def _settled_network() -> Network:
-    """Random weights under fitted BN statistics, so that activations are of a trained size."""
-    torch.manual_seed(0)
-    network = Network(load_config("ms1m", []).model)
-    for layer in network.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        network(network.preprocess(torch.from_numpy(probe_faces(16, network.backbone.input.size))))
-    return network.eval()
 
 
 def _embed_eagerly(network: Network, device: str, faces: np.ndarray) -> np.ndarray:

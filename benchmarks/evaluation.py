@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.networks import settled_network
 from benchmarks.timing import side_by_side
 from msml.cli import evaluate
 from msml.config import ModelConfig
 from msml.data.pairs import load_pairs
 from msml.images import decode_image
 from msml.inference import Recognizer
-from msml.models import Network
 from msml.models.weights import save_weights
 
 _TARGET = 1.15
@@ -34,7 +34,7 @@ def measure(pairs: Path, device: str, model: Path | None = None) -> list[dict[st
         if model is None:
             model = Path(folder) / "model.safetensors"
             config = ModelConfig.model_validate(_NARROW if device == "cpu" else {})
-            save_weights(model, Network(config))
+            save_weights(model, settled_network(config))
         recognizer = Recognizer.load(model, device=device)
         distinct = list(dict.fromkeys(load_pairs(pairs).images))
         seconds = side_by_side(

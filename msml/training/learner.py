@@ -66,9 +66,14 @@ class Learner:
 
     def compile(self) -> None:
         torch.backends.cudnn.benchmark = True
-        for module in self._modules():
-            if module is not self.head or self.processes.group is None:
-                module.compile(dynamic=False)
+        self.objective.compile(dynamic=False)
+        if self.head is not None and self.processes.group is None:
+            self.head.compile(dynamic=False)
+        if self.teacher is not None:
+            # A GPU outruns the host's launches. The teacher has no gradients and no collectives,
+            # so its share of them can be replayed as one CUDA graph.
+            replayed = self.processes.device.type == "cuda"
+            self.teacher.compile(dynamic=False, mode="reduce-overhead" if replayed else None)
 
     def step(self, batches: Sequence[Batch], step: int) -> dict[str, Tensor]:
         """Learn from one step's batches. The figures stay on the device, so that nothing waits."""

@@ -40,6 +40,25 @@ def test_gpu_steps_never_wait_for_the_device(settings):
     assert figures["gradient_norm"] > 0
 
 
+def test_gpu_compiled_steps_follow_eager_ones_while_the_teacher_moves():
+    def distillation_terms(compiled):
+        learner, batches = learner_and_batches(
+            *("model.dropout=0", "train.precision=float32", "distillation.decay=0.5"),
+            *("train.batch_size=16", "train.lr=0.1", "train.segmentation_lr=0.1"),
+            processes=Processes(torch.device("cuda", 0)),
+        )
+        terms = []
+        for step in range(8):  # A CUDA graph is warmed up, recorded, and only then replayed.
+            if compiled and step == 1:
+                learner.compile()
+            figures = learner.step([next(batches), next(batches)], step)
+            terms += [figures["embedding_distillation"], figures["stage_distillation"]]
+        return torch.stack(terms)
+
+    compiled, eager = distillation_terms(True), distillation_terms(False)
+    torch.testing.assert_close(compiled, eager, rtol=0.05, atol=1e-3)
+
+
 def test_gpu_out_of_memory_names_the_setting(tmp_path, capsys):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(0.005)
