@@ -9,7 +9,7 @@ import numpy as np
 
 from masks.banks import bank
 from masks.canvas import rounded
-from masks.faces import Occluded, check_face, is_colour, uncovered
+from masks.faces import Occluded, is_colour, uncovered
 
 _LUMA = np.array([[0.299, 0.587, 0.114]], np.float32)
 # A soft edge's faintest pixels are left alone, so that the mask follows what can be seen.
@@ -97,23 +97,3 @@ def irregular_outline(chances: Sequence[float]) -> np.ndarray:
     cos, sin = size * math.cos(turn * math.tau), size * math.sin(turn * math.tau)
     matrix = np.array([(cos, -sin, 0.2 + 0.6 * x), (sin, cos, 0.2 + 0.6 * y)])
     return cv2.transform(_irregular_outlines.pick(entry)[None], matrix)[0]
-
-
-def paste_patch(face: np.ndarray, source: np.ndarray, rng: np.random.Generator) -> Occluded:
-    """Cover `face` with an irregular patch of `source`, enlarged and turned.
-
-    The two images may differ in size, and either may be grey.
-    """
-    check_face(face)
-    check_face(source, "source")
-    x, y, zoom, turn, *shape = rng.random(9).tolist()
-    box, inside = enclosed(irregular_outline(shape), face)
-    (down, across), (height, width) = inside.shape, source.shape[:2]
-    scale = 0.9 * 3**zoom * math.sqrt(face.shape[0] * face.shape[1] / (height * width))
-    pivot = ((0.15 + 0.7 * x) * width, (0.15 + 0.7 * y) * height)
-    pose = Pose(pivot, (across / 2, down / 2), (scale, scale), turn * math.tau)
-    matrix = np.array(pose.affine()).reshape(2, 3)
-    patch = cv2.warpAffine(source, matrix, (across, down), borderMode=cv2.BORDER_REFLECT)
-    if is_colour(face) != is_colour(source):
-        patch = cv2.cvtColor(patch, cv2.COLOR_GRAY2RGB if is_colour(face) else cv2.COLOR_RGB2GRAY)
-    return cover(face, box, inside, patch)

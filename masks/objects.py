@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from masks import palettes
-from masks.banks import bank
+from masks.banks import Bank, bank
 from masks.canvas import (
     ACCENT,
     CENTRE,
@@ -32,9 +32,18 @@ Parts = list[np.ndarray]
 
 
 def held_object(face: np.ndarray, rng: np.random.Generator) -> Occluded:
+    return _hold(_objects, face, rng)
+
+
+def sprig(face: np.ndarray, rng: np.random.Generator) -> Occluded:
+    """Something thin and branching, through which the face shows."""
+    return _hold(_sprigs, face, rng)
+
+
+def _hold(sprites: Bank[Sprite], face: np.ndarray, rng: np.random.Generator) -> Occluded:
     check_face(face)
     entry, colours, size, *place = rng.random(7).tolist()
-    sprite = _objects.pick(entry)
+    sprite = sprites.pick(entry)
     scale = (0.55 + 0.5 * size) * math.sqrt(face.shape[0] * face.shape[1]) / TEMPLATE_SIDE
     pose = loose_pose(sprite.pixels, face, scale, place)
     return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
@@ -135,3 +144,19 @@ def _objects(rng: np.random.Generator) -> Sprite:
     gloss = edge(noise(rng, rng.uniform(8, 20), rng.uniform(15, 70)) * rng.uniform(0.5, 2) - 1.6)
     canvas.shine(gloss * max(0, rng.uniform(-0.3, 0.6)) + bumps * 0.2)
     return canvas.sprite(palettes.everyday, softness=0.3 + 1.1 * rng.random() ** 2)
+
+
+@bank(256)
+def _sprigs(rng: np.random.Generator) -> Sprite:
+    canvas, light = Canvas(), rng.uniform(0, math.tau)
+    for _ in range(rng.integers(2, 7)):
+        joints = CENTRE + rng.uniform(-1, 1, (3, 2)) * [[16], [32], [54]]
+        area = stroked(joints, width=3.2 * 5 ** rng.random())
+        if rng.random() < 0.5:
+            x, y = joints[rng.integers(3)]
+            area = np.maximum(area, filled(_lump(rng, x, y, rng.uniform(7, 23))))
+        ink = (MAIN, MAIN, ACCENT, LIGHT, MAIN * 0.3)[rng.integers(5)]
+        roundness = rng.uniform(1, 5)
+        canvas.paint(area, printed(rng, ink, plain_share=0.6) * bulge(area, roundness, light))
+    canvas.shade(1 + clouds(rng) * rng.uniform(0, 0.2))
+    return canvas.sprite(palettes.everyday, softness=rng.uniform(0.3, 0.9))

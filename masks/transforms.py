@@ -11,6 +11,9 @@ import numpy as np
 
 from masks.compose import Pose
 
+# Top, bottom, left and right, as shares of the side. They spare the template's eyes and mouth.
+_WIDEST_MARGINS = np.array([0.25, 0.07, 0.1, 0.1])
+
 
 class Sample(NamedTuple):
     face: np.ndarray
@@ -41,6 +44,25 @@ def draw_movement(side: int, mirror: float, jitter: float, rng: np.random.Genera
     centre, scale = (side - 1) / 2, math.exp(zoom)
     pose = Pose((centre, centre), (centre + x * side, centre + y * side), (scale, scale), angle)
     return Movement(mirrored, np.array(pose.affine()).reshape(2, 3))
+
+
+def reframed(sample: Sample, rng: np.random.Generator) -> Sample:
+    """Replace margins of random widths by the reflection of what lies inside them.
+
+    A set's crops often share a kind of border, such as black or smeared padding. A segmentation
+    branch that has seen no other takes other people's hair and backgrounds for occluders.
+    """
+    side = len(sample.face)
+    top, bottom, left, right = (rng.random(4) * _WIDEST_MARGINS * side).astype(int).tolist()
+    face, clean, covered = (
+        cv2.copyMakeBorder(
+            image[top : side - bottom, left : side - right].view(np.uint8),
+            *(top, bottom, left, right),
+            cv2.BORDER_REFLECT,
+        )
+        for image in sample
+    )
+    return Sample(face, clean, covered.view(bool))
 
 
 class Transforms:

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.accuracy import report
-from benchmarks.accuracy.models import LONGER, MODELS
+from benchmarks.accuracy.models import LONGER, MODELS, TAUGHT
 from benchmarks.accuracy.runs import config_of, finished, train_and_score
 from msml import MSMLError
 from msml.cli._common import run_command
@@ -26,22 +26,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", type=int, default=3)
     add("--models", nargs="*", choices=MODELS, default=MODELS, help="those to train now")
     add("--longer", type=float, help=f"times the epochs for '{LONGER}' (default: by measured time)")
-    add("--jobs", type=int, default=1, help="runs at a time")
+    add("--jobs", type=int, default=1, help="runs at a time; one for each core is fastest")
     add("--runs", type=Path, default=Path("runs/accuracy"), help="where the run folders go")
     add("--scores", type=Path, default=Path("benchmarks/accuracy/scores"))
     return parser
+
+
+def _turn(model: str, args: argparse.Namespace) -> int:
+    """Teachers go before their students, and the model that matches their time after them."""
+    if model == LONGER and not args.longer:
+        return 2
+    return 1 if model in TAUGHT else 0
 
 
 def _compare(args: argparse.Namespace) -> None:
     seeds = range(args.seeds)
     wanted = [(m, seed) for seed in seeds for m in args.models if not finished(args, m, seed)]
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        for last in (False, True):
-            due = [
-                (model, seed)
-                for model, seed in wanted
-                if (model == LONGER and not args.longer) == last
-            ]
+        for turn in range(3):
+            due = [(model, seed) for model, seed in wanted if _turn(model, args) == turn]
             for job in [pool.submit(train_and_score, args, *run) for run in due]:
                 job.result()
     runs = {m: [run for seed in seeds if (run := finished(args, m, seed))] for m in MODELS}

@@ -2,6 +2,7 @@
 
 from msml.config import Config
 from msml.config.model import MaskingConfig, SegmentationConfig
+from msml.config.run import DistillationConfig, PretrainingConfig
 
 PLAIN = "plain"
 AUGMENTED = "augmented"
@@ -9,21 +10,24 @@ PUBLISHED = "published"
 DISTILLED = "published and distilled"
 LITE = "lite"
 LONGER = "augmented, for longer"
-"""Gets as much training time as the slowest of the others."""
+"""Gets as much training time as `lite`, with its teacher and its pretraining."""
 
 MODELS = (PLAIN, AUGMENTED, LONGER, PUBLISHED, DISTILLED, LITE)
+TAUGHT = (DISTILLED, LITE)
 
 
 def configure(model: str, lite: Config) -> Config:
     config = lite.model_copy(deep=True)
     config.occlusion.enabled = model != PLAIN
-    if model not in (DISTILLED, LITE):
-        config.distillation.teacher = "none"
-    if model in (PLAIN, AUGMENTED, LONGER):
-        config.model.segmentation.enabled = False
+    if model not in TAUGHT:
+        config.distillation = DistillationConfig(teacher="none")
+    if model != LITE:
+        config.pretraining = PretrainingConfig()
+        config.consensus.offset = 0
+        config.model.segmentation = SegmentationConfig(enabled=False)
+        config.model.masking = MaskingConfig()
     if model in (PUBLISHED, DISTILLED):
         # As narrow and as shallow as the backbone is beside IResNet-18.
         blocks = min(2, *(config.model.blocks or [2]))
         config.model.segmentation = SegmentationConfig(width=config.model.width, blocks=blocks)
-        config.model.masking = MaskingConfig()
     return config

@@ -105,6 +105,7 @@ def _costs(runs: Runs, configs: dict[str, Config]) -> str:
         [
             model,
             mean([run["epochs"] for run in seeds], 0),
+            ", ".join(sorted({run["device"] for run in seeds})),
             mean([run["seconds"] for run in seeds], 0),
             f"{macs[model] / 1e6:.1f}",
             f"{1000 * latency[model]:.1f}",
@@ -116,7 +117,7 @@ def _costs(runs: Runs, configs: dict[str, Config]) -> str:
         ]
         for model, seeds in runs.items()
     )
-    header = ["Model", "Epochs", "Training, s", "M MACs", "CPU latency, ms"]
+    header = ["Model", "Epochs", "Trained on", "Training, s", "M MACs", "CPU latency, ms"]
     return _table([*header, "IoU, our occluders", "IoU, cut-outs", "Masked or bare, AUC"], rows)
 
 

@@ -3,11 +3,14 @@
 import argparse
 import json
 import logging
+import os
 import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.accuracy.models import AUGMENTED, LONGER, MODELS, configure
+import torch
+
+from benchmarks.accuracy.models import AUGMENTED, LITE, LONGER, PLAIN, configure
 from benchmarks.accuracy.scoring import TestSets, score
 from msml import MSMLError, Recognizer
 from msml.config import Config, load_config
@@ -49,8 +52,16 @@ def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
     logging.basicConfig(format=f"{_name(model, seed)}: %(message)s", force=True)
     config, folder = config_of(args, model, seed), RunFolder(args.runs / _name(model, seed))
     recipe = _recipe(config)
+    stages = [folder.path]
     if model == LONGER:
-        config = _stretched(config, args.longer or _slowest_over_augmented(args, seed))
+        config = _stretched(config, args.longer or _lite_over_augmented(args, seed))
+    plain = RunFolder(args.runs / _name(PLAIN, seed))
+    has_plain = finished(args, PLAIN, seed) and plain.latest_weights.exists()
+    if config.distillation.teacher == "clean" and has_plain and not folder.teacher.has_begun:
+        # The very model that this run would train first. Its time still counts.
+        config.distillation.teacher = str(plain.latest_weights)
+        stages.append(plain.path)
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.jobs))
     train(config, folder.path, resume=folder.path if folder.has_begun else None)
     recognizer = Recognizer.load(folder.latest_weights, exact=True)
     scores = {
@@ -58,20 +69,22 @@ def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
         "recipe": recipe,
         "data": args.data.name,
         "epochs": config.train.epochs,
-        "seconds": sum(map(_training_seconds, folder.path.rglob("metrics.jsonl"))),
+        "device": "GPU" if config.train.device != "cpu" and torch.cuda.is_available() else "CPU",
+        "seconds": sum(_training_seconds(m) for s in stages for m in s.rglob("metrics.jsonl")),
         **score(recognizer, TestSets(args.pairs, args.cutouts, args.real_masks), seed),
     }
     with atomic_path(args.scores / f"{_name(model, seed)}.json") as partial:
         partial.write_text(json.dumps(scores, indent=1) + "\n")
 
 
-def _slowest_over_augmented(args: argparse.Namespace, seed: int) -> float:
-    seconds = {model: run["seconds"] for model in MODELS if (run := finished(args, model, seed))}
-    if len(seconds) < len(MODELS) - 1:
+def _lite_over_augmented(args: argparse.Namespace, seed: int) -> float:
+    lite, augmented = (finished(args, model, seed) for model in (LITE, AUGMENTED))
+    if not (lite and augmented and lite["device"] == augmented["device"]):
         raise MSMLError(
-            f"'{LONGER}' takes its length from the others. Train those, or set --longer."
+            f"'{LONGER}' takes its length from '{LITE}' and '{AUGMENTED}'. Train those on one "
+            "machine, or set --longer."
         )
-    return max(seconds.values()) / seconds[AUGMENTED]
+    return lite["seconds"] / augmented["seconds"]
 
 
 def _stretched(config: Config, factor: float) -> Config:

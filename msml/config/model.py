@@ -10,8 +10,9 @@ from msml.config.section import Section
 class SegmentationConfig(Section):
     enabled: bool = True
     """Whether the network has the branch. Without it there are no masking operators either."""
-    design: Literal["published", "lite"] = "published"
-    """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net."""
+    design: Literal["published", "lite", "separable"] = "published"
+    """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
+    `separable` a deeper one that finds more for the same arithmetic."""
     width: float | None = Field(default=1.0, gt=0, le=16)
     """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
     blocks: int = Field(default=2, ge=1, le=16)

@@ -65,6 +65,8 @@ class AugmentationConfig(Section):
     """A soft spot of light scales brightness by 0.7 to 1.4."""
     jitter: float = Field(default=0.0, ge=0, le=0.25)
     """The largest random shift and zoom, as shares of the side, and turn, in radians."""
+    reframe: float = Field(default=0.0, ge=0, le=1)
+    """The share of faces whose margins are replaced by a reflection, so that borders vary."""
     transforms: list[str | dict[str, dict[str, Any]]] = []
     """Albumentations transforms, such as `[ToGray, {GaussianBlur: {p: 0.1}}]`."""
 
@@ -97,6 +99,16 @@ class ConsensusConfig(Section):
     """Weight of its part that gets each region right on average."""
     beta: NonNegative = 5.0
     """Weight of its part that makes a region's pixels agree."""
+    offset: NonNegative = 0.0
+    """Added to the log-odds of covered inside the loss, which makes predicted masks tighter."""
+
+
+class PretrainingConfig(Section):
+    length: NonNegative = 0.0
+    """Above 0, the segmentation branch first trains alone, for this many times `train.epochs`, and
+    is then frozen."""
+    lr: NonNegative = 0.16
+    """Its rate, for AdamW."""
 
 
 class DistillationConfig(Section):
@@ -148,6 +160,8 @@ class TrainConfig(Section):
     """The exponent for `polynomial`."""
     warmup_epochs: NonNegative = 0.0
     """The rates rise from zero over this many epochs."""
+    segmentation_only: bool = False
+    """Train the segmentation branch and nothing else, as pretraining does."""
     freeze_backbone: bool = False
     """Keep the backbone's weights as they are."""
     freeze_batch_norm: bool = False
@@ -183,6 +197,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     head: HeadConfig = HeadConfig()
     consensus: ConsensusConfig = ConsensusConfig()
+    pretraining: PretrainingConfig = PretrainingConfig()
     distillation: DistillationConfig = DistillationConfig()
     train: TrainConfig = TrainConfig()
 

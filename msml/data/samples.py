@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import masks
-from masks.compose import paste_patch
 from masks.lighting import NO_SPOT, apply_spot, draw_spot
-from masks.transforms import Movement, Sample, Transforms, draw_movement
+from masks.photos import paste_patch, paste_textured
+from masks.transforms import Movement, Sample, Transforms, draw_movement, reframed
 from msml.config import Config
 from msml.config.run import OcclusionConfig
 from msml.data.faces import FaceSet
@@ -18,7 +18,8 @@ from msml.errors import DamagedRecordError, MSMLError, choices_hint
 from msml.images import resize
 from msml.plugins import is_plugin, load_plugin
 
-_KINDS = (*masks.KINDS, "rendered", "patch")
+_FROM_ANOTHER_FACE = {"patch": paste_patch, "textured": paste_textured}
+_KINDS = (*masks.KINDS, "rendered", *_FROM_ANOTHER_FACE)
 _REPLACEMENT_TRIES = 50
 
 
@@ -53,7 +54,7 @@ def build_occluders(config: OcclusionConfig) -> dict[str, masks.Occluder]:
         try:
             if is_plugin(name):
                 occluders[name] = load_plugin(name)(**options)
-            elif name != "patch":
+            elif name not in _FROM_ANOTHER_FACE:
                 kind = "surgical_mask" if name == "rendered" else name
                 occluders[name] = masks.occluder(kind, **options)
         except (TypeError, ValueError) as error:
@@ -153,6 +154,8 @@ class Samples:
             kind = self._kinds[bisect.bisect(self._bounds, rng.random() * self._bounds[-1])]
             face, covered = self._cover(kind, clean, index, movement, rng)
         sample = Sample(face, clean, covered)
+        if settings.reframe and rng.random() < settings.reframe:
+            sample = reframed(sample, rng)
         try:
             return sample if self._transforms is None else self._transforms(sample, rng)
         except ValueError as error:
@@ -166,10 +169,10 @@ class Samples:
         movement: Movement,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
-        if kind == "patch":
+        if kind in _FROM_ANOTHER_FACE:
             source = np.empty_like(clean)
             self._read_or_replace(0, int(rng.integers(len(self.faces))), source, [])
-            return paste_patch(clean, source, rng)
+            return _FROM_ANOTHER_FACE[kind](clean, source, rng)
         if kind == "rendered" and (rendered := self._rendered(index)) is not None:
             face, covered = rendered
             return movement.apply(face), movement.apply(covered.view(np.uint8)).view(bool)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _TINY = 1e-12
 _LOG_OF_NOTHING = -1e30
+_LEAST_EXPONENT = -60.0
 
 
 def consensus_loss(
@@ -19,17 +20,30 @@ def consensus_loss(
     Where this batch is one equal part of a larger one, pass the whole's share of covered pixels
     as `covered_share`: the mean of the parts' losses is then the whole's loss.
     """
-    log_p = logits.float().log_softmax(1).flatten(2)[:, None]
-    regions = torch.stack([covered, ~covered], 1).flatten(2)[:, :, None]
+    log_p = logits.float().flatten(2).log_softmax(1)
+    inside = covered.flatten(1)[:, None].float()
     # From here on, the axes are image, region and predicted class.
-    areas = regions.sum(3)
-    # In logarithms throughout, so that a branch that is sure and wrong still gets a gradient.
-    log_q = torch.where(regions, log_p, _LOG_OF_NOTHING).logsumexp(3) - areas.clamp(min=1).log()
+    areas = _by_region(torch.ones_like(inside), inside)
+    log_q = _log_of_sums(log_p, inside) - areas.clamp(min=1).log()
     misjudgement = -(log_q.diagonal(dim1=1, dim2=2) * (areas[:, :, 0] > 0)).mean(0)
-    disagreement = (log_q.exp() * (areas * log_q - (regions * log_p).sum(3))).sum((0, 2))
+    disagreement = (log_q.exp() * (areas * log_q - _by_region(log_p, inside))).sum((0, 2))
 
     share = covered.float().mean() if covered_share is None else covered_share
     pixels = torch.stack([share, 1 - share]) * covered.numel()
     terms = alpha * misjudgement + beta * disagreement / (2 * pixels.clamp(min=_TINY))
     occurs = pixels > 0
     return (terms * occurs).sum() / occurs.sum()
+
+
+def _by_region(values: Tensor, inside: Tensor) -> Tensor:
+    return torch.stack([(values * inside).sum(2), (values * (1 - inside)).sum(2)], 1)
+
+
+def _log_of_sums(log_p: Tensor, inside: Tensor) -> Tensor:
+    """Each region's `logsumexp`, so that a branch that is sure and wrong still gets a gradient."""
+    regions = (inside, 1 - inside)
+    peaks = [(log_p.detach() + (1 - region) * _LOG_OF_NOTHING).amax(2) for region in regions]
+    own_peak = inside * peaks[0][..., None] + (1 - inside) * peaks[1][..., None]
+    # An underflow would slow a CPU's exp tenfold.
+    relative = (log_p - own_peak).clamp(min=_LEAST_EXPONENT).exp()
+    return torch.stack(peaks, 1) + (_by_region(relative, inside) + _TINY).log()

@@ -33,6 +33,11 @@ def draw_convolutions(module: nn.Module) -> None:
             nn.init.normal_(layer.weight, std=0.1)
 
 
+class Residual(nn.Sequential):
+    def forward(self, features: Tensor) -> Tensor:
+        return features + super().forward(features)
+
+
 class EmbeddingLayer(nn.Module):
     """BN, flatten, dropout, then a linear layer and a BN of fixed scale in float32."""
 

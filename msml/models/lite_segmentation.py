@@ -3,15 +3,10 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.models.layers import conv_bn_prelu, scaled
+from msml.models.layers import Residual, conv_bn_prelu, scaled
 from msml.models.preprocessing import InputSpec
 
 _CHANNELS = (32, 64, 96, 128)
-
-
-class _Residual(nn.Sequential):
-    def forward(self, features: Tensor) -> Tensor:
-        return features + super().forward(features)
 
 
 class LiteSegmentation(nn.Module):
@@ -22,7 +17,7 @@ class LiteSegmentation(nn.Module):
         def deep_stage(inputs: int, outputs: int) -> nn.Sequential:
             return nn.Sequential(
                 conv_bn_prelu(inputs, outputs, 3, stride=2),
-                *(_Residual(*conv_bn_prelu(outputs, outputs, 3)) for _ in range(blocks)),
+                *(Residual(*conv_bn_prelu(outputs, outputs, 3)) for _ in range(blocks)),
             )
 
         self.encoder = nn.ModuleList(

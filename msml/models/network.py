@@ -11,6 +11,9 @@ from msml.models.lite_segmentation import LiteSegmentation
 from msml.models.masking import FeatureMasking
 from msml.models.preprocessing import Preprocess
 from msml.models.segmentation import Segmentation
+from msml.models.separable_segmentation import SeparableSegmentation
+
+Branch = Segmentation | LiteSegmentation | SeparableSegmentation
 
 
 class Output(NamedTuple):
@@ -33,7 +36,7 @@ class Network(nn.Module):
         self.config = config
         self.backbone = build_backbone(config) if backbone is None else backbone
         self.preprocess = Preprocess(self.backbone.input)
-        self.segmentation: Segmentation | LiteSegmentation | None = None
+        self.segmentation: Branch | None = None
         self.masking = nn.ModuleDict()
         if config.segmentation.enabled:
             self.segmentation = _build_segmentation(config.segmentation, self.backbone)
@@ -59,10 +62,10 @@ class Network(nn.Module):
         return Output(self.backbone(images, correct), mask_logits, tuple(stages))
 
 
-def _build_segmentation(
-    config: SegmentationConfig, backbone: Backbone
-) -> Segmentation | LiteSegmentation:
+def _build_segmentation(config: SegmentationConfig, backbone: Backbone) -> Branch:
     width = config.width or min(max(max(backbone.stage_channels) / 512, 0.25), 1.0)
     if config.design == "lite":
         return LiteSegmentation(backbone.input, width, config.blocks)
+    if config.design == "separable":
+        return SeparableSegmentation(backbone.input, width, config.blocks)
     return Segmentation(backbone.input, width, config.blocks, config.channels)

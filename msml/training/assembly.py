@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from msml.training.optim import fit_rates
 from msml.training.resume import check_data, keep_total_batch
 from msml.training.run_folder import RunFolder
 from msml.training.sources import Sources, open_sources
+from msml.training.stages import Prepared
 from msml.training.state import NETWORK, TEACHER, live_state
 from msml.training.student import build_student, permitted_backbone
 from msml.training.teacher import OnnxTeacher, Teacher, build_teacher
@@ -39,7 +39,7 @@ def assemble_loop(
     folder: RunFolder,
     checkpoint: Checkpoint | None,
     processes: Processes,
-    clean_teacher: Path | None,
+    prepared: Prepared,
 ) -> Loop:
     """Check everything and build the parts. Nothing is written, so a refusal leaves no trace."""
     config = requested.model_copy(deep=True)
@@ -66,7 +66,7 @@ def assemble_loop(
         if config.train.fit_lr_to_backbone:
             factor = fit_rates(config.train, original.network.backbone)
             logger.info(f"To suit this backbone, its learning rate is multiplied by {factor:g}.")
-    network, teacher = _networks(config, original, checkpoint, clean_teacher)
+    network, teacher = _networks(config, original, checkpoint, prepared)
     # An imported graph is in the weight files, and would drown the rest of the config.
     imported: dict[str, Any] = {} if config.init is None else {"options": {}}
     config.model = network.config.model_copy(update=imported)
@@ -86,18 +86,20 @@ def assemble_loop(
     validator = Validator(sources, processes, gallery)
     if checkpoint is not None:
         _restore(learner, checkpoint)
+        _take_pretrained_branch(network, prepared)  # After a trial, the checkpoint's is unfinished.
     elif original is not None:
         _score_original(original, validator, record.progress, learner)
     return Loop(learner, loader, validator, folder, record)
 
 
 def _networks(
-    config: Config, original: LoadedModel | None, checkpoint: Checkpoint | None, clean: Path | None
+    config: Config, original: LoadedModel | None, checkpoint: Checkpoint | None, prepared: Prepared
 ) -> tuple[Network, Teacher | OnnxTeacher | None]:
     if checkpoint is None:
         start = None if original is None else original.network
         network = build_student(config, start)
-        return network, build_teacher(config, network, start, clean)
+        _take_pretrained_branch(network, prepared)
+        return network, build_teacher(config, network, start, prepared.teacher)
     record, backbone = checkpoint.record, permitted_backbone(config)
 
     def rebuild(description: dict[str, Any], prefix: str) -> Network:
@@ -106,9 +108,17 @@ def _networks(
             return rebuild_network(description, tensors, backbone=backbone)
 
     network = rebuild(record.network, NETWORK)
-    if record.teacher is None or clean is not None:
-        return network, build_teacher(config, network, None, clean)
+    if record.teacher is None or prepared.teacher is not None:
+        return network, build_teacher(config, network, None, prepared.teacher)
     return network, Teacher(rebuild(record.teacher, TEACHER))
+
+
+def _take_pretrained_branch(network: Network, prepared: Prepared) -> None:
+    if prepared.segmentation is not None:
+        backbone = network.config.backbone
+        branch = load_model(prepared.segmentation, backbone=backbone).network.segmentation
+        assert branch is not None and network.segmentation is not None
+        network.segmentation.load_state_dict(branch.state_dict())
 
 
 def _loader(config: Config, sources: Sources, network: Network, processes: Processes) -> Loader:

@@ -46,7 +46,7 @@ class Learner:
         set_training_modes(network, config)
         self.objective = Objective(network, config)
         self.head: Head | None = None
-        if config.head.kind != "none":
+        if config.head.kind != "none" and not train.segmentation_only:
             assert config.data.num_classes is not None
             size = network.backbone.embedding_size
             self.head = build_head(config.head, size, config.data.num_classes, group, total_batch)

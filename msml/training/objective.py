@@ -20,8 +20,17 @@ def apply_spots(faces: Tensor, spots: Tensor) -> Tensor:
         torch.exp(-0.5 * ((torch.linspace(0, 1, side, device=faces.device) - centre) / radius) ** 2)
         for side, centre in zip(faces.shape[1:3], (y, x), strict=True)
     )
-    factor = 1 + ((gain - 1) * down)[:, :, None] * across[:, None, :]
-    return (faces * factor[..., None]).clamp(max=255)
+    # Over whole rows, since a CPU cannot vectorise along three channels.
+    factor = 1 + ((gain - 1) * down)[:, :, None] * across.repeat_interleave(3, 1)[:, None, :]
+    return (faces.flatten(2) * factor).clamp(max=255).view(faces.shape)
+
+
+def resize_faces(faces: Tensor, side: int) -> Tensor:
+    """As preprocessing would, but before the lighting, which then has fewer pixels to light."""
+    if faces.shape[1] == side:
+        return faces
+    resized = F.interpolate(faces.permute(0, 3, 1, 2).float(), (side, side), mode="bilinear")
+    return resized.permute(0, 2, 3, 1)
 
 
 def resize_masks(covered: Tensor, side: int) -> Tensor:
@@ -36,12 +45,14 @@ class Objective(nn.Module):
         self.network = network
         size, head = network.backbone.embedding_size, config.head
         self.projection: nn.Module = nn.Identity()
-        if head.projection and head.kind != "none":
+        self._recognises = not config.train.segmentation_only
+        if head.projection and head.kind != "none" and self._recognises:
             self.projection = nn.Linear(size, head.projection, bias=False)
         # The radius starts at the length that BN gives an embedding.
-        self.ring = RingLoss(math.sqrt(size)) if head.ring_weight else None
+        self.ring = RingLoss(math.sqrt(size)) if head.ring_weight and self._recognises else None
         self.segments = network.segmentation is not None and trains_segmentation(config)
         self._alpha, self._beta = config.consensus.alpha, config.consensus.beta
+        self._offset = config.consensus.offset
         self.weights = {
             "cross_entropy": 1.0,
             "consensus": config.consensus.weight,
@@ -57,15 +68,17 @@ class Objective(nn.Module):
         covered: Tensor | None,
         covered_share: Tensor | None,
         taught: Output | None,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
         """The head's input, and the unweighted terms by name. `covered` has the input's size."""
+        faces = resize_faces(faces, self.network.backbone.input.size)
         lit = faces if spots is None else apply_spots(faces, spots)
-        output = self.network(self.network.preprocess(lit), with_mask=self.segments)
-        terms = {}
-        if output.mask_logits is not None and covered is not None:
-            terms["consensus"] = consensus_loss(
-                output.mask_logits, covered, self._alpha, self._beta, covered_share
-            )
+        images = self.network.preprocess(lit)
+        if not self._recognises:
+            assert self.network.segmentation is not None
+            _, mask_logits = self.network.segmentation(images, with_mask=True)
+            return None, self._consensus(mask_logits, covered, covered_share)
+        output = self.network(images, with_mask=self.segments)
+        terms = self._consensus(output.mask_logits, covered, covered_share)
         if taught is not None and self.weights["embedding_distillation"]:
             terms["embedding_distillation"] = embedding_distillation(
                 output.embedding, taught.embedding
@@ -78,3 +91,12 @@ class Objective(nn.Module):
             terms["ring"] = self.ring(output.embedding)
         with torch.autocast(faces.device.type, enabled=False):
             return self.projection(output.embedding.float()), terms
+
+    def _consensus(
+        self, logits: Tensor | None, covered: Tensor | None, share: Tensor | None
+    ) -> dict[str, Tensor]:
+        if logits is None or covered is None:
+            return {}
+        if self._offset:
+            logits = torch.cat([logits[:, :1] + self._offset, logits[:, 1:]], 1)
+        return {"consensus": consensus_loss(logits, covered, self._alpha, self._beta, share)}

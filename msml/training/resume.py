@@ -36,8 +36,8 @@ def check_settings(config: Config, checkpoint: Checkpoint) -> None:
     ]
     if changes:
         raise MSMLError(
-            f"Cannot resume {checkpoint.path}: {'; '.join(changes)}. Set that back, or start a new "
-            "run from this one's weights with --init."
+            f"Cannot resume {checkpoint.path}: {'; '.join(changes)}. Set that back, leave out "
+            "--config to use the run's own settings, or start a new run from it with --init."
         )
     if config.train.epochs != resolved.train.epochs:
         logger.warning(

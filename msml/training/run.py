@@ -19,7 +19,7 @@ from msml.training.logs import logging_to
 from msml.training.loop import Loop
 from msml.training.resume import check_settings
 from msml.training.run_folder import RunFolder, find_checkpoint
-from msml.training.teacher import teacher_in_effect
+from msml.training.stages import Prepared, Stage, earlier_stages
 from msml.training.validation import table
 
 logger = logging.getLogger(__name__)
@@ -39,13 +39,13 @@ def train(config: Config, output: str | Path, *, resume: str | Path | None = Non
             keep_freed_memory()
         checkpoint = _checkpoint_to_resume(config, folder, resume)
         init = config.init if checkpoint is None else checkpoint.record.resolved["init"]
-        clean_teacher = None
-        if teacher_in_effect(config.model_copy(update={"init": init})) == "clean" and (
-            checkpoint is None or folder.teacher.has_checkpoint
-        ):
-            _train_clean_teacher(config, folder, processes, resuming=resume is not None)
-            clean_teacher = folder.teacher.latest_weights
-        _train(config, folder, checkpoint, processes, clean_teacher)
+        prepared = {}
+        for name, stage in earlier_stages(config, init, folder).items():
+            # A checkpoint that goes on in another folder holds all that the stages made.
+            if checkpoint is None or stage.folder.has_checkpoint:
+                _train_stage(stage, config, folder, processes, resuming=resume is not None)
+                prepared[name] = stage.folder.latest_weights
+        _train(config, folder, checkpoint, processes, Prepared(**prepared))
 
 
 def _checkpoint_to_resume(
@@ -59,7 +59,7 @@ def _checkpoint_to_resume(
         and folder.has_begun
         and not folder.has_checkpoint
     ):
-        return None  # It stopped while training its teacher.
+        return None  # It stopped in an earlier stage.
     checkpoint = Checkpoint(find_checkpoint(Path(resume)))
     check_settings(config, checkpoint)
     if checkpoint.path.resolve().parent != folder.checkpoints.resolve():
@@ -67,20 +67,20 @@ def _checkpoint_to_resume(
     return checkpoint
 
 
-def _train_clean_teacher(
-    config: Config, folder: RunFolder, processes: Processes, resuming: bool
+def _train_stage(
+    stage: Stage, config: Config, folder: RunFolder, processes: Processes, resuming: bool
 ) -> None:
-    plain, inner = config.model_copy(deep=True), folder.teacher
-    plain.occlusion.enabled = False
-    checkpoint = _checkpoint_to_resume(plain, inner, inner.path if resuming else None)
+    inner = stage.folder
+    resume = inner.path if resuming and inner.has_checkpoint else None
+    checkpoint = _checkpoint_to_resume(stage.config, inner, resume)
     if processes.writes:
-        logger.info(f"First comes the teacher: a plain model on clean faces, in {inner.path}.")
+        logger.info(f"Before the model itself comes {stage.purpose}, in {inner.path}.")
 
     def mark_outer_folder() -> None:
         with folder.locked():
             folder.write_config(config)  # For a bare `--resume DIR` during this stage.
 
-    _train(plain, inner, checkpoint, processes, None, on_start=mark_outer_folder)
+    _train(stage.config, inner, checkpoint, processes, Prepared(), on_start=mark_outer_folder)
     processes.gather(None)  # The others must not read the weights before they are written.
 
 
@@ -89,13 +89,13 @@ def _train(
     folder: RunFolder,
     checkpoint: Checkpoint | None,
     processes: Processes,
-    clean_teacher: Path | None,
+    prepared: Prepared,
     on_start: Callable[[], None] = lambda: None,
 ) -> None:
     with ExitStack() as stack:
         start_log = stack.enter_context(logging_to(processes.writes))
         stack.enter_context(explaining_failures())  # Inside the log, which then gets the cause.
-        loop = assemble_loop(config, folder, checkpoint, processes, clean_teacher)
+        loop = assemble_loop(config, folder, checkpoint, processes, prepared)
         if processes.writes:
             stack.enter_context(folder.locked())
             start_log(folder.path / "train.log")
@@ -120,7 +120,7 @@ def _run(loop: Loop, fresh: bool) -> None:
         f"{processes.size} × {processes.device.type}, {precision}, "
         f"total batch {loop.sampler.total_batch}, {loop.final_step:,} steps."
     )
-    if not loop.validator.images:
+    if not loop.validator.images and not config.train.segmentation_only:
         logger.warning(
             "There are no pair files, so there will be no scores, best model or threshold. "
             "Set data.validation; `msml-pack --holdout` makes a pair file."

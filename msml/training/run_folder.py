@@ -43,20 +43,25 @@ class RunFolder:
         return RunFolder(self.path / "teacher")
 
     @property
+    def segmentation(self) -> "RunFolder":
+        """Where the segmentation branch is pretrained, likewise."""
+        return RunFolder(self.path / "segmentation")
+
+    @property
     def has_checkpoint(self) -> bool:
         return bool(list_checkpoints(self.checkpoints))
 
     @property
     def has_begun(self) -> bool:
-        return self.has_checkpoint or self.teacher.has_checkpoint
+        return any(folder.has_checkpoint for folder in (self, self.teacher, self.segmentation))
 
     def check_unused(self) -> None:
         """A run that ended before it saved any step may be replaced: nothing is lost with it."""
         if self.path.exists() and not self.path.is_dir():
             raise MSMLError(f"{self.path} is a file. Give --output a folder.")
-        weights = (self.latest_weights, self.best_weights, self.teacher.latest_weights)
+        weights = [folder.latest_weights for folder in (self, self.teacher, self.segmentation)]
         steps = map(checkpoint_step, list_checkpoints(self.checkpoints))
-        if any(steps) or any(path.exists() for path in weights):
+        if any(steps) or any(path.exists() for path in (*weights, self.best_weights)):
             raise MSMLError(
                 f"{self.path} already holds a run. Add --resume to go on with it, "
                 "or choose another --output."

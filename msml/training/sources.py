@@ -51,7 +51,7 @@ def open_sources(config: Config, processes: Processes) -> Sources:
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
     held_out: list[np.ndarray] = []
-    if config.head.kind == "none" and not pairs:
+    if config.head.kind == "none" and not pairs and not config.train.segmentation_only:
         count = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(faces))))
         indices = spread(len(faces), count)
         held_out = list(readable_faces(faces, indices).values())

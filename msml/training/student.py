@@ -6,6 +6,7 @@ import logging
 from torch import nn
 
 from msml.config import Config
+from msml.errors import MSMLError
 from msml.models import Network
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,14 @@ def permitted_backbone(config: Config) -> str | None:
 def set_training_modes(network: Network, config: Config) -> None:
     """Put `network` in training mode, but for the parts that `config` freezes."""
     network.train()
+    if config.train.segmentation_only:
+        if network.segmentation is None or not trains_segmentation(config):
+            raise MSMLError(
+                "Training the segmentation branch alone needs model.segmentation.enabled, "
+                "occlusion and a consensus.weight above 0."
+            )
+        for part in (network.backbone, network.masking):
+            part.requires_grad_(False).eval()
     if config.train.freeze_backbone:
         network.backbone.requires_grad_(False)
     if config.train.freeze_batch_norm:
@@ -53,6 +62,15 @@ def set_training_modes(network: Network, config: Config) -> None:
 
 
 def trains_segmentation(config: Config) -> bool:
+    return _has_masks_to_learn(config) and not pretrains_segmentation(config)
+
+
+def pretrains_segmentation(config: Config) -> bool:
+    wanted = config.pretraining.length > 0 and not config.train.segmentation_only
+    return wanted and config.model.segmentation.enabled and _has_masks_to_learn(config)
+
+
+def _has_masks_to_learn(config: Config) -> bool:
     return config.occlusion.enabled and config.consensus.weight > 0
 
 

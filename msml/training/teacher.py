@@ -69,7 +69,8 @@ def teacher_in_effect(config: Config) -> str:
     settings = config.distillation
     # Without occlusion, a teacher made from the same data would see what the student sees.
     idle = settings.teacher in ("ema", "clean") and not config.occlusion.enabled
-    if idle or not (settings.embedding_weight or settings.stage_weight):
+    weighted = settings.embedding_weight or settings.stage_weight
+    if idle or not weighted or config.train.segmentation_only:
         return "none"
     return "init" if settings.teacher == "clean" and config.init else settings.teacher
 

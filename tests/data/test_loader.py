@@ -144,3 +144,13 @@ def test_the_short_way_of_decoding_gives_what_the_long_way_does(tmp_path):
         target = np.zeros((32, 32, 3), np.uint8)
         assert faces.face_into(index, target) == index
         np.testing.assert_allclose(target, resize(faces.face(index)[0], 32), atol=1)
+
+
+def test_reframing_changes_only_margins_and_keeps_face_original_and_mask_together(numbered):
+    settings = (*UNCHANGED, "augmentation.reframe=1", "occlusion.mix={ellipse: 1}")
+    arrays = joined(loader(numbered, *settings, side=32))
+    for face, label, clean, covered in zip(*arrays.values(), strict=True):
+        assert np.array_equal((face != clean).any(2), covered)
+        assert np.array_equal(clean[8:30, 3:29], noise(label)[8:30, 3:29])
+    originals = np.stack([noise(label) for label in arrays["labels"]])
+    assert (arrays["clean"] != originals)[:, 0].any((1, 2)).mean() > 0.7

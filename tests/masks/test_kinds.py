@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import masks
-from masks.compose import paste_patch
+from masks.photos import paste_patch, paste_textured
 
 GREY = np.full((112, 112, 3), 128, np.uint8)
 
@@ -130,3 +130,14 @@ def test_patches_are_turned():
         interior = cv2.erode(covered.astype(np.uint8), None) > 0
         directions.add(tuple(g[interior].mean() > 0 for g in np.gradient(image.astype(float))))
     assert len(directions) == 4
+
+
+def test_a_textured_drawing_takes_its_grain_from_the_source_and_not_its_shape():
+    grainy = np.random.default_rng(0).integers(0, 256, (112, 112), np.uint8)
+    for seed in range(20):
+        (flat, outline), (rough, same_outline) = (
+            paste_textured(GREY[..., 0], source, np.random.default_rng(seed))
+            for source in (np.full_like(grainy, 128), grainy)
+        )
+        assert np.array_equal(outline, same_outline)
+        assert (rough.astype(int) - flat)[outline].std() > 4

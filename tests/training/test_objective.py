@@ -19,7 +19,7 @@ RECOGNITION = {"recognition", "masking"}
         ("ring", {*RECOGNITION, "ring"}),
     ],
 )
-@pytest.mark.parametrize("design", ["published", "lite"])
+@pytest.mark.parametrize("design", ["published", "lite", "separable"])
 def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, design):
     learner, batches = learner_and_batches(
         *("head.ring_weight=1", "head.projection=8", "train.weight_decay=0"),
@@ -44,6 +44,25 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
         if (old - new).abs().max() > 1e-7
     }
     assert changed == moved
+
+
+@pytest.mark.parametrize("offset", [0, 1.5])
+def test_an_offset_makes_a_branch_that_cannot_tell_lean_towards_visible(offset):
+    learner, batches = learner_and_batches(
+        *("model.segmentation.design=separable", "occlusion.mix={ellipse: 1}"),
+        *(f"consensus.offset={offset}", "train.weight_decay=0", "train.momentum=0.1"),
+        "train.segmentation_only=true",
+    )
+    network, batch = learner.network, next(batches)
+    network.segmentation.requires_grad_(False)
+    last = network.segmentation.logit[-1]
+    last.weight.zero_()
+    last.bias.requires_grad_()
+    learner.updater.set_rates(8)
+    for step in range(30):
+        learner.step([batch], step)
+    covered, visible = network(network.preprocess(batch.faces)).mask_logits.unbind(1)
+    assert (covered - visible).mean().item() == pytest.approx(-offset, abs=0.01)
 
 
 def test_the_teacher_sees_the_clean_face_and_follows_a_moving_average():

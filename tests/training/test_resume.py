@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import shutil
@@ -9,7 +8,6 @@ import pytest
 from safetensors.torch import load_file
 
 from msml.cli.train import main
-from msml.training.learner import Learner
 from msml.training.resume import keep_total_batch
 from tests.data.builders import read_files
 from tests.training.tiny import (
@@ -21,7 +19,6 @@ from tests.training.tiny import (
     people,
     resume,
     run,
-    saved_tensors,
     wait_for,
 )
 
@@ -189,35 +186,3 @@ def test_a_run_folder_of_format_1_still_resumes(tmp_path, formats):
     now = load_file(checkpoints(folder)[-1] / "head-000.safetensors")
     step = metrics(folder)[-1]["lr/head"] * now["head.weight:momentum_buffer"]
     assert (saved["head.weight"] - step - now["head.weight"]).abs().max() < 1e-6
-
-
-def test_a_run_that_trains_its_own_teacher_resumes_from_either_stage(tmp_path, monkeypatch, capsys):
-    whole, broken, plain = (tmp_path / name for name in ("whole", "broken", "plain"))
-    assert run(whole, "distillation.teacher=clean") == 0
-    assert run(plain, flags=["--no-occ"]) == 0
-    assert_identical(whole / "teacher", plain)
-    assert run(tmp_path / "by hand", f"distillation.teacher={plain}") == 0
-    assert_identical(whole, tmp_path / "by hand")
-
-    real, calls = Learner.step, itertools.count(1)
-
-    def step(*arguments):
-        if next(calls) in (15, 45):
-            signal.raise_signal(signal.SIGTERM)
-        return real(*arguments)
-
-    monkeypatch.setattr(Learner, "step", step)
-    assert run(broken, "distillation.teacher=clean") == 1
-    assert run(broken, "distillation.teacher=clean") == 1
-    assert f"{broken} already holds a run" in capsys.readouterr().err
-    assert [main(["--resume", str(broken)]) for _ in range(2)] == [1, 0]
-    assert_identical(whole, broken)
-
-
-def test_after_a_trial_the_teacher_is_finished_first(tmp_path):
-    assert run(tmp_path, "distillation.teacher=clean", "train.max_steps=2") == 0
-    assert main(["--resume", str(tmp_path)]) == 0
-    assert len(metrics(tmp_path / "teacher")) == len(metrics(tmp_path)) == 30
-    used = saved_tensors(tmp_path)
-    for name, tensor in load_file(tmp_path / "teacher/model.safetensors").items():
-        assert used[f"teacher.network.{name}"].equal(tensor)

@@ -1,0 +1,81 @@
+"""A U-Net of depthwise-separable convolutions: deeper and wider than `lite` for its arithmetic."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from msml.models.layers import Residual, conv, halved, scaled
+from msml.models.preprocessing import InputSpec
+
+_CHANNELS = (64, 128, 160, 192)
+_LAST_CHANNELS = 48
+
+
+def _dense(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(conv(inputs, outputs, kernel, stride), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _separable(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(conv(inputs, inputs, kernel, stride, inputs), *_dense(inputs, outputs))
+
+
+class _Places(nn.Module):
+    """A learned bias for each place. Faces are aligned, so the place says what to expect."""
+
+    def __init__(self, channels: int, side: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(1, channels, side, side))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.bias.to(features.dtype)
+
+
+class SeparableSegmentation(nn.Module):
+    def __init__(self, spec: InputSpec, width: float, blocks: int) -> None:
+        super().__init__()
+        half, quarter, eighth, sixteenth = (scaled(channels, width) for channels in _CHANNELS)
+
+        def residuals(channels: int, kernel: int, count: int) -> list[nn.Module]:
+            return [Residual(*_separable(channels, channels, kernel)) for _ in range(count)]
+
+        self.encoder = nn.ModuleList(
+            [
+                _dense(spec.channels, half, 3, stride=2),
+                nn.Sequential(
+                    _separable(half, quarter, stride=2),
+                    _Places(quarter, halved(spec.size, 2)),
+                    *residuals(quarter, 5, 2 * blocks),
+                ),
+                nn.Sequential(
+                    _separable(quarter, eighth, stride=2), *residuals(eighth, 5, 2 * blocks)
+                ),
+                nn.Sequential(
+                    _separable(eighth, sixteenth, stride=2), *residuals(sixteenth, 3, blocks)
+                ),
+            ]
+        )
+        self.decoder = nn.ModuleList(
+            [_dense(sixteenth, eighth), _separable(eighth, quarter), _separable(quarter, half)]
+        )
+        last = scaled(_LAST_CHANNELS, width)
+        self.logit = nn.Sequential(*_separable(half, last), nn.Conv2d(last, 1, 1))
+        self.map_channels = (half, half, quarter, eighth)
+
+    def forward(self, images: Tensor, with_mask: bool) -> tuple[list[Tensor], Tensor | None]:
+        """Maps at 1/4, 1/4, 1/8 and 1/16 of the side, and the full-size mask logits if wanted."""
+        encoded = [images]
+        for stage in self.encoder:
+            encoded.append(stage(encoded[-1]))
+        maps = [self.decoder[0](encoded.pop())]
+        for layer in self.decoder[1:]:
+            maps.insert(0, layer(_joined(encoded.pop(), maps[0])))
+        maps.insert(0, maps[0])
+        if not with_mask:
+            return maps, None
+        logit = self.logit(_joined(encoded.pop(), maps[0]))
+        logit = F.interpolate(logit, images.shape[-2:], mode="bilinear")
+        return maps, torch.cat([logit, -logit], 1)
+
+
+def _joined(fine: Tensor, coarse: Tensor) -> Tensor:
+    return fine + F.interpolate(coarse, fine.shape[-2:])
