@@ -107,7 +107,7 @@ class PretrainingConfig(Section):
     length: NonNegative = 0.0
     """Above 0, the segmentation branch first trains alone, for this many times `train.epochs`, and
     is then frozen."""
-    lr: NonNegative = 0.16
+    lr: NonNegative = 0.24
     """Its rate, for AdamW."""
 
 
