@@ -1,5 +1,12 @@
-# `ms1m` with the lite design: at most 10% more arithmetic than its backbone.
+# `ms1m` with the lite design: at most 10% more arithmetic than its backbone. The segmentation
+# branch first trains alone, for one epoch.
 extends: ms1m
 model:
-  segmentation: {design: lite, width: 1, blocks: 1}
-  masking: {kernel: 1, blocks: 0, activation: tanh, identity_start: true}
+  segmentation: {design: separable, width: 1, blocks: 1}
+  masking: {stages: [3, 4], kernel: 1, blocks: 0, activation: tanh, identity_start: true}
+consensus:
+  beta: 20
+  offset: 1
+pretraining:
+  length: 0.04
+  lr: 0.02

@@ -25,7 +25,8 @@ def consensus_loss(
     # From here on, the axes are image, region and predicted class.
     areas = _by_region(torch.ones_like(inside), inside)
     log_q = _log_of_sums(log_p, inside) - areas.clamp(min=1).log()
-    misjudgement = -(log_q.diagonal(dim1=1, dim2=2) * (areas[:, :, 0] > 0)).mean(0)
+    log_right = torch.stack([log_q[:, 0, 0], log_q[:, 1, 1]], 1)
+    misjudgement = -(log_right * (areas[:, :, 0] > 0)).mean(0)
     disagreement = (log_q.exp() * (areas * log_q - _by_region(log_p, inside))).sum((0, 2))
 
     share = covered.float().mean() if covered_share is None else covered_share

@@ -19,6 +19,22 @@ _MAY_CHANGE = {
 }
 
 
+def keep_earlier_design(config: Config, checkpoint: Checkpoint) -> Config:
+    """The lite recipes once had no pretraining. A run from then goes on under the same command."""
+    if "pretraining" in checkpoint.record.requested or not config.pretraining.length:
+        return config
+    logger.warning(
+        f"{checkpoint.path} is older than pretraining, so the run keeps its own segmentation "
+        "branch, masking operators and consensus loss."
+    )
+    began = Config.model_validate(checkpoint.record.requested)
+    branches = {"segmentation": began.model.segmentation, "masking": began.model.masking}
+    model = config.model.model_copy(update=branches)
+    return config.model_copy(
+        update={"model": model, "consensus": began.consensus, "pretraining": began.pretraining}
+    )
+
+
 def check_settings(config: Config, checkpoint: Checkpoint) -> None:
     """Refuse a change that would make the rest of the run disagree with its beginning."""
     record = checkpoint.record

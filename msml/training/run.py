@@ -17,7 +17,7 @@ from msml.training.faults import explaining_failures
 from msml.training.head import build_margin
 from msml.training.logs import logging_to
 from msml.training.loop import Loop
-from msml.training.resume import check_settings
+from msml.training.resume import check_settings, keep_earlier_design
 from msml.training.run_folder import RunFolder, find_checkpoint
 from msml.training.stages import Prepared, Stage, earlier_stages
 from msml.training.validation import table
@@ -37,6 +37,8 @@ def train(config: Config, output: str | Path, *, resume: str | Path | None = Non
     with explaining_failures(), join_processes(config.train) as processes:
         if processes.device.type == "cpu":
             keep_freed_memory()
+        if resume is not None:
+            config = keep_earlier_design(config, _latest_checkpoint(folder, resume))
         checkpoint = _checkpoint_to_resume(config, folder, resume)
         init = config.init if checkpoint is None else checkpoint.record.resolved["init"]
         prepared = {}
@@ -48,18 +50,25 @@ def train(config: Config, output: str | Path, *, resume: str | Path | None = Non
         _train(config, folder, checkpoint, processes, Prepared(**prepared))
 
 
+def _stopped_in_a_stage(folder: RunFolder, resume: str | Path) -> bool:
+    is_this_run = Path(resume).resolve() == folder.path.resolve()
+    return is_this_run and folder.has_begun and not folder.has_checkpoint
+
+
+def _latest_checkpoint(folder: RunFolder, resume: str | Path) -> Checkpoint:
+    if _stopped_in_a_stage(folder, resume):
+        resume = next(stage.path for stage in reversed(folder.stages) if stage.has_checkpoint)
+    return Checkpoint(find_checkpoint(Path(resume)))
+
+
 def _checkpoint_to_resume(
     config: Config, folder: RunFolder, resume: str | Path | None
 ) -> Checkpoint | None:
     if resume is None:
         folder.check_unused()
         return None
-    if (
-        Path(resume).resolve() == folder.path.resolve()
-        and folder.has_begun
-        and not folder.has_checkpoint
-    ):
-        return None  # It stopped in an earlier stage.
+    if _stopped_in_a_stage(folder, resume):
+        return None
     checkpoint = Checkpoint(find_checkpoint(Path(resume)))
     check_settings(config, checkpoint)
     if checkpoint.path.resolve().parent != folder.checkpoints.resolve():

@@ -48,18 +48,22 @@ class RunFolder:
         return RunFolder(self.path / "segmentation")
 
     @property
+    def stages(self) -> tuple["RunFolder", ...]:
+        return self.teacher, self.segmentation
+
+    @property
     def has_checkpoint(self) -> bool:
         return bool(list_checkpoints(self.checkpoints))
 
     @property
     def has_begun(self) -> bool:
-        return any(folder.has_checkpoint for folder in (self, self.teacher, self.segmentation))
+        return any(folder.has_checkpoint for folder in (self, *self.stages))
 
     def check_unused(self) -> None:
         """A run that ended before it saved any step may be replaced: nothing is lost with it."""
         if self.path.exists() and not self.path.is_dir():
             raise MSMLError(f"{self.path} is a file. Give --output a folder.")
-        weights = [folder.latest_weights for folder in (self, self.teacher, self.segmentation)]
+        weights = [folder.latest_weights for folder in (self, *self.stages)]
         steps = map(checkpoint_step, list_checkpoints(self.checkpoints))
         if any(steps) or any(path.exists() for path in (*weights, self.best_weights)):
             raise MSMLError(
