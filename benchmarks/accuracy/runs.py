@@ -61,7 +61,8 @@ def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
         # The very model that this run would train first. Its time still counts.
         config.distillation.teacher = str(plain.latest_weights)
         stages.append(plain.path)
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.jobs))
+    if args.jobs > 1:
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.jobs))
     train(config, folder.path, resume=folder.path if folder.has_begun else None)
     recognizer = Recognizer.load(folder.latest_weights, exact=True)
     scores = {
