@@ -5,7 +5,7 @@ occlusion:
   mix: {rendered: 2, rectangle: 1.5, ellipse: 1, polygon: 1, glasses: 0.5, scarf: 0.5, hand: 1, object: 1, patch: 2, none: 3}
 model:
   segmentation: {design: separable, width: 0.25}
-  masking: {stages: [3, 4]}
+  masking: {sees_features: false}
 consensus:
   offset: 1
 pretraining:

@@ -3,7 +3,7 @@
 extends: ms1m
 model:
   segmentation: {design: separable, width: 1, blocks: 1}
-  masking: {stages: [3, 4], kernel: 1, blocks: 0, activation: tanh, identity_start: true}
+  masking: {sees_features: false, kernel: 1, blocks: 0, activation: tanh, identity_start: true}
 consensus:
   beta: 20
   offset: 1

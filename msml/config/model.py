@@ -24,6 +24,8 @@ class SegmentationConfig(Section):
 class MaskingConfig(Section):
     stages: list[Annotated[int, Field(ge=1, le=4)]] = [1, 2, 3, 4]
     """The backbone stages that are followed by an operator."""
+    sees_features: bool = True
+    """Off, M comes from the segmentation map alone, for much less arithmetic."""
     kernel: Literal[1, 3] = 3
     """Side of the convolution that joins face features and segmentation map."""
     blocks: int = Field(default=2, ge=0, le=2)

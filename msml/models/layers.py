@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 def scaled(channels: int, width: float) -> int:
@@ -31,6 +32,20 @@ def draw_convolutions(module: nn.Module) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.normal_(layer.weight, std=0.1)
+
+
+def u_net_maps(encoder: nn.ModuleList, decoder: nn.ModuleList, images: Tensor) -> list[Tensor]:
+    """The decoder's maps, largest first. It goes up from the deepest, and joins by sums."""
+    encoded = [images]
+    for stage in encoder:
+        encoded.append(stage(encoded[-1]))
+    maps: list[Tensor] = []
+    for layer in decoder:
+        features = encoded.pop()
+        if maps:
+            features = features + F.interpolate(maps[0], features.shape[-2:])
+        maps.insert(0, layer(features))
+    return maps
 
 
 class Residual(nn.Sequential):

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.models.layers import Residual, conv_bn_prelu, scaled
+from msml.models.layers import Residual, conv_bn_prelu, scaled, u_net_maps
 from msml.models.preprocessing import InputSpec
 
 _CHANNELS = (32, 64, 96, 128)
@@ -42,15 +42,7 @@ class LiteSegmentation(nn.Module):
 
     def forward(self, images: Tensor, with_mask: bool) -> tuple[list[Tensor], Tensor | None]:
         """Four maps, at 1/2 to 1/16 of the side, and the full-size mask logits if wanted."""
-        encoded = [images]
-        for stage in self.encoder:
-            encoded.append(stage(encoded[-1]))
-        maps: list[Tensor] = []
-        for layer in self.decoder:
-            features = encoded.pop()
-            if maps:
-                features = features + F.interpolate(maps[0], features.shape[-2:])
-            maps.insert(0, layer(features))
+        maps = u_net_maps(self.encoder, self.decoder, images)
         if not with_mask:
             return maps, None
         return maps, F.interpolate(self.logits(maps[0]), images.shape[-2:], mode="bilinear")

@@ -62,7 +62,8 @@ class Guide(nn.Module):
 class FeatureMasking(nn.Module):
     def __init__(self, channels: int, map_channels: int, config: MaskingConfig) -> None:
         super().__init__()
-        self.join = conv(channels + map_channels, channels, config.kernel)
+        self.sees_features = config.sees_features
+        self.join = conv(channels * config.sees_features + map_channels, channels, config.kernel)
         self.blocks = nn.Sequential(*(Bottleneck(channels) for _ in range(config.blocks)))
         self.activation = nn.Sigmoid() if config.activation == "sigmoid" else nn.Tanh()
         self.combine = config.combine
@@ -80,7 +81,9 @@ class FeatureMasking(nn.Module):
         """Correct `features` (N, C, H, W) by the segmentation map `occlusion`."""
         if occlusion.shape[-2:] != features.shape[-2:]:
             occlusion = F.interpolate(occlusion, features.shape[-2:], mode="bilinear")
-        joined = torch.cat([features, occlusion.to(features.dtype)], 1)
-        mask = self.activation(self.blocks(self.join(joined)))
+        seen = occlusion.to(features.dtype)
+        if self.sees_features:
+            seen = torch.cat([features, seen], 1)
+        mask = self.activation(self.blocks(self.join(seen)))
         corrected = features + _COMBINE[self.combine](features, mask)
         return corrected if self.guide is None else corrected + self.guide(features, mask)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.models.layers import Residual, conv, halved, scaled
+from msml.models.layers import Residual, conv, halved, scaled, u_net_maps
 from msml.models.preprocessing import InputSpec
 
 _CHANNELS = (64, 128, 160, 192)
@@ -34,6 +34,7 @@ class SeparableSegmentation(nn.Module):
     def __init__(self, spec: InputSpec, width: float, blocks: int) -> None:
         super().__init__()
         half, quarter, eighth, sixteenth = (scaled(channels, width) for channels in _CHANNELS)
+        last = scaled(_LAST_CHANNELS, width)
 
         def residuals(channels: int, kernel: int, count: int) -> list[nn.Module]:
             return [Residual(*_separable(channels, channels, kernel)) for _ in range(count)]
@@ -55,27 +56,20 @@ class SeparableSegmentation(nn.Module):
             ]
         )
         self.decoder = nn.ModuleList(
-            [_dense(sixteenth, eighth), _separable(eighth, quarter), _separable(quarter, half)]
+            [
+                _dense(sixteenth, eighth),
+                _separable(eighth, quarter),
+                _separable(quarter, half),
+                _separable(half, last),
+            ]
         )
-        last = scaled(_LAST_CHANNELS, width)
-        self.logit = nn.Sequential(*_separable(half, last), nn.Conv2d(last, 1, 1))
-        self.map_channels = (half, half, quarter, eighth)
+        self.logit = nn.Conv2d(last, 1, 1)
+        self.map_channels = (last, half, quarter, eighth)
 
     def forward(self, images: Tensor, with_mask: bool) -> tuple[list[Tensor], Tensor | None]:
-        """Maps at 1/4, 1/4, 1/8 and 1/16 of the side, and the full-size mask logits if wanted."""
-        encoded = [images]
-        for stage in self.encoder:
-            encoded.append(stage(encoded[-1]))
-        maps = [self.decoder[0](encoded.pop())]
-        for layer in self.decoder[1:]:
-            maps.insert(0, layer(_joined(encoded.pop(), maps[0])))
-        maps.insert(0, maps[0])
+        """Four maps, at 1/2 to 1/16 of the side, and the full-size mask logits if wanted."""
+        maps = u_net_maps(self.encoder, self.decoder, images)
         if not with_mask:
             return maps, None
-        logit = self.logit(_joined(encoded.pop(), maps[0]))
-        logit = F.interpolate(logit, images.shape[-2:], mode="bilinear")
+        logit = F.interpolate(self.logit(maps[0]), images.shape[-2:], mode="bilinear")
         return maps, torch.cat([logit, -logit], 1)
-
-
-def _joined(fine: Tensor, coarse: Tensor) -> Tensor:
-    return fine + F.interpolate(coarse, fine.shape[-2:])

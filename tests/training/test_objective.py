@@ -55,7 +55,7 @@ def test_an_offset_makes_a_branch_that_cannot_tell_lean_towards_visible(offset):
     )
     network, batch = learner.network, next(batches)
     network.segmentation.requires_grad_(False)
-    last = network.segmentation.logit[-1]
+    last = network.segmentation.logit
     last.weight.zero_()
     last.bias.requires_grad_()
     learner.updater.set_rates(8)

@@ -193,7 +193,7 @@ def test_a_run_from_before_pretraining_keeps_its_design_under_a_newer_recipe(
 ):
     old, new = (shutil.copytree(formats.parent / "run-format-1", tmp_path / n) for n in "ab")
     newer = ("pretraining.length=2", "consensus.offset=1", "model.segmentation.design=separable")
-    for folder, settings in {old: (), new: (*newer, "model.masking.stages=[3,4]")}.items():
+    for folder, settings in {old: (), new: (*newer, "model.masking.sees_features=false")}.items():
         config = folder / "config.yaml"
         assert run(folder, "train.max_steps=4", *settings, flags=["--resume"], config=config) == 0
     assert_identical(old, new)
