@@ -55,7 +55,7 @@ def test_equal_weights_give_equal_bytes_in_any_memory_layout(network, file, tmp_
     assert file.read_bytes() == (tmp_path / "twin").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["format1", "format1-graph"])
+@pytest.mark.parametrize("name", ["format1", "format1-graph", "format1-lite", "format1-separable"])
 def test_files_of_format_1_keep_their_embeddings(name):
     expected = np.load(FIXTURES / "format1.npz")
     model = Recognizer.load(FIXTURES / f"{name}.safetensors", device="cpu")

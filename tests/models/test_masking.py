@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from msml.config.model import MaskingConfig
+from msml.models.masking import FeatureMasking
+
+
+@pytest.mark.parametrize("sees_features", [False, True])
+def test_the_gate_follows_the_map_and_the_features_only_if_it_sees_them(sees_features):
+    torch.manual_seed(0)
+    config = MaskingConfig(sees_features=sees_features, kernel=1, blocks=0, activation="tanh")
+    operator = FeatureMasking(6, 4, config)
+    features, maps = torch.rand(2, 1, 6, 5, 5) + 1, torch.randn(2, 1, 4, 5, 5)
+
+    def gate(face, found):
+        return operator(features[face], maps[found]) / features[face]
+
+    assert not torch.allclose(gate(0, 0), gate(0, 1), atol=1e-4)
+    assert torch.allclose(gate(0, 0), gate(1, 0), atol=1e-4) != sees_features
