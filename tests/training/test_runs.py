@@ -162,12 +162,11 @@ def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, c
         face[16:] *= index % 3 > 0
         write_image(tmp_path / f"photos/{index}.png", face)
     monkeypatch.setattr(Recognizer, "segment", lambda _, faces: np.stack(faces).max(3) == 0)
-    blanked, real = [], Samples.read
+    blanked, real = [], Samples._vary
 
-    def read(samples, index, target):
-        label = real(samples, index, target)
-        blanked.append(target.min() == 0)
-        return label
+    def vary(samples, original, index, rng):
+        blanked.append(original.min() == 0)
+        return real(samples, original, index, rng)
 
     def harden(finder):
         settings = (f"data.root={tmp_path / 'photos'}", f"data.skip_covered={tmp_path / finder}")
@@ -176,10 +175,10 @@ def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, c
 
     assert harden("plain") == 1
     assert "needs a model with a segmentation branch" in capsys.readouterr().err
-    monkeypatch.setattr(Samples, "read", read)
+    monkeypatch.setattr(Samples, "_vary", vary)
     assert harden("finder") == 0
     assert "Left out 10 of 30" in capsys.readouterr().err
-    assert metrics(tmp_path / "run")[-1]["samples"] == 18 and not any(blanked[-18:])
+    assert metrics(tmp_path / "run")[-1]["samples"] == 18 and blanked == [False] * 18
 
 
 def test_hardening_slows_down_for_small_weights_and_resumes_at_that_rate(tmp_path):
