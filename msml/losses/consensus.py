@@ -22,12 +22,13 @@ def consensus_loss(
     """
     log_p = logits.float().flatten(2).log_softmax(1)
     inside = covered.flatten(1)[:, None].float()
+    regions = (inside, 1 - inside)
     # From here on, the axes are image, region and predicted class.
-    areas = _by_region(torch.ones_like(inside), inside)
-    log_q = _log_of_sums(log_p, inside) - areas.clamp(min=1).log()
+    areas = torch.stack([region.sum(2) for region in regions], 1)
+    log_q = _log_of_sums(log_p, regions) - areas.clamp(min=1).log()
     log_right = torch.stack([log_q[:, 0, 0], log_q[:, 1, 1]], 1)
     misjudgement = -(log_right * (areas[:, :, 0] > 0)).mean(0)
-    disagreement = (log_q.exp() * (areas * log_q - _by_region(log_p, inside))).sum((0, 2))
+    disagreement = (log_q.exp() * (areas * log_q - _by_region(log_p, regions))).sum((0, 2))
 
     share = covered.float().mean() if covered_share is None else covered_share
     pixels = torch.stack([share, 1 - share]) * covered.numel()
@@ -36,15 +37,15 @@ def consensus_loss(
     return (terms * occurs).sum() / occurs.sum()
 
 
-def _by_region(values: Tensor, inside: Tensor) -> Tensor:
-    return torch.stack([(values * inside).sum(2), (values * (1 - inside)).sum(2)], 1)
+def _by_region(values: Tensor, regions: tuple[Tensor, Tensor]) -> Tensor:
+    return torch.stack([(values * region).sum(2) for region in regions], 1)
 
 
-def _log_of_sums(log_p: Tensor, inside: Tensor) -> Tensor:
+def _log_of_sums(log_p: Tensor, regions: tuple[Tensor, Tensor]) -> Tensor:
     """Each region's `logsumexp`, so that a branch that is sure and wrong still gets a gradient."""
-    regions = (inside, 1 - inside)
-    peaks = [(log_p.detach() + (1 - region) * _LOG_OF_NOTHING).amax(2) for region in regions]
-    own_peak = inside * peaks[0][..., None] + (1 - inside) * peaks[1][..., None]
+    inside, outside = regions
+    peaks = [(log_p.detach() + other * _LOG_OF_NOTHING).amax(2) for other in (outside, inside)]
+    own_peak = inside * peaks[0][..., None] + outside * peaks[1][..., None]
     # An underflow would slow a CPU's exp tenfold.
     relative = (log_p - own_peak).clamp(min=_LEAST_EXPONENT).exp()
-    return torch.stack(peaks, 1) + (_by_region(relative, inside) + _TINY).log()
+    return torch.stack(peaks, 1) + (_by_region(relative, regions) + _TINY).log()

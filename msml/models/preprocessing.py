@@ -39,8 +39,12 @@ class Preprocess(nn.Module):
         images = faces.permute(0, 3, 1, 2).float()
         if self.spec.channels == 1:
             images = (images * self.luma).sum(1, keepdim=True)
+        return (self.resize(images) - self.mean) / self.std
+
+    def resize(self, images: Tensor) -> Tensor:
+        """Images (N, C, H, W) at the backbone's size."""
         size = (self.spec.size, self.spec.size)
-        if images.shape[-2:] != size:
-            # In floats and without antialiasing, so that an exported graph can do just the same.
-            images = F.interpolate(images, size, mode="bilinear")
-        return (images - self.mean) / self.std
+        if images.shape[-2:] == size:
+            return images
+        # In floats and without antialiasing, so that an exported graph can do just the same.
+        return F.interpolate(images.float(), size, mode="bilinear")

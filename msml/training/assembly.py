@@ -86,7 +86,8 @@ def assemble_loop(
     validator = Validator(sources, processes, gallery)
     if checkpoint is not None:
         _restore(learner, checkpoint)
-        _take_pretrained_branch(network, prepared)  # After a trial, the checkpoint's is unfinished.
+        # After a trial, the checkpoint's branch is unfinished.
+        _take_pretrained_branch(config, network, prepared)
     elif original is not None:
         _score_original(original, validator, record.progress, learner)
     return Loop(learner, loader, validator, folder, record)
@@ -98,7 +99,7 @@ def _networks(
     if checkpoint is None:
         start = None if original is None else original.network
         network = build_student(config, start)
-        _take_pretrained_branch(network, prepared)
+        _take_pretrained_branch(config, network, prepared)
         return network, build_teacher(config, network, start, prepared.teacher)
     record, backbone = checkpoint.record, permitted_backbone(config)
 
@@ -113,9 +114,9 @@ def _networks(
     return network, Teacher(rebuild(record.teacher, TEACHER))
 
 
-def _take_pretrained_branch(network: Network, prepared: Prepared) -> None:
+def _take_pretrained_branch(config: Config, network: Network, prepared: Prepared) -> None:
     if prepared.segmentation is not None:
-        backbone = network.config.backbone
+        backbone = permitted_backbone(config)
         branch = load_model(prepared.segmentation, backbone=backbone).network.segmentation
         assert branch is not None and network.segmentation is not None
         network.segmentation.load_state_dict(branch.state_dict())

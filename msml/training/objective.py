@@ -25,14 +25,6 @@ def apply_spots(faces: Tensor, spots: Tensor) -> Tensor:
     return (faces.flatten(2) * factor).clamp(max=255).view(faces.shape)
 
 
-def resize_faces(faces: Tensor, side: int) -> Tensor:
-    """As preprocessing would, but before the lighting, which then has fewer pixels to light."""
-    if faces.shape[1] == side:
-        return faces
-    resized = F.interpolate(faces.permute(0, 3, 1, 2).float(), (side, side), mode="bilinear")
-    return resized.permute(0, 2, 3, 1)
-
-
 def resize_masks(covered: Tensor, side: int) -> Tensor:
     if covered.shape[-1] == side:
         return covered
@@ -70,7 +62,8 @@ class Objective(nn.Module):
         taught: Output | None,
     ) -> tuple[Tensor | None, dict[str, Tensor]]:
         """The head's input, and the unweighted terms by name. `covered` has the input's size."""
-        faces = resize_faces(faces, self.network.backbone.input.size)
+        # Before the lighting, which then has fewer pixels to light.
+        faces = self.network.preprocess.resize(faces.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         lit = faces if spots is None else apply_spots(faces, spots)
         images = self.network.preprocess(lit)
         if not self._recognises:
