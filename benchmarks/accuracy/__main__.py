@@ -3,14 +3,16 @@
 import argparse
 import multiprocessing
 import os
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.accuracy import report
 from benchmarks.accuracy.models import LONGER, MODELS, TAUGHT
 from benchmarks.accuracy.runs import config_of, finished, train_and_score
+from benchmarks.accuracy.scoring import open_sets
 from msml import MSMLError
-from msml.cli._common import run_command
+from msml.cli._common import positive_int, run_command
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,10 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--pairs", type=Path, default=faces / "lfw/lfw_dev.bin")
     add("--cutouts", type=Path, default=faces / "cutouts")
     add("--real-masks", type=Path, default=faces / "mfr2", help="holds a .bin, masked/ and bare/")
-    add("--seeds", type=int, default=3)
+    add("--seeds", type=positive_int, default=3)
     add("--models", nargs="*", choices=MODELS, default=MODELS, help="those to train now")
     add("--longer", type=float, help=f"times the epochs for '{LONGER}' (default: by measured time)")
-    add("--jobs", type=int, default=1, help="runs at a time; one for each core is fastest")
+    add("--jobs", type=positive_int, default=1, help="runs at a time; one for each core is fastest")
     add("--runs", type=Path, default=Path("runs/accuracy"), help="where the run folders go")
     add("--scores", type=Path, default=Path("benchmarks/accuracy/scores"))
     return parser
@@ -42,6 +44,8 @@ def _turn(model: str, args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> None:
     seeds = range(args.seeds)
     wanted = [(m, seed) for seed in seeds for m in args.models if not finished(args, m, seed)]
+    if wanted:
+        open_sets(args.pairs, args.cutouts, args.real_masks)  # A wrong path shows before training.
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         for turn in range(3):
             due = [(model, seed) for model, seed in wanted if _turn(model, args) == turn]
@@ -57,5 +61,9 @@ def _compare(args: argparse.Namespace) -> None:
     print(text)
 
 
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _compare, argv)
+
+
 if __name__ == "__main__":
-    raise SystemExit(run_command(_parser(), _compare, None))
+    raise SystemExit(main())

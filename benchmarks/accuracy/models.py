@@ -6,14 +6,16 @@ from msml.config.run import DistillationConfig, PretrainingConfig
 
 PLAIN = "plain"
 AUGMENTED = "augmented"
+BRANCHLESS = "augmented and distilled"
+"""`lite` less its branches, which shows what those add to its teacher."""
 PUBLISHED = "published"
 DISTILLED = "published and distilled"
 LITE = "lite"
 LONGER = "augmented, for longer"
-"""Gets as much training time as `lite`, with its teacher and its pretraining."""
+"""Gets as much training time as the slowest other model, with its teacher and pretraining."""
 
-MODELS = (PLAIN, AUGMENTED, LONGER, PUBLISHED, DISTILLED, LITE)
-TAUGHT = (DISTILLED, LITE)
+MODELS = (PLAIN, AUGMENTED, LONGER, BRANCHLESS, PUBLISHED, DISTILLED, LITE)
+TAUGHT = (BRANCHLESS, DISTILLED, LITE)
 
 
 def configure(model: str, lite: Config) -> Config:

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.accuracy.models import AUGMENTED, DISTILLED, LITE, LONGER, PLAIN, PUBLISHED
+from benchmarks.accuracy.models import (
+    AUGMENTED,
+    BRANCHLESS,
+    DISTILLED,
+    LITE,
+    LONGER,
+    PLAIN,
+    PUBLISHED,
+)
 from benchmarks.accuracy.scoring import BLOCKS
 from benchmarks.timing import side_by_side
 from msml import Recognizer
@@ -30,10 +38,12 @@ _FIGURES = {
 }
 _COMPARISONS = [
     (AUGMENTED, PLAIN),
+    (LONGER, AUGMENTED),
+    (BRANCHLESS, AUGMENTED),
     (PUBLISHED, AUGMENTED),
     (DISTILLED, PUBLISHED),
     (DISTILLED, LONGER),
-    *((LITE, other) for other in (PLAIN, AUGMENTED, LONGER, PUBLISHED)),
+    *((LITE, other) for other in (PLAIN, AUGMENTED, LONGER, BRANCHLESS, PUBLISHED)),
 ]
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 import os
 import statistics
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.accuracy.models import AUGMENTED, LITE, LONGER, PLAIN, configure
-from benchmarks.accuracy.scoring import TestSets, score
+from benchmarks.accuracy.models import AUGMENTED, LITE, LONGER, MODELS, PLAIN, configure
+from benchmarks.accuracy.scoring import open_sets, score
 from msml import MSMLError, Recognizer
 from msml.config import Config, load_config
 from msml.files import atomic_path
@@ -35,26 +36,31 @@ def _recipe(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
 
 
+def _origin(args: argparse.Namespace, model: str, seed: int) -> dict[str, Any]:
+    return {
+        "recipe": _recipe(config_of(args, model, seed)),
+        "data": args.data.name,
+        "test sets": [path.name for path in (args.pairs, args.cutouts, args.real_masks)],
+    }
+
+
 def finished(args: argparse.Namespace, model: str, seed: int) -> dict[str, Any] | None:
     path = args.scores / f"{_name(model, seed)}.json"
     if not path.exists():
         return None
     scores = json.loads(path.read_text())
-    if (scores["recipe"], scores["data"]) != (
-        _recipe(config_of(args, model, seed)),
-        args.data.name,
-    ):
-        raise MSMLError(f"{path} comes from other settings. Choose other --scores and --runs.")
+    for key, value in _origin(args, model, seed).items():
+        if scores.get(key, value) != value:
+            raise MSMLError(f"{path} differs in its {key}. Choose other --scores and --runs.")
     return scores
 
 
 def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
     logging.basicConfig(format=f"{_name(model, seed)}: %(message)s", force=True)
     config, folder = config_of(args, model, seed), RunFolder(args.runs / _name(model, seed))
-    recipe = _recipe(config)
     stages = [folder.path]
     if model == LONGER:
-        config = _stretched(config, args.longer or _lite_over_augmented(args, seed))
+        config = _stretched(config, args.longer or slowest_over_augmented(args, seed))
     plain = RunFolder(args.runs / _name(PLAIN, seed))
     has_plain = finished(args, PLAIN, seed) and plain.latest_weights.exists()
     if config.distillation.teacher == "clean" and has_plain and not folder.teacher.has_begun:
@@ -65,27 +71,30 @@ def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.jobs))
     train(config, folder.path, resume=folder.path if folder.has_begun else None)
     recognizer = Recognizer.load(folder.latest_weights, exact=True)
+    seconds = sum(_training_seconds(m) for stage in stages for m in stage.rglob("metrics.jsonl"))
     scores = {
         "format_version": 1,
-        "recipe": recipe,
-        "data": args.data.name,
+        **_origin(args, model, seed),
         "epochs": config.train.epochs,
         "device": "GPU" if config.train.device != "cpu" and torch.cuda.is_available() else "CPU",
-        "seconds": sum(_training_seconds(m) for s in stages for m in s.rglob("metrics.jsonl")),
-        **score(recognizer, TestSets(args.pairs, args.cutouts, args.real_masks), seed),
+        "seconds": math.ceil(seconds),
+        **score(recognizer, open_sets(args.pairs, args.cutouts, args.real_masks), seed),
     }
     with atomic_path(args.scores / f"{_name(model, seed)}.json") as partial:
         partial.write_text(json.dumps(scores, indent=1) + "\n")
 
 
-def _lite_over_augmented(args: argparse.Namespace, seed: int) -> float:
+def slowest_over_augmented(args: argparse.Namespace, seed: int) -> float:
+    """The ratio of their training times. Runs on another kind of device say nothing about it."""
     lite, augmented = (finished(args, model, seed) for model in (LITE, AUGMENTED))
     if not (lite and augmented and lite["device"] == augmented["device"]):
         raise MSMLError(
-            f"'{LONGER}' takes its length from '{LITE}' and '{AUGMENTED}'. Train those on one "
+            f"'{LONGER}' needs the times of '{LITE}' and '{AUGMENTED}'. Train those on one "
             "machine, or set --longer."
         )
-    return lite["seconds"] / augmented["seconds"]
+    runs = (finished(args, model, seed) for model in MODELS if model != LONGER)
+    slowest = max(run["seconds"] for run in runs if run and run["device"] == augmented["device"])
+    return slowest / augmented["seconds"]
 
 
 def _stretched(config: Config, factor: float) -> Config:
@@ -94,7 +103,7 @@ def _stretched(config: Config, factor: float) -> Config:
     return config
 
 
-def _training_seconds(metrics: Path) -> int:
+def _training_seconds(metrics: Path) -> float:
     """At the run's median speed, which breaks and start-up do not disturb."""
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    return round(lines[-1]["samples"] / statistics.median(m["faces_per_second"] for m in lines))
+    return lines[-1]["samples"] / statistics.median(m["faces_per_second"] for m in lines)
