@@ -96,8 +96,11 @@ def test_the_longer_run_matches_the_slowest_model_on_its_device(tmp_path, device
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_every_run_is_stored_under_its_present_recipe(seed):
-    assert all(finished(stored(), model, seed) for model in MODELS if model != BRANCHLESS)
+def test_every_run_is_stored_under_its_present_recipe_and_at_equal_time(seed):
+    runs = {model: finished(stored(), model, seed) for model in MODELS}
+    assert all(runs.values())
+    factor = slowest_over_augmented(stored(), seed)
+    assert runs[LONGER]["epochs"] >= round(factor * runs[AUGMENTED]["epochs"])
 
 
 def test_the_docs_show_the_stored_table():
