@@ -14,6 +14,8 @@ from benchmarks.accuracy.scoring import open_sets
 from msml import MSMLError
 from msml.cli._common import positive_int, run_command
 
+_MODELS_HELP = f"those to train now, of: {'; '.join(MODELS)}"
+
 
 def _parser() -> argparse.ArgumentParser:
     faces = Path(os.environ.get("MSML_FACES", "../shared/faces"))
@@ -22,11 +24,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", default="lite", help="the size: lite, ms1m-lite, or a config like them")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes for every model")
     add("--data", type=Path, default=faces / "lfw", help="the training set")
-    add("--pairs", type=Path, default=faces / "lfw/lfw_dev.bin")
-    add("--cutouts", type=Path, default=faces / "cutouts")
+    add("--pairs", type=Path, default=faces / "lfw/lfw_dev.bin", help="pairs of unseen people")
+    add("--cutouts", type=Path, default=faces / "cutouts", help="a folder of RGBA objects")
     add("--real-masks", type=Path, default=faces / "mfr2", help="holds a .bin, masked/ and bare/")
     add("--seeds", type=positive_int, default=3)
-    add("--models", nargs="*", choices=MODELS, default=MODELS, help="those to train now")
+    add("--models", nargs="*", choices=MODELS, default=MODELS, metavar="NAME", help=_MODELS_HELP)
     add("--longer", type=float, help=f"times the epochs for '{LONGER}' (default: by measured time)")
     add("--jobs", type=positive_int, default=1, help="runs at a time; one for each core is fastest")
     add("--runs", type=Path, default=Path("runs/accuracy"), help="where the run folders go")
