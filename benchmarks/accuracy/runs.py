@@ -49,8 +49,10 @@ def finished(args: argparse.Namespace, model: str, seed: int) -> dict[str, Any] 
     if not path.exists():
         return None
     scores = json.loads(path.read_text())
-    for key, value in _origin(args, model, seed).items():
-        if scores.get(key, value) != value:
+    origin = _origin(args, model, seed)
+    scores.setdefault("test sets", origin["test sets"])  # Some format 1 files do not name them.
+    for key, value in origin.items():
+        if scores[key] != value:
             raise MSMLError(f"{path} differs in its {key}. Choose other --scores and --runs.")
     return scores
 
@@ -86,14 +88,14 @@ def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
 
 def slowest_over_augmented(args: argparse.Namespace, seed: int) -> float:
     """The ratio of their training times. Runs on another kind of device say nothing about it."""
-    lite, augmented = (finished(args, model, seed) for model in (LITE, AUGMENTED))
+    runs = {m: run for m in MODELS if m != LONGER and (run := finished(args, m, seed))}
+    lite, augmented = runs.get(LITE), runs.get(AUGMENTED)
     if not (lite and augmented and lite["device"] == augmented["device"]):
         raise MSMLError(
             f"'{LONGER}' needs the times of '{LITE}' and '{AUGMENTED}'. Train those on one "
             "machine, or set --longer."
         )
-    runs = (finished(args, model, seed) for model in MODELS if model != LONGER)
-    slowest = max(run["seconds"] for run in runs if run and run["device"] == augmented["device"])
+    slowest = max(run["seconds"] for run in runs.values() if run["device"] == augmented["device"])
     return slowest / augmented["seconds"]
 
 
