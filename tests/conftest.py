@@ -31,6 +31,13 @@ def faces(required):
 
 
 @pytest.fixture(scope="session")
+def models(required):
+    folder = (ROOT / os.environ.get("MSML_MODELS", "../shared/models")).resolve()
+    required(folder.is_dir(), f"no real recognisers at {folder}; set MSML_MODELS")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def formats():
     return ROOT / "tests/fixtures/formats"
 
