@@ -22,7 +22,7 @@ lint: $(READY)
 install: $(READY)
 
 # Other people's code, which some tests hold ours against. Without it, those tests skip.
-judges: .venv-mxnet/ready .venv-insightface/ready $(DETECTOR)
+judges: .venv-mxnet/ready .venv-insightface/ready .venv-opencv4/ready $(DETECTOR)
 
 benchmarks: $(READY) .venv-mxnet/ready .venv-dali/ready
 	$(BIN)/python -m benchmarks $(if $(FACES),--faces $(FACES))
@@ -34,6 +34,7 @@ $(READY): pyproject.toml
 
 PACKAGES_mxnet := mxnet==1.9.1 numpy==1.23.5
 PACKAGES_insightface := insightface==2.1 onnxruntime
+PACKAGES_opencv4 := opencv-python-headless==4.12.0.88
 PACKAGES_dali := nvidia-dali-cuda130 numpy
 
 .venv-%/ready:
