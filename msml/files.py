@@ -1,11 +1,20 @@
-"""Reading users' text files, and writing files without ever leaving half of one."""
+"""Reading users' text files, naming new files, and writing them without leaving half of one."""
 
 import os
+import platform
+import re
+import secrets
+import unicodedata
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from msml.errors import MSMLError
+
+# Not made from the target's name, which may already be as long as a name can be.
+_PARTIAL_NAME = re.compile(r"\.msml-(?P<host>\w{8})-(?P<process>\d{1,9})-\w{16}\.partial")
 
 
 def read_text(path: Path) -> str:
@@ -18,17 +27,84 @@ def read_text(path: Path) -> str:
         raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def write_file(path: str | Path, content: bytes | str) -> None:
+    """Write bytes, or text as UTF-8, through `atomic_path`."""
+    if isinstance(content, str):
+        content = content.encode("utf-8", "backslashreplace")  # File names need not be UTF-8.
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary name to write to, and move it to `path` once it is whole on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+def atomic_path(path: str | Path) -> Iterator[Path]:
+    """Yield a unique name beside `path` to write to, and move it to `path` once it is whole.
+
+    The folder is created. Of writers that overlap, the last to finish wins. A failure leaves
+    `path` as it was, and what a killed writer leaves is cleared by the next one in that folder.
+    """
+    path = Path(path)
+    with _partial_beside(path) as partial:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+
+
+def check_writable(path: str | Path) -> None:
+    """Fail now, before any long work, where writing `path` would fail."""
+    path = Path(path)
+    with _partial_beside(path) as partial:
+        if path.is_dir():
+            raise MSMLError(f"Cannot write {path}: it is a folder.")
+        partial.touch()
+
+
+class UnusedNames:
+    """Hands out names that differ on every file system: `a`, then `a-2`, `a-3` and so on."""
+
+    def __init__(self) -> None:
+        self._last_number: dict[str, int] = {}
+
+    def claim(self, stem: str) -> str:
+        name, key = stem, _spelling(stem)
+        while _spelling(name) in self._last_number:
+            self._last_number[key] += 1
+            name = f"{stem}-{self._last_number[key]}"
+        self._last_number[_spelling(name)] = 1
+        return name
+
+
+def _spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+@contextmanager
+def _partial_beside(path: Path) -> Iterator[Path]:
+    partial = path.parent / f".msml-{_host()}-{os.getpid()}-{secrets.token_hex(8)}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _clear_abandoned(path.parent)
+        yield partial
     except OSError as error:
         raise MSMLError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+@lru_cache(maxsize=4096)  # Once for a folder, however many files go into it.
+def _clear_abandoned(folder: Path) -> None:
+    if os.name != "posix":  # Elsewhere, signal 0 is no harmless question.
+        return
+    for partial in folder.glob(".msml-*.partial"):
+        writer = _PARTIAL_NAME.fullmatch(partial.name)
+        if writer and writer["host"] == _host():
+            with suppress(OSError):
+                try:
+                    os.kill(int(writer["process"]), 0)
+                except ProcessLookupError:
+                    partial.unlink()
+
+
+def _host() -> str:
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"

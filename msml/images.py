@@ -14,6 +14,8 @@ from PIL import Image, ImageOps
 from msml.errors import MSMLError
 from msml.files import atomic_path
 
+Picture = np.ndarray | str | Path | Image.Image
+
 MAX_FACE_PIXELS = 4096 * 4096
 MAX_PHOTO_PIXELS = 160_000_000
 MAX_PHOTO_BYTES = 1 << 30
@@ -67,7 +69,7 @@ def read_image(path: str | Path) -> np.ndarray:
         raise MSMLError(f"Cannot read {path}: {error}.") from None
 
 
-def as_rgb(face: np.ndarray | str | Path | Image.Image) -> np.ndarray:
+def as_rgb(face: Picture) -> np.ndarray:
     """A path, a Pillow image or a uint8 array (grey, RGB or RGBA) as contiguous RGB."""
     if isinstance(face, str | os.PathLike):
         return read_image(face)

@@ -12,22 +12,32 @@ from msml.data.pairs import load_pairs
 from msml.data.records import RecordSet
 from msml.data.sources import find_records
 from msml.errors import MSMLError
+from msml.files import UnusedNames
 from msml.images import find_images, read_image
 
 
 class _Source(NamedTuple):
     size: int
     name: Callable[[int], str]
+    path: Callable[[int], str]
+    person: Callable[[int], str]
     image: Callable[[int], np.ndarray]
 
 
 class Inputs:
-    """Images by index, decoded on demand. `names` are distinct, relative POSIX paths."""
+    """Images by index, decoded on demand.
+
+    `names` are distinct, relative POSIX paths. `paths` say where each image is, as the user gave
+    it, with `#KEY` for one within a file. `people` holds each image's folder or a record set's
+    name for its class, and "" where nothing says whose it is.
+    """
 
     def __init__(self, sources: Sequence[_Source]) -> None:
         self._sources = sources
         self._starts = [0, *itertools.accumulate(source.size for source in sources)]
-        self.names: Sequence[str] = _Names(self)
+        self.names: Sequence[str] = _Column(self, "name")
+        self.paths: Sequence[str] = _Column(self, "path")
+        self.people: Sequence[str] = _Column(self, "person")
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -42,11 +52,11 @@ class Inputs:
         return self._sources[number], index - self._starts[number]
 
 
-class _Names(Sequence[str]):
+class _Column(Sequence[str]):
     """Made on demand, since a record set may have millions."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: Inputs, field: str) -> None:
+        self._inputs, self._field = inputs, field
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -55,47 +65,72 @@ class _Names(Sequence[str]):
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
         source, within = self._inputs._locate(index)
-        return source.name(within)
+        return getattr(source, self._field)(within)
 
 
 def open_inputs(paths: Sequence[str | Path]) -> Inputs:
     """Join `paths` in order. Among several, a folder's images are named with the folder."""
-    taken: set[str] = set()
-
-    def claim(stem: str) -> str:
-        numbered = (f"{stem}-{number}" for number in itertools.count(2))
-        free = next(n for n in itertools.chain([stem], numbered) if n.casefold() not in taken)
-        taken.add(free.casefold())
-        return free
-
-    return Inputs([_open(Path(path), claim, alone=len(paths) == 1) for path in paths])
+    names = UnusedNames()
+    return Inputs([_open(Path(path), names, alone=len(paths) == 1) for path in paths])
 
 
-def _open(path: Path, claim: Callable[[str], str], alone: bool) -> _Source:
+def _open(path: Path, names: UnusedNames, alone: bool) -> _Source:
     if not path.exists():
         raise MSMLError(
             f"{path} does not exist. Give an image, a folder, a record set or a .bin pair file."
         )
     if (records_path := find_records(path)) is not None:
-        records, top = RecordSet(records_path), claim(_plain(records_path.stem))
-        return _Source(
-            len(records), lambda i: f"{top}/{records.key(i)}", lambda i: records.face(i)[0]
-        )
+        return _open_records(records_path, names.claim(_plain(records_path.stem)))
     if path.is_dir():
-        files = find_images(path)
-        if not files:
-            raise MSMLError(f"{path} holds no images, and no train.rec.")
-        prefix = "" if alone else f"{claim(_plain(path.resolve().name))}/"
-        return _Source(
-            len(files),
-            lambda i: prefix + files[i].relative_to(path).as_posix(),
-            lambda i: read_image(files[i]),
-        )
-    top = claim(_plain(path.stem))
+        return _open_folder(path, None if alone else names.claim(_plain(path.resolve().name)))
+    top = names.claim(_plain(path.stem))
     if path.suffix.lower() == ".bin":
         pairs = load_pairs(path)
-        return _Source(len(pairs.images), lambda i: f"{top}/{i}", pairs.image)
-    return _Source(1, lambda _: top + path.suffix, lambda _: read_image(path))
+        return _Source(
+            len(pairs.images),
+            name=lambda i: f"{top}/{i}",
+            path=lambda i: f"{path.as_posix()}#{i}",
+            person=lambda _: "",
+            image=pairs.image,
+        )
+    return _Source(
+        1,
+        name=lambda _: top + path.suffix,
+        path=lambda _: path.as_posix(),
+        person=lambda _: path.parent.name.strip("."),
+        image=lambda _: read_image(path),
+    )
+
+
+def _open_records(path: Path, top: str) -> _Source:
+    records = RecordSet(path)
+
+    def person(index: int) -> str:
+        label = records.encoded(index)[1]
+        return "" if label < 0 else str(label)
+
+    return _Source(
+        len(records),
+        name=lambda i: f"{top}/{records.key(i)}",
+        path=lambda i: f"{path.as_posix()}#{records.key(i)}",
+        person=person,
+        image=lambda i: records.face(i)[0],
+    )
+
+
+def _open_folder(folder: Path, top: str | None) -> _Source:
+    files = find_images(folder)
+    if not files:
+        raise MSMLError(f"{folder} holds no images, and no train.rec.")
+    prefix, own_name = (f"{top}/", folder.resolve().name) if top else ("", "")
+    depth = len(folder.parts)
+    return _Source(
+        len(files),
+        name=lambda i: prefix + "/".join(files[i].parts[depth:]),
+        path=lambda i: files[i].as_posix(),
+        person=lambda i: "/".join(files[i].parts[depth:-1]) or own_name,
+        image=lambda i: read_image(files[i]),
+    )
 
 
 def _plain(name: str) -> str:

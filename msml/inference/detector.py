@@ -4,7 +4,9 @@ import hashlib
 import http.client
 import logging
 import os
+import threading
 import urllib.request
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.files import atomic_path
+from msml.images import Picture, as_rgb
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +32,27 @@ _BEST_LANDMARK_SPAN = 48
 _STRIDE = 32
 
 
+@dataclass(frozen=True, eq=False)
+class Detection:
+    """One face, in pixels from the top left of the upright photo."""
+
+    box: tuple[float, float, float, float]
+    """Left, top, width and height."""
+    score: float
+    points: np.ndarray
+    """(5, 2), in the template's order."""
+
+    @property
+    def centre(self) -> np.ndarray:
+        return np.add(self.box[:2], np.divide(self.box[2:], 2))
+
+
 class FaceDetector:
-    """YuNet, from `model` or else from the user's cache, which is filled on first use."""
+    """YuNet, from `model` or else from the user's cache. Threads may share one."""
 
     def __init__(self, model: str | Path | None = None) -> None:
-        path = Path(model) if model else _cached_model()
+        self._path = path = Path(model) if model else _cached_model()
+        self._lock = threading.Lock()
         # OpenCV 5 warns, for every detector, about a device setting that we never made.
         opencv_log: Any = getattr(cv2.utils, "logging", cv2)
         log_level = opencv_log.setLogLevel(0)
@@ -43,7 +62,7 @@ class FaceDetector:
             self._network = cv2.FaceDetectorYN.create(
                 "onnx", weights, np.empty(0, np.uint8), (_STRIDE, _STRIDE), _MIN_SCORE
             )
-            self._detect(np.zeros((2 * _STRIDE, 2 * _STRIDE, 3), np.uint8), 1)
+            self.scan(np.zeros((2 * _STRIDE, 2 * _STRIDE, 3), np.uint8), 1)
         except OSError as error:
             raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
         except cv2.error:
@@ -51,34 +70,50 @@ class FaceDetector:
         finally:
             opencv_log.setLogLevel(log_level)
 
-    def find(self, photo: np.ndarray) -> np.ndarray:
-        """The (x, y) landmarks of each face in an RGB photo, (faces, 5, 2), largest face first."""
+    @classmethod
+    def at_hand(cls) -> "FaceDetector | None":
+        """The cached detector, or None where it would have to be downloaded."""
+        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "msml" / _FILE
+        return cls(path) if path.is_file() and _is_genuine(path.read_bytes()) else None
+
+    def detect(self, photo: Picture) -> list[Detection]:
+        """Every face in a photo, the largest first."""
+        photo = as_rgb(photo)
         scales = (min(1, side / max(photo.shape[:2])) for side in _LONGEST_SIDES)
         for scale in dict.fromkeys(scales):
-            landmarks = self._detect(photo, scale)
-            if len(landmarks):
-                landmarks[0] = self._refine(photo, landmarks[0], scale)
+            if faces := self.scan(photo, scale):
                 break
-        return landmarks
+        return [self._refine(photo, face, scale) for face in faces]
 
-    def _refine(self, photo: np.ndarray, landmarks: np.ndarray, scale: float) -> np.ndarray:
-        """Look again at the scale that suits this face: on large ones the points drift."""
-        span = np.ptp(landmarks, axis=0).max()
+    def find(self, photo: Picture) -> np.ndarray:
+        """Only the points of `detect`, as (faces, 5, 2)."""
+        return np.array([face.points for face in self.detect(photo)]).reshape(-1, 5, 2)
+
+    def _refine(self, photo: np.ndarray, face: Detection, scale: float) -> Detection:
+        span = np.ptp(face.points, axis=0).max()
         if scale * span < 1.5 * _BEST_LANDMARK_SPAN:
-            return landmarks
-        again = self._detect(photo, _BEST_LANDMARK_SPAN / span)
-        return next((face for face in again if abs(face - landmarks).mean() < span / 2), landmarks)
+            return face
+        again = self.scan(photo, _BEST_LANDMARK_SPAN / span)
+        return next((f for f in again if abs(f.points - face.points).mean() < span / 2), face)
 
-    def _detect(self, photo: np.ndarray, scale: float) -> np.ndarray:
+    def scan(self, photo: np.ndarray, scale: float) -> list[Detection]:
         full_size = np.array(photo.shape[1::-1])
         width, height = np.maximum(1, np.round(full_size * scale)).astype(int).tolist()
         view = cv2.resize(photo, (width, height), interpolation=cv2.INTER_AREA)
-        self._network.setInputSize((width, height))
-        _, faces = self._network.detect(cv2.cvtColor(view, cv2.COLOR_RGB2BGR))
+        with self._lock:
+            self._network.setInputSize((width, height))
+            _, faces = self._network.detect(cv2.cvtColor(view, cv2.COLOR_RGB2BGR))
         if faces is None:
-            return np.empty((0, 5, 2))
-        faces = faces[np.argsort(-faces[:, 2] * faces[:, 3], kind="stable")]
-        return (faces[:, 4:14].reshape(-1, 5, 2) + 0.5) * full_size / (width, height) - 0.5
+            return []
+        zoom = full_size / (width, height)
+        return [
+            Detection(
+                tuple((face[:4] * np.tile(zoom, 2)).tolist()),
+                float(face[14]),
+                (face[4:14].reshape(5, 2) + 0.5) * zoom - 0.5,
+            )
+            for face in faces[np.argsort(-faces[:, 2] * faces[:, 3], kind="stable")]
+        ]
 
 
 def _cached_model() -> Path:

@@ -103,7 +103,7 @@ def test_other_commands_warn_once_about_photos(caplog):
     for name, image in (("face", FACE), ("first", PHOTO), ("second", PHOTO)):
         assert read(image, name) is image
     (warning,) = caplog.messages
-    assert warning.startswith("first is 137×152") and "--align" in warning
+    assert warning.startswith("first") and "137×152" in warning and "--align" in warning
 
 
 def test_other_commands_can_align(faces, detector):

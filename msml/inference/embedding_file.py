@@ -1,0 +1,98 @@
+"""The NumPy file of `msml-embed`: embeddings, whose they are, and what made them."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from msml.errors import MSMLError
+from msml.files import atomic_path
+
+FORMAT_VERSION = 2
+_TEXT_COLUMNS = ("names", "paths", "people")
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """A row for each face. Each field is an array of that name in the file, and none is pickled."""
+
+    embeddings: np.ndarray
+    """(N, D) float32, of unit length."""
+    names: Sequence[str]
+    """A distinct name for each face."""
+    paths: Sequence[str]
+    """Where its image is; "" if unknown."""
+    people: Sequence[str]
+    """Whose it is; "" if unknown."""
+    space: str | None
+    """The model's embedding space. None for a file of version 1, which does not say."""
+    mirrored: bool | None
+    """Whether each mirror image's embedding was added. None likewise."""
+    boxes: np.ndarray | None = None
+    """(N, 4) float32: left, top, width and height in the photo, where faces were detected."""
+
+    def __post_init__(self) -> None:
+        shape = self.embeddings.shape
+        if len(shape) != 2 or self.embeddings.dtype.kind != "f":
+            raise MSMLError(f"`embeddings` must be floats of shape (N, D), and is {shape}.")
+        for column in (*_TEXT_COLUMNS, "boxes"):
+            values = getattr(self, column)
+            if values is not None and len(values) != shape[0]:
+                raise MSMLError(f"There are {shape[0]} embeddings, but {len(values)} {column}.")
+        if not np.isfinite(self.embeddings.sum()):
+            raise MSMLError("Some embeddings are NaN or infinite.")
+
+    def save(self, path: str | Path) -> None:
+        arrays = {
+            "format_version": FORMAT_VERSION,
+            "embeddings": self.embeddings.astype(np.float32, copy=False),
+            **{column: np.array(list(getattr(self, column)), str) for column in _TEXT_COLUMNS},
+            "space": self.space,
+            "mirrored": self.mirrored,
+            "boxes": self.boxes,
+        }
+        known = {key: np.asarray(value) for key, value in arrays.items() if value is not None}
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            np.savez(file, **known)  # type: ignore[arg-type]
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Embeddings":
+        """Read a file of any version. In version 1, a face's person is the folder in its name."""
+        try:
+            with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+                return cls._from_arrays(arrays)
+        except OSError as error:
+            raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
+        except MSMLError as error:
+            raise MSMLError(f"Cannot read {path}. {error}") from None
+        except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise MSMLError(f"{path} is no file of msml-embed, or is damaged ({error}).") from None
+
+    @classmethod
+    def _from_arrays(cls, arrays: np.lib.npyio.NpzFile) -> "Embeddings":
+        version = int(arrays.get("format_version", 1))
+        if version > FORMAT_VERSION:
+            raise MSMLError(f"Its format, version {version}, is newer than ours. Upgrade MSML.")
+        names = _texts(arrays["names"])
+        if version == 1:
+            # `train/17` is a record's key, and its folder is no person.
+            people = [name.rpartition("/")[0] if Path(name).suffix else "" for name in names]
+            return cls(arrays["embeddings"], names, [""] * len(names), people, None, None)
+        return cls(
+            arrays["embeddings"],
+            names,
+            _texts(arrays["paths"]),
+            _texts(arrays["people"]),
+            str(arrays["space"]) if "space" in arrays else None,
+            bool(arrays["mirrored"]) if "mirrored" in arrays else None,
+            arrays.get("boxes"),
+        )
+
+
+def _texts(column: np.ndarray) -> list[str]:
+    if column.ndim != 1:
+        raise ValueError(f"a column of text has the shape {column.shape}")
+    return column.astype(str).tolist()
