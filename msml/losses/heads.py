@@ -60,29 +60,41 @@ class MarginHead(nn.Module):
             cosines = cosines_to(embeddings, self.weight)
             own = cosines.gather(1, labels[:, None])[:, 0]
             is_own = labels[:, None] == torch.arange(len(self.weight), device=labels.device)
+            lengths = embeddings.detach().float().norm(dim=1)
             if self.training and self.margin.adaptive:
-                adapt(self.margin, gathered(own.detach(), self.group), cosines, is_own, self.group)
-            return margin_logits(self.margin, cosines, own, is_own)
+                all_own, all_lengths = gathered(
+                    torch.stack([own.detach(), lengths], 1), self.group
+                ).T
+                adapt(self.margin, all_own, all_lengths, cosines, is_own, self.group)
+            own_logits = self.margin.own_by_length(own, lengths)
+            return margin_logits(self.margin, cosines, own_logits, is_own)
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.logits(embeddings, labels), labels)
 
 
-def margin_logits(margin: Margin, cosines: Tensor, own: Tensor, is_own: Tensor) -> Tensor:
-    """The margin's trigonometry runs on the own-class cosines `own` (N,) alone."""
-    own_logits = margin.own(own)[:, None]
+def margin_logits(margin: Margin, cosines: Tensor, own_logits: Tensor, is_own: Tensor) -> Tensor:
+    """Scaled logits (N, C), from the own-class logits (N,) and the rivals' cosines."""
+    own_logits = own_logits[:, None]
     # A copy, because a later batch may adapt the scale before this one's backward pass.
     return margin.s.clone() * torch.where(is_own, own_logits, margin.rivals(cosines, own_logits))
 
 
 @torch.no_grad()
-def adapt(margin: Margin, all_own: Tensor, cosines: Tensor, is_own: Tensor, group: Group) -> None:
+def adapt(
+    margin: Margin,
+    all_own: Tensor,
+    all_lengths: Tensor,
+    cosines: Tensor,
+    is_own: Tensor,
+    group: Group,
+) -> None:
     """Show `margin` the whole batch, of whose `cosines` each process holds some rows or columns."""
 
     def rival_sum(scale: Tensor) -> Tensor:
         return summed((scale * cosines).exp().masked_fill(is_own, 0).sum(), group) / len(all_own)
 
-    margin.adapt(BatchView(all_own, rival_sum))
+    margin.adapt(BatchView(all_own, rival_sum, all_lengths))
 
 
 class RingLoss(nn.Module):

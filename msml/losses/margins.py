@@ -20,6 +20,8 @@ class BatchView(NamedTuple):
     """Every sample's cosine to its own class centre."""
     rival_sum: Callable[[Tensor], Tensor]
     """For a scale s, the batch mean of Σ exp(s·c) over the rival classes."""
+    lengths: Tensor | None = None
+    """Every sample's embedding length. The heads always give it."""
 
 
 class Margin(nn.Module):
@@ -38,6 +40,10 @@ class Margin(nn.Module):
     def own(self, cosine: Tensor) -> Tensor:
         """The own-class logits (N,) before scaling, from the own-class cosines."""
         return cosine
+
+    def own_by_length(self, cosine: Tensor, lengths: Tensor) -> Tensor:
+        """Override this instead of `own` for a margin that depends on the embeddings' lengths."""
+        return self.own(cosine)
 
     def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
         """The other classes' logits (N, C) before scaling. `own` (N, 1) is what `own` gave."""
@@ -149,6 +155,42 @@ class CadFace(CurricularFace):
         _adapt_scale(self.s, batch)
 
 
+class AdaFace(Margin):
+    """A margin set by the embedding's length, which stands for the image's quality."""
+
+    length_mean: Tensor
+    length_std: Tensor
+    adaptive = True
+    _EPSILON = 1e-3
+    _LONGEST = 100.0
+
+    def __init__(self, s: float = 64.0, m: float = 0.4, h: float = 0.333) -> None:
+        super().__init__(s)
+        self.m, self.h = float(m), float(h)
+        self.register_buffer("length_mean", torch.tensor(20.0))
+        self.register_buffer("length_std", torch.tensor(100.0))
+
+    def own_by_length(self, cosine: Tensor, lengths: Tensor) -> Tensor:
+        above_mean = lengths.clamp(self._EPSILON, self._LONGEST) - self.length_mean
+        quality = (self.h * above_mean / (self.length_std + self._EPSILON)).clamp(-1, 1)
+        angle = self._held(cosine).acos() - self.m * quality
+        return angle.clamp(self._EPSILON, math.pi - self._EPSILON).cos() - self.m * (1 + quality)
+
+    def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
+        return self._held(cosines)
+
+    def adapt(self, batch: BatchView) -> None:
+        assert batch.lengths is not None
+        held = batch.lengths.clamp(self._EPSILON, self._LONGEST)
+        lengths = held.where(batch.lengths.isfinite(), torch.nan)
+        _keep_finite(self.length_mean, self.length_mean.lerp(lengths.mean(), 0.01))
+        if len(lengths) > 1:
+            _keep_finite(self.length_std, self.length_std.lerp(lengths.std(), 0.01))
+
+    def _held(self, cosines: Tensor) -> Tensor:
+        return cosines.clamp(self._EPSILON - 1, 1 - self._EPSILON)
+
+
 MARGINS: dict[str, type[Margin]] = {
     "arcface": ArcFace,
     "cosface": CosFace,
@@ -157,4 +199,5 @@ MARGINS: dict[str, type[Margin]] = {
     "curricularface": CurricularFace,
     "adacos": AdaCos,
     "cadface": CadFace,
+    "adaface": AdaFace,
 }

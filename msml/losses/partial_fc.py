@@ -72,17 +72,20 @@ class PartialFC(nn.Module):
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(embeddings.device.type, enabled=False):
-            cosines = cosines_to(gathered(embeddings.float(), self.group), self.weight)
+            embeddings = gathered(embeddings.float(), self.group)
+            cosines = cosines_to(embeddings, self.weight)
+            lengths = embeddings.detach().norm(dim=1)
             rows = gathered(labels, self.group) - self.classes.start
             is_own = rows[:, None] == self.selected
             owned = is_own.any(1)
             own = torch.where(is_own, cosines, 0).sum(1)
             own = torch.where(owned, own, summed(own, self.group))
             if self.training and self.margin.adaptive:
-                adapt(self.margin, own.detach(), cosines, is_own, self.group)
-            log_sum = margin_logits(self.margin, cosines, own, is_own).logsumexp(1)
+                adapt(self.margin, own.detach(), lengths, cosines, is_own, self.group)
+            own_logits = self.margin.own_by_length(own, lengths)
+            log_sum = margin_logits(self.margin, cosines, own_logits, is_own).logsumexp(1)
             whole_log_sum = gathered(log_sum.detach()[None], self.group).logsumexp(0)
             # Worth 0, with the gradient that the whole softmax's denominator has in this slice.
             share = (log_sum - whole_log_sum).exp()
-            own_logit = self.margin.s.clone() * self.margin.own(own)
-            return (whole_log_sum + (share - share.detach()) - own_logit).mean()
+            scaled_own = self.margin.s.clone() * own_logits
+            return (whole_log_sum + (share - share.detach()) - scaled_own).mean()

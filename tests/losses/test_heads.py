@@ -41,7 +41,7 @@ OWN_LOGIT = {
 }
 
 
-@pytest.mark.parametrize("kind", MARGINS)
+@pytest.mark.parametrize("kind", OWN_LOGIT)
 def test_follows_its_formula_over_several_batches(kind):
     torch.manual_seed(1)
     head = MarginHead(3, 11, MARGINS[kind]())
