@@ -12,7 +12,7 @@ class SegmentationConfig(Section):
     """Whether the network has the branch. Without it there are no masking operators either."""
     design: Literal["published", "lite", "separable"] = "published"
     """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
-    `separable` a deeper one that finds more for the same arithmetic."""
+    `separable` a deeper one that finds more for the same compute."""
     width: float | None = Field(default=1.0, gt=0, le=16)
     """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
     blocks: int = Field(default=2, ge=1, le=16)
@@ -25,7 +25,7 @@ class MaskingConfig(Section):
     stages: list[Annotated[int, Field(ge=1, le=4)]] = [1, 2, 3, 4]
     """The backbone stages that are followed by an operator."""
     sees_features: bool = True
-    """Off, M comes from the segmentation map alone, for much less arithmetic."""
+    """Off, M comes from the segmentation map alone, for much less compute."""
     kernel: Literal[1, 3] = 3
     """Side of the convolution that joins face features and segmentation map."""
     blocks: int = Field(default=2, ge=0, le=2)
@@ -53,8 +53,8 @@ class MaskingConfig(Section):
 
 class ModelConfig(Section):
     backbone: str = "iresnet18"
-    """`iresnet18`, `34`, `50` or `100`, `lightcnn29`, `mobilefacenet`, `timm:NAME` or
-    `module:Class`."""
+    """`iresnet18`, `34`, `50` or `100`, AdaFace's `ir18`, `34`, `50` or `101`, `lightcnn29`,
+    `mobilefacenet`, `timm:NAME` or `module:Class`."""
     input_size: int | None = Field(default=None, ge=16, le=1024)
     """Side to which faces are resized. Unset, the backbone's usual one."""
     width: float = Field(default=1.0, gt=0, le=16)

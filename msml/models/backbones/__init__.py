@@ -4,7 +4,7 @@ from msml.config import ModelConfig
 from msml.errors import MSMLError, choices_hint
 from msml.models.backbones.base import Backbone
 from msml.models.backbones.graph import GRAPH_BACKBONE
-from msml.models.backbones.iresnet import DEPTHS, IResNet
+from msml.models.backbones.iresnet import ADAFACE_DEPTHS, DEPTHS, AdaFaceIResNet, IResNet
 from msml.models.backbones.lightcnn import LightCNN
 from msml.models.backbones.mobilefacenet import MobileFaceNet
 from msml.models.backbones.timm_model import TimmBackbone
@@ -13,6 +13,7 @@ from msml.plugins import is_plugin, load_plugin
 
 BACKBONES: dict[str, type[Backbone]] = {
     **dict.fromkeys(DEPTHS, IResNet),
+    **dict.fromkeys(ADAFACE_DEPTHS, AdaFaceIResNet),
     "lightcnn29": LightCNN,
     "mobilefacenet": MobileFaceNet,
 }

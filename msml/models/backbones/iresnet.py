@@ -1,4 +1,4 @@
-"""IResNet, the backbone of ArcFace."""
+"""IResNet, the backbone of ArcFace, and its variant in AdaFace and CVLface."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,7 @@ DEPTHS = {
     "iresnet50": (3, 4, 14, 3),
     "iresnet100": (3, 13, 30, 3),
 }
+ADAFACE_DEPTHS = dict(zip(("ir18", "ir34", "ir50", "ir101"), DEPTHS.values(), strict=True))
 CHANNELS = (64, 128, 256, 512)
 
 
@@ -65,14 +66,28 @@ def build_stages(channels: Sequence[int], blocks: Sequence[int]) -> nn.ModuleLis
 
 
 class IResNet(Backbone):
+    depths = DEPTHS
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.input = InputSpec(config.input_size or 112)
         self.stage_channels = [scaled(channels, config.width) for channels in CHANNELS]
         self.embedding_size = config.embedding_size or 512
         self.stem = conv_bn_prelu(3, self.stage_channels[0], 3)
-        self.stages = build_stages(self.stage_channels, config.blocks or DEPTHS[config.backbone])
+        blocks = config.blocks or self.depths[config.backbone]
+        self.stages = build_stages(self.stage_channels, blocks)
         self.embedding = EmbeddingLayer(
             self.stage_channels[-1], halved(self.input.size, 4), self.embedding_size, config.dropout
         )
         draw_convolutions(self)
+
+
+class AdaFaceIResNet(IResNet):
+    """No weights in the first stage's shortcut, and a last BN that learns nothing."""
+
+    depths = ADAFACE_DEPTHS
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.stages.get_submodule("0.0").shortcut = nn.MaxPool2d(1, stride=2)
+        self.embedding.get_submodule("output_norm").requires_grad_(False)
