@@ -56,3 +56,10 @@ def uncovered(face: np.ndarray) -> Occluded:
 
 def is_colour(image: np.ndarray) -> bool:
     return image.shape[2:] == (3,)
+
+
+def middle_of_face(height: int, width: int) -> tuple[slice, slice]:
+    """The rows and columns from the eyes to the mouth, in an aligned face of this size."""
+    top, bottom = (round(row * height / TEMPLATE_SIDE) for row in (42, 100))
+    left, right = (round(column * width / TEMPLATE_SIDE) for column in (32, 80))
+    return slice(top, bottom), slice(left, right)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from msml.config.section import Section
 
@@ -10,7 +10,7 @@ from msml.config.section import Section
 class SegmentationConfig(Section):
     enabled: bool = True
     """Whether the network has the branch. Without it there are no masking operators either."""
-    design: Literal["published", "lite", "separable"] = "published"
+    design: str = "published"
     """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
     `separable` a deeper one that finds more for the same compute."""
     width: float | None = Field(default=1.0, gt=0, le=16)
@@ -19,6 +19,11 @@ class SegmentationConfig(Section):
     """Blocks in each encoder stage."""
     channels: int = Field(default=18, ge=2, le=512, multiple_of=2)
     """`published`: channels of the maps that go to the masking operators."""
+
+    @field_validator("design")
+    @classmethod
+    def _any_letter_case(cls, design: str) -> str:
+        return design.lower()
 
 
 class MaskingConfig(Section):

@@ -3,12 +3,14 @@
 import numpy as np
 
 from masks import TEMPLATE
+from masks.faces import middle_of_face
 
 # Each part is a box around some of the template's points: the points, then margins in x and y.
 _PARTS = {"eyes": ([0, 1], 10, 6), "nose": ([2], 9, 8), "mouth": ([3, 4], 4, 7)}
 _TEMPLATE_SIDE = 112
 # Low enough that one hidden eye counts.
 _SHARE_OF_A_COVERED_PART = 1 / 3
+_SHARE_OF_A_COVERED_FACE = 0.1
 
 
 def covered_share(probability: np.ndarray) -> float:
@@ -26,3 +28,9 @@ def covered_parts(probability: np.ndarray) -> tuple[str, ...]:
         if covered_share(probability[top:bottom, left:right]) >= _SHARE_OF_A_COVERED_PART:
             parts.append(name)
     return tuple(parts)
+
+
+def is_called_covered(probability: np.ndarray) -> bool:
+    """Whether over a tenth of the box from eyes to mouth is covered, in a map (H, W)."""
+    rows, columns = middle_of_face(*probability.shape)
+    return covered_share(probability[rows, columns]) > _SHARE_OF_A_COVERED_FACE

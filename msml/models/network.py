@@ -1,19 +1,14 @@
 """The whole recogniser: a backbone, the segmentation branch and the operators between them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from msml.config import ModelConfig
-from msml.config.model import SegmentationConfig
 from msml.models.backbones import Backbone, build_backbone
-from msml.models.lite_segmentation import LiteSegmentation
 from msml.models.masking import FeatureMasking
 from msml.models.preprocessing import Preprocess
-from msml.models.segmentation import Segmentation
-from msml.models.separable_segmentation import SeparableSegmentation
-
-Branch = Segmentation | LiteSegmentation | SeparableSegmentation
+from msml.models.segmentation import build_segmentation
 
 
 class Output(NamedTuple):
@@ -36,10 +31,10 @@ class Network(nn.Module):
         self.config = config
         self.backbone = build_backbone(config) if backbone is None else backbone
         self.preprocess = Preprocess(self.backbone.input)
-        self.segmentation: Branch | None = None
+        self.segmentation: Any = None
         self.masking = nn.ModuleDict()
         if config.segmentation.enabled:
-            self.segmentation = _build_segmentation(config.segmentation, self.backbone)
+            self.segmentation = build_segmentation(config.segmentation, self.backbone)
             for stage, channels in enumerate(self.backbone.stage_channels, 1):
                 if stage in config.masking.stages:
                     self.masking[str(stage)] = FeatureMasking(
@@ -60,12 +55,3 @@ class Network(nn.Module):
             return features
 
         return Output(self.backbone(images, correct), mask_logits, tuple(stages))
-
-
-def _build_segmentation(config: SegmentationConfig, backbone: Backbone) -> Branch:
-    width = config.width or min(max(max(backbone.stage_channels) / 512, 0.25), 1.0)
-    if config.design == "lite":
-        return LiteSegmentation(backbone.input, width, config.blocks)
-    if config.design == "separable":
-        return SeparableSegmentation(backbone.input, width, config.blocks)
-    return Segmentation(backbone.input, width, config.blocks, config.channels)

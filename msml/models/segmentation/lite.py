@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from msml.config.model import SegmentationConfig
 from msml.models.layers import Residual, conv_bn_prelu, scaled, u_net_maps
 from msml.models.preprocessing import InputSpec
 
@@ -10,8 +11,9 @@ _CHANNELS = (32, 64, 96, 128)
 
 
 class LiteSegmentation(nn.Module):
-    def __init__(self, spec: InputSpec, width: float, blocks: int) -> None:
+    def __init__(self, spec: InputSpec, width: float, config: SegmentationConfig) -> None:
         super().__init__()
+        blocks = config.blocks
         half, quarter, eighth, sixteenth = (scaled(channels, width) for channels in _CHANNELS)
 
         def deep_stage(inputs: int, outputs: int) -> nn.Sequential:

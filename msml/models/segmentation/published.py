@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from msml.config.model import SegmentationConfig
 from msml.models.backbones.iresnet import CHANNELS, build_stages
 from msml.models.layers import conv_bn_prelu, halved, scaled
 from msml.models.preprocessing import InputSpec
@@ -46,8 +47,9 @@ class MaskLogits(Upsample):
 
 
 class Segmentation(nn.Module):
-    def __init__(self, spec: InputSpec, width: float, blocks: int, maps: int) -> None:
+    def __init__(self, spec: InputSpec, width: float, config: SegmentationConfig) -> None:
         super().__init__()
+        blocks, maps = config.blocks, config.channels
         widths = [scaled(channels, width) for channels in CHANNELS]
         self.map_channels = (maps,) * 4
         self.stem = conv_bn_prelu(spec.channels, widths[0], 3, stride=2)

@@ -1,9 +1,10 @@
-"""A U-Net of depthwise-separable convolutions: deeper and wider than `lite` for its arithmetic."""
+"""A U-Net of depthwise-separable convolutions: deeper and wider than `lite` for its compute."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from msml.config.model import SegmentationConfig
 from msml.models.layers import Residual, conv, halved, scaled, u_net_maps
 from msml.models.preprocessing import InputSpec
 
@@ -31,8 +32,9 @@ class _Places(nn.Module):
 
 
 class SeparableSegmentation(nn.Module):
-    def __init__(self, spec: InputSpec, width: float, blocks: int) -> None:
+    def __init__(self, spec: InputSpec, width: float, config: SegmentationConfig) -> None:
         super().__init__()
+        blocks = config.blocks
         half, quarter, eighth, sixteenth = (scaled(channels, width) for channels in _CHANNELS)
         last = scaled(_LAST_CHANNELS, width)
 
