@@ -10,7 +10,7 @@ from typing import Any
 
 from msml.errors import MSMLError
 
-MODEL_HELP = "a run folder, an MSML weight file, a published or InsightFace checkpoint, or ONNX"
+MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://OWNER/NAME[/FILE]"
 INPUT_HELP = "an image, a folder of images, a record set or a .bin pair file"
 
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msml.errors import MSMLError
+from msml.hub import is_hub_name
 
 if TYPE_CHECKING:
     from msml.inference import Recognizer
@@ -18,7 +22,34 @@ def add_backbone_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_model_input_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model-input",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="what the model is fed, where its file does not say: insightface, raw, unit, "
+        "imagenet or 'mean=M std=S', and perhaps bgr, as in unit,bgr. For one of several models, "
+        "write MODEL=KIND",
+    )
+
+
+def declared_input(model: str | Path, args: argparse.Namespace) -> str | None:
+    """What --model-input says about `model`, for the keyword `model_input`."""
+    for_all, for_this = [], []
+    for entry in args.model_input:
+        name, _, kind = entry.partition("=")
+        if not kind or re.search(r"(^|[\s,;+])(mean|std)\s*$", name, re.IGNORECASE):
+            for_all.append(entry)
+        elif not (is_hub_name(name) or Path(name).expanduser().exists()):
+            raise MSMLError(f"--model-input {entry}: there is no model at {name}.")
+        elif Path(name).expanduser().resolve() == Path(model).expanduser().resolve():
+            for_this.append(kind)
+    return " ".join(for_this or for_all) if for_this or for_all else None
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_input_flag(parser)
     add_backbone_flag(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
@@ -35,4 +66,6 @@ def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
 def load_recognizer(path: str | Path, args: argparse.Namespace) -> Recognizer:
     from msml.inference import Recognizer
 
-    return Recognizer.load(path, device=args.device, backbone=args.backbone)
+    return Recognizer.load(
+        path, device=args.device, backbone=args.backbone, model_input=declared_input(path, args)
+    )

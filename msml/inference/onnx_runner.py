@@ -6,18 +6,23 @@ import numpy as np
 import torch
 
 from msml.inference.runner import Runner, choose_batch_size
-from msml.models.importers.onnx_file import OnnxFile
+from msml.models.loading import open_onnx
 
 
 class OnnxRunner(Runner):
-    def __init__(self, file: Path, device: torch.device) -> None:
-        self._file = OnnxFile(file, device)
+    def __init__(self, file: Path, device: torch.device, model_input: str | None = None) -> None:
+        self._file = open_onnx(file, device, model_input)
+        self.model_input = self._file.model_input
         self.threshold = self._file.threshold
-        self.input_size = self._file.input.size
+        self.input_size = self.model_input.height
         self.embedding_size = self._file.embedding_size
         self.has_segmentation = self._file.has_mask
         self.sides = (self.input_size,)
         self.batch_size = choose_batch_size(device, self.input_size)
+
+    @property
+    def space(self) -> str:
+        return self._file.space
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
         results = self._file.run(faces, with_mask)

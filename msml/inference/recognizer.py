@@ -19,7 +19,7 @@ from msml.inference.onnx_runner import OnnxRunner
 from msml.inference.runner import Runner
 from msml.inference.torch_runner import FoldedRunner, LiveRunner
 from msml.models import Network
-from msml.models.formats import file_format, find_model_file, naming
+from msml.models.formats import file_format, find_model_file, name_in_errors
 from msml.models.loading import load_model
 from msml.models.weights import check_threshold
 
@@ -49,9 +49,15 @@ class Recognizer:
     """
 
     def __init__(self, network: Network | Runner, threshold: float | None = None) -> None:
+        if not isinstance(network, torch.nn.Module | Runner):
+            raise MSMLError(
+                f"Recognizer takes a network, and not a {type(network).__name__}. "
+                "To read a file, call Recognizer.load(path)."
+            )
         self._runner = network if isinstance(network, Runner) else LiveRunner(network)
         self.threshold = threshold
         self.input_size = self._runner.input_size
+        self.model_input = self._runner.model_input
         self.embedding_size = self._runner.embedding_size
         self.has_segmentation = self._runner.has_segmentation
 
@@ -63,21 +69,28 @@ class Recognizer:
         device: str | torch.device | None = None,
         backbone: str | None = None,
         exact: bool = False,
+        model_input: str | None = None,
     ) -> "Recognizer":
-        """Load a run folder, a weight file, a published or InsightFace checkpoint, or ONNX.
+        """Load a run folder, a weight file, a checkpoint, ONNX, or an `hf://` name for one.
 
         `device` defaults to the GPU where there is one. A GPU works in half precision unless
         `exact` asks for float32. `backbone` permits the `module:Class` that the file needs.
+        `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
         """
         file, device = find_model_file(path), choose_device(device)
         if file_format(file) == "onnx":
-            with naming(file):
-                runner = OnnxRunner(file, device)
+            with name_in_errors(file):
+                runner = OnnxRunner(file, device, model_input)
             return cls(runner, runner.threshold)
-        network, threshold = load_model(file, backbone=backbone)
+        network, threshold = load_model(file, backbone=backbone, model_input=model_input)
         if device.type == "cuda":
             return cls(CudaRunner(network, device, exact), threshold)
         return cls(FoldedRunner(network, device), threshold)
+
+    @property
+    def space(self) -> str:
+        """Embeddings can be compared only between models that have the same `space`."""
+        return self._runner.space
 
     @property
     def threshold(self) -> float | None:

@@ -1,9 +1,11 @@
-"""What `Recognizer` needs from whatever does the arithmetic."""
+"""What `Recognizer` needs from whatever runs the model."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
+
+from msml.models.model_input import ModelInput
 
 # Eight faces of 112×112. More fall out of a CPU's caches.
 _PIXELS_IN_A_CPU_BATCH = 8 * 112 * 112
@@ -27,6 +29,12 @@ class Runner(ABC):
     batch_size: int
     sides: tuple[int, ...]
     """Sides of the faces that `run` takes. Other faces are resized to the first."""
+    model_input: ModelInput
+
+    @property
+    @abstractmethod
+    def space(self) -> str:
+        """The identifier of its embedding space."""
 
     @abstractmethod
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from msml.inference.folding import fold_batch_norms
 from msml.inference.runner import Runner, choose_batch_size, export_size
 from msml.models import Network
+from msml.models.spaces import embedding_space, keep_space
 
 Results = tuple[Tensor, Tensor | None]
 
@@ -25,10 +26,15 @@ class TorchRunner(Runner):
     def __init__(self, network: Network) -> None:
         self.network = network
         self.input_size = network.backbone.input.size
+        self.model_input = network.backbone.model_input
         self.embedding_size = network.backbone.embedding_size
         self.has_segmentation = network.segmentation is not None
         self.sides = (export_size(self.input_size), self.input_size)
         self.batch_size = choose_batch_size(self.device, self.input_size)
+
+    @property
+    def space(self) -> str:
+        return embedding_space(self.network)
 
     @property
     def device(self) -> torch.device:
@@ -55,6 +61,7 @@ class FoldedRunner(TorchRunner):
     """Takes the network over, and runs it in float32 with BN folded and channels last."""
 
     def __init__(self, network: Network, device: torch.device) -> None:
+        keep_space(network)
         fold_batch_norms(network)
         super().__init__(network.to(device, memory_format=torch.channels_last))  # type: ignore[call-overload]
 

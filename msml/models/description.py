@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from msml.models.formats import file_format, find_model_file, looks_like_model, naming
+from msml.models.formats import file_format, find_model_file, looks_like_model, name_in_errors
 from msml.models.importers.onnx_file import OnnxFile
 from msml.models.importers.tensors import read_safetensors
 from msml.models.loading import load_model
@@ -17,7 +17,7 @@ def describe_model(path: str | Path) -> dict[str, Any]:
     file = find_model_file(path)
     kind = file_format(file)
     known: dict[str, Any] = {"file": str(file), "format": kind}
-    with naming(file):
+    with name_in_errors(file):
         if kind == "onnx":
             return known | _describe_onnx(OnnxFile(file))
         if kind == "safetensors" and (header := _describe_without_backbone(file)):
@@ -54,9 +54,9 @@ def _describe_without_backbone(file: Path) -> dict[str, Any] | None:
 def _describe_onnx(model: OnnxFile) -> dict[str, Any]:
     return {
         "backbone": model.metadata.get("backbone"),
-        "input_size": model.input.size,
-        "pixel_mean": model.input.mean[0],
-        "pixel_std": model.input.std[0],
+        "input_size": model.model_input.height,
+        "pixel_mean": model.model_input.mean[0],
+        "pixel_std": model.model_input.std[0],
         "embedding_size": model.embedding_size,
         "segmentation": model.has_mask,
         "cosine_threshold": model.threshold,

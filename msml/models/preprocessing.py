@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from msml.models.model_input import ChannelOrder
+
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -16,6 +18,8 @@ class InputSpec:
     size: int
     mean: tuple[float, ...] = (127.5, 127.5, 127.5)
     std: tuple[float, ...] = (127.5, 127.5, 127.5)
+    channel_order: ChannelOrder = "RGB"
+    """`mean` and `std` are in this order too."""
 
     @property
     def channels(self) -> int:
@@ -39,6 +43,8 @@ class Preprocess(nn.Module):
         images = faces.permute(0, 3, 1, 2).float()
         if self.spec.channels == 1:
             images = (images * self.luma).sum(1, keepdim=True)
+        elif self.spec.channel_order == "BGR":
+            images = images.flip(1)
         return (self.resize(images) - self.mean) / self.std
 
     def resize(self, images: Tensor) -> Tensor:

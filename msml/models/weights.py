@@ -18,11 +18,14 @@ from msml.files import atomic_path
 from msml.models.assembly import assemble, require_finite
 from msml.models.backbones import build_backbone
 from msml.models.backbones.graph import Graph, GraphBackbone
+from msml.models.interface import Interface
+from msml.models.model_input import ChannelOrder
 from msml.models.network import Network
 from msml.models.preprocessing import InputSpec
+from msml.models.spaces import inherited_space
 from msml.plugins import is_plugin
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # One key, because safetensors writes several in a random order.
 METADATA_KEY = "msml"
 
@@ -31,6 +34,7 @@ class _Preprocessing(Section):
     size: int = Field(ge=1, le=1024)
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
+    channel_order: ChannelOrder = "RGB"
 
 
 class Description(Section):
@@ -38,6 +42,8 @@ class Description(Section):
     model: ModelConfig
     preprocessing: _Preprocessing
     graph: Graph | None = None
+    space: str | None = None
+    interface: Interface | None = None
 
 
 def check_threshold(threshold: object) -> float | None:
@@ -63,6 +69,8 @@ def describe_network(network: Network) -> dict[str, Any]:
         model=network.config,
         preprocessing=_Preprocessing(**asdict(network.backbone.input)),
         graph=network.backbone.graph if isinstance(network.backbone, GraphBackbone) else None,
+        space=inherited_space(network.backbone),
+        interface=network.backbone.interface,
     )
     return description.model_dump(mode="json")
 
@@ -102,7 +110,9 @@ def rebuild_network(
         built.input = spec
         return Network(config, built)
 
-    return assemble(build, state_dict, check_first=not is_plugin(name))
+    network = assemble(build, state_dict, check_first=not is_plugin(name))
+    network.backbone.space, network.backbone.interface = described.space, described.interface
+    return network
 
 
 def needs_permission(backbone: str) -> bool:

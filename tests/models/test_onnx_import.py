@@ -163,7 +163,7 @@ def test_a_copy_that_differs_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"outputs": ["y", "c"]}, "2 outputs"),
+        ({"outputs": ["c", "m"]}, "not a row each"),
         ({"outputs": ["m"]}, "not a row each"),
         ({"shape": ["N", 3, 16, 18]}, "square RGB"),
         ({"shape": ["N", 3, 50_000, 50_000]}, "square RGB"),

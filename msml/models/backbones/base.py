@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
+from msml.models.interface import Interface
+from msml.models.model_input import ModelInput, Source
 from msml.models.preprocessing import InputSpec
 
 AfterStage = Callable[[int, Tensor], Tensor]
@@ -23,6 +25,29 @@ class Backbone(nn.Module):
     stem: nn.Module
     stages: nn.ModuleList
     embedding: nn.Module
+
+    input_source: Source = "metadata"
+    interface: Interface | None = None
+    """That of the ONNX file from which it was rebuilt."""
+    space: str | None = None
+    """The embedding space that it has inherited. Training that leaves the space sets None."""
+    loaded_weights: str | None = None
+    """If set, `space` holds only while the weights have this fingerprint."""
+
+    @property
+    def model_input(self) -> ModelInput:
+        """Its input as users declare it: for a rebuilt ONNX file, what that file is fed."""
+        if self.interface is not None:
+            return self.interface.model_input
+        spec = self.input
+        return ModelInput(
+            height=spec.size,
+            width=spec.size,
+            channel_order=spec.channel_order,
+            mean=spec.mean,
+            std=spec.std,
+            source=self.input_source,
+        )
 
     def forward(self, images: Tensor, after_stage: AfterStage) -> Tensor:
         """Scaled images (N, C, H, W) to embeddings (N, D) of any length.

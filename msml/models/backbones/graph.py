@@ -21,7 +21,7 @@ class Layer(Section):
     kind: str
     inputs: list[NonNegativeInt]
     """Values are numbered: 0 is the image, and n is the result of the nth layer."""
-    settings: dict[str, bool | int | float | list[int] | None]
+    settings: dict[str, bool | int | float | str | list[int] | None]
 
 
 class Graph(Section):

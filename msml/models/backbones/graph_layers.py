@@ -52,6 +52,14 @@ def _slice(features: Tensor, start: int, end: int) -> Tensor:
     return features[:, start:end]
 
 
+def _columns(features: Tensor, start: int, end: int) -> Tensor:
+    return features[:, :, :, start:end]
+
+
+def _resize(features: Tensor, size: list[int]) -> Tensor:
+    return F.interpolate(features, size, mode="bilinear")
+
+
 def _hard_sigmoid(features: Tensor, slope: float, offset: float) -> Tensor:
     return (features * slope + offset).clamp(0, 1)
 
@@ -85,7 +93,12 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
         kernel, stride, padding, round_up, count_padding
     ),
     "global_pool": lambda: nn.AdaptiveAvgPool2d(1),
-    "pad": lambda sides: Function(F.pad, pad=sides),
+    "pad": lambda sides, mode="constant", value=None: Function(
+        F.pad, pad=sides, mode=mode, value=value
+    ),
+    "columns": lambda start, end: Function(_columns, start=start, end=end),
+    "permute": lambda axes: Function(torch.permute, dims=axes),
+    "resize": lambda size: Function(_resize, size=size),
     "reshape": lambda shape: Function(_reshape, shape=shape),
     "join": lambda: Function(_join),
     "slice": lambda start, end: Function(_slice, start=start, end=end),

@@ -1,6 +1,7 @@
 """An ONNX recogniser under onnxruntime, and what its input expects."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,17 @@ import numpy as np
 import torch
 
 from msml.errors import MSMLError
-from msml.models.preprocessing import InputSpec
+from msml.models.importers.onnx_graph import read_graph, read_port, scales_pixels
+from msml.models.interface import Interface, Port
+from msml.models.model_input import (
+    LARGEST_SIDE,
+    Declaration,
+    ModelInput,
+    overrule,
+    parse_declaration,
+    read_declaration,
+)
+from msml.models.spaces import hash_arrays, space_of
 from msml.models.weights import check_threshold
 from msml.plugins import require_extra
 
@@ -17,80 +28,148 @@ logger = logging.getLogger(__name__)
 FORMAT_KEY, FORMAT_VERSION = "msml_format", "1"
 THRESHOLD_KEY = "cosine_threshold"
 MASKING_KEY = "masking_stages"
+SPACE_KEY = "embedding_space"
 MASK_OUTPUT = "covered"
 
-_INPUT_TYPES = {
-    "tensor(float)": np.float32,
-    "tensor(float16)": np.float16,
-    "tensor(double)": np.float64,
-    "tensor(uint8)": np.uint8,
-}
-_LARGEST_SIDE = _LARGEST_FIXED_BATCH = 1024
+_INPUT_TYPES = ("float32", "float16", "float64", "uint8")
+_LARGEST_FIXED_BATCH = 1024
 _FATAL_ONLY = 4
+# InsightFace's age and gender model gives 3 numbers, from a side of 96.
+_MOST_ATTRIBUTES, _SMALLEST_LANDMARK_SIDE = 3, 96
+# The coordinates of 68, 98 and 106 points in a plane, and of 468 and 1,103 in space.
+_LANDMARK_LENGTHS = (136, 196, 212, 1404, 3309)
+
+
+class NoRecognizerError(MSMLError):
+    """A sound ONNX file that does another job."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"it is no face recogniser: {reason}. For an InsightFace pack, give its folder, and "
+            "the recognition model is chosen."
+        )
 
 
 class OnnxFile:
-    """Hides how recognisers differ: in batch size, number type and who scales the pixels."""
+    """Hides how recognisers differ: in batch size, layout, number type and pixel scaling."""
 
-    def __init__(self, file: Path, device: torch.device | None = None) -> None:
-        self._session = _open_session(file, device)
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
-        is_ours = FORMAT_KEY in self.metadata
-        if is_ours and self.metadata[FORMAT_KEY] != FORMAT_VERSION:
+    def __init__(
+        self, file: Path, device: torch.device | None = None, model_input: str | None = None
+    ) -> None:
+        declaration = parse_declaration(model_input)
+        model, constants = read_graph(file)
+        self.metadata: dict[str, str] = {each.key: each.value for each in model.metadata_props}
+        self._is_ours = FORMAT_KEY in self.metadata
+        if self._is_ours and self.metadata[FORMAT_KEY] != FORMAT_VERSION:
             raise MSMLError("it was exported in a newer format than this MSML reads. Upgrade MSML.")
         self.threshold = check_threshold(self.metadata.get(THRESHOLD_KEY))
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        self._outputs = [output.name for output in outputs]
-        self.has_mask = is_ours and MASK_OUTPUT in self._outputs
-        if len(inputs) != 1 or len(outputs) != 1 + self.has_mask:
-            raise MSMLError(
-                f"it has {len(inputs)} inputs and {len(outputs)} outputs, and a recogniser has "
-                "one of each. In an InsightFace pack, choose the recognition model."
-            )
-        self.input_name = inputs[0].name
-        self._fixed_batch, side = _batch_and_side(inputs[0])
-        self._type = _INPUT_TYPES[inputs[0].type]
-        is_raw = self._type is np.uint8 or (not is_ours and _scales_pixels(file, self.input_name))
-        self.input = InputSpec(side, (0.0,) * 3, (1.0,) * 3) if is_raw else InputSpec(side)
-        self.embedding_size = self._probe()
+        self._session = _open_session(file, model, device)
+        if len(model.graph.input) != 1:
+            raise NoRecognizerError(f"it has {len(model.graph.input)} inputs, and not one")
+        self._port = read_port(model.graph.input[0])
+        outputs = [read_port(output) for output in model.graph.output]
+        self.has_mask = self._is_ours and MASK_OUTPUT in [output.name for output in outputs]
 
-    def run(self, faces: np.ndarray, with_mask: bool = False) -> list[np.ndarray]:
-        """uint8 RGB faces (N, side, side, 3) to float32 embeddings and, if asked, masks."""
-        images = faces.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-        images -= self.input.mean[0]
-        images /= self.input.std[0]
+        in_file = read_declaration(self.metadata, declaration)
+        self._fixed_batch, geometry = _geometry(self._port, in_file | declaration)
+        stated = ModelInput(**geometry)
+        if self._port.type == "uint8" or (not self._is_ours and scales_pixels(model, constants)):
+            stated = stated.declared({"scaling": "raw"}, "graph")
+        stated = stated.declared(in_file | geometry, "metadata")
+        self.model_input = overrule(stated, declaration, file)
+
+        self._embedding, self.embedding_size = self._find_embedding(outputs)
+        self.interface = Interface(
+            input=self._port,
+            outputs=outputs,
+            embedding=self._embedding,
+            model_input=self.model_input,
+        )
+        saved = self.metadata.get(SPACE_KEY)
+        if saved and self.model_input.has_pixels_of(stated):
+            self.space = saved
+        else:
+            weights = (array for array in constants.values() if array.dtype != object)
+            self.space = space_of(saved or hash_arrays(weights), self.model_input)
+
+    def run(
+        self, faces: np.ndarray, with_mask: bool = False, model_input: ModelInput | None = None
+    ) -> list[np.ndarray]:
+        """uint8 RGB faces (N, side, side, 3) to float32 embeddings and, if asked, masks.
+
+        `model_input` tries another scaling than the file's.
+        """
+        names = [self._embedding, MASK_OUTPUT][: 1 + with_mask]
+        batches = self._run_batches((model_input or self.model_input).feed(faces), names)
+        results = [np.concatenate(parts, dtype=np.float32) for parts in zip(*batches, strict=True)]
+        results[0] = results[0].reshape(-1, self.embedding_size)
+        if with_mask and (spare := self.model_input.height - self.model_input.width):
+            results[1] = np.pad(results[1], [(0, 0), (0, 0), (spare // 2, spare - spare // 2)])
+        return [result[: len(faces)] for result in results]
+
+    def _run_batches(self, images: np.ndarray, names: list[str]) -> list[list[np.ndarray]]:
         step = self._fixed_batch or len(images)
         if len(images) % step:
             images = np.pad(images, [(0, -len(images) % step), (0, 0), (0, 0), (0, 0)], "edge")
-        names = self._outputs[: 1 + with_mask]
-        batches = [
-            self._session.run(names, {self.input_name: batch.astype(self._type, copy=False)})
+        return [
+            self._session.run(names, {self._port.name: batch.astype(self._port.type, copy=False)})
             for batch in np.split(images, len(images) // step)
         ]
-        results = [np.concatenate(parts, dtype=np.float32) for parts in zip(*batches, strict=True)]
-        if len(results[0]) != len(images) or results[0].shape[2:] not in ((), (1, 1)):
-            raise MSMLError(f"it gives {results[0].shape} for {len(images)} faces, not a row each")
-        results[0] = results[0].reshape(len(images), -1)
-        return [result[: len(faces)] for result in results]
 
-    def _probe(self) -> int:
-        faces = np.zeros((2, self.input.size, self.input.size, 3), np.uint8)
+    def _find_embedding(self, outputs: list[Port]) -> tuple[str, int]:
+        """The name and length of the output that is an embedding."""
+        lengths, side = self._row_lengths([each.name for each in outputs]), self.model_input.height
+        found = [
+            name for name, n in lengths.items() if n > (1 if self._is_ours else _MOST_ATTRIBUTES)
+        ]
+        if not found:
+            raise NoRecognizerError(
+                f"it gives at most {max(lengths.values())} numbers for a face, as an age or "
+                "quality model does"
+            )
+        if len(found) > 1:
+            found = [name for name in found if re.search("emb|feat", name, re.IGNORECASE)]
+        if len(found) != 1:
+            raise NoRecognizerError(
+                f"none of its {len(outputs)} outputs is clearly the embedding. If one is, name "
+                "it 'embedding'"
+            )
+        length = lengths[found[0]]
+        if not self._is_ours and side >= _SMALLEST_LANDMARK_SIDE and length in _LANDMARK_LENGTHS:
+            raise NoRecognizerError(f"it gives {length} numbers, as a landmark model does")
+        return found[0], length
+
+    def _row_lengths(self, names: list[str]) -> dict[str, int]:
+        """The length of each output that has one row for each face."""
+        side = self.model_input.height
         # Some files declare a free batch axis over a graph that was traced for one face.
         for batch in [self._fixed_batch] if self._fixed_batch else [None, 1]:
-            self._fixed_batch = batch
+            self._fixed_batch, count = batch, batch or 2
+            images = self.model_input.feed(np.zeros((count, side, side, 3), np.uint8))
             try:
-                return self.run(faces)[0].shape[1]
+                shapes = [np.shape(result) for result in self._run_batches(images, names)[0]]
             except Exception as error:  # onnxruntime's errors share no narrower base.
-                failure = error
-        raise MSMLError(f"it does not run as a face recogniser: {failure!s:.300}.")
+                failure = f"it does not run on {side}-pixel faces ({error!s:.300})"
+                continue
+            if rows := {
+                name: max(shape[1:])
+                for name, shape in zip(names, shapes, strict=True)
+                if shape[:1] == (count,) and 1 < len(shape) <= shape[1:].count(1) + 2
+            }:
+                return rows
+            failure = f"it gives {str(shapes)[1:-1]:.80} for {count} faces, not a row each"
+        raise NoRecognizerError(failure)
 
 
-def _open_session(file: Path, device: torch.device | None) -> Any:
+def _open_session(file: Path, model: Any, device: torch.device | None) -> Any:
     runtime = require_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # Unlike PyTorch, onnxruntime would ignore OMP_NUM_THREADS.
     options.intra_op_num_threads = torch.get_num_threads()
+    if not any(node.op_type == "QuantizeLinear" for node in model.graph.node):
+        # Only weights are quantised: turn them to floats once, and not at every call.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     providers: list[Any] = ["CPUExecutionProvider"]
     if device is not None and device.type == "cuda":
         if "CUDAExecutionProvider" in runtime.get_available_providers():
@@ -98,57 +177,34 @@ def _open_session(file: Path, device: torch.device | None) -> Any:
         else:
             logger.warning("%s runs on the CPU: the GPU needs onnxruntime-gpu.", file)
     try:
-        return runtime.InferenceSession(str(file), options, providers, enable_fallback=False)
+        content = model.SerializeToString()
+        return runtime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise MSMLError(
             f"it is damaged, or onnxruntime cannot run it: {str(error).strip():.300}"
         ) from None
 
 
-def _batch_and_side(declared: Any) -> tuple[int | None, int]:
-    shape = [size if isinstance(size, int) and size > 0 else None for size in declared.shape]
-    if len(shape) == 4 and declared.type in _INPUT_TYPES:
-        batch, channels, height, width = shape
-        side = height or 112
-        is_sane = side <= _LARGEST_SIDE and (batch or 1) <= _LARGEST_FIXED_BATCH
-        if channels in (3, None) and height == width and is_sane:
-            return batch, side
-    raise MSMLError(
-        f"its input is {declared.type} {declared.shape}, and a recogniser's is square RGB faces, "
-        "[N, 3, side, side]. Export it again in that layout."
+def _geometry(port: Port, declared: Declaration) -> tuple[int | None, Declaration]:
+    """The fixed batch size, if any, and the layout and size. Free axes are as `declared`."""
+    shape = [size if isinstance(size, int) else None for size in port.shape or [None] * 4]
+    if len(shape) == 4 and port.type in _INPUT_TYPES:
+        is_last = shape[3] == 3 and shape[1] != 3
+        layout = declared.get("layout", "NHWC" if is_last else "NCHW")
+        batch, channels, height, width = (
+            shape if layout == "NCHW" else [shape[axis] for axis in (0, 3, 1, 2)]
+        )
+        height = height or declared.get("height") or max(width or 0, 112)
+        width = width or declared.get("width") or height
+        geometry = {"layout": layout, "height": height, "width": width}
+        if channels not in (3, None) and "layout" in declared:
+            raise MSMLError(f"its input is {port.shape}, which is not colour faces as {layout}.")
+        if any(declared.get(key, value) != value for key, value in geometry.items()):
+            raise MSMLError(f"its input is fixed at {height}x{width}, and not as declared.")
+        is_sane = width <= height <= LARGEST_SIDE and (batch or 1) <= _LARGEST_FIXED_BATCH
+        if channels in (3, None) and is_sane:
+            return batch, geometry
+    raise NoRecognizerError(
+        f"its input is {port.type} {port.shape}, and a recogniser's is upright or square RGB "
+        "faces, [N, 3, height, width] or [N, height, width, 3]"
     )
-
-
-def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
-    """The ONNX model, and its constants by name."""
-    onnx = require_extra("onnx", "onnx")
-    try:
-        model = onnx.load(file, format="protobuf")
-        tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-        for node in model.graph.node:
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
-                tensors[node.output[0]] = node.attribute[0].t
-        return model, {name: onnx.numpy_helper.to_array(each) for name, each in tensors.items()}
-    except Exception as error:  # protobuf and onnx raise many types.
-        raise MSMLError(f"it is damaged ({error!s:.200}). Copy it again.") from None
-
-
-def _scales_pixels(file: Path, name: str) -> bool:
-    """Whether the graph starts with arithmetic that only makes sense on pixels of 0 to 255."""
-    model, constants = read_graph(file)
-    gain = 1.0
-    for node in model.graph.node:
-        if name not in node.input or node.op_type == "Shape":
-            continue
-        sizes = [float(np.abs(constants[each]).mean()) for each in node.input if each in constants]
-        if node.op_type in ("Add", "Sub") and sizes:
-            if sizes[0] > 10 * gain:
-                return True
-        elif node.op_type in ("Mul", "Div") and sizes and sizes[0]:
-            gain *= sizes[0] if node.op_type == "Mul" else 1 / sizes[0]
-        elif node.op_type == "BatchNormalization" and len(sizes) == 4:
-            return sizes[2] > 10 * gain
-        elif node.op_type not in ("Cast", "Identity", "Resize"):
-            break
-        name = node.output[0]
-    return gain < 0.05

@@ -72,7 +72,10 @@ def _prelu(trace: Trace, x: Value, slope: Any) -> Value:
 def _arithmetic(kind: str, trace: Trace, a: Any, b: Any) -> Value:
     if kind in ("add", "mul") and isinstance(a, np.ndarray):
         a, b = b, a
-    is_per_channel = isinstance(b, np.ndarray) and (b.size == 1 or b.shape[-3:] == (3, 1, 1))
+    per_channel = (3,) if trace.is_channels_last else (3, 1, 1)
+    is_per_channel = isinstance(b, np.ndarray) and (
+        b.size == 1 or (b.size == 3 and b.shape[-len(per_channel) :] == per_channel)
+    )
     if not (trace.is_at_start(a) and is_per_channel and (kind in ("add", "sub") or b.min() > 0)):
         return trace.add(kind, a, b)
     mean, std, operand = np.array(trace.spec.mean), np.array(trace.spec.std), b.ravel()
@@ -86,10 +89,31 @@ def _arithmetic(kind: str, trace: Trace, a: Any, b: Any) -> Value:
 def _resize(
     trace: Trace, x: Value, _: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
 ) -> Value:
-    require(trace.is_at_start(x), "it resizes something other than the input")
     require(attributes.get("mode") == b"linear", "it is not bilinear")
-    side = scales[-1] * x.shape[-1] if sizes is None else sizes[-1]
-    return trace.restart(replace(trace.spec, size=int(side)))
+    shape = [int(size) for size in (scales * x.shape if sizes is None else sizes)]
+    require(shape[-3:-2] in ([], [x.shape[1]]), "it resizes the channels")
+    if trace.is_at_start(x) and not trace.spare_columns and shape[-1] == shape[-2]:
+        return trace.restart(replace(trace.spec, size=shape[-1]))
+    return trace.add("resize", x, size=shape[-2:])
+
+
+def _transpose(trace: Trace, x: Value, perm: list[int]) -> Value:
+    require(perm[0] == 0, "it mixes the faces of a batch")
+    if trace.is_at_start(x) and perm == ([0, 3, 1, 2] if trace.is_channels_last else [0, 2, 3, 1]):
+        trace.is_channels_last = not trace.is_channels_last
+        return trace.restart(trace.spec)
+    return trace.add("permute", x, axes=perm)
+
+
+def _gather(trace: Trace, x: Value, indices: Any, axis: int = 0) -> Value:
+    colours = 3 if trace.is_channels_last else 1
+    if trace.is_at_start(x) and axis % 4 == colours and indices.tolist() == [2, 1, 0]:
+        spec, is_rgb = trace.spec, trace.spec.channel_order == "RGB"
+        swapped = replace(spec, mean=spec.mean[::-1], std=spec.std[::-1])
+        return trace.restart(replace(swapped, channel_order="BGR" if is_rgb else "RGB"))
+    require(axis == 1 and indices.shape == (3,), "it does not reorder the colours")
+    starts = indices % x.shape[1]
+    return trace.add("join", *(_slice(trace, x, [start], [start + 1], [1]) for start in starts))
 
 
 def _reshaped(trace: Trace, x: Value, shape: tuple[int, ...]) -> Value:
@@ -139,6 +163,9 @@ def _concat(trace: Trace, *inputs: Value, axis: int) -> Value:
 
 
 def _slice(trace: Trace, x: Value, starts: Any, ends: Any, axes: Any, steps: Any = (1,)) -> Value:
+    if list(steps) == [-1]:
+        indices = np.arange(x.shape[axes[0]])[int(starts[0]) : int(ends[0]) : -1]
+        return _gather(trace, x, indices, axes[0])
     require(list(axes) == [1] and list(steps) == [1], "it does not take a run of channels")
     start, end, _ = slice(int(starts[0]), int(ends[0])).indices(x.shape[1])
     return trace.add("slice", x, start=start, end=end)
@@ -153,8 +180,12 @@ def _split(
 
 
 def _pad(trace: Trace, x: Value, pads: Any, value: Any = None, mode: bytes = b"constant") -> Value:
-    require(mode == b"constant" and not value, "it does not pad with zeros")
-    return trace.add("pad", x, sides=[int(pads[index]) for index in (3, 7, 2, 6)])
+    sides = [int(pads[index]) for index in (3, 7, 2, 6)]
+    if mode != b"constant":
+        return trace.add("pad", x, sides=sides, mode=mode.decode().replace("edge", "replicate"))
+    if pads[1] or pads[5]:
+        sides += [int(pads[1]), int(pads[5])]
+    return trace.add("pad", x, sides=sides, **{"value": np.ravel(value).item()} if value else {})
 
 
 def _unchanged(trace: Trace, x: Value, *_: Any, **__: Any) -> Value:
@@ -177,6 +208,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Dropout": _unchanged,
     "Expand": _unchanged,  # The arithmetic that follows broadcasts by itself.
     "Flatten": _flatten,
+    "Gather": _gather,
     "Gemm": _gemm,
     "GlobalAveragePool": partial(_plain, "global_pool"),
     "HardSigmoid": lambda trace, x, alpha=0.2, beta=0.5: trace.add(
@@ -204,5 +236,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": partial(_change_axes, np.squeeze),
     "Sub": partial(_arithmetic, "sub"),
     "Tanh": partial(_plain, "tanh"),
+    "Transpose": _transpose,
     "Unsqueeze": partial(_change_axes, np.expand_dims),
 }

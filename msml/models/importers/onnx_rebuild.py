@@ -11,7 +11,8 @@ from msml.config.section import parse_section
 from msml.errors import MSMLError
 from msml.models.assembly import assemble
 from msml.models.backbones.graph import GRAPH_BACKBONE, Graph, GraphBackbone
-from msml.models.importers.onnx_file import MASKING_KEY, OnnxFile, read_graph
+from msml.models.importers.onnx_file import MASKING_KEY, OnnxFile
+from msml.models.importers.onnx_graph import read_graph
 from msml.models.importers.onnx_operators import OPERATORS
 from msml.models.importers.onnx_tracing import Trace, Unsupported, Value, require
 from msml.models.network import Network
@@ -19,11 +20,10 @@ from msml.models.probing import probe_faces
 
 # Relative to the embedding's length. A float16 file is itself no more exact than this.
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 3e-2
+_FOR_QUANTISED = "the float file that it was made from, and quantise the result."
 
 
-def rebuild_onnx(file: Path) -> tuple[Network, float | None]:
-    """The network and the file's cosine threshold."""
-    original = OnnxFile(file)
+def rebuild_onnx(file: Path, original: OnnxFile) -> Network:
     if original.metadata.get(MASKING_KEY) or original.has_mask:
         raise MSMLError(
             "it is an export with a segmentation branch, which can be run but not rebuilt. "
@@ -37,17 +37,25 @@ def rebuild_onnx(file: Path) -> tuple[Network, float | None]:
     except Unsupported as reason:
         raise MSMLError(
             f"it cannot be rebuilt as a trainable network: {reason}. It still works for "
-            "embedding and evaluation; to train it, start from its PyTorch checkpoint."
+            "embedding and evaluation. To harden or train it, use "
+            + (_FOR_QUANTISED if _quantises_activations(model) else "its PyTorch checkpoint.")
         ) from None
-    return network, original.threshold
+    network.backbone.space, network.backbone.interface = original.space, original.interface
+    return network
+
+
+def _quantises_activations(model: Any) -> bool:
+    return any(
+        node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") for node in model.graph.node
+    )
 
 
 def _trace(model: Any, constants: dict[str, np.ndarray], original: OnnxFile) -> Trace:
     from onnx.helper import get_attribute_value
 
-    trace = Trace(original.input)
-    known: dict[str, Any] = constants | {"": None, original.input_name: trace.image}
-    for node in model.graph.node:
+    trace = Trace(original.model_input)
+    known: dict[str, Any] = constants | {"": None, original.interface.input.name: trace.image}
+    for node in _nodes_behind(model, original.interface.embedding):
         if node.output[0] in constants:
             continue
         inputs = [known.get(name) for name in node.input]
@@ -63,11 +71,21 @@ def _trace(model: Any, constants: dict[str, np.ndarray], original: OnnxFile) -> 
             raise Unsupported(f"at {node.op_type} '{node.name}', {error!s:.200}") from None
         results = results if isinstance(results, list) else [results]
         known.update(zip(node.output, results, strict=False))
-    embedding = known.get(model.graph.output[0].name)
+    embedding = known.get(original.interface.embedding)
     is_last = isinstance(embedding, Value) and 0 < embedding.number == len(trace.layers)
     require(is_last, "its last layer does not give the embedding")
     OPERATORS["Flatten"](trace, embedding)
     return trace
+
+
+def _nodes_behind(model: Any, output: str) -> list[Any]:
+    """The nodes that `output` depends on, in order."""
+    needed, nodes = {output}, []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            nodes.append(node)
+    return nodes[::-1]
 
 
 def _compute(node: Any, inputs: list[Any], model: Any) -> list[np.ndarray]:
@@ -105,7 +123,7 @@ def _to_network(trace: Trace) -> Network:
 
 
 def _compare(network: Network, original: OnnxFile, tolerance: float) -> None:
-    faces = probe_faces(2, original.input.size)
+    faces = probe_faces(2, original.model_input.height)
     expected = original.run(faces)[0].astype(np.float64)
     with torch.no_grad():
         found = network(network.preprocess(torch.from_numpy(faces))).embedding.numpy()

@@ -1,0 +1,94 @@
+"""Files on the Hugging Face hub, named `hf://OWNER/NAME[/FILE][@REVISION]`.
+
+`huggingface_hub` brings the cache, proxies, tokens and offline mode. Nothing fetched is ever run.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from msml.errors import MSMLError
+
+# One slash is enough, since `Path` makes one of two.
+_PREFIX = "hf:/"
+_NAME = re.compile(r"hf://?([^/@]+/[^/@]+)(?:/([^@]*))?(?:@(.+))?")
+
+
+class HubName(NamedTuple):
+    repository: str
+    file: str | None = None
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        file = f"/{self.file}" if self.file else ""
+        return f"hf://{self.repository}{file}" + (f"@{self.revision}" if self.revision else "")
+
+
+def is_hub_name(name: str | PurePath) -> bool:
+    return _as_text(name).startswith(_PREFIX)
+
+
+def parse_hub_name(name: str | PurePath) -> HubName:
+    match = _NAME.fullmatch(_as_text(name))
+    if match is None or ".." in (match[2] or "").split("/"):
+        raise MSMLError(f"'{name}' is no hub name. Write hf://OWNER/NAME[/FILE][@REVISION].")
+    return HubName(match[1], match[2] or None, match[3])
+
+
+def fetch(name: str | HubName) -> Path:
+    """The named file in the hub's cache, downloaded unless it is there."""
+    from huggingface_hub import hf_hub_download
+
+    place = name if isinstance(name, HubName) else parse_hub_name(name)
+    if place.file is None:
+        raise MSMLError(f"{place} names no file. Write hf://{place.repository}/FILE.")
+    with _explained(place):
+        return Path(hf_hub_download(place.repository, place.file, revision=place.revision))
+
+
+def list_files(place: HubName) -> list[str]:
+    """A repository's files or, where the hub cannot be reached, those in the cache."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        with _explained(place):
+            return list_repo_files(place.repository, revision=place.revision)
+    except MSMLError:
+        if cached := _cached_files(place):
+            return cached
+        raise
+
+
+def _cached_files(place: HubName) -> list[str]:
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    try:
+        repositories = scan_cache_dir().repos
+    except CacheNotFound:
+        return []
+    return [
+        file.file_path.relative_to(revision.snapshot_path).as_posix()
+        for repository in repositories
+        if (repository.repo_type, repository.repo_id) == ("model", place.repository)
+        for revision in repository.revisions
+        if (place.revision or "main") in (revision.commit_hash, *revision.refs)
+        for file in revision.files
+    ]
+
+
+def _as_text(name: str | PurePath) -> str:
+    return name.as_posix() if isinstance(name, PurePath) else str(name)
+
+
+@contextmanager
+def _explained(place: HubName) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub client and its HTTP library share no narrower base.
+        cause = " ".join(str(error).split())
+        raise MSMLError(
+            f"Cannot fetch {place}: {cause:.400}\nCheck the name and the connection. A private or "
+            "gated repository needs `hf auth login`. Or download the file and give its path."
+        ) from error

@@ -1,0 +1,196 @@
+"""What a model file expects to be fed, and how users and files declare it."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from msml.config.section import Section
+from msml.errors import MSMLError, choices_hint
+
+logger = logging.getLogger(__name__)
+
+# Mean and spread of red, green and blue, on pixels of 0 to 255.
+SCALINGS = {
+    "insightface": ((127.5,) * 3, (127.5,) * 3),
+    "raw": ((0.0,) * 3, (1.0,) * 3),
+    "unit": ((0.0,) * 3, (255.0,) * 3),
+    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+}
+ChannelOrder = Literal["RGB", "BGR"]
+Source = Literal["declared", "metadata", "graph", "assumed"]
+Declaration = dict[str, Any]
+"""Some fields of a `ModelInput`, and perhaps `scaling`, a key of `SCALINGS`."""
+
+_CHOICES = {"channel_order": ("RGB", "BGR"), "layout": ("NCHW", "NHWC")}
+_WORD = re.compile(r"(?:mean|std)=[^a-z]*(?:e-?\d[^a-z]*)*|[^\s,;+]+")
+LARGEST_SIDE = 1024
+
+
+class ModelInput(Section):
+    """The model takes (pixel − mean) / std, on pixels of 0 to 255."""
+
+    height: int = Field(default=112, ge=1, le=LARGEST_SIDE)
+    width: int = Field(default=112, ge=1, le=LARGEST_SIDE)
+    """A model that is narrower than high sees the middle columns of a square face."""
+    layout: Literal["NCHW", "NHWC"] = "NCHW"
+    channel_order: ChannelOrder = "RGB"
+    mean: tuple[float, ...] = SCALINGS["insightface"][0]
+    """In the model's own channel order, like `std`. One number means grey."""
+    std: tuple[Annotated[float, Field(gt=0)], ...] = SCALINGS["insightface"][1]
+    source: Source = "assumed"
+    """Where the scaling came from: the user, the file's metadata, its first nodes, or nowhere."""
+
+    def declared(self, declaration: Declaration, source: Source = "declared") -> "ModelInput":
+        """This input with the declared parts replaced."""
+        changes, channels = dict(declaration), len(self.mean)
+        order = changes.get("channel_order", self.channel_order)
+        if scaling := changes.pop("scaling", None):
+            step = -1 if order == "BGR" else 1
+            changes["mean"], changes["std"] = (each[::step] for each in SCALINGS[scaling])
+        elif order != self.channel_order and "mean" not in changes:
+            # The numbers belong to their colours.
+            return self.model_copy(
+                update=changes | {"mean": self.mean[::-1], "std": self.std[::-1]}
+            )
+        if "mean" in changes:
+            changes["source"] = source
+            for key in ("mean", "std"):
+                if channels == 1 and len(set(changes[key])) > 1:
+                    raise MSMLError(f"it takes grey faces, so its {key} is one number.")
+                changes[key] = (changes[key] * 3)[:channels]
+        return self.model_copy(update=changes)
+
+    def has_pixels_of(self, other: "ModelInput") -> bool:
+        """Whether both get the same numbers for a pixel."""
+        return (self.channel_order, len(self.mean)) == (
+            other.channel_order,
+            len(other.mean),
+        ) and np.allclose([self.mean, self.std], [other.mean, other.std], rtol=1e-4)
+
+    @property
+    def pixels(self) -> str:
+        """The scaling and channel order, as a user would declare them."""
+        words = f"mean={_listed(self.mean)} std={_listed(self.std)}"
+        if len(self.mean) == 3:
+            named = (n for n in SCALINGS if self.has_pixels_of(self.declared({"scaling": n})))
+            words = next(named, words)
+        return words + ",bgr" * (self.channel_order == "BGR")
+
+    def as_metadata(self) -> dict[str, str]:
+        """The entries by which an ONNX file declares this input."""
+        return {
+            "layout": self.layout,
+            "channel_order": self.channel_order,
+            "pixel_mean": _listed(self.mean),
+            "pixel_std": _listed(self.std),
+        }
+
+    def feed(self, faces: np.ndarray) -> np.ndarray:
+        """uint8 RGB faces (N, height, height, 3) as the float32 array that the model takes."""
+        margin = (self.height - self.width) // 2
+        step = -1 if self.channel_order == "BGR" else 1
+        images = faces[:, :, margin : margin + self.width, ::step].transpose(0, 3, 1, 2)
+        images = images.astype(np.float32, order="C")
+        images -= np.array(self.mean, np.float32)[:, None, None]
+        images /= np.array(self.std, np.float32)[:, None, None]
+        return images if self.layout == "NCHW" else images.transpose(0, 2, 3, 1).copy()
+
+
+def parse_declaration(text: str | None) -> Declaration:
+    """What a user wrote, such as `imagenet`, `unit,bgr` or `mean=127.5 std=128 112x96`."""
+    if text is None:
+        return {}
+    declaration: Declaration = {}
+    try:
+        for word in _WORD.findall(re.sub(r"\s*=\s*", "=", str(text).lower())) or [""]:
+            for key, value in _parse_word(word).items():
+                if declaration.setdefault(key, value) != value:
+                    raise MSMLError(f"it gives the {key.replace('_', ' ')} twice.")
+        if "scaling" in declaration and declaration.keys() & {"mean", "std"}:
+            raise MSMLError("give either a named scaling or numbers.")
+        return _checked(declaration)
+    except MSMLError as error:
+        raise MSMLError(f"The model input '{text}' is not understood: {error}") from None
+
+
+def read_declaration(metadata: Mapping[str, str], declared: Declaration) -> Declaration:
+    """What a file's metadata says. Entries that the user has `declared` may hold anything."""
+    found: Declaration = {}
+    try:
+        for key, choices in _CHOICES.items():
+            value = metadata.get(key, "").strip().upper()
+            if value in choices:
+                found[key] = value
+            elif value and key not in declared:
+                raise MSMLError(f"{key} is '{value:.40}', and not {' or '.join(choices)}.")
+        numbers = {key: metadata.get(f"pixel_{key}") for key in ("mean", "std")}
+        try:
+            found |= _checked({key: _numbers(text) for key, text in numbers.items() if text})
+        except MSMLError:
+            if not declared.keys() & {"scaling", "mean"}:
+                raise
+    except MSMLError as error:
+        raise MSMLError(
+            f"its metadata does not describe an input: {error} Correct it, or use --model-input."
+        ) from None
+    return found
+
+
+def overrule(stated: ModelInput, declaration: Declaration, file: object) -> ModelInput:
+    """`stated` as the user declares it, with a warning where the file knows otherwise."""
+    result = stated.declared(declaration)
+    if stated.source != "assumed" and not result.has_pixels_of(stated):
+        logger.warning(
+            f"{file} is fed '{result.pixels}' as declared, though the file itself indicates "
+            f"'{stated.pixels}'."
+        )
+    return result
+
+
+def _parse_word(word: str) -> Declaration:
+    if word in SCALINGS:
+        return {"scaling": word}
+    for key, choices in _CHOICES.items():
+        if word.upper() in choices:
+            return {key: word.upper()}
+    if word.startswith(("mean=", "std=")):
+        key, _, numbers = word.partition("=")
+        return {key: _numbers(numbers)}
+    if size := re.fullmatch(r"([1-9]\d{1,3})[x×]([1-9]\d{1,3})", word):
+        height, width = int(size[1]), int(size[2])
+        if not width <= height <= LARGEST_SIDE:
+            raise MSMLError(f"a size is HEIGHTxWIDTH, no wider than high, up to {LARGEST_SIDE}.")
+        return {"height": height, "width": width}
+    words = [*SCALINGS, "mean=M std=S", "rgb", "bgr", "nchw", "nhwc", "HEIGHTxWIDTH"]
+    raise MSMLError(f"'{word}' is unknown. {choices_hint(word, words)}")
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, re.findall(r"[^\s,;()\[\]]+", text)))
+    except ValueError:
+        numbers = ()
+    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
+        raise MSMLError(f"'{text.strip():.60}' is not one number or three.")
+    return (numbers * 3)[:3]
+
+
+def _checked(declaration: Declaration) -> Declaration:
+    if ("mean" in declaration) != ("std" in declaration):
+        raise MSMLError("a mean and a std go together.")
+    if min(declaration.get("std", [1])) < 1:
+        raise MSMLError(
+            f"the std {_listed(declaration['std'])} is below 1. The model gets (pixel − mean) / "
+            "std on pixels of 0 to 255, so multiply numbers for pixels of 0 to 1 by 255."
+        )
+    return declaration
+
+
+def _listed(numbers: tuple[float, ...]) -> str:
+    shown = numbers[:1] if len(set(numbers)) == 1 else numbers
+    return ",".join(f"{number + 0:.7g}" for number in shown)
