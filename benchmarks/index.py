@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from msml.data.recordio import write_records
-from msml.data.records import RecordSet
+from msml.data.formats.record_set import RecordSet
+from msml.data.formats.recordio import write_records
 
 MS1M_RECORDS = 5_200_000
 _RECORD_BYTES = 5_600
@@ -93,14 +93,14 @@ def _memory(path: Path, method: str) -> tuple[float, float]:
     barrier.wait()
     processes = ["self", *(worker.pid for worker in workers)]
     held = sum(
-        _megabytes(Path(f"/proc/{process}/smaps_rollup"), field)
+        process_megabytes(Path(f"/proc/{process}/smaps_rollup"), field)
         for process in processes
         for field in ("Pss_Anon", "Pss_Shmem")
     )
     barrier.wait()
     for worker in workers:
         worker.join()
-    return held, _megabytes(Path("/proc/self/status"), "VmHWM")
+    return held, process_megabytes(Path("/proc/self/status"), "VmHWM")
 
 
 def _work(faces: RecordSet, barrier: Barrier) -> None:
@@ -109,7 +109,7 @@ def _work(faces: RecordSet, barrier: Barrier) -> None:
     barrier.wait()
 
 
-def _megabytes(path: Path, field: str) -> float:
+def process_megabytes(path: Path, field: str) -> float:
     line = next(line for line in path.read_text().splitlines() if line.startswith(f"{field}:"))
     return int(line.split()[1]) * 1024 / 1e6
 

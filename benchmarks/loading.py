@@ -16,8 +16,8 @@ import torch
 from benchmarks.timing import Row, row, side_by_side
 from msml.config import load_config
 from msml.data import Loader
-from msml.data.recordio import write_records
-from msml.data.records import RecordSet
+from msml.data.formats.record_set import RecordSet
+from msml.data.formats.recordio import write_records
 from msml.data.sampler import Position
 
 _BATCH, _BATCHES = 128, 39

@@ -1,4 +1,4 @@
-"""msml-pack: a folder per person to a record set."""
+"""msml-pack: folders, OFRecord or WebDataset to a record set."""
 
 import argparse
 from collections.abc import Sequence
@@ -13,7 +13,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="msml-pack",
         description="Pack aligned faces into train.rec, in InsightFace's layout, as they are.",
     )
-    parser.add_argument("folders", type=Path, metavar="FOLDERS", help="holds a folder per person")
+    parser.add_argument(
+        "sources",
+        type=Path,
+        nargs="+",
+        metavar="SOURCE",
+        help="a folder that holds a folder per person, OFRecord parts or WebDataset shards; "
+        "or the parts or shards themselves",
+    )
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder for the record set")
     parser.add_argument(
         "--holdout",
@@ -26,13 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _pack(args: argparse.Namespace) -> None:
-    from msml.data.packing import pack_folders
+    from msml.data.packing import find_stream, pack
+    from msml.data.sources import open_faces
+    from msml.inference.unaligned import warn_if_unaligned
 
-    packed = pack_folders(args.folders, args.out, args.holdout)
+    packed = pack(args.sources, args.out, args.holdout)
+    if find_stream(args.sources) is None:
+        faces = open_faces(args.out)
+        warn_if_unaligned(
+            len(faces), lambda i: faces.face(i)[0], str(args.sources[0]), "Run msml-align first."
+        )
     if args.json:
         print_json(asdict(packed))
         return
-    print(f"{args.out / 'train.rec'}: {packed.images:,} images of {packed.classes:,} people")
+    people = f"of {packed.classes:,} people" if packed.classes else "without labels"
+    print(f"{args.out / 'train.rec'}: {packed.images:,} images {people}")
     if packed.pairs:
         print(
             f"{args.out / 'pairs.bin'}: {packed.pairs:,} pairs "

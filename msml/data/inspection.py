@@ -2,18 +2,30 @@
 
 import statistics
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from msml.data.folders import FolderSet
+from msml.data.faces import FaceSet
+from msml.data.formats.record_set import RecordSet
+from msml.data.formats.streams import FaceStream
 from msml.data.pairs import PairSet
-from msml.data.records import RecordSet
-from msml.errors import DamagedRecordError
+from msml.data.sources import open_source
+from msml.errors import DamagedRecordError, MSMLError
+from msml.images import decode_image
 from msml.progress import track
 
 
-def inspect_faces(faces: RecordSet | FolderSet) -> dict[str, Any]:
+def inspect_data(path: str | Path) -> dict[str, Any]:
+    """Counts and sizes of a set in any format, with a message in `damaged` for each bad face."""
+    name, source = open_source(path)
+    if isinstance(source, FaceStream):
+        return {"kind": name, "path": str(path)} | _inspect_stream(source)
+    return inspect_faces(source) | {"kind": name, "path": str(getattr(source, "path", path))}
+
+
+def inspect_faces(faces: FaceSet) -> dict[str, Any]:
     """Counts and sizes, with a message in `damaged` for each face that training would stop at."""
     classes = faces.num_classes
     sizes: Counter[str] = Counter()
@@ -35,13 +47,32 @@ def inspect_faces(faces: RecordSet | FolderSet) -> dict[str, Any]:
             damaged.append(str(error))
     return {
         "kind": "record set" if isinstance(faces, RecordSet) else "image folder",
-        "path": str(faces.path),
+        "path": str(getattr(faces, "path", "")),
         "images": len(faces),
-        "classes": classes,
-        "empty_classes": (classes or 0) - len(images_per_class),
-        "images_per_person": _spread(list(images_per_class.values())),
+        **_class_figures(classes, images_per_class),
         "sizes": dict(sizes.most_common()),
         "rendered_masks": rendered,
+        "damaged": damaged,
+    }
+
+
+def _inspect_stream(stream: FaceStream) -> dict[str, Any]:
+    stream.warn_of_odd_files()
+    sizes: Counter[str] = Counter()
+    images_per_class: Counter[int] = Counter()
+    damaged = []
+    for batch in stream.batches("Checking"):
+        images_per_class.update(label for label in batch.labels if label >= 0)
+        for index, image in enumerate(batch.images):
+            try:
+                sizes[_size(decode_image(image))] += 1
+            except MSMLError as error:
+                damaged.append(f"{batch.describe(index)}: {error}.")
+    return {
+        "files": len(stream.files),
+        "images": sizes.total() + len(damaged),
+        **_class_figures(max(images_per_class, default=-1) + 1 or None, images_per_class),
+        "sizes": dict(sizes.most_common()),
         "damaged": damaged,
     }
 
@@ -70,7 +101,15 @@ def _size(image: np.ndarray) -> str:
     return f"{image.shape[1]}x{image.shape[0]}"
 
 
-def _spread(counts: list[int]) -> dict[str, float] | None:
+def _class_figures(classes: int | None, images_per_class: Counter[int]) -> dict[str, Any]:
+    return {
+        "classes": classes,
+        "empty_classes": (classes or 0) - len(images_per_class),
+        "images_per_person": _min_median_max(list(images_per_class.values())),
+    }
+
+
+def _min_median_max(counts: list[int]) -> dict[str, float] | None:
     if not counts:
         return None
     return {"min": min(counts), "median": statistics.median(counts), "max": max(counts)}

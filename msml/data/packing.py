@@ -1,30 +1,26 @@
-"""Writing record sets in InsightFace's layout, with the people's names."""
+"""Packing folders of images, OFRecord parts and WebDataset shards into a record set."""
 
 import itertools
-import json
 import logging
-import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msml.data.folders import FolderSet
+from msml.data.formats import FORMATS
+from msml.data.formats.folders import FolderSet
+from msml.data.formats.people_file import read_names as read_names
+from msml.data.formats.people_file import write_names
+from msml.data.formats.recordio import MAX_RECORD_BYTES
+from msml.data.formats.streams import Batch, FaceStream
 from msml.data.holdout import choose_people, draw_pairs
 from msml.data.pairs import write_pairs
-from msml.data.recordio import MAX_RECORD_BYTES, write_records
+from msml.data.set_writing import PAIRS_FILE, SetWriter, new_record_set
 from msml.errors import MSMLError
-from msml.files import read_text
 from msml.images import decode_image
 from msml.progress import track
 
 logger = logging.getLogger(__name__)
-
-_NAMES_FILE = "people.json"
-_NAMES_VERSION = 1
-# train.rec comes last, because it is what marks a folder as a record set.
-_SET_FILES = (_NAMES_FILE, "property", "train.idx", "train.rec")
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,34 @@ class PackSummary:
     classes: int
     held_out_people: int
     pairs: int
+
+
+def pack(
+    source: str | Path | Sequence[str | Path], out: str | Path, holdout: float | None = None
+) -> PackSummary:
+    """Pack a folder per person, or OFRecord or WebDataset files or their folder, as encoded.
+
+    A `holdout` share of the people goes to `pairs.bin` instead.
+    """
+    paths = [Path(p).expanduser() for p in ([source] if isinstance(source, str | Path) else source)]
+    if (stream := find_stream(paths)) is not None:
+        return _pack_stream(stream, Path(out), holdout)
+    if len(paths) != 1:
+        raise MSMLError(
+            f"Got {len(paths)} sources. Give one folder that holds a folder for each person, "
+            "or existing files of one kind: OFRecord parts or WebDataset shards."
+        )
+    return pack_folders(paths[0], out, holdout)
+
+
+def find_stream(paths: Sequence[Path]) -> FaceStream | None:
+    """All of `paths` as one stream, if they are in the same format that is read in order."""
+    for _, find, kind in FORMATS:
+        if isinstance(kind, type) and issubclass(kind, FaceStream):
+            found = [find(path) for path in paths]
+            if found and all(found):
+                return kind(list(dict.fromkeys(itertools.chain(*found))))
+    return None
 
 
 def pack_folders(folders: str | Path, out: str | Path, holdout: float | None = None) -> PackSummary:
@@ -47,43 +71,49 @@ def pack_folders(folders: str | Path, out: str | Path, holdout: float | None = N
         held_out = {names[person]: people.pop(names[person]) for person in chosen}
         pair_files, same = draw_pairs(list(held_out.values()))
     read = _CheckedReader()
-    with _new_files(Path(out), ("pairs.bin", *_SET_FILES) if same else _SET_FILES) as staging:
+    with new_record_set(Path(out), with_pairs=bool(same)) as writer:
         if same:
             images = {file: read(file) for file in dict.fromkeys(pair_files)}
-            write_pairs(staging / "pairs.bin", (images[file] for file in pair_files), same)
+            write_pairs(writer.folder / PAIRS_FILE, (images[file] for file in pair_files), same)
         tracked = track(people.items(), "Packing", len(people))
-        _write_set(staging, ((name, map(read, files)) for name, files in tracked), list(held_out))
-    return PackSummary(sum(map(len, people.values())), len(people), len(held_out), len(same))
+        _add_people(writer, ((name, map(read, files)) for name, files in tracked), list(held_out))
+    return PackSummary(writer.images, writer.classes, len(held_out), len(same))
 
 
 def write_record_set(folder: str | Path, people: Iterable[tuple[str, Iterable[bytes]]]) -> None:
     """Pack each person's name and encoded images. Nothing is overwritten or left half done."""
-    with _new_files(Path(folder), _SET_FILES) as staging:
-        _write_set(staging, people, held_out=[])
+    with new_record_set(Path(folder)) as writer:
+        _add_people(writer, people, held_out=[])
 
 
-def read_names(folder: Path) -> list[str]:
-    """The people's names in class order, if the set in `folder` was packed with them."""
-    path = folder / _NAMES_FILE
-    if not path.is_file():
-        return []
-    try:
-        listing = json.loads(read_text(path))
-        if listing["format_version"] != _NAMES_VERSION:
-            raise MSMLError(f"{path} is in a newer format. Upgrade MSML.")
-        return [str(name) for name in listing["people"]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise MSMLError(f"{path} is damaged. Delete it to go on without names.") from None
+def _add_people(
+    writer: SetWriter, people: Iterable[tuple[str, Iterable[bytes]]], held_out: list[str]
+) -> None:
+    names: list[str] = []
+    for name, images in people:
+        for image in images:
+            writer.add([len(names)], [image])
+        if writer.classes > len(names):
+            names.append(name)
+    write_names(writer.folder, names, held_out)
 
 
 def _files_by_person(root: Path) -> dict[str, list[Path]]:
     if not root.is_dir():
-        raise MSMLError(f"{root} is no folder. Give one that holds a folder for each person.")
+        raise MSMLError(
+            f"{root} is no folder. Give one that holds a folder for each person, "
+            "OFRecord parts (part-00000) or WebDataset shards (.tar, .tar.gz)."
+        )
     faces = FolderSet(root)
     if not faces.people:
         raise MSMLError(
             f"The images in {root} are not sorted by person. Put them in a folder for each, "
             f"such as {root / 'alice' / '001.jpg'}."
+        )
+    if faces.holds_parts:
+        raise MSMLError(
+            f"The folders in {root} ({', '.join(faces.people[:3])}) are parts of a set, not "
+            "people. Pack one of them, or move all the people's folders into one."
         )
     groups = itertools.groupby(range(len(faces)), faces.label)
     return {faces.people[label]: list(map(faces.file, indices)) for label, indices in groups}
@@ -118,50 +148,57 @@ class _CheckedReader:
         return data
 
 
-def _write_set(
-    folder: Path, people: Iterable[tuple[str, Iterable[bytes]]], held_out: list[str]
-) -> None:
-    names: list[str] = []
-    key_ranges = []
-    key, first_image = 1, b""
-    with write_records(folder / "train.rec") as writer:
-        for name, images in people:
-            first_key = key
-            for image in images:
-                writer.write(key, len(names), image)
-                first_image = first_image or image
-                key += 1
-            if key > first_key:
-                names.append(name)
-                key_ranges.append((first_key, key))
-        if not names:
-            raise MSMLError("There are no images to pack.")
-        writer.write(0, (key, key + len(names)))
-        for identity_key, key_range in enumerate(key_ranges, key):
-            writer.write(identity_key, key_range)
-    height, width, _ = decode_image(first_image).shape
-    (folder / "property").write_text(f"{len(names)},{height},{width}\n")
-    listing = {"format_version": _NAMES_VERSION, "people": names, "held_out": held_out}
-    text = json.dumps(listing, indent=1, ensure_ascii=False) + "\n"
-    # Bytes of a file name that are not UTF-8 become JSON escapes, and so survive.
-    (folder / _NAMES_FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
+def _pack_stream(stream: FaceStream, out: Path, holdout: float | None) -> PackSummary:
+    stream.warn_of_odd_files()
+    held_out = pairs = 0
+    with new_record_set(out, with_pairs=holdout is not None) as writer:
+        if holdout is not None:
+            held_out, pairs = _add_with_holdout(writer, stream, holdout)
+        else:
+            for batch in stream.batches("Packing"):
+                if not writer.images:
+                    _check_first_image(batch)
+                writer.add(batch.labels, batch.images)
+    if not writer.classes:
+        logger.warning(
+            "The images in %s have no classes, so the set serves only for hardening. "
+            "If it is an archive of a folder per person, extract it and pack that folder.",
+            stream.files[0],
+        )
+    return PackSummary(writer.images, writer.classes, held_out, pairs)
 
 
-@contextmanager
-def _new_files(folder: Path, names: Sequence[str]) -> Iterator[Path]:
-    """Yield a hidden folder to write `names` in, and move them to `folder` once all are whole."""
-    for name in reversed(names):
-        if (folder / name).exists():
-            raise MSMLError(f"{folder / name} already exists. Choose another folder, or delete it.")
+def _check_first_image(batch: Batch) -> None:
+    """The only one that is decoded, since the set states its size."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
-            staging = Path(temporary)
-            yield staging
-            for name in names:
-                with (staging / name).open("rb+") as file:
-                    os.fsync(file.fileno())
-            for name in names:
-                (staging / name).replace(folder / name)
-    except OSError as error:
-        raise MSMLError(f"Cannot write to {folder}: {error.strerror}.") from error
+        decode_image(batch.images[0])
+    except MSMLError as error:
+        raise MSMLError(f"Cannot pack {batch.describe(0)}: {error}.") from None
+
+
+def _add_with_holdout(writer: SetWriter, stream: FaceStream, share: float) -> tuple[int, int]:
+    """Reads the stream twice, and gives the numbers of people held out and of pairs."""
+    counts: Counter[int] = Counter()
+    for batch in stream.batches("Counting"):
+        if not counts:
+            _check_first_image(batch)
+        counts.update(batch.labels)
+    if min(counts) < 0:
+        raise MSMLError(f"A holdout needs classes, and {stream.files[0]} has none.")
+    labels = sorted(counts)
+    chosen = [labels[person] for person in choose_people([counts[n] for n in labels], share)]
+    # An image is known by its class, and its place among the images of that class.
+    drawn, same = draw_pairs([[(label, n) for n in range(counts[label])] for label in chosen])
+    images = dict.fromkeys(drawn, b"")
+    kept = {label: new for new, label in enumerate(sorted(counts.keys() - set(chosen)))}
+    places: defaultdict[int, itertools.count[int]] = defaultdict(itertools.count)
+    for batch in stream.batches("Packing"):
+        samples = list(zip(batch.labels, batch.images, strict=True))
+        for label, image in samples:
+            if label not in kept and (place := (label, next(places[label]))) in images:
+                images[place] = image
+        if training := [(kept[label], image) for label, image in samples if label in kept]:
+            writer.add(*zip(*training, strict=True))
+    write_pairs(writer.folder / PAIRS_FILE, (images[place] for place in drawn), same)
+    write_names(writer.folder, list(map(str, kept)), list(map(str, chosen)))
+    return len(chosen), len(same)

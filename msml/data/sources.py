@@ -1,30 +1,37 @@
-"""Opening a training set from the path that a user gives."""
+"""Opening a data set from the path that a user gives."""
 
+import shlex
 from pathlib import Path
 
-from msml.data.folders import FolderSet, missing_data_error
-from msml.data.records import RecordSet
+from msml.data.faces import FaceSet
+from msml.data.formats import FORMATS, find_format
+from msml.data.formats.folders import missing_data_error
+from msml.data.formats.record_set import find_records
+from msml.data.formats.streams import FaceStream
 from msml.errors import MSMLError
 
+__all__ = ["find_records", "open_faces", "open_source"]
 
-def open_faces(root: str | Path) -> RecordSet | FolderSet:
+
+def open_faces(root: str | Path) -> FaceSet:
     """Open a folder with `train.rec`, a `.rec` file, a folder per person or a folder of images."""
-    root = Path(root).expanduser()
-    records = find_records(root)
-    if records is not None:
-        return RecordSet(records)
-    if root.is_dir():
-        return FolderSet(root)
-    if root.exists():
-        raise MSMLError(f"{root} is no training set. Give a .rec file, or a folder.")
-    raise missing_data_error(root)
+    name, source = open_source(root)
+    if isinstance(source, FaceStream):
+        raise MSMLError(
+            f"{root} is in {name} format, which can only be read in order. Pack it once, with "
+            f"`msml-pack {shlex.quote(str(root))} OUT`, and give OUT instead."
+        )
+    return source
 
 
-def find_records(path: Path) -> Path | None:
-    """The `.rec` file that `path` stands for, if it means a record set, even a broken one."""
-    if path.is_dir():
-        has_records = (path / "train.rec").exists() or (path / "train.idx").exists()
-        return path / "train.rec" if has_records else None
-    if path.suffix == ".idx":
-        return path.with_suffix(".rec")
-    return path if path.suffix.lower() == ".rec" else None
+def open_source(path: str | Path) -> tuple[str, FaceSet | FaceStream]:
+    """The name of the format that `path` is in, and its faces."""
+    path = Path(path).expanduser()
+    if (found := find_format(path)) is not None:
+        return found.name, found.open(found.find(path))
+    if not path.exists():
+        raise missing_data_error(path)
+    raise MSMLError(
+        f"{path} is no training set. Give a .rec file, or a folder. "
+        f"The formats are: {', '.join(each.name for each in FORMATS)}."
+    )

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from msml.data.packing import read_names
+from msml.data.formats.record_set import RecordSet
 from msml.data.pairs import PairSet
-from msml.data.records import RecordSet
 from msml.errors import DamagedRecordError, MSMLError
+from msml.files import write_file
 from msml.progress import track
 
 _SUFFIX_BY_START = {
@@ -25,7 +25,7 @@ _SAFE_NAME = re.compile(r"[^./\\:\x00][^/\\:\x00]{0,200}")
 
 def unpack_records(records: RecordSet, out: Path) -> int:
     """Write `PERSON/KEY.jpg` for each record that can be read, and return how many."""
-    names = read_names(records.path.parent)
+    names = records.people
     _require_empty(out)
     # Padded, so that the files sort back into the same order and classes.
     key_digits = len(str(records.key(-1)))
@@ -62,5 +62,4 @@ def _require_empty(out: Path) -> None:
 
 def _write(folder: Path, stem: str, data: bytes) -> None:
     suffixes = (suffix for start, suffix in _SUFFIX_BY_START.items() if data.startswith(start))
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / (stem + next(suffixes, ".damaged"))).write_bytes(data)
+    write_file(folder / (stem + next(suffixes, ".damaged")), data)

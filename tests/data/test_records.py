@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from msml.data import faces as faces_module
-from msml.data import index as index_module
-from msml.data.recordio import write_records
-from msml.data.records import RecordSet
+from msml.data.formats import recordio_index as index_module
+from msml.data.formats.record_set import RecordSet
+from msml.data.formats.recordio import write_records
 from msml.data.sources import open_faces
 from msml.errors import DamagedRecordError, MSMLError
 from tests.data.builders import decode, frame, jpeg, record_set

@@ -1,0 +1,206 @@
+"""Training sets in RecordIO, in the layouts of InsightFace, im2rec and the published MSML."""
+
+import hashlib
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from msml.data.faces import UNLABELLED, FaceSet, even_sample
+from msml.data.formats.people_file import read_names
+from msml.data.formats.recordio import MAX_LABEL, RecordReader
+from msml.errors import DamagedRecordError, MSMLError
+from msml.files import read_text
+from msml.images import decode_image, decode_jpeg_into
+from msml.progress import track
+
+logger = logging.getLogger(__name__)
+
+_COVERED_BELOW = 128
+
+
+class RecordSet(FaceSet):
+    """The faces of a `.rec` file, in the order of their keys."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._records = RecordReader(self.path)
+        self._header = _read_header(self._records)
+        self._positions = _image_positions(self._records, self._header)
+        self._mask_records = _open_mask_records(self.path)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @cached_property
+    def num_classes(self) -> int | None:  # type: ignore[override]
+        stated = _classes_in_property(self.path)
+        if stated is not None:
+            return stated
+        sample = even_sample(len(self))
+        count = self._highest_label(sample) + 1
+        if len(sample) < len(self) and not self._header_confirms(count):
+            count = self._highest_label(track(range(len(self)), "Counting classes", len(self))) + 1
+        return count or None
+
+    @cached_property
+    def people(self) -> list[str]:
+        """The people's names in class order; empty unless the set was packed with them."""
+        return read_names(self.path.parent) if self.path.name == "train.rec" else []
+
+    @property
+    def has_rendered(self) -> bool:
+        return self._mask_records is not None
+
+    def face(self, index: int) -> tuple[np.ndarray, int]:
+        data, label = self.encoded(index)
+        return _decode(self._records, self._positions[index], data), label
+
+    def face_into(self, index: int, target: np.ndarray) -> int:
+        data, label = self.encoded(index)
+        return label if decode_jpeg_into(data, target) else super().face_into(index, target)
+
+    def encoded(self, index: int) -> tuple[bytes, int]:
+        """A face's image file as it was packed, and its class."""
+        position = self._positions[index]
+        labels, data = self._records.read(position)
+        label = labels[0]
+        if not label.is_integer() or abs(label) > MAX_LABEL:
+            raise self._records.damaged(
+                position, f"the label {label:g} is no class: a whole number up to {MAX_LABEL:,}"
+            )
+        return data, int(label)
+
+    def label(self, index: int) -> int:
+        return self.encoded(index)[1]
+
+    def key(self, index: int) -> int:
+        return self._records.index.key(self._positions[index])
+
+    def describe(self, index: int) -> str:
+        return self._records.describe(self._positions[index])
+
+    def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        if self._mask_records is None:
+            return None
+        key = self.key(index)
+        pictures = []
+        for records in self._mask_records:
+            position = records.index.position(key)
+            if position is None:
+                return None
+            pictures.append(_decode(records, position, records.read(position)[1]))
+        face, mask = pictures
+        if face.shape != mask.shape:
+            raise DamagedRecordError(
+                f"{self._mask_records[1].path}, key {key}: "
+                "the mask and its face in mask_out.rec differ in size."
+            )
+        return face, mask[..., 0] < _COVERED_BELOW
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self._records.index.digest())
+        for records in self._mask_records or ():
+            digest.update(records.index.digest())
+        for index in even_sample(len(self)):
+            with suppress(DamagedRecordError):
+                data, label = self.encoded(index)
+                digest.update(b"%d %d %b" % (label, len(data), data))
+        return digest.hexdigest()
+
+    def _highest_label(self, indices: Iterable[int]) -> int:
+        highest = UNLABELLED
+        for index in indices:
+            with suppress(DamagedRecordError):  # Reported when the face is read.
+                highest = max(highest, self.encoded(index)[1])
+        return highest
+
+    def _header_confirms(self, classes: int) -> bool:
+        """Its second label ends the identity keys, or is the published converter's class count."""
+        return self._header is not None and self._header[1] in (classes, len(self) + 1 + classes)
+
+
+def find_records(path: Path) -> Path | None:
+    """The `.rec` file that `path` stands for, if it means a record set, even a broken one."""
+    if path.is_dir():
+        has_records = (path / "train.rec").exists() or (path / "train.idx").exists()
+        return path / "train.rec" if has_records else None
+    if path.suffix == ".idx":
+        return path.with_suffix(".rec")
+    return path if path.suffix.lower() == ".rec" else None
+
+
+def _decode(records: RecordReader, position: int, data: bytes) -> np.ndarray:
+    try:
+        return decode_image(data)
+    except MSMLError as error:
+        raise records.damaged(position, error) from None
+
+
+def _read_header(records: RecordReader) -> tuple[float, ...] | None:
+    """The two labels of key 0, if that record describes the set and is no face."""
+    if records.index.key(0) != 0:
+        return None
+    try:
+        labels, payload = records.read(0)
+    except DamagedRecordError as error:
+        raise MSMLError(f"{error} That record gives the set's layout, so copy it again.") from None
+    if len(labels) == 2 and (not payload or labels[0] == float(np.float32(len(records.index)))):
+        return labels
+    return None
+
+
+def _image_positions(records: RecordReader, header: tuple[float, ...] | None) -> range:
+    index = records.index
+    if header is None:
+        # InsightFace lists key 0 after the images, so an index that is cut short has no header.
+        if records.has_unlisted_tail():
+            logger.warning(
+                "%s holds more than the %d records in its index, which may be cut short.",
+                records.path,
+                len(index),
+            )
+        return range(len(index))
+    end = _exact_end(records, header[0]) if 2 <= header[0] <= 2 * len(index) else None
+    if end is None or index.position(end - 1) != end - 1:
+        raise MSMLError(
+            f"The header of {records.path} promises {header[0] - 1:,.0f} images, from key 1, but "
+            f"{records.path.stem}.idx does not list them. Copy or pack the set again."
+        )
+    return range(1, end)
+
+
+def _exact_end(records: RecordReader, stored_end: float) -> int:
+    """The first key after the images, which float32 rounds in sets of over 2²⁴ faces."""
+    slack = int(np.spacing(np.float32(stored_end))) // 2
+    for key in range(int(stored_end) - slack, int(stored_end) + slack):
+        position = records.index.position(key)
+        if position is None or not records.read(position)[1]:
+            return key
+    return int(stored_end) + slack
+
+
+def _open_mask_records(path: Path) -> tuple[RecordReader, RecordReader] | None:
+    faces, masks = path.with_name("mask_out.rec"), path.with_name("mask.rec")
+    if path.name != "train.rec" or not (faces.exists() or masks.exists()):
+        return None
+    for present, needed in ((faces, masks), (masks, faces)):
+        if not needed.exists():
+            raise MSMLError(f"{present} needs {needed.name} beside it. Add that, or move it away.")
+    return RecordReader(faces), RecordReader(masks)
+
+
+def _classes_in_property(records_path: Path) -> int | None:
+    path = records_path.with_name("property")
+    if records_path.name != "train.rec" or not path.is_file():
+        return None
+    classes = read_text(path).partition(",")[0].strip()
+    if not (classes.isdecimal() and len(classes) < 10 and 0 < int(classes) <= MAX_LABEL + 1):
+        raise MSMLError(
+            f"{path} must start with 'classes,height,width', such as '93431,112,112'. "
+            "Correct it, or delete it to have the classes counted."
+        )
+    return int(classes)

@@ -1,0 +1,123 @@
+"""Data sets that are a series of files, which can only be read from start to end."""
+
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from msml.data.formats.recordio import MAX_LABEL
+from msml.errors import MSMLError
+from msml.images import find_images
+from msml.progress import track
+
+logger = logging.getLogger(__name__)
+
+# Small enough to stay in the processor's cache while it is taken apart and written.
+CHUNK_BYTES = 1 << 19
+
+
+class Batch(NamedTuple):
+    """Neighbouring samples of one file."""
+
+    file: Path
+    offsets: Sequence[int]
+    images: Sequence[bytes]
+    """Each as it is encoded."""
+    labels: Sequence[int]
+    """Classes, or -1 where there is none."""
+
+    def describe(self, index: int) -> str:
+        return f"{self.file}, byte {self.offsets[index]:,}"
+
+
+class FaceStream(ABC):
+    """A subclass says what its files are called, and reads one of them."""
+
+    file_name: ClassVar[re.Pattern[str]]
+    subfolders: ClassVar[Sequence[str]] = ("", "train")
+    """Where the files may lie within the folder that a user gives."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files = list(files)
+
+    @classmethod
+    def find(cls, path: Path) -> list[Path] | None:
+        """The files that `path` stands for, in the order of their numbers."""
+        if not path.is_dir():
+            return [path] if cls.file_name.fullmatch(path.name) and path.exists() else None
+        for folder in (path / name for name in cls.subfolders):
+            named = [file for file in folder.glob("[!.]*") if cls.file_name.fullmatch(file.name)]
+            files = [file for file in named if not file.is_dir()]
+            # An archive that was left among image files does not stand for them.
+            if files and len(find_images(path)) <= len(files):
+                return sorted(files, key=lambda file: (_series(file), _number(file), file.name))
+        return None
+
+    @abstractmethod
+    def read(self, file: Path) -> Iterator[Batch]:
+        """All of the file's samples. A fault raises `cut_short` or `damaged`."""
+
+    def batches(self, activity: str) -> Iterator[Batch]:
+        """Every sample, with `activity` as the name of the progress bar."""
+        labelled: bool | None = None
+        for file in track(self.files, activity, len(self.files)):
+            try:
+                for batch in filter(lambda batch: batch.images, self.read(file)):
+                    labelled = batch.labels[0] >= 0 if labelled is None else labelled
+                    _check_labels(batch, labelled)
+                    yield batch
+            except OSError as error:
+                raise MSMLError(f"Cannot read {file}: {error.strerror}.") from None
+        if labelled is None:
+            raise MSMLError(f"{self.files[0]} holds no images, and nor does any file after it.")
+
+    def warn_of_odd_files(self) -> None:
+        """Of a download that has holes, and of training and test files in one folder."""
+        for before, file in zip(self.files, self.files[1:], strict=False):
+            if _series(before) != _series(file):
+                logger.warning(
+                    "%s and %s seem to be of different series, and are taken together. "
+                    "To take only some files, name them.",
+                    before,
+                    file.name,
+                )
+                return
+            if _number(file) > _number(before) + 1:
+                logger.warning("Files seem to be missing between %s and %s.", before, file.name)
+                return
+
+
+def cut_short(file: Path, offset: int) -> MSMLError:
+    return MSMLError(f"{file} is cut short: it is whole only up to byte {offset:,}. Copy it again.")
+
+
+def damaged(file: Path, offset: int, cause: str, way_out: str = "Copy it again.") -> MSMLError:
+    return MSMLError(f"{file}, byte {offset:,}: {cause}. {way_out}")
+
+
+def no_class(file: Path, offset: int, label: object) -> MSMLError:
+    cause = f"the label {label!r:.40} is no class"
+    return damaged(file, offset, cause, f"A class is one whole number from 0 to {MAX_LABEL:,}.")
+
+
+def _check_labels(batch: Batch, labelled: bool) -> None:
+    lowest, highest = min(batch.labels), max(batch.labels)
+    if highest > MAX_LABEL:
+        raise no_class(batch.file, batch.offsets[batch.labels.index(highest)], highest)
+    odd = lowest if labelled else highest
+    if (odd >= 0) != labelled:
+        cause = f"this image has {'no' if labelled else 'a'} class, unlike those before it"
+        offset = batch.offsets[batch.labels.index(odd)]
+        raise damaged(batch.file, offset, cause, "Give every image a class, or none of them.")
+
+
+def _series(file: Path) -> str:
+    return re.sub(r"\d+", "", file.name)
+
+
+def _number(file: Path) -> int:
+    """The last number in the name, but for the total in `train-00001-of-00064.tar`."""
+    numbers = re.findall(r"\d+", re.sub(r"-of-\d+", "", file.name))
+    return int(numbers[-1]) if numbers else 0
