@@ -11,8 +11,8 @@ from tests.models.helpers import PARITY, parity_recipe, write_parity_case
 CASES = sorted(path.stem for path in (PARITY / "models").glob("*.json"))
 
 
-def test_all_nine_cases_are_present():
-    assert len(CASES) == 9
+def test_all_twelve_cases_are_present():
+    assert len(CASES) == 12
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,4 +1,4 @@
-"""Published MSML and InsightFace `arcface_torch` checkpoints, recognised from their keys."""
+"""Telling a checkpoint's maker from its keys, and reading those of MSML and InsightFace."""
 
 import re
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from msml.errors import MSMLError
 from msml.models.assembly import assemble
 from msml.models.backbones.iresnet import DEPTHS
 from msml.models.importers import names
+from msml.models.importers.adaface import holds_adaface, import_adaface
 from msml.models.network import Network
 
 # The head, the teacher, the face decoder and the teacher's projection P2.
@@ -25,6 +26,8 @@ _IRESNET200_BLOCKS = (6, 26, 60, 6)
 def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
     tensors = {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in tensors.items()}
     parts = {name.partition(".")[0] for name in tensors}
+    if holds_adaface(tensors):
+        return import_adaface(file, tensors)
     if parts & {"frb", "osb"}:
         return _import_published(file.with_name("config.yaml"), tensors)
     if parts & {"layer1", "layer2", "layer3", "layer4"} and any("prelu" in n for n in tensors):
@@ -35,8 +38,9 @@ def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
             settings, names.MOBILEFACENET, tensors, "features.layers.2.weight"
         )
     raise MSMLError(
-        f"its keys ({', '.join(list(tensors)[:3]) or 'none'}, ...) are not those of an MSML model "
-        "or of InsightFace's IResNet or MobileFaceNet. Export other networks to ONNX first."
+        f"its keys ({', '.join(list(tensors)[:3]) or 'none'}, ...) are not those of an MSML model, "
+        "of InsightFace's IResNet or MobileFaceNet, or of AdaFace's or CVLface's IResNet. "
+        "Export other networks to ONNX first."
     )
 
 

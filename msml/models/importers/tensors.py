@@ -2,14 +2,18 @@
 
 import pickle
 import warnings
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from msml.errors import MSMLError
+from msml.models.importers.inert_pickle import InertCheckpoint
 
 # Where training checkpoints keep the network. The first is arcface_torch's.
 _WRAPPER_KEYS = ("state_dict_backbone", "state_dict", "model")
@@ -32,19 +36,13 @@ def read_checkpoint(file: Path) -> dict[str, Tensor]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content = _unwrapped(torch.load(file, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError:
-        raise MSMLError(
-            "it is damaged, or holds Python objects, which could run code and are never loaded. "
-            "Save the weights alone, with torch.save(model.state_dict(), ...)."
-        ) from None
+        content = _weights_among_objects(file)
     except Exception:  # A damaged pickle can raise almost anything.
         raise MSMLError(
             "it is cut short, damaged or no PyTorch state dict. Copy it again."
         ) from None
-    for key in _WRAPPER_KEYS:
-        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
-            content = content[key]
     if not isinstance(content, Mapping) or not all(
         isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()
     ):
@@ -55,6 +53,25 @@ def read_checkpoint(file: Path) -> dict[str, Tensor]:
     if sum(tensor.numel() for tensor in content.values()) > file.stat().st_size:
         raise MSMLError("its tensors claim more numbers than the file holds.")
     return _checked(dict(content))
+
+
+def _unwrapped(content: Any) -> Any:
+    for key in _WRAPPER_KEYS:
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    return content
+
+
+def _weights_among_objects(file: Path) -> dict[Any, Tensor | None]:
+    with suppress(Exception), zipfile.ZipFile(file) as archive:
+        checkpoint = InertCheckpoint(archive)
+        weights = {k: checkpoint.tensor(v) for k, v in _unwrapped(checkpoint.content).items()}
+        if all(tensor is not None for tensor in weights.values()):
+            return weights
+    raise MSMLError(
+        "it is damaged, or its weights are within Python objects, which could run code and are "
+        "never loaded. Save the weights alone, with torch.save(model.state_dict(), ...)."
+    )
 
 
 def _checked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
