@@ -2,10 +2,13 @@ import errno
 import json
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 
 from msml.cli import inspect, pack
+from msml.data.packing import write_record_set
 from msml.data.sources import open_faces
 from tests.data.builders import encode, jpeg, noise, read_files, write_files
 
@@ -19,6 +22,7 @@ def run(tmp_path, files, *flags, out="out"):
 def test_packing_and_unpacking_keeps_names_and_bytes(tmp_path):
     assert run(tmp_path, PEOPLE | {".DS_Store": b"", "数据/._3.jpg": b""}) == 0
     assert (tmp_path / "out/property").read_text() == "2,32,32\n"
+    assert open_faces(tmp_path / "out").people == ["=Zoë", "数据"]
     assert inspect.main([str(tmp_path / "out"), "--unpack", str(tmp_path / "back")]) == 0
     assert read_files(tmp_path / "back") == PEOPLE
 
@@ -51,6 +55,14 @@ def test_held_out_people_make_the_pairs_and_are_not_trained_on(tmp_path, capsys)
     [
         (PEOPLE | {"数据/4.jpg": jpeg(4)[:800]}, [], "4.jpg: the image is damaged"),
         ({"1.jpg": jpeg(0)}, [], "not sorted by person"),
+        *(
+            (
+                {f"{top}/{name}": data for top in tops for name, data in PEOPLE.items()},
+                [],
+                "parts of",
+            )
+            for tops in (["train", "val"], ["Part_1", "Part_2", "Part_3"])
+        ),
         (PEOPLE, ["--holdout", "20"], "between 0 and 1"),
         (PEOPLE, ["--holdout", "0.5"], "fewer than two"),
         ({f"{n}/1.jpg": jpeg(n) for n in range(9)}, ["--holdout", "0.3"], "only 0 pairs"),
@@ -78,6 +90,34 @@ def test_a_set_is_never_overwritten(tmp_path, capsys):
     assert run(tmp_path, {"new/1.jpg": jpeg(9)}) == 1
     assert "train.rec already exists" in capsys.readouterr().err
     assert read_files(tmp_path / "out") == before
+
+
+def test_a_killed_run_leaves_nothing_once_run_again(tmp_path):
+    code = (
+        "import os, sys; from msml.data.packing import write_record_set; "
+        "write_record_set(sys.argv[1], map(os._exit, [9]))"
+    )
+    assert subprocess.run([sys.executable, "-c", code, tmp_path / "out"]).returncode == 9
+    assert read_files(tmp_path / "out")
+    assert run(tmp_path, PEOPLE) == 0
+    assert set(os.listdir(tmp_path / "out")) == {
+        "people.json",
+        "property",
+        "train.idx",
+        "train.rec",
+    }
+
+
+def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path, capsys):
+    def people():
+        yield "ann", [jpeg(7)]
+        assert run(tmp_path, PEOPLE) == run(tmp_path, PEOPLE) == 1
+        yield "bob", [jpeg(8)]
+
+    write_record_set(tmp_path / "out", people())
+    assert capsys.readouterr().err.count("Another msml-pack is writing") == 2
+    faces = open_faces(tmp_path / "out")
+    assert list(map(faces.encoded, range(len(faces)))) == [(jpeg(7), 0), (jpeg(8), 1)]
 
 
 def test_unaligned_photos_get_a_warning(tmp_path, capsys):

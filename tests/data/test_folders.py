@@ -20,6 +20,21 @@ def test_each_top_folder_is_a_person(tmp_path, caplog):
     assert "cover.jpg" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("names", "suspect"),
+    [
+        (["A-K/ann/1", "A-K/bob/1", "L-Z/lee/1"], "A-K/ann"),
+        (["download/lfw/ann/1", "download/lfw/bob/1"], "download/lfw/ann"),
+        (["test/1", "test/2", "test/3", "train/ann/1"], "train/ann"),
+        (["ann/1", "ann/2", "ann/trip/3", "val/1"], None),
+        (["ann/aligned/1", "bob/aligned/1"], None),
+    ],
+)
+def test_people_a_level_deeper_get_a_warning(tmp_path, caplog, names, suspect):
+    open_faces(write_files(tmp_path, {f"{name}.jpg": b"" for name in names}))
+    assert f"If {tmp_path / suspect} is a person" in caplog.text if suspect else not caplog.text
+
+
 def test_a_flat_folder_has_no_labels(tmp_path):
     faces = open_faces(write_files(tmp_path, {"1.jpg": jpeg(0), "2.jpg": jpeg(1)}))
     assert (len(faces), faces.num_classes, faces.face(1)[1]) == (2, None, -1)

@@ -43,12 +43,15 @@ def import_adaface(file: Path, tensors: Mapping[str, Tensor]) -> Network:
         used.setdefault(f"{prefix}output_layer.4.weight", torch.ones(bias.numel()))
         used.setdefault(f"{prefix}output_layer.4.bias", torch.zeros(bias.numel()))
     config = parse_section(ModelConfig, settings, "its last layer")
-    order = _configured_order(file.parent) if prefix.endswith("net.") else "BGR"
+    is_cvlface = prefix.endswith("net.")
+    stated = _configured_order(file.parent) if is_cvlface else None
+    order = stated or ("RGB" if is_cvlface else "BGR")
     rules = _rules(ADAFACE_DEPTHS[config.backbone])
 
     def build() -> Network:
         backbone = AdaFaceIResNet(config)
         backbone.input = replace(backbone.input, channel_order=order)
+        backbone.input_source = "metadata" if stated else "assumed"
         return Network(config, backbone)
 
     return assemble(
@@ -75,14 +78,16 @@ def _rules(blocks: tuple[int, ...]) -> Rules:
     ]
 
 
-def _configured_order(folder: Path) -> Literal["RGB", "BGR"]:
+def _configured_order(folder: Path) -> Literal["RGB", "BGR"] | None:
     stated = {}
     for path in filter(Path.is_file, (folder / name for name in CONFIG_FILES)):
         config = _read_config(path)
         for section in (config, *map(config.get, _CONFIG_SECTIONS)):
             if isinstance(section, dict) and "color_space" in section:
                 stated[str(section["color_space"]).upper()] = path
-    if stated.keys() not in ({"RGB"}, {"BGR"}, set()):
+    if not stated:
+        return None
+    if stated.keys() not in ({"RGB"}, {"BGR"}):
         found = " and ".join(f"{order:.20} in {path}" for order, path in stated.items())
         raise MSMLError(f"its color_space must be either RGB or BGR, but is {found}.")
     return "BGR" if "BGR" in stated else "RGB"
