@@ -1,6 +1,7 @@
 """MXNet's RecordIO container: a `.rec` file of labelled records, and its `.idx`."""
 
 import mmap
+import os
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ _LENGTH_BITS = 29
 _LENGTH_MASK = (1 << _LENGTH_BITS) - 1
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _MAX_LABELS_PER_RECORD = 1 << 16
+_WRITE_BEHIND_BYTES = 16 << 20
 
 
 class RecordReader:
@@ -121,6 +123,7 @@ class RecordWriter:
     def __init__(self, records: BinaryIO, index: BinaryIO) -> None:
         self._records = records
         self._index = index
+        self._sent_to_disk = 0
 
     def write(self, key: int, label: float | Sequence[float], payload: bytes = b"") -> None:
         """Add a record with one exact label, or with a vector that is rounded to float32."""
@@ -171,6 +174,15 @@ class RecordWriter:
             b"%d\t%d\n" * count % tuple(np.stack([keys, offsets], 1).ravel().tolist())
         )
         self._records.write(data)
+        self._write_behind()
+
+    def _write_behind(self) -> None:
+        """Set the disk to work now, rather than wait for all of it when the file is synced."""
+        waiting = self._records.tell() - self._sent_to_disk
+        if waiting >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+            descriptor = self._records.fileno()
+            os.posix_fadvise(descriptor, self._sent_to_disk, waiting, os.POSIX_FADV_DONTNEED)
+            self._sent_to_disk += waiting
 
 
 @contextmanager
