@@ -101,8 +101,11 @@ class Recognizer:
     def threshold(self, cosine: float | None) -> None:
         self._threshold = check_threshold(cosine)
 
-    def embed(self, faces: Faces, flip: bool = False) -> np.ndarray:
-        """Unit-length float32 embeddings (N, D). `flip` adds the mirror image's first."""
+    def embed(self, faces: Faces, flip: bool = False, normalize: bool = True) -> np.ndarray:
+        """Float32 embeddings (N, D). `flip` adds the mirror image's.
+
+        They have unit length, or without `normalize` the length that the model gives them.
+        """
         rows = [np.empty((0, self.embedding_size), np.float32)]
         for batch in self._batches(_images(faces)):
             embeddings, _ = self._runner.run(batch, with_mask=False)
@@ -113,7 +116,7 @@ class Recognizer:
                     "The model gives embeddings that are NaN or infinite. Its weights are damaged, "
                     "or its training diverged: use another copy or an earlier checkpoint."
                 )
-            rows.append(_unit_length(embeddings))
+            rows.append(_unit_length(embeddings) if normalize else embeddings)
         return np.concatenate(rows)
 
     def segment(self, faces: Faces) -> np.ndarray:
@@ -134,8 +137,9 @@ class Recognizer:
             )
         height, width = sizes[0] if sizes else (self.input_size, self.input_size)
         result = np.empty((len(images), height, width), np.float32)
+        left, right = self._missing_columns(height, width)
         for index, mask in enumerate(self._masks(images)):
-            result[index] = cv2.resize(mask, (width, height))
+            result[index] = cv2.resize(mask, (left + width + right, height))[:, left : left + width]
         return result.clip(0, 1, out=result)
 
     def verify(self, a: Face, b: Face, threshold: float | None = None) -> Verification:
@@ -161,10 +165,21 @@ class Recognizer:
     def _batches(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         sides = self._runner.sides
         shapes = [(side, side, 3) for side in sides]
-        fitted = (image if image.shape in shapes else resize(image, sides[0]) for image in images)
+        widened = map(self._widened, images)
+        fitted = (image if image.shape in shapes else resize(image, sides[0]) for image in widened)
         for _, alike in groupby(fitted, key=len):
             while batch := list(islice(alike, self._runner.batch_size)):
                 yield np.stack(batch)
+
+    def _widened(self, image: np.ndarray) -> np.ndarray:
+        missing = self._missing_columns(*image.shape[:2])
+        return np.pad(image, [(0, 0), missing, (0, 0)], "edge") if any(missing) else image
+
+    def _missing_columns(self, height: int, width: int) -> tuple[int, int]:
+        """At the left and right of a face that is already cropped for a narrow model."""
+        is_cropped = height * self.model_input.width == width * self.model_input.height
+        spare = height - width if is_cropped else 0
+        return spare // 2, spare - spare // 2
 
 
 def _images(faces: Faces) -> Iterator[np.ndarray]:

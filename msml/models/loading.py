@@ -17,6 +17,7 @@ from msml.models.interface import Interface
 from msml.models.model_input import Declaration, overrule, parse_declaration
 from msml.models.network import Network
 from msml.models.preprocessing import Preprocess
+from msml.models.scaling_check import check_scaling
 from msml.models.spaces import keep_space_until_trained, space_of
 from msml.models.weights import METADATA_KEY, parse_header, rebuild_network
 
@@ -52,7 +53,10 @@ def load_model(
 def open_onnx(
     file: Path, device: torch.device | None = None, model_input: str | None = None
 ) -> OnnxFile:
-    return OnnxFile(file, device, model_input)
+    """The file in onnxruntime, unless its assumed pixel scaling proves wrong."""
+    model = OnnxFile(file, device, model_input)
+    check_scaling(file, model)
+    return model
 
 
 def read_interface(path: str | Path, *, model_input: str | None = None) -> Interface:
@@ -80,7 +84,8 @@ def _declare(network: Network, declaration: Declaration, file: Path) -> None:
     new = overrule(old, declaration, file)
     if (new.height, new.width, new.layout) != (old.height, old.width, old.layout):
         raise MSMLError(f"its input is {old.height}x{old.width} {old.layout}, and not as declared.")
-    backbone.input_source = new.source
+    if "declared" in (new.source, new.order_source):
+        backbone.input_source = "declared"
     if backbone.interface is not None:
         backbone.interface = backbone.interface.model_copy(update={"model_input": new})
     if new.has_pixels_of(old):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from msml.config.section import Section
 from msml.errors import MSMLError, choices_hint
@@ -27,7 +27,7 @@ Declaration = dict[str, Any]
 """Some fields of a `ModelInput`, and perhaps `scaling`, a key of `SCALINGS`."""
 
 _CHOICES = {"channel_order": ("RGB", "BGR"), "layout": ("NCHW", "NHWC")}
-_WORD = re.compile(r"(?:mean|std)=[^a-z]*(?:e-?\d[^a-z]*)*|[^\s,;+]+")
+_WORD = re.compile(r"(?:mean|std)=(?:(?!\d+[x×])(?:\de-?)?[^a-z])*|[^\s,;+]+")
 LARGEST_SIDE = 1024
 
 
@@ -44,10 +44,22 @@ class ModelInput(Section):
     std: tuple[Annotated[float, Field(gt=0)], ...] = SCALINGS["insightface"][1]
     source: Source = "assumed"
     """Where the scaling came from: the user, the file's metadata, its first nodes, or nowhere."""
+    order_source: Source = "assumed"
+    """Where the channel order came from."""
+
+    @model_validator(mode="after")
+    def _is_colour_or_grey(self) -> "ModelInput":
+        if (len(self.mean), len(self.std)) not in ((1, 1), (3, 3)):
+            raise ValueError("needs one mean and std, or three of each")
+        return self
 
     def declared(self, declaration: Declaration, source: Source = "declared") -> "ModelInput":
         """This input with the declared parts replaced."""
         changes, channels = dict(declaration), len(self.mean)
+        if channels == 1:
+            changes.pop("channel_order", None)
+        elif "channel_order" in changes:
+            changes["order_source"] = source
         order = changes.get("channel_order", self.channel_order)
         if scaling := changes.pop("scaling", None):
             step = -1 if order == "BGR" else 1
@@ -144,7 +156,11 @@ def read_declaration(metadata: Mapping[str, str], declared: Declaration) -> Decl
 def overrule(stated: ModelInput, declaration: Declaration, file: object) -> ModelInput:
     """`stated` as the user declares it, with a warning where the file knows otherwise."""
     result = stated.declared(declaration)
-    if stated.source != "assumed" and not result.has_pixels_of(stated):
+    is_reordered = result.channel_order != stated.channel_order
+    is_rescaled = not result.has_pixels_of(stated.declared({"channel_order": result.channel_order}))
+    if (is_rescaled and stated.source != "assumed") or (
+        is_reordered and stated.order_source != "assumed"
+    ):
         logger.warning(
             f"{file} is fed '{result.pixels}' as declared, though the file itself indicates "
             f"'{stated.pixels}'."

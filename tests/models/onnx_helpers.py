@@ -60,3 +60,31 @@ def write_graph(file, nodes, constants, shape=("N", 3, 16, 16), outputs=("y",), 
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), file
     )
     return file
+
+
+def edit(source, file, *steps, shape=None, metadata=(), change=lambda model: None):
+    """`source` behind `steps`, which are each an operator, its constants and its attributes."""
+    model = onnx.load(source)
+    graph, entry = model.graph, model.graph.input[0]
+    names = [f"edit{len(graph.node) + number}" for number in range(len(steps))] + [entry.name]
+    for number, (operator, arrays, attributes) in enumerate(steps):
+        constants = [f"{names[number]}.{place}" for place in range(len(arrays))]
+        graph.initializer.extend(map(numpy_helper.from_array, arrays, constants))
+        inputs, outputs = [names[number], *constants], [names[number + 1]]
+        graph.node.insert(number, helper.make_node(operator, inputs, outputs, **attributes))
+    entry.name = names[0]
+    if shape:
+        entry.CopyFrom(helper.make_tensor_value_info(entry.name, onnx.TensorProto.FLOAT, shape))
+    helper.set_model_props(model, dict(metadata))
+    change(model)
+    onnx.save(model, file)
+    return file
+
+
+def step(operator, *constants, **attributes):
+    arrays = [np.asarray(each) for each in constants]
+    return (
+        operator,
+        [a.astype(np.float32) if a.dtype.kind == "f" else a for a in arrays],
+        attributes,
+    )

@@ -47,6 +47,7 @@ class Backbone(nn.Module):
             mean=spec.mean,
             std=spec.std,
             source=self.input_source,
+            order_source=self.input_source,
         )
 
     def forward(self, images: Tensor, after_stage: AfterStage) -> Tensor:

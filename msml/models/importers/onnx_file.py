@@ -78,6 +78,13 @@ class OnnxFile:
         stated = stated.declared(in_file | geometry, "metadata")
         self.model_input = overrule(stated, declaration, file)
 
+        raw = self.model_input.declared({"scaling": "raw"})
+        if self._port.type == "uint8" and not self.model_input.has_pixels_of(raw):
+            raise MSMLError(
+                f"its input is uint8, which cannot hold '{self.model_input.pixels}' pixels. "
+                "Declare it with --model-input raw."
+            )
+
         self._embedding, self.embedding_size = self._find_embedding(outputs)
         self.interface = Interface(
             input=self._port,
@@ -100,7 +107,10 @@ class OnnxFile:
         `model_input` tries another scaling than the file's.
         """
         names = [self._embedding, MASK_OUTPUT][: 1 + with_mask]
-        batches = self._run_batches((model_input or self.model_input).feed(faces), names)
+        try:
+            batches = self._run_batches((model_input or self.model_input).feed(faces), names)
+        except Exception as error:  # onnxruntime's errors share no narrower base.
+            raise MSMLError(f"onnxruntime fails on these faces: {error!s:.300}") from error
         results = [np.concatenate(parts, dtype=np.float32) for parts in zip(*batches, strict=True)]
         results[0] = results[0].reshape(-1, self.embedding_size)
         if with_mask and (spare := self.model_input.height - self.model_input.width):

@@ -10,6 +10,7 @@ from msml.models.interface import Port
 from msml.plugins import require_extra
 
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
+_KEEP_PIXEL_VALUES = ("Cast", "Identity", "Resize", "Transpose", "Gather", "Slice", "Pad")
 
 
 def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
@@ -65,9 +66,22 @@ def read_port(declared: Any) -> Port:
     )
 
 
+def _with_dequantised(model: Any, constants: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Also the few numbers by which a quantised graph scales its pixels."""
+    known = dict(constants)
+    for node in model.graph.node:
+        arrays = [constants.get(name) for name in node.input]
+        if node.op_type == "DequantizeLinear" and all(
+            a is not None and a.size <= 3 for a in arrays
+        ):
+            steps, scale, zero, *_ = (*(np.ravel(a).astype(np.float64) for a in arrays), 0)
+            known[node.output[0]] = (steps - zero) * scale
+    return known
+
+
 def scales_pixels(model: Any, constants: dict[str, np.ndarray]) -> bool:
     """Whether the graph starts with arithmetic that only makes sense on pixels of 0 to 255."""
-    name, gain = model.graph.input[0].name, 1.0
+    name, gain, constants = model.graph.input[0].name, 1.0, _with_dequantised(model, constants)
     for node in model.graph.node:
         if name not in node.input or node.op_type == "Shape":
             continue
@@ -79,13 +93,7 @@ def scales_pixels(model: Any, constants: dict[str, np.ndarray]) -> bool:
             gain *= sizes[0] if node.op_type == "Mul" else 1 / sizes[0]
         elif node.op_type == "BatchNormalization" and len(sizes) == 4:
             return sizes[2] > 10 * gain
-        elif node.op_type not in _ONLY_MOVE_PIXELS:
+        elif node.op_type not in (*_KEEP_PIXEL_VALUES, "QuantizeLinear", "DequantizeLinear"):
             break
         name = node.output[0]
     return gain < 0.05
-
-
-_ONLY_MOVE_PIXELS = (
-    *("Cast", "Identity", "Resize", "Transpose", "Gather", "Slice", "Pad"),
-    *("QuantizeLinear", "DequantizeLinear"),
-)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from masks import TEMPLATE
-from msml.data.people import draw_face
+from msml.drawn_people import draw_face
 
 
 def test_each_argument_changes_the_picture_and_nothing_else_does():

@@ -1,0 +1,67 @@
+"""`hf://` names, served from a prepared cache with the hub's client offline."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from msml import MSMLError, Recognizer, hub
+from msml.models.formats import find_model_file
+
+COMMIT = "a" * 40
+WEIGHTS = Path(__file__).parent / "fixtures/weights/format1.safetensors"
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def fill(*names):
+        root = tmp_path / "models--acme--faces"
+        files = {f"snapshots/{COMMIT}/{name}": WEIGHTS.read_bytes() for name in names}
+        for name, content in (files | {"refs/main": COMMIT.encode()}).items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+
+    return fill
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("hf://a/b", ("a/b", None, None)),
+        ("hf://a/b/", ("a/b", None, None)),
+        ("hf://a/b@v1", ("a/b", None, "v1")),
+        (Path("hf://a/b/c/d.onnx@refs/pr/2"), ("a/b", "c/d.onnx", "refs/pr/2")),
+    ],
+)
+def test_names(name, parts):
+    assert hub.is_hub_name(name) and hub.parse_hub_name(name) == parts
+
+
+@pytest.mark.parametrize("name", ["hf://", "hf://a", "hf://a/b@", "hf://a/b/../c"])
+def test_bad_names(name):
+    with pytest.raises(MSMLError, match="OWNER/NAME"):
+        find_model_file(name)
+
+
+@pytest.mark.parametrize("rest", ["", "/w/m.safetensors", f"@{COMMIT}", "/w/m.safetensors@main"])
+def test_a_cached_model_loads_offline(repository, rest):
+    repository("w/m.safetensors", "wrapper.py")
+    assert Recognizer.load(f"hf://acme/faces{rest}").space == Recognizer.load(WEIGHTS).space
+
+
+def test_the_float_file_is_chosen_and_doubt_is_listed(repository):
+    repository("sface.onnx", "sface_int8.onnx", "sface_int8bq.onnx")
+    assert find_model_file("hf://acme/faces").name == "sface.onnx"
+    repository("other.onnx")
+    with pytest.raises(MSMLError, match=r"hf://acme/faces/FILE.*other\.onnx, sface\.onnx"):
+        find_model_file("hf://acme/faces")
+
+
+@pytest.mark.parametrize("name", ["acme/other", "acme/faces/gone.onnx", "acme/faces@v2"])
+def test_what_cannot_be_fetched_is_named(repository, name):
+    repository("m.onnx")
+    with pytest.raises(MSMLError, match=f"Cannot fetch hf://{name}"):
+        find_model_file(f"hf://{name}")
