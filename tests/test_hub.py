@@ -65,3 +65,11 @@ def test_what_cannot_be_fetched_is_named(repository, name):
     repository("m.onnx")
     with pytest.raises(MSMLError, match=f"Cannot fetch hf://{name}"):
         find_model_file(f"hf://{name}")
+
+
+def test_a_checkpoint_comes_with_its_settings_and_without_code(repository, monkeypatch):
+    repository("model.safetensors", "config.json", "pretrained_model/model.yaml", "wrapper.py")
+    fetch, asked = hub.fetch, []
+    monkeypatch.setattr(hub, "fetch", lambda place: asked.append(place.file) or fetch(place))
+    find_model_file("hf://acme/faces")
+    assert asked == ["model.safetensors", "config.json", "pretrained_model/model.yaml"]

@@ -12,7 +12,7 @@ from msml.errors import MSMLError
 from msml.hub import is_hub_name
 
 _PAIR_SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
-_MODEL_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".onnx")
+_MODEL_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".pth.tar", ".onnx")
 _SENTENCES = ("input_fault", "input_scores", "best_model_input")
 _MOST_LINES = 20
 
@@ -24,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "The exit code is 1 if any is damaged.",
     )
     parser.add_argument(
-        "path", metavar="PATH", help="a record set, image folder, pair file or model"
+        "path",
+        metavar="PATH",
+        help="a record set, image folder, OFRecord or WebDataset set, pair file or model",
     )
     parser.add_argument(
         "--unpack", type=Path, metavar="DIR", help="also write out the packed images, as they are"
@@ -73,9 +75,9 @@ def _is_model(name: str) -> bool:
     if not path.exists():
         raise MSMLError(f"{path} does not exist.")
     # The models package loads torch, so data sets and pair files never reach it.
-    if not any(each.suffix.lower() in _MODEL_SUFFIXES for each in (path, *path.glob("*"))):
+    if not any(each.name.lower().endswith(_MODEL_SUFFIXES) for each in (path, *path.glob("*"))):
         return False
-    from msml.data.sources import find_records
+    from msml.data.formats import find_records
     from msml.models.formats import looks_like_model
 
     return looks_like_model(path) and find_records(path) is None
@@ -114,10 +116,9 @@ def _print_scores(scores: list[dict[str, Any]], in_use: str) -> None:
 
 
 def _describe_data(path: Path, unpack: Path | None) -> dict[str, Any]:
-    from msml.data.inspection import inspect_faces, inspect_pairs
+    from msml.data.formats import RecordSet, find_format, find_records
+    from msml.data.inspection import inspect_data, inspect_faces, inspect_pairs
     from msml.data.pairs import load_pairs
-    from msml.data.records import RecordSet
-    from msml.data.sources import find_records, open_faces
     from msml.data.unpacking import unpack_pairs, unpack_records
 
     if (records_path := find_records(path)) is not None:
@@ -130,9 +131,9 @@ def _describe_data(path: Path, unpack: Path | None) -> dict[str, Any]:
         return inspect_pairs(pairs) | unpacked
     if unpack:
         raise MSMLError(f"--unpack needs a record set or a pair file, and {path} is neither.")
-    if path.is_file():
+    if path.is_file() and find_format(path) is None:
         raise MSMLError(f"{path} is no record set (.rec), pair file (.bin, .txt) or model.")
-    return inspect_faces(open_faces(path))
+    return inspect_data(path)
 
 
 def _print_fields(fields: dict[str, Any], indent: str = "") -> None:

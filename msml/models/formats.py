@@ -7,11 +7,12 @@ from typing import Literal
 
 from msml import hub
 from msml.errors import MSMLError
+from msml.models.importers.adaface import CONFIG_FILES
 from msml.models.importers.onnx_file import NoRecognizerError, OnnxFile
 
 # In order of preference: our run folder, the published trainer's, arcface_torch's.
 _NAMES_IN_FOLDER = ("best.safetensors", "model.safetensors", "backbone.pth", "model.pt")
-_SUFFIXES = (".safetensors", ".onnx", ".pth", ".pt", ".ckpt")
+_SUFFIXES = (".safetensors", ".onnx", ".pth", ".pt", ".ckpt", ".pth.tar")
 _PRECISIONS = ("int8", "uint8", "fp16", "quant")
 _PYTORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
@@ -23,7 +24,7 @@ def looks_like_model(path: str | Path) -> bool:
     path = Path(path)
     if path.is_dir():
         return any((path / name).is_file() for name in _NAMES_IN_FOLDER) or bool(_onnx_files(path))
-    return path.suffix.lower() in _SUFFIXES
+    return path.name.lower().endswith(_SUFFIXES)
 
 
 def find_model_file(path: str | Path) -> Path:
@@ -76,10 +77,12 @@ def _fetch_model(place: hub.HubName) -> Path:
     if place.file is None:
         place = place._replace(file=_choose_file(place, hub.list_files(place)))
     file = hub.fetch(place)
-    if file.name == "backbone.pth":  # A published checkpoint is described by its neighbour.
-        config = str(PurePosixPath(str(place.file)).with_name("config.yaml"))
-        if config in hub.list_files(place):
-            hub.fetch(place._replace(file=config))
+    if file.suffix.lower() != ".onnx":
+        # A checkpoint's neighbours may say how its network is built, and what it is fed.
+        folder, present = PurePosixPath(str(place.file)).parent, hub.list_files(place)
+        for config in (str(folder / name) for name in CONFIG_FILES):
+            if config in present:
+                hub.fetch(place._replace(file=config))
     return file
 
 

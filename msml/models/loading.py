@@ -74,7 +74,7 @@ def _load_tensors(file: Path, kind: str, backbone: str | None) -> LoadedModel:
         description, threshold = parse_header(metadata[METADATA_KEY])
         return LoadedModel(rebuild_network(description, tensors, backbone=backbone), threshold)
     network = import_checkpoint(file, tensors)
-    network.backbone.input_source = "assumed"
+    vars(network.backbone).setdefault("input_source", "assumed")  # Unless the importer knew.
     return LoadedModel(network, None)
 
 
@@ -94,7 +94,7 @@ def _declare(network: Network, declaration: Declaration, file: Path) -> None:
     swaps = old.channel_order != spec.channel_order
     step = -1 if swaps else 1
     gain = np.divide(new.std, old.std)[::step]
-    mean = new.mean[::step] + np.subtract(spec.mean, old.mean[::step]) * gain
+    mean = np.array(new.mean[::step]) + np.subtract(spec.mean, old.mean[::step]) * gain
     backbone.input = replace(
         spec,
         mean=tuple(mean.tolist()),

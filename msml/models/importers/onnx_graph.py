@@ -70,11 +70,10 @@ def _with_dequantised(model: Any, constants: dict[str, np.ndarray]) -> dict[str,
     """Also the few numbers by which a quantised graph scales its pixels."""
     known = dict(constants)
     for node in model.graph.node:
-        arrays = [constants.get(name) for name in node.input]
-        if node.op_type == "DequantizeLinear" and all(
-            a is not None and a.size <= 3 for a in arrays
-        ):
-            steps, scale, zero, *_ = (*(np.ravel(a).astype(np.float64) for a in arrays), 0)
+        arrays = [constants[name].ravel() for name in node.input if name in constants]
+        is_small = 1 < len(arrays) == len(node.input) and all(each.size <= 3 for each in arrays)
+        if node.op_type == "DequantizeLinear" and is_small:
+            steps, scale, zero, *_ = (*(each.astype(np.float64) for each in arrays), 0)
             known[node.output[0]] = (steps - zero) * scale
     return known
 
