@@ -2,17 +2,20 @@
 
 import io
 import os
+import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from msml.errors import MSMLError
-from msml.files import atomic_path
+from msml.files import write_file
 
 Picture = np.ndarray | str | Path | Image.Image
 
@@ -21,27 +24,36 @@ MAX_PHOTO_PIXELS = 160_000_000
 MAX_PHOTO_BYTES = 1 << 30
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
-# HEIC and AVIF cannot be read, but they are photos: better refused by name than passed over.
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".gif", ".heic", ".heif", ".avif"),
+    *(".ppm", ".pgm", ".gif", ".heic", ".heif", ".hif", ".avif"),
 )
 _STRAY_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MISSING_DATA_GREY = 128
-_IMREAD_RGB: int | None = getattr(cv2, "IMREAD_COLOR_RGB", None)  # From OpenCV 4.11.
+# For each EXIF orientation: whether to transpose, and then `cv2.flip`'s code.
+_TO_UPRIGHT = {
+    **{2: (False, 1), 3: (False, -1), 4: (False, 0)},
+    **{5: (True, None), 6: (True, 1), 7: (True, -1), 8: (True, 0)},
+}
+_UNKNOWN_RANGE = "its values fill none of the usual ranges, so save it with 8 bits a channel"
+_WARNING_FILTERS = threading.Lock()
 
 
 def decode_image(
     data: bytes | bytearray | memoryview | np.ndarray, max_pixels: int = MAX_FACE_PIXELS
 ) -> np.ndarray:
-    """Decode an image file's bytes, turned upright by its EXIF orientation."""
+    """Decode an image file's bytes, turned upright by its EXIF orientation.
+
+    simplejpeg decodes every sound JPEG, several times as fast as Pillow (`python -m benchmarks
+    photos`). Pillow takes what it refuses: other formats, CMYK, and JPEGs with harmless flaws.
+    """
     data = bytes(data)
-    image = _decode_plain_jpeg(data) if 0 < _plain_jpeg_pixels(data) <= max_pixels else None
+    image = _decode_sound_jpeg(data, max_pixels)
     if image is None:
-        image = _decode_any(data, max_pixels)
-    if image.item(-1) == _MISSING_DATA_GREY and _jpeg_ends_early(data, image, max_pixels):
-        raise MSMLError("the image is cut short")
+        image = _decode_with_pillow(data, max_pixels)
+        if _jpeg_ends_early(data, image, max_pixels):
+            raise MSMLError("the image is cut short")
     return image
 
 
@@ -49,7 +61,7 @@ def decode_jpeg_into(data: bytes, target: np.ndarray) -> bool:
     """The short way for a flawless JPEG of `target`'s size. If False, use `decode_image`."""
     try:
         return (
-            b"Exif" not in data
+            not _may_be_turned(data)
             and simplejpeg.decode_jpeg(data, buffer=target).shape == target.shape
         )
     except ValueError:
@@ -74,7 +86,12 @@ def as_rgb(face: Picture) -> np.ndarray:
     if isinstance(face, str | os.PathLike):
         return read_image(face)
     if isinstance(face, Image.Image):
-        return _pillow_to_rgb(face)
+        try:
+            with _explained():
+                return _pillow_to_rgb(face)
+        except MSMLError as error:
+            name = getattr(face, "filename", "") or "this Pillow image"
+            raise MSMLError(f"Cannot read {name}: {error}.") from None
     if not isinstance(face, np.ndarray):
         raise MSMLError(
             f"A face must be a NumPy array, a path or a Pillow image, not {type(face).__name__}."
@@ -98,13 +115,14 @@ def write_image(path: str | Path, image: np.ndarray) -> None:
     kind = Image.registered_extensions().get(path.suffix.lower())
     if kind not in _FORMATS:
         raise MSMLError(f"Cannot write {path}: end the name with .png or .jpg.")
-    with atomic_path(path) as partial:
-        Image.fromarray(image).save(partial, kind, **({"quality": 95} if kind == "JPEG" else {}))
-
-
-def encode_jpeg(rgb: np.ndarray, quality: int = 95) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(rgb).save(buffer, "JPEG", quality=quality)
+    Image.fromarray(image).save(buffer, kind, **({"quality": 95} if kind == "JPEG" else {}))
+    write_file(path, buffer.getvalue())
+
+
+def encode_jpeg(rgb: np.ndarray, quality: int = 95, comment: str = "") -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(rgb).save(buffer, "JPEG", quality=quality, comment=comment)
     return buffer.getvalue()
 
 
@@ -117,92 +135,156 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
     return cv2.resize(image, (size, size), interpolation=method)
 
 
-def find_images(folder: str | Path) -> list[Path]:
-    """Every image below `folder`, in the same order on all systems, without hidden files."""
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def find_images(folder: str | Path, but_not: Path | None = None) -> list[Path]:
+    """Every image below `folder`, in the same order on all systems.
+
+    Hidden files are left out, and so is the subfolder `but_not`.
+    """
     folder = Path(folder)
     try:
-        return list(_walk(folder, frozenset()))
+        closed = {but_not.resolve()} - {folder.resolve()} if but_not else set()
+        return list(_walk(folder, frozenset(closed)))
     except OSError as error:
         raise MSMLError(f"Cannot list {error.filename}: {error.strerror}.") from None
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, closed: frozenset[Path]) -> Iterator[Path]:
     real = folder.resolve()
-    if real in ancestors:  # A link back up the tree.
+    if real in closed:  # Such as a link back up the tree.
         return
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     for entry in entries:
         if entry.name.startswith(".") or entry.name in _STRAY_FOLDERS:
             continue
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, ancestors | {real})
-        elif entry.name.lower().endswith(_SUFFIXES):
+        # Unlike `entry.is_dir`, this takes a link that leads nowhere for a file, to fail when read.
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+            yield from _walk(folder / entry.name, closed | {real})
+        elif is_image_name(entry.name):
             yield folder / entry.name
 
 
-def _plain_jpeg_pixels(data: bytes) -> int:
-    """The size that a whole grey or colour JPEG without EXIF declares; 0 for anything else."""
-    if not (data.startswith(_JPEG_START) and data.endswith(_JPEG_END)):
-        return 0
-    at, last = 2, len(data) - 10
-    while at < last and data[at] == 0xFF:
-        marker = data[at + 1]
-        if 0xC0 <= marker <= 0xC2:
-            height, width = data[at + 5] << 8 | data[at + 6], data[at + 7] << 8 | data[at + 8]
-            return height * width if data[at + 9] in (1, 3) else 0
-        is_table = marker in (0xDB, 0xC4, 0xDD)
-        is_note = marker == 0xFE or (0xE0 <= marker <= 0xEF and marker != 0xE1)
-        if not (is_table or is_note):
-            return 0
-        at += 2 + (data[at + 2] << 8 | data[at + 3])
-    return 0
+def _may_be_turned(jpeg: bytes) -> bool:
+    return b"Exif" in jpeg or b"tiff:Orientation" in jpeg
 
 
-def _decode_plain_jpeg(data: bytes) -> np.ndarray | None:
-    encoded = np.frombuffer(data, np.uint8)
-    if _IMREAD_RGB is not None:
-        return cv2.imdecode(encoded, _IMREAD_RGB)
-    image = cv2.imdecode(encoded, cv2.IMREAD_COLOR)
-    return None if image is None else cv2.cvtColor(image, cv2.COLOR_BGR2RGB, image)
+def _decode_sound_jpeg(data: bytes, max_pixels: int) -> np.ndarray | None:
+    if not data.startswith(_JPEG_START):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if height * width > max_pixels or colours in ("CMYK", "YCCK"):
+            return None
+        pixels = simplejpeg.decode_jpeg(data)
+    except (ValueError, KeyError):  # The second is for a rare kind of subsampling.
+        return None
+    if not _may_be_turned(data):
+        return pixels
+    with _explained(), _open(data, max_pixels) as image:
+        return _upright(pixels, image)
 
 
-def _decode_any(data: bytes, max_pixels: int) -> np.ndarray:
+def _decode_with_pillow(data: bytes, max_pixels: int) -> np.ndarray:
+    with _explained(), _open(data, max_pixels) as image:
+        return _pillow_to_rgb(image)
+
+
+def _open(data: bytes, max_pixels: int) -> Image.Image:
+    formats = _phone_formats() if data[4:8] == b"ftyp" else _FORMATS
     too_large = MSMLError(f"the image is over the limit of {max_pixels:,} pixels")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Odd EXIF, and sizes that we check ourselves.
-            with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-                if image.width * image.height > max_pixels:
-                    raise too_large
-                return _pillow_to_rgb(image)
-    except MSMLError:
-        raise
+        with _no_warnings():
+            image = Image.open(io.BytesIO(data), formats=formats)
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
-        raise MSMLError(f"it is no image of a known kind ({', '.join(_FORMATS)})") from None
+        if data[4:8] == b"ftyp" and len(formats) < 2:
+            raise MSMLError(
+                "HEIC needs `pip install 'msml[heic]'`, and AVIF needs Pillow 11.3 or later"
+            ) from None
+        known = ", ".join([*_FORMATS, "HEIC", "AVIF"])
+        raise MSMLError(f"it is no image of a known kind ({known})") from None
+    if image.width * image.height > max_pixels:
+        raise too_large
+    return image
+
+
+@cache
+def _phone_formats() -> tuple[str, ...]:
+    """Those of AVIF and HEIC that Pillow can read here."""
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return tuple(name for name in ("AVIF", "HEIF") if name in Image.OPEN)
+
+
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    """For odd EXIF, and sizes that we check ourselves. Threads share the filters, so take turns."""
+    with _WARNING_FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except MSMLError:
+        raise
     except Exception as error:  # Pillow's decoders raise many types on damaged data.
-        raise MSMLError(f"the image is damaged or cut short ({error})") from None
+        raise MSMLError(f"the image is damaged, cut short or closed ({error})") from None
 
 
 def _pillow_to_rgb(image: Image.Image) -> np.ndarray:
-    image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise MSMLError("floating-point images have no fixed range; convert it to 8 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip.
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    return np.array(image.convert("RGB"))
+    if not image.width * image.height:
+        raise MSMLError("the image is empty")
+    was_16_bit = ";16" in str(getattr(image, "tile", ""))  # Loading forgets this.
+    image.load()
+    if image.mode.startswith("I"):
+        pixels = cv2.cvtColor(_grey_in_8_bits(image), cv2.COLOR_GRAY2RGB)
+    else:
+        plain = image.convert("RGBA") if image.mode == "P" else image
+        pixels = np.array(plain if plain.mode == "RGB" else plain.convert("RGB"))
+        if was_16_bit and pixels.max() < 16:  # 12-bit colour, of which Pillow keeps the top 4 bits.
+            raise MSMLError(_UNKNOWN_RANGE)
+    return _upright(pixels, image)
+
+
+def _grey_in_8_bits(image: Image.Image) -> np.ndarray:
+    """Pillow's own conversion would clip, and its modes do not say how many bits are in use."""
+    values = np.asarray(image)
+    highest = int(values.max())
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
+        return (values >> 4).astype(np.uint8)
+    if values.min() < 0 or 1 << 8 <= highest < 1 << 12 or highest >= 1 << 16:
+        raise MSMLError(_UNKNOWN_RANGE)
+    return (values if highest < 1 << 8 else values >> 8).astype(np.uint8)
+
+
+def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
+    with _no_warnings():
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    transpose, flip = _TO_UPRIGHT.get(orientation, (False, None))
+    pixels = cv2.transpose(pixels) if transpose else pixels
+    return pixels if flip is None else cv2.flip(pixels, flip, pixels)
 
 
 def _jpeg_ends_early(data: bytes, image: np.ndarray, max_pixels: int) -> bool:
-    """Whether a grey last pixel is libjpeg's stand-in for data missing before the end marker."""
+    """Whether a grey corner is libjpeg's stand-in for data missing before the end marker."""
     if not data.startswith(_JPEG_START) or not data.endswith(_JPEG_END):
         return False
-    if (image[-1, -1] != _MISSING_DATA_GREY).any():
+    corners = image[[0, 0, -1, -1], [0, -1, 0, -1]]
+    if not (corners == _MISSING_DATA_GREY).all(axis=1).any():
         return False
     # A whole picture is finished before the decoder reaches the filler; a cut one reads on.
-    with_filler = _decode_any(data[:-2] + b"\x55" * 256 + _JPEG_END, max_pixels)
-    return not np.array_equal(with_filler, _decode_any(data, max_pixels))
+    with_filler = _decode_with_pillow(data[:-2] + b"\x55" * 256 + _JPEG_END, max_pixels)
+    return not np.array_equal(with_filler, image)

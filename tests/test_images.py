@@ -1,23 +1,23 @@
+import io
 import struct
+import sys
 import tracemalloc
 from contextlib import suppress
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from msml import images
 from msml.errors import MSMLError
 from tests.data.builders import decode, encode, jpeg, noise, write_files
 
 
-@pytest.mark.parametrize("direct_rgb", [True, False])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}])
-def test_jpegs_decode_as_in_pillow(options, direct_rgb, monkeypatch):
-    if not direct_rgb:
-        monkeypatch.setattr(images, "_IMREAD_RGB", None)
+def test_jpegs_decode_as_in_pillow(options):
     data = encode(noise(0, 30, 50), **options)
     for form in (data, memoryview(data), np.frombuffer(data, np.uint8), data + b"\0\0"):
         np.testing.assert_array_equal(images.decode_image(form), decode(data))
@@ -144,3 +144,96 @@ def test_a_corrupt_image_is_read_or_refused(kind, data):
     with suppress(MSMLError):
         image = images.decode_image(damaged)
         assert (image.dtype, image.shape[2]) == (np.uint8, 3)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_applied_as_pillow_does(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encode(noise(0, 24, 40), kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(images.decode_image(data), expected)
+
+
+def test_a_jpeg_with_a_harmless_flaw_is_read():
+    data = jpeg(0)
+    flawed = data.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+    np.testing.assert_array_equal(images.decode_image(flawed), decode(data))
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_half_a_turned_jpeg_is_an_error(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encode(noise(0, 112, 112), exif=exif)
+    with pytest.raises(MSMLError, match="cut short"):
+        images.decode_image(data[: len(data) // 2] + b"\xff\xd9")
+
+
+RAMP = np.dstack([*np.mgrid[:64, :48] * 4, np.full((64, 48), 200)]).astype(np.uint8)
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [("HEIF", "HEIC"), ("AVIF", "avif")])
+def test_a_phones_formats_are_found_and_read_upright(tmp_path, kind, suffix):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    Image.init()
+    if kind not in Image.SAVE:
+        pytest.skip(f"this Pillow has no {kind}")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encode(np.rot90(RAMP).copy(), kind, exif=exif.tobytes(), quality=95)
+    [path] = images.find_images(write_files(tmp_path, {f"IMG_1.{suffix}": data}))
+    assert np.abs(images.read_image(path) - RAMP.astype(int)).mean() < 3
+
+
+def test_heic_without_its_plug_in_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
+    monkeypatch.setattr(images, "_phone_formats", images._phone_formats.__wrapped__)
+    with pytest.raises(MSMLError, match=r"msml\[heic\]"):
+        images.decode_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(40))
+
+
+def tiff_of_12_bits(values):
+    first, second = values.reshape(-1, 2).T
+    packed = np.stack([first >> 4, (first & 15) << 4 | second >> 8, second & 255], 1)
+    height, width = values.shape
+    tags = {256: width, 257: height, 258: 12, 259: 1, 262: 1, 273: 110, 278: height}
+    entries = [struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items()]
+    entries.append(struct.pack("<HHII", 279, 4, 1, packed.size))
+    return b"II*\0\x08\0\0\0\x08\0" + b"".join(entries) + bytes(4) + packed.astype("u1").tobytes()
+
+
+def test_other_depths_give_their_8_bit_copy():
+    grey = RAMP[..., 0]
+    in_mode_i = Image.fromarray(grey.astype(np.int32))
+    for image in (
+        images.decode_image(tiff_of_12_bits(grey.astype(int) << 4)),
+        images.decode_image(encode(in_mode_i, "TIFF")),
+        images.as_rgb(in_mode_i),
+    ):
+        np.testing.assert_array_equal(image, np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".png"])
+@pytest.mark.parametrize("pixels", [RAMP, RAMP[..., 0]], ids=["colour", "grey"])
+def test_12_bits_stored_as_16_are_refused_and_not_black(pixels, suffix):
+    def stored(shift):
+        return cv2.imencode(suffix, pixels.astype(np.uint16) << shift)[1]
+
+    assert images.decode_image(stored(8)).max() == pixels.max()
+    with pytest.raises(MSMLError, match="8 bits"):
+        images.decode_image(stored(4))
+
+
+def test_a_pillow_image_that_is_cut_short_or_closed_is_our_error(tmp_path):
+    write_files(tmp_path, {"cut.jpg": jpeg(0)[:900], "whole.jpg": jpeg(0)})
+    with Image.open(tmp_path / "whole.jpg") as never_loaded:
+        pass
+    closed = Image.fromarray(noise(0))
+    closed.close()
+    with Image.open(tmp_path / "cut.jpg") as cut:
+        for image, name in ((cut, "cut.jpg"), (never_loaded, "whole.jpg"), (closed, "Pillow")):
+            with pytest.raises(MSMLError, match=f"{name}.*cut short or closed"):
+                images.as_rgb(image)

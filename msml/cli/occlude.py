@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import itertools
-from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msml.cli._common import INPUT_HELP, positive_int, run_command
@@ -44,21 +43,10 @@ def _seed(text: str) -> int:
 
 
 def _occlude(args: argparse.Namespace) -> None:
-    import numpy as np
+    from msml.data.covering import occlude_files
 
-    from msml.data.inputs import open_inputs
-    from msml.images import write_image
-    from msml.progress import track
-
-    occlude = _chosen_occluder(args)
-    inputs = open_inputs([args.input])
-    stems = _distinct_stems(itertools.islice(inputs.names, args.limit))
-    _check_output(args.out, stems, args.input)
-    for index, stem in enumerate(track(stems, "Covering", len(stems))):
-        image, covered = occlude(inputs.image(index), np.random.default_rng([args.seed, index]))
-        write_image(args.out / f"{stem}_face.png", image)
-        write_image(args.out / f"{stem}_gt_occ.png", np.where(covered, 0, 255).astype(np.uint8))
-    print(f"Covered {len(stems):,} {'face' if len(stems) == 1 else 'faces'} in {args.out}")
+    count = occlude_files(args.input, args.out, _chosen_occluder(args), args.seed, args.limit)
+    print(f"Covered {count:,} {'face' if count == 1 else 'faces'} in {args.out}")
 
 
 def _chosen_occluder(args: argparse.Namespace) -> Occluder:
@@ -84,23 +72,5 @@ def _chosen_occluder(args: argparse.Namespace) -> Occluder:
         raise MSMLError(str(error)) from None
 
 
-def _distinct_stems(names: Iterable[str]) -> list[str]:
-    """Names without their suffixes, numbered where two would meet on any file system."""
-    stems: dict[str, str] = {}
-    for name in names:
-        stem = PurePosixPath(name).with_suffix("").as_posix()
-        numbered = (f"{stem}-{number}" for number in itertools.count(2))
-        free = next(s for s in itertools.chain([stem], numbered) if s.casefold() not in stems)
-        stems[free.casefold()] = free
-    return list(stems.values())
-
-
-def _check_output(out: Path, stems: Sequence[str], source: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise MSMLError(f"{out} is a file. OUT must be a folder.")
-    for folder in sorted({PurePosixPath(stem).parent for stem in stems}):
-        if (out / folder).resolve().is_relative_to(source.resolve()):
-            raise MSMLError(
-                f"Writing to {out / folder} would mix the results with the images in {source}. "
-                "Choose an OUT folder elsewhere."
-            )
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from msml.data.formats import RecordSet, find_records
+from msml.data.packing import find_stream
 from msml.data.pairs import load_pairs
-from msml.data.records import RecordSet
-from msml.data.sources import find_records
-from msml.errors import MSMLError
+from msml.data.sources import open_faces
+from msml.errors import DamagedRecordError, MSMLError
 from msml.files import UnusedNames
-from msml.images import find_images, read_image
+from msml.images import find_images, is_image_name, read_image
 
 
 class _Source(NamedTuple):
@@ -81,6 +82,8 @@ def _open(path: Path, names: UnusedNames, alone: bool) -> _Source:
         )
     if (records_path := find_records(path)) is not None:
         return _open_records(records_path, names.claim(_plain(records_path.stem)))
+    if not is_image_name(path.name) and find_stream([path]) is not None:
+        open_faces(path)  # Raises the message that says to pack it.
     if path.is_dir():
         return _open_folder(path, None if alone else names.claim(_plain(path.resolve().name)))
     top = names.claim(_plain(path.stem))
@@ -106,7 +109,12 @@ def _open_records(path: Path, top: str) -> _Source:
     records = RecordSet(path)
 
     def person(index: int) -> str:
-        label = records.encoded(index)[1]
+        try:
+            label = records.label(index)
+        except DamagedRecordError:  # Reported when the face is read.
+            return ""
+        if 0 <= label < len(records.people):
+            return records.people[label]
         return "" if label < 0 else str(label)
 
     return _Source(

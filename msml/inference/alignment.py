@@ -7,7 +7,6 @@ from masks import TEMPLATE
 from msml.errors import MSMLError
 
 TEMPLATE_SIZE = 112
-_LARGEST_USUAL_CROP = 224
 # Root mean square, in template pixels. A full profile is about 15 off, and unrelated points 23.
 _WORST_FIT = 20
 
@@ -17,11 +16,26 @@ def align_face(photo: np.ndarray, landmarks: np.ndarray, size: int = TEMPLATE_SI
     landmarks = np.asarray(landmarks, np.float64)
     matrix = similarity_transform(landmarks, size)
     shrink = int(1 / np.hypot(*matrix[0, :2]))
-    if 2 <= shrink <= min(photo.shape[:2]):
+    if shrink >= 2:
         # A warp reads only four pixels for each that it writes, so a large face would alias.
-        photo = cv2.resize(photo, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA)
-        matrix = similarity_transform((landmarks + 0.5) / shrink - 0.5, size)
+        part, corner = _part_in_crop(photo, matrix, size, shrink)
+        if min(part.shape[:2]) >= shrink:
+            photo = cv2.resize(
+                part, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA
+            )
+            matrix = similarity_transform((landmarks - corner + 0.5) / shrink - 0.5, size)
     return cv2.warpAffine(photo, matrix, (size, size))
+
+
+def _part_in_crop(
+    photo: np.ndarray, matrix: np.ndarray, size: int, step: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """As much of the photo as the crop shows, cut at multiples of `step`, and its (x, y)."""
+    corners = [[0, 0, size, size], [0, size, 0, size], [1, 1, 1, 1]]
+    reached = cv2.invertAffineTransform(matrix) @ corners // step
+    start = (reached.min(axis=1) - 2).clip(0).astype(int) * step
+    end = (reached.max(axis=1) + 3).clip(0).astype(int) * step
+    return photo[start[1] : end[1], start[0] : end[0]], start
 
 
 def similarity_transform(landmarks: np.ndarray, size: int = TEMPLATE_SIZE) -> np.ndarray:
@@ -54,9 +68,3 @@ def check_landmarks(photo: np.ndarray, landmarks: np.ndarray) -> None:
             "the landmarks form no face; the order is the eye at image left, the other eye, "
             "the nose tip, the mouth corner at image left and the other one"
         )
-
-
-def is_plainly_unaligned(image: np.ndarray) -> bool:
-    """Whether the size alone shows that this is a photo, and no aligned crop."""
-    height, width = image.shape[:2]
-    return height != width or height > _LARGEST_USUAL_CROP

@@ -1,142 +1,143 @@
-"""Finding faces and their five landmarks, with OpenCV's YuNet."""
+"""Finding faces and their five landmarks: where to look in a photo, and which way is up."""
 
-import hashlib
-import http.client
-import logging
-import os
-import threading
-import urllib.request
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import cv2
 import numpy as np
 
-from msml.errors import MSMLError
-from msml.files import atomic_path
 from msml.images import Picture, as_rgb
+from msml.inference.views import View, close_view, whole_view
+from msml.inference.yunet import Detection, YuNet, cached_model, fetch_model
 
-logger = logging.getLogger(__name__)
+__all__ = ["Detection", "FaceDetector"]
 
-_FILE = "face_detection_yunet_2023mar.onnx"
-_URL = f"https://github.com/opencv/opencv_zoo/raw/main/models/face_detection_yunet/{_FILE}"
-_SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
-_MAX_DOWNLOAD_BYTES = 1 << 20
-_TIMEOUT_SECONDS = 30
-_MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
 # YuNet knows faces of about 10 to 300 pixels. If the first view shows none, the second finds a
-# close-up and the third a distant face.
-_LONGEST_SIDES = (640, 256, 1600)
-_BEST_LANDMARK_SPAN = 48
-_STRIDE = 32
+# close-up, the third a distant face and the last a distant face in a mask.
+_LONGEST_SIDES = (640, 256, 1600, 3072)
+_LARGEST_PASS = 1600  # A larger view is searched in tiles, to bound the memory.
+_MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
+_MOST_HINTS = 8
+# The points are guesses on a face that is smaller in its view, and drift on a larger one.
+_SMALL_FACE, _LARGE_LANDMARK_SPAN = 48, 72
+# Close views: their side, and the face's size in them.
+_FOR_LANDMARKS, _FOR_TURNING = (160, 96), (96, 64)
 
-
-@dataclass(frozen=True, eq=False)
-class Detection:
-    """One face, in pixels from the top left of the upright photo."""
-
-    box: tuple[float, float, float, float]
-    """Left, top, width and height."""
-    score: float
-    points: np.ndarray
-    """(5, 2), in the template's order."""
-
-    @property
-    def centre(self) -> np.ndarray:
-        return np.add(self.box[:2], np.divide(self.box[2:], 2))
+# YuNet takes a face on its side or its head for an upright one, and makes up points to match.
+# Only the score tells, and masked faces score as low, so a doubtful face is tried turned.
+_SURELY_UPRIGHT, _SURELY_NOT_SIDEWAYS, _SURELY_A_FACE = 0.905, 0.885, 0.75
+_CLEAR_LEAD = 0.03
 
 
 class FaceDetector:
-    """YuNet, from `model` or else from the user's cache. Threads may share one."""
+    """YuNet, from `model` or else from the cache, which is filled on first use.
+
+    Threads may share one, and then run side by side.
+    """
 
     def __init__(self, model: str | Path | None = None) -> None:
-        self._path = path = Path(model) if model else _cached_model()
-        self._lock = threading.Lock()
-        # OpenCV 5 warns, for every detector, about a device setting that we never made.
-        opencv_log: Any = getattr(cv2.utils, "logging", cv2)
-        log_level = opencv_log.setLogLevel(0)
-        try:
-            # From memory, since OpenCV cannot open every path on Windows.
-            weights = np.frombuffer(path.read_bytes(), np.uint8)
-            self._network = cv2.FaceDetectorYN.create(
-                "onnx", weights, np.empty(0, np.uint8), (_STRIDE, _STRIDE), _MIN_SCORE
-            )
-            self.scan(np.zeros((2 * _STRIDE, 2 * _STRIDE, 3), np.uint8), 1)
-        except OSError as error:
-            raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
-        except cv2.error:
-            raise MSMLError(f"{path} is no YuNet face detector. Use {_URL}") from None
-        finally:
-            opencv_log.setLogLevel(log_level)
+        self._network = YuNet(Path(model) if model else fetch_model())
 
     @classmethod
     def at_hand(cls) -> "FaceDetector | None":
         """The cached detector, or None where it would have to be downloaded."""
-        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "msml" / _FILE
-        return cls(path) if path.is_file() and _is_genuine(path.read_bytes()) else None
+        model = cached_model()
+        return cls(model) if model else None
 
     def detect(self, photo: Picture) -> list[Detection]:
-        """Every face in a photo, the largest first."""
+        """Every face, the largest first, even if the photo lies on its side or upside down."""
         photo = as_rgb(photo)
-        scales = (min(1, side / max(photo.shape[:2])) for side in _LONGEST_SIDES)
-        for scale in dict.fromkeys(scales):
-            if faces := self.scan(photo, scale):
+        for side in dict.fromkeys(min(side, max(photo.shape[:2])) for side in _LONGEST_SIDES):
+            if faces := self._search(photo, whole_view(photo, side)):
                 break
-        return [self._refine(photo, face, scale) for face in faces]
+        return sorted(faces, key=lambda face: -face.size)
 
     def find(self, photo: Picture) -> np.ndarray:
         """Only the points of `detect`, as (faces, 5, 2)."""
         return np.array([face.points for face in self.detect(photo)]).reshape(-1, 5, 2)
 
-    def _refine(self, photo: np.ndarray, face: Detection, scale: float) -> Detection:
-        span = np.ptp(face.points, axis=0).max()
-        if scale * span < 1.5 * _BEST_LANDMARK_SPAN:
-            return face
-        again = self.scan(photo, _BEST_LANDMARK_SPAN / span)
-        return next((f for f in again if abs(f.points - face.points).mean() < span / 2), face)
+    def glance(self, image: np.ndarray) -> list[Detection]:
+        """The faces that one pass over a small RGB image shows, the surest first."""
+        seen = self._network.scan(View(image, np.eye(3)))
+        return [face for face in seen if face.score >= _MIN_SCORE]
 
-    def scan(self, photo: np.ndarray, scale: float) -> list[Detection]:
-        full_size = np.array(photo.shape[1::-1])
-        width, height = np.maximum(1, np.round(full_size * scale)).astype(int).tolist()
-        view = cv2.resize(photo, (width, height), interpolation=cv2.INTER_AREA)
-        with self._lock:
-            self._network.setInputSize((width, height))
-            _, faces = self._network.detect(cv2.cvtColor(view, cv2.COLOR_RGB2BGR))
-        if faces is None:
-            return []
-        zoom = full_size / (width, height)
-        return [
-            Detection(
-                tuple((face[:4] * np.tile(zoom, 2)).tolist()),
-                float(face[14]),
-                (face[4:14].reshape(5, 2) + 0.5) * zoom - 0.5,
-            )
-            for face in faces[np.argsort(-faces[:, 2] * faces[:, 3], kind="stable")]
-        ]
+    def _search(self, photo: np.ndarray, view: View) -> list[Detection]:
+        """The faces in a view, turned whichever way they look most like faces."""
+        hints = self._scan(view)
+        found = {0: self._confirm(photo, view, hints, 0)}
+        for turns in self._turns_to_try(photo, view, found[0] or hints):
+            if faces := self._confirm(photo, view, self._scan(view.turned(turns)), turns):
+                found[turns] = faces
+        if len(found) == 1:
+            return found[0]
+        scores = {turns: self._opinions(photo, found[turns], turns) for turns in found}
+        best, second = sorted(scores, key=lambda turns: -scores[turns].mean())[:2]
+        doubtful = scores[best].mean() - scores[second].mean() < _CLEAR_LEAD
+        # Most photos are upright, so it takes both opinions, and a clear lead, to turn one.
+        least = max(_MIN_SCORE, scores[0].mean() + _CLEAR_LEAD)
+        if scores[best].mean() < least or (scores[best] < scores[0]).any():
+            best, doubtful = 0, best != 0 or doubtful
+        return [replace(face, turned=90 * best, doubtful=bool(doubtful)) for face in found[best]]
+
+    def _scan(self, view: View) -> list[Detection]:
+        hints = [hint for tile in view.tiles(_LARGEST_PASS) for hint in self._network.scan(tile)]
+        return sorted(hints, key=lambda hint: -hint.score)
+
+    def _turns_to_try(self, photo: np.ndarray, view: View, seen: list[Detection]) -> Sequence[int]:
+        best = max(seen, key=lambda face: face.score, default=None)
+        is_cheap = max(view.pixels.shape) <= _LONGEST_SIDES[0]
+        if is_cheap and (best is None or best.score < _SURELY_A_FACE):
+            return 1, 2, 3
+        if best is None or best.score > _SURELY_UPRIGHT:
+            return ()
+        close = _view_of(photo, best, *_FOR_TURNING)
+        possible = (2,) if best.score > _SURELY_NOT_SIDEWAYS else (1, 2, 3)
+        scores = {turns: self._score(close.turned(turns)) for turns in possible}
+        least = max(_MIN_SCORE, best.score - _CLEAR_LEAD)
+        if max(scores.values()) > least:
+            least = max(least, self._score(close) - _CLEAR_LEAD)
+        return [turns for turns in possible if scores[turns] > least]
+
+    def _opinions(self, photo: np.ndarray, faces: list[Detection], turns: int) -> np.ndarray:
+        """The best face's score as it was found, and close up with its mirror image."""
+        if not faces:
+            return np.zeros(2)
+        best = max(faces, key=lambda face: face.score)
+        close = _view_of(photo, best, *_FOR_TURNING).turned(turns)
+        mirrored = close._replace(pixels=close.pixels[:, ::-1])
+        return np.array([best.score, max(self._score(close), self._score(mirrored))])
+
+    def _score(self, close: View) -> float:
+        return max((face.score for face in self._network.scan(close, fixed_size=True)), default=0)
+
+    def _confirm(
+        self, photo: np.ndarray, view: View, hints: list[Detection], turns: int
+    ) -> list[Detection]:
+        """The hints that are faces, each with points from a view that suits its size."""
+        faces: list[Detection] = []
+        sure = sum(hint.score >= _MIN_SCORE for hint in hints)
+        for hint in hints[: sure + _MOST_HINTS]:
+            face: Detection | None = hint
+            if view.zoom < 1 and hint.size * view.zoom < _SMALL_FACE:
+                face = self._look_closer(photo, hint, turns)
+            elif hint.score < _MIN_SCORE:
+                continue
+            elif np.ptp(hint.points, axis=0).max() * view.zoom >= _LARGE_LANDMARK_SPAN:
+                face = self._look_closer(photo, hint, turns) or hint
+            if face and not any(_is_same(face, other) for other in faces):
+                faces.append(face)
+        return faces
+
+    def _look_closer(self, photo: np.ndarray, hint: Detection, turns: int) -> Detection | None:
+        close = _view_of(photo, hint, *_FOR_LANDMARKS).turned(turns)
+        seen = self._network.scan(close, fixed_size=True)
+        return next((f for f in seen if f.score >= _MIN_SCORE and _is_same(f, hint)), None)
 
 
-def _cached_model() -> Path:
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "msml" / _FILE
-    if not (path.is_file() and _is_genuine(path.read_bytes())):
-        logger.info("Downloading the face detector to %s", path)
-        model = _download()
-        with atomic_path(path) as partial:
-            partial.write_bytes(model)
-    return path
+def _view_of(photo: np.ndarray, face: Detection, side: int, face_size: int) -> View:
+    return close_view(photo, face.centre, face.size * side / face_size, side)
 
 
-def _download() -> bytes:
-    way_out = f"Fetch {_URL} yourself, and pass it with --detector FILE."
-    try:
-        with urllib.request.urlopen(_URL, timeout=_TIMEOUT_SECONDS) as response:
-            model = response.read(_MAX_DOWNLOAD_BYTES)
-    except (OSError, http.client.HTTPException) as error:
-        raise MSMLError(f"Cannot download the face detector ({error}). {way_out}") from None
-    if not _is_genuine(model):
-        raise MSMLError(f"The downloaded face detector has the wrong SHA-256. {way_out}")
-    return model
-
-
-def _is_genuine(model: bytes) -> bool:
-    return hashlib.sha256(model).hexdigest() == _SHA256
+def _is_same(face: Detection, other: Detection) -> bool:
+    near = np.hypot(*(face.centre - other.centre)) < 0.4 * max(face.size, other.size)
+    return bool(near and 0.4 < face.size / other.size < 2.5)

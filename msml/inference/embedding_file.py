@@ -33,12 +33,14 @@ class Embeddings:
     """Whether each mirror image's embedding was added. None likewise."""
     boxes: np.ndarray | None = None
     """(N, 4) float32: left, top, width and height in the photo, where faces were detected."""
+    cover: np.ndarray | None = None
+    """(N, 196) float32: the covered share of each cell of a 14×14 grid, where that is known."""
 
     def __post_init__(self) -> None:
         shape = self.embeddings.shape
         if len(shape) != 2 or self.embeddings.dtype.kind != "f":
             raise MSMLError(f"`embeddings` must be floats of shape (N, D), and is {shape}.")
-        for column in (*_TEXT_COLUMNS, "boxes"):
+        for column in (*_TEXT_COLUMNS, "boxes", "cover"):
             values = getattr(self, column)
             if values is not None and len(values) != shape[0]:
                 raise MSMLError(f"There are {shape[0]} embeddings, but {len(values)} {column}.")
@@ -53,6 +55,7 @@ class Embeddings:
             "space": self.space,
             "mirrored": self.mirrored,
             "boxes": self.boxes,
+            "cover": self.cover,
         }
         known = {key: np.asarray(value) for key, value in arrays.items() if value is not None}
         with atomic_path(path) as partial, partial.open("wb") as file:
@@ -89,6 +92,7 @@ class Embeddings:
             str(arrays["space"]) if "space" in arrays else None,
             bool(arrays["mirrored"]) if "mirrored" in arrays else None,
             arrays.get("boxes"),
+            arrays.get("cover"),
         )
 
 

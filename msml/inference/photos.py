@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -59,8 +59,8 @@ class Aligner:
         chosen = found = self.detector.detect(pixels)
         if not found:
             raise NoFaceError(
-                f"No face found in {name or _name_of(photo)}. Leave it out, or run msml-align "
-                "first, which lists all such photos and can take your own landmarks."
+                f"No face found in {name or _name_of(photo)}. Leave it out, or give its landmarks "
+                "to msml-align."
             )
         if self.choose == "largest":
             chosen = found[:1]
@@ -69,26 +69,26 @@ class Aligner:
             chosen = [min(found, key=lambda face: np.hypot(*(face.centre - middle)))]
         return [
             AlignedFace(
-                each.box,
-                each.score,
-                each.points,
-                align_face(pixels, each.points, self.size),
-                len(found),
+                **vars(each),
+                image=align_face(pixels, each.points, self.size),
+                faces_in_photo=len(found),
             )
             for each in chosen
         ]
 
     def face(self, photo: Picture, name: str | None = None) -> np.ndarray:
-        """One crop, with a warning if the photo shows other faces too, or NoFaceError."""
+        """One crop, or NoFaceError. Whatever needs a look is logged as a warning."""
         face = self.faces(photo, name)[0]
-        if face.faces_in_photo > 1:
-            logger.warning(
-                "%s shows %d faces; using the %s.",
-                name or _name_of(photo),
-                face.faces_in_photo,
-                "most central" if self.choose == "central" else "largest",
-            )
+        self.warn_about(face, name or _name_of(photo))
         return face.image
+
+    def warn_about(self, face: AlignedFace, name: str) -> None:
+        """Log it if this may be the wrong person, or the wrong way up."""
+        if face.faces_in_photo > 1 and self.choose != "all":
+            which = "most central" if self.choose == "central" else "largest"
+            logger.warning("%s shows %d faces; using the %s.", name, face.faces_in_photo, which)
+        if face.doubtful:
+            logger.warning("%s: cannot tell for sure which way up the face is.", name)
 
     def each(
         self,
@@ -104,7 +104,8 @@ class Aligner:
 
         def work(item: T) -> list[AlignedFace] | MSMLError:
             try:
-                return self.faces(read(item) if read else item, name and name(item))  # type: ignore[arg-type]
+                photo = read(item) if read else cast(Picture, item)
+                return self.faces(photo, name(item) if name else None)
             except MSMLError as error:
                 return type(error)(*error.args)  # Without the traceback, which holds the photo.
 

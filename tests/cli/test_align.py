@@ -1,6 +1,6 @@
 import argparse
-import csv
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from masks import TEMPLATE
 from msml.cli._alignment import add_alignment_flags, face_reader
 from msml.cli.align import main
 from msml.errors import MSMLError
-from msml.inference.detector import FaceDetector
+from msml.inference import align_folder
 from tests.data.builders import decode, encode, jpeg, read_files, write_files
 
 FACE = np.dstack([*np.mgrid[:112, :112] * 2, np.full((112, 112), 200)]).astype(np.uint8)
@@ -66,30 +66,98 @@ def test_aligning_nothing_is_an_error(tmp_path, run, detector):
     assert (code, report["no_face"]) == (1, ["a.jpg"])
 
 
-def test_the_detector_agrees_with_known_landmarks(faces, detector):
-    with (faces / "mfr2/landmarks.csv").open() as file:
-        rows = list(csv.reader(file))[1::20]
-    model = FaceDetector(detector)
-    for scale in (1, 10):
-        misses = []
-        for name, *numbers in rows:
-            photo = Image.open(faces / "mfr2/photos" / name).resize((160 * scale, 160 * scale))
-            found = model.find(np.asarray(photo))[0] / scale
-            misses.append(np.abs(found.ravel() - np.array(numbers, float)).mean())
-        assert np.median(misses) < 6  # Of 160 pixels. Under a mask, both are guesses.
+def test_a_second_run_writes_only_what_is_missing(tmp_path, capsys):
+    names = ["a.png", "b/1.png", "b/2.png"]
+    photos, *flags = with_table(tmp_path, dict.fromkeys(names, encode(PHOTO, "PNG")), names)
+    out = photos / "b" / "faces"
+    arguments = [str(argument) for argument in (photos, out, "--json", *flags)]
+    assert main(arguments) == 0
+    whole, kept = read_files(out), (out / "a.jpg").stat()
+    (out / "b/1.jpg").unlink()
+    (out / "b/2.jpg").write_bytes(unmarked := encode(FACE, quality=95))  # As releases wrote them.
+    capsys.readouterr()
+    assert main(arguments) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["photos"], report["aligned"], report["done_before"]) == (3, 3, 1)
+    assert read_files(out) == whole | {"b/2.jpg": unmarked}
+    assert (out / "a.jpg").stat().st_ino == kept.st_ino
 
 
-def test_of_several_faces_the_largest_is_taken_and_listed(tmp_path, run, faces, detector):
-    large, small = (Image.open(faces / f"mfr2/photos/000{n}/000.jpg") for n in (0, 1))
-    alone, both = Image.new("RGB", (320, 160)), Image.new("RGB", (320, 160))
-    alone.paste(large, (160, 0))
-    both.paste(large, (160, 0))
-    both.paste(small.resize((90, 90)))
-    photos = {"alone.png": encode(alone, "PNG"), "both.png": encode(both, "PNG")}
-    _, report, _ = run(write_files(tmp_path / "photos", photos), "--detector", detector)
-    assert report["several_faces"] == ["both.png"]
+def test_the_crop_of_another_photo_is_neither_replaced_nor_taken_for_done(tmp_path, run):
+    run(*with_table(tmp_path, {"a.png": encode(PHOTO, "PNG")}, ["a.png"]))
+    before = read_files(tmp_path / "out")
+    _, report, _ = run(*with_table(tmp_path, {"a.jpg": encode(255 - PHOTO)}, ["a.jpg", "a.png"]))
+    assert "already exists" in report["failed"]["a.jpg"]
+    assert read_files(tmp_path / "out")["a.jpg"] == before["a.jpg"]
+
+
+def test_crops_beside_their_photos_are_not_taken_for_photos(tmp_path):
+    photos, _, table = with_table(tmp_path, {"a.png": encode(PHOTO, "PNG")}, ["a.png"])
+    for _ in range(2):
+        report = align_folder(photos, photos, landmarks=table)
+        assert (report.photos, report.aligned) == (1, 1)
+
+
+def test_odd_names_and_links_do_not_stop_the_rest(tmp_path, run):
+    long, longest = "a" * 246, "b" * 251
+    names = [f"{long}.png", f"{longest}.bmp", f"{longest}.png", "z.png"]
+    arguments = with_table(tmp_path, dict.fromkeys(names, encode(PHOTO, "PNG")), names)
+    for link in ("self.jpg", "folder"):
+        (arguments[0] / link).symlink_to(link)
+    code, report, _ = run(*arguments)
+    assert (code, set(report["failed"])) == (0, {"self.jpg", f"{longest}.png"})
+    assert set(read_files(tmp_path / "out")) == {f"{long}.jpg", f"{longest}.jpg", "z.jpg"}
+
+
+def test_memory_does_not_grow_with_the_photos(tmp_path, monkeypatch):
+    monkeypatch.setattr("msml.parallel.usable_cores", lambda: 2)
+    large = np.pad(PHOTO, ((0, 848), (0, 863), (0, 0)))
+    names = [f"{number}.jpg" for number in range(12)]
+    photos, _, table = with_table(tmp_path, dict.fromkeys(names, encode(large)), names)
+    tracemalloc.start()
+    assert align_folder(photos, tmp_path / "out", landmarks=table).aligned == 12
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * large.nbytes
+
+
+def test_a_setting_chooses_among_faces(tmp_path, faces, detector, capsys):
+    large, small = (Image.open(faces / f"mfr2/photos/{n}.jpg") for n in ("0000/001", "0001/000"))
+    frames = {name: Image.new("RGB", (480, 160)) for name in ("large", "small", "both")}
+    for name in ("large", "both"):
+        frames[name].paste(large, (320, 0))
+    for name in ("small", "both"):
+        frames[name].paste(small.resize((96, 96)), (192, 32))
+    photos = write_files(tmp_path / "in", {f"{n}.png": encode(f, "PNG") for n, f in frames.items()})
+
+    def crops(*flags):
+        out = tmp_path / "-".join(["out", *flags])
+        main([str(photos), str(out), "--detector", str(detector), "--json", *flags])
+        assert json.loads(capsys.readouterr().out)["several_faces"] == ["both.png"]
+        return {name[:-4]: decode(data).astype(int) for name, data in read_files(out).items()}
+
+    largest, central, every = crops(), crops("--face", "central"), crops("--face", "all")
+    assert set(every) == {"large_face1", "small_face1", "both_face1", "both_face2"}
+    for crop, person in [
+        (largest["both"], "large"),
+        (central["both"], "small"),
+        (every["both_face1"], "large"),
+        (every["both_face2"], "small"),
+    ]:
+        misses = {name: np.abs(crop - largest[name]).mean() for name in ("large", "small")}
+        assert misses[person] < max(misses.values()) / 3
+    (tmp_path / "out---face-all/both_face2.jpg").unlink()
+    assert crops("--face", "all").keys() == every.keys()
+
+
+def test_a_photo_on_its_side_is_turned_and_listed_by_every_run(tmp_path, run, faces, detector):
+    upright = decode((faces / "mfr2/photos/0000/001.jpg").read_bytes())
+    photos = {"up.png": encode(upright, "PNG"), "side.png": encode(np.rot90(upright), "PNG")}
+    for _ in range(2):
+        _, report, _ = run(write_files(tmp_path / "photos", photos), "--detector", detector)
+        assert report["turned"] == ["side.png"]
     first, second = map(decode, read_files(tmp_path / "out").values())
-    assert np.abs(first.astype(int) - second).mean() < 5
+    assert np.abs(first.astype(int) - second).mean() < 1
 
 
 def reader(*flags):

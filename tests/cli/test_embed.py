@@ -6,7 +6,10 @@ import pytest
 from PIL import Image
 
 from msml.cli import embed
+from msml.data.packing import write_record_set
+from msml.inference import Aligner, Embeddings, Recognizer, input_embedding
 from msml.models.weights import save_weights
+from tests.data.builders import jpeg
 from tests.models.helpers import eager, random_faces, tiny_network, unit
 
 FACES = random_faces(3)
@@ -26,7 +29,7 @@ def network(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_rows_follow_the_names(network, flip, monkeypatch, capsys):
-    monkeypatch.setattr(embed, "_FACES_PER_STEP", 2)
+    monkeypatch.setattr(input_embedding, "_FACES_PER_STEP", 2)
     arguments = ["m.safetensors", "faces", "--output", "out/e.npz", "--json", "--device", "cpu"]
     assert embed.main(arguments + ["--flip"] * flip) == 0
     assert json.loads(capsys.readouterr().out)["images"] == 3
@@ -34,6 +37,10 @@ def test_rows_follow_the_names(network, flip, monkeypatch, capsys):
     with np.load("out/e.npz", allow_pickle=False) as arrays:
         assert arrays["names"].tolist() == NAMES
         assert arrays["embeddings"] == pytest.approx(unit(expected), abs=1e-4)
+        assert arrays["paths"].tolist() == [f"faces/{name}" for name in NAMES]
+        assert arrays["people"].tolist() == ["", "b", ""]
+        assert (arrays["format_version"], arrays["mirrored"]) == (2, flip)
+        assert arrays["space"] == Recognizer.load("m.safetensors").space
 
 
 def test_a_damaged_image_leaves_the_old_output(network, capsys):
@@ -42,6 +49,7 @@ def test_a_damaged_image_leaves_the_old_output(network, capsys):
     assert embed.main(["m.safetensors", "faces", "--output", "e.npz"]) == 1
     assert "d.png" in capsys.readouterr().err
     assert [path.read_text() for path in Path().glob("*e.npz*")] == ["old"]
+    assert not list(Path().glob("*.partial"))
 
 
 def test_an_input_is_never_overwritten(network, capsys):
@@ -52,3 +60,46 @@ def test_an_input_is_never_overwritten(network, capsys):
     assert embed.main(["m.npz", "faces", "--output", "m.npz"]) == 1
     assert "one of the inputs" in capsys.readouterr().err
     assert Path("m.npz").read_bytes() == before
+
+
+def embedded(*arguments):
+    assert embed.main(["m.safetensors", *map(str, arguments), "--output", "e.npz"]) == 0
+    return Embeddings.load("e.npz")
+
+
+def test_the_file_says_whose_each_face_is(network):
+    for person in ("alice", "bob"):
+        Path(person).mkdir()
+        Path(person, "1.jpg").write_bytes(jpeg(0))
+    write_record_set(Path("set"), [("Zoë", [jpeg(1), jpeg(2)]), ("O'Neil", [jpeg(3)])])
+    result = embedded("alice/1.jpg", "bob/1.jpg", "set")
+    assert result.names == ["1.jpg", "1-2.jpg", "train/1", "train/2", "train/3"]
+    assert result.people == ["alice", "bob", "Zoë", "Zoë", "O'Neil"]
+    assert result.paths[:3] == ["alice/1.jpg", "bob/1.jpg", "set/train.rec#1"]
+    assert embedded("alice", "bob").people == ["alice", "bob"]
+
+
+def test_photos_are_aligned_and_those_without_a_face_listed(network, faces, detector, capsys):
+    Path("photos/ann").mkdir(parents=True)
+    one, other = (Image.open(faces / f"mfr2/photos/000{n}/000.jpg") for n in (0, 1))
+    Image.fromarray(np.hstack([one, other, one])).save("photos/ann/group.png")
+    one.save("photos/ann/one.png")
+    Image.new("RGB", (99, 80)).save("photos/ann/wall.png")
+    flags = ["photos", "--align", "--detector", str(detector)]
+    assert embed.main(["m.safetensors", *flags, "--output", "e.npz"]) == 1
+    assert "No face found in photos/ann/wall.png" in capsys.readouterr().err
+
+    result = embedded(*flags, "--skip-failed", "--face", "all")
+    assert "wall.png" in capsys.readouterr().out
+    assert result.names == [*(f"ann/group.png#{n}" for n in (1, 2, 3)), "ann/one.png"]
+    assert result.people == ["", "", "", "ann"]
+    assert sorted(result.boxes[:3, 0] // 160) == [0, 1, 2]
+    crop = Aligner(detector).face(one)
+    assert result.embeddings[3:] == pytest.approx(
+        unit(eager(network, crop[None]).embedding), abs=1e-4
+    )
+
+
+def test_small_square_photos_are_noticed(network, faces, detector, capsys):
+    embedded(faces / "mfr2/photos/0000", faces / "mfr2/photos/0001", "--detector", detector)
+    assert capsys.readouterr().err.count("Add --align") == 1

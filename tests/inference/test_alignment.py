@@ -1,13 +1,8 @@
-import hashlib
-import http.server
-import threading
-
 import cv2
 import numpy as np
 import pytest
 
 from msml.errors import MSMLError
-from msml.inference import detector
 from msml.inference.alignment import align_face, check_landmarks, similarity_transform
 from msml.inference.landmarks import read_landmarks
 
@@ -40,6 +35,15 @@ def test_landmarks_land_on_the_template(scale, size):
         moments = cv2.moments(align_face(spot.astype(np.uint8), points, size))
         centre = np.array([moments["m10"], moments["m01"]]) / moments["m00"]
         np.testing.assert_allclose(centre, target * size / 112, atol=0.1)
+
+
+@pytest.mark.parametrize("shift", [(-150, -200), (300, 401), (700, 650)])
+def test_a_large_face_is_cut_as_from_the_whole_shrunk_photo(shift):
+    photo = np.random.default_rng(0).integers(256, size=(999, 999, 3), dtype=np.uint8)
+    points = TEMPLATE @ [[0.8, 0.6], [-0.6, 0.8]] * 3.5 + shift
+    shrunk = photo.reshape(333, 3, 333, 3, 3).mean(axis=(1, 3)).round().astype(np.uint8)
+    expected = cv2.warpAffine(shrunk, similarity_transform((points + 0.5) / 3 - 0.5), (112, 112))
+    np.testing.assert_allclose(align_face(photo, points), expected.astype(int), atol=3)
 
 
 def test_a_large_face_does_not_alias():
@@ -105,46 +109,3 @@ def test_a_table_reads_alike_however_it_is_saved(tmp_path, text):
 def test_a_bad_table_names_the_cause(tmp_path, text, message):
     with pytest.raises(MSMLError, match=message):
         table(tmp_path, text)
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Stands in for the detector's home. It gives each of the listed answers once, then 404."""
-    answers = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200 if answers else 404)
-            self.end_headers()
-            self.wfile.write(answers.pop(0) if answers else b"")
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as local:
-        threading.Thread(target=local.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(detector, "_URL", f"http://127.0.0.1:{local.server_port}/model")
-        monkeypatch.setattr(detector, "_SHA256", hashlib.sha256(b"model").hexdigest())
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield answers
-        local.shutdown()
-
-
-def test_the_detector_is_downloaded_once_and_again_if_damaged(server):
-    server += [b"model", b"model"]
-    detector._cached_model().write_bytes(b"damaged")
-    for _ in range(2):
-        assert detector._cached_model().read_bytes() == b"model"
-
-
-@pytest.mark.parametrize(("answers", "cause"), [([b"other"], "SHA-256"), ([], "404")])
-def test_a_failed_download_keeps_nothing_and_shows_the_way_out(server, tmp_path, answers, cause):
-    server += answers
-    with pytest.raises(MSMLError, match=f"{cause}.*--detector FILE"):
-        detector.FaceDetector()
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("content", [b"", b"no network"])
-def test_another_file_is_no_detector(tmp_path, content):
-    (tmp_path / "a.onnx").write_bytes(content)
-    with pytest.raises(MSMLError, match=r"a\.onnx is no YuNet"):
-        detector.FaceDetector(tmp_path / "a.onnx")
