@@ -36,7 +36,7 @@ def _take_steps() -> None:
     from msml.data.sampler import Position
     from msml.data.synthetic import SyntheticSet
     from msml.models import Network
-    from msml.training.distributed import join_processes
+    from msml.training.runtime.processes import join_processes
     from msml.training.learner import Learner
 
     settings = [f"data.synthetic={{kind: noise, classes: {CLASSES}, images: {CLASSES}}}"]

@@ -5,7 +5,7 @@ import torch
 from msml.config import ModelConfig
 from msml.models import Network
 from msml.models.probing import probe_faces
-from msml.training.statistics import replacing_statistics
+from msml.training.optimization.statistics import replacing_statistics
 
 
 def settled_network(config: ModelConfig) -> Network:

@@ -8,9 +8,9 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from msml.config import Config
 from msml.data.samples import Batch
 from msml.models import Network
-from msml.training.head import build_head
-from msml.training.objective import Objective, apply_spots
-from msml.training.statistics import replacing_statistics
+from msml.training.tasks.head import build_head
+from msml.training.tasks.objective import Objective, apply_spots
+from msml.training.optimization.statistics import replacing_statistics
 
 
 class PlainStep:

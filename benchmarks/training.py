@@ -15,9 +15,9 @@ from msml.data import Loader, open_faces
 from msml.data.sampler import Position
 from msml.data.samples import Batch
 from msml.models import Network
-from msml.training.distributed import Processes
+from msml.training.runtime.processes import Processes
 from msml.training.learner import Learner
-from msml.training.teacher import build_teacher
+from msml.training.tasks.teacher import build_teacher
 
 MS1M_CLASSES = 93_431
 

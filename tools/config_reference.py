@@ -17,7 +17,8 @@ def _tables(section: type[Section], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         kinds = [field.annotation, *get_args(field.annotation)]
         nested = [kind for kind in kinds if type(kind) is type(Section)]
-        inner += [(kind, f"{prefix}{name}.") for kind in nested]
+        each = "MODULE:CLASS." if get_origin(field.annotation) is dict else ""
+        inner += [(kind, f"{prefix}{name}.{each}") for kind in nested]
         if isinstance(field.default, Section):
             continue
         text = " ".join(str(field.description).split())

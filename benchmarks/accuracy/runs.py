@@ -17,7 +17,7 @@ from msml import MSMLError, Recognizer
 from msml.config import Config, load_config
 from msml.files import atomic_path
 from msml.training import train
-from msml.training.run_folder import RunFolder
+from msml.training.storage.run_folder import RunFolder
 
 
 def _name(model: str, seed: int) -> str:

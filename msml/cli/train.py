@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="change settings, such as train.lr=0.05",
     )
+    add("--plan", action="store_true", help="print the stages of the run, and train nothing")
     add_backbone_flag(parser)
     add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     return parser
@@ -74,19 +75,19 @@ def _train(args: argparse.Namespace) -> None:
 
     from msml.config import load_config
 
-    config = load_config(args.config or run / "config.yaml", args.set)
-    if args.config is None and not any(key.startswith("train.max_steps=") for key in args.set):
-        config.train.max_steps = None  # That stop belonged to the earlier command.
-    if args.occ is not None:
-        config.occlusion.enabled = args.occ
-    if args.backbone is not None:
-        config.model.backbone = args.backbone
-    if args.init is not None:
-        config.init = args.init
+    # That stop belonged to the earlier command.
+    unstopped = ["train.max_steps=null"] if args.config is None else []
+    flags = {"occlusion.enabled": args.occ, "model.backbone": args.backbone, "init": args.init}
+    flagged = [f"{key}={value}" for key, value in flags.items() if value is not None]
+    config = load_config(args.config or run / "config.yaml", [*unstopped, *args.set, *flagged])
 
-    from msml.training import train
+    from msml.training import plan_training, train
 
-    train(config, args.output or run, resume=None if args.resume is None else args.resume or run)
+    resume = None if args.resume is None else args.resume or run
+    if args.plan:
+        print(plan_training(config, resume and (args.output or run), resume=resume))
+    else:
+        train(config, args.output or run, resume=resume)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

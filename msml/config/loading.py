@@ -1,12 +1,13 @@
 """From a recipe's name or a file, and overrides, to a checked config."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msml.config.published import is_published, translate_published
 from msml.config.reading import parse_yaml, read_yaml
-from msml.config.run import Config
+from msml.config.run import Config, Origin
 from msml.config.section import parse_section
 from msml.errors import MSMLError, choices_hint
 
@@ -19,12 +20,33 @@ _WHOLE_VALUES = {"mix", "options"}
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a shipped recipe, such as `demo`, and apply `KEY=VALUE` overrides."""
     path = _find(str(source), Path())
-    values = _read(path, ())
+    values: dict[str, Any] = {}
+    stated: dict[str, Any] = {}
+    recipe = None
+    for file, layer in _read_layers(path, ()):
+        if file.resolve().parent == RECIPES.resolve():
+            recipe = file.stem
+        else:
+            _merge(stated, copy.deepcopy(layer))
+        _merge(values, layer)
     changes = [_split(override) for override in overrides]
     # A new kind of head goes first, since it drops the old kind's constants.
     for key, value in sorted(changes, key=lambda change: change[0] != "head.kind"):
+        _assign(stated, key, copy.deepcopy(value))
         _assign(values, key, value)
-    return parse_section(Config, values, f"{path} with --set" if overrides else str(path))
+    config = parse_section(Config, values, f"{path} with --set" if overrides else str(path))
+    if recipe is not None:
+        inherited = {k: v for k, v in config.flat().items() if not _holds(stated, k)}
+        config._origin = Origin(recipe, copy.deepcopy(inherited))
+    return config
+
+
+def _holds(values: Any, key: str) -> bool:
+    for name in key.split("."):
+        if not isinstance(values, dict) or name not in values:
+            return False
+        values = values[name]
+    return True
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -35,18 +57,17 @@ def _find(name: str, folder: Path) -> Path:
     raise MSMLError(f"'{name}' is no config file or recipe. {choices_hint(name, recipes)}")
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[Path, dict[str, Any]]]:
+    """Each file's own values, from the one that extends no other up to `path`."""
     if path.resolve() in extended_by:
         raise MSMLError(f"{path} extends itself. Point `extends` at another config.")
     values = read_yaml(path)
     if is_published(values):
         values = translate_published(values, str(path))
-    base: dict[str, Any] = {}
-    if "extends" in values:
-        parent = _find(str(values.pop("extends")), path.parent)
-        base = _read(parent, (*extended_by, path.resolve()))
-    _merge(base, values)
-    return base
+    if "extends" not in values:
+        return [(path, values)]
+    parent = _find(str(values.pop("extends")), path.parent)
+    return [*_read_layers(parent, (*extended_by, path.resolve())), (path, values)]
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:

@@ -1,8 +1,11 @@
 """Every setting of a training run, in the sections of its YAML file."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from msml.config.model import ModelConfig
 from msml.config.section import Section
@@ -121,11 +124,24 @@ class DistillationConfig(Section):
     """Weight of 1 − cosine between the student's and the teacher's embeddings."""
     stage_weight: NonNegative = 0.1
     """Weight of the mean squared difference between their stage outputs."""
+    cuda_graph: bool = False
+    """Replay the compiled teacher as one CUDA graph, for a GPU that outruns its host. Untried."""
+
+
+class LossConfig(Section):
+    weight: NonNegative = 1.0
+    """The term's weight in the loss."""
+    options: dict[str, Any] = {}
+    """Arguments for its class."""
 
 
 class TrainConfig(Section):
     epochs: int = Field(default=25, ge=1)
     """Length of the schedule."""
+    steps: int | None = Field(default=None, ge=1)
+    """The length in steps instead. The schedule of `epochs` is stretched to fit them."""
+    minutes: float | None = Field(default=None, gt=0, le=1e6)
+    """Sets `steps`, once, by timing a few. Validation and earlier stages come on top."""
     max_steps: int | None = Field(default=None, ge=0)
     """Stop and save here, leaving the schedule as it is."""
     batch_size: int = Field(default=256, ge=2)
@@ -169,7 +185,8 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU where there is one."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is bfloat16 on GPUs that have it, float16 on others, and float32 on a CPU."""
+    """`auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU.
+    A resumed run keeps what it had."""
     compile: bool | None = None
     """Use `torch.compile`. Unset, long runs turn it on after their first steps."""
     log_every: int = Field(default=50, ge=1)
@@ -182,6 +199,16 @@ class TrainConfig(Section):
     """How many of the latest checkpoints stay."""
     timeout: float = Field(default=600.0, gt=0)
     """Seconds to wait for a silent process or loader worker before giving up."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a config's settings came from. It has no part in comparing configs."""
+
+    recipe: str | None = field(default=None, compare=False)
+    """The shipped recipe that was named, or extended."""
+    inherited: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The settings that the user left to it, with their values."""
 
 
 class Config(Section):
@@ -199,15 +226,50 @@ class Config(Section):
     consensus: ConsensusConfig = ConsensusConfig()
     pretraining: PretrainingConfig = PretrainingConfig()
     distillation: DistillationConfig = DistillationConfig()
+    losses: dict[str, LossConfig] = {}
+    """Loss terms of your own, such as `{mine:CentreLoss: {weight: 0.1, options: {size: 512}}}`."""
     train: TrainConfig = TrainConfig()
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key. A section that may be unset counts as one setting."""
+        return _flatten(self, "")
+
+    def stated_keys(self) -> list[str]:
+        """The settings that were not left to a shipped recipe. Without one, that is all."""
+        inherited = self._origin.inherited
+        return [k for k, v in self.flat().items() if k not in inherited or inherited[k] != v]
+
+    def changed(self, changes: Mapping[str, Any]) -> "Config":
+        """A copy with other values for these dotted keys. They are not checked."""
+        copy = self.model_copy(deep=True)
+        for key, value in changes.items():
+            *sections, name = key.split(".")
+            setattr(reduce(getattr, sections, copy), name, value)
+        return copy
 
     @model_validator(mode="after")
     def _has_something_to_learn_from(self) -> "Config":
         trained_teacher = self.distillation.teacher not in ("none", "ema", "clean")
-        taught = trained_teacher and self.distillation.embedding_weight
-        if self.head.kind == "none" and not taught:
+        distils = trained_teacher and self.distillation.embedding_weight
+        if self.head.kind == "none" and not distils:
             raise ValueError(
                 "head.kind is none, so distillation.teacher must be init or a MODEL, "
                 "with an embedding_weight above 0"
             )
         return self
+
+
+def _flatten(section: Section, prefix: str) -> dict[str, Any]:
+    flat = {}
+    for name, value in section:
+        if isinstance(type(section).model_fields[name].default, Section):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat

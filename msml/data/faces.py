@@ -1,20 +1,24 @@
 """What every training set offers, wherever its faces are stored."""
 
+import hashlib
 import zlib
 from abc import ABC, abstractmethod
+from contextlib import suppress
 
 import numpy as np
 
+from msml.errors import DamagedRecordError
 from msml.images import resize
 
 UNLABELLED = -1
 _SAMPLE_SIZE = 8192
+_DECODED_SAMPLE_SIZE = 256
 
 
 class FaceSet(ABC):
     """Faces by index, from 0. Sets can be pickled, so that loader workers can have them."""
 
-    num_classes: int | None
+    num_classes: int | None = None
     """The number of people, or None where the faces have no labels."""
 
     @abstractmethod
@@ -30,22 +34,27 @@ class FaceSet(ABC):
         target[...] = resize(face, len(target))
         return label
 
-    @abstractmethod
     def describe(self, index: int) -> str:
         """Where a face is stored, for messages: 'data/train.rec, key 5'."""
+        return f"face {index} of {type(self).__name__}"
 
     def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
         """The face wearing a rendered mask, and which pixels are covered, if the set has them."""
         return None
 
-    @abstractmethod
     def fingerprint(self) -> str:
         """A digest that follows the faces and labels, and not the place where they are kept."""
+        digest = hashlib.sha256(str(len(self)).encode())
+        for index in even_sample(len(self), _DECODED_SAMPLE_SIZE):
+            with suppress(DamagedRecordError):
+                face, label = self.face(index)
+                digest.update(face.tobytes() + str(int(label)).encode())
+        return digest.hexdigest()
 
 
-def even_sample(count: int) -> list[int]:
+def even_sample(count: int, most: int = _SAMPLE_SIZE) -> list[int]:
     """Indices spread from the first to the last: all of a small set, a bounded share of others."""
-    return np.linspace(0, count - 1, min(count, _SAMPLE_SIZE)).round().astype(int).tolist()
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 class Subset(FaceSet):

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import signal
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import cv2
@@ -10,34 +10,40 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from masks import Occluder
 from msml.config import Config
 from msml.data.faces import FaceSet
 from msml.data.sampler import Position, Sampler
-from msml.data.samples import Batch, Samples
+from msml.data.samples import Batch, Samples, build_occluders
 from msml.errors import MSMLError
 
-_ARRAYS = ("faces", "labels", "clean", "covered", "spots")
+_ARRAYS = ("faces", "labels", "clean", "covered", "spots", "indices", "mirrored")
 
 
 class Loader:
     """Covered and augmented faces of `side` pixels, as `config` describes them.
 
-    Each of several processes gives its `rank` and the number of `processes`.
+    Each of several processes gives its `rank` and the number of `processes`. `occluders` are
+    those of the mix that are built already, and `samples` is the class that makes a batch.
     """
 
     def __init__(
-        self, faces: FaceSet, config: Config, *, side: int = 112, rank: int = 0, processes: int = 1
+        self,
+        faces: FaceSet,
+        config: Config,
+        *,
+        side: int = 112,
+        rank: int = 0,
+        processes: int = 1,
+        occluders: Mapping[str, Occluder] | None = None,
+        samples: type[Samples] = Samples,
     ) -> None:
         self._faces, self._config, self._side = faces, config, side
+        self._occluders, self._samples = build_occluders(config.occlusion, occluders), samples
         train = config.train
         self.sampler = Sampler(
             len(faces), train.batch_size, config.seed, train.accumulate, rank, processes
         )
-        if self.sampler.steps_per_epoch == 0:
-            raise MSMLError(
-                f"There are {len(faces)} faces to train on, fewer than one total batch of "
-                f"{self.sampler.total_batch}. Lower train.batch_size."
-            )
 
     def numpy(self, epoch: int) -> Iterator[Batch]:
         """One epoch of finished NumPy batches in NHWC, for any framework."""
@@ -58,10 +64,11 @@ class Loader:
         self, start: Position, epochs: int, defer_light: bool, pin: bool
     ) -> Generator[Batch, None, None]:
         workers = self._config.data.workers or 0
+        samples = self._samples(self._faces, self._config, self._side, defer_light, self._occluders)
         others = set(multiprocessing.active_children())
         batches = iter(
             DataLoader(
-                _Tensors(Samples(self._faces, self._config, self._side, defer_light)),
+                _Tensors(samples),
                 batch_size=None,
                 sampler=self.sampler.batches(start, epochs),
                 num_workers=workers,

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,16 +38,22 @@ class Batch(NamedTuple):
     """float32 (N, 4): spots of light that are still to be applied to `faces`, or None."""
     skipped: Sequence[str] = ()
     """What was wrong with each damaged record that another face stands in for."""
+    indices: Any = None
+    """int64 (N,): each face's place in the set. For a damaged one, its stand-in's."""
+    mirrored: Any = None
+    """bool (N,)."""
 
 
-def build_occluders(config: OcclusionConfig) -> dict[str, masks.Occluder]:
-    """The occluders of the mix. Bad names and options are refused here."""
+def build_occluders(
+    config: OcclusionConfig, built: Mapping[str, masks.Occluder] | None = None
+) -> dict[str, masks.Occluder]:
+    """The mix's occluders, reusing those in `built`. Bad names and options are refused here."""
     if not any(config.mix.values()):
         raise MSMLError("occlusion.mix needs an occluder with a weight above 0.")
     for name in config.options.keys() - config.mix.keys():
         raise MSMLError(f"occlusion.options has '{name}', which is not in occlusion.mix.")
-    occluders = {}
-    for name in config.mix:
+    occluders = dict(built or {})
+    for name in [name for name in config.mix if name not in occluders]:
         options = config.options.get(name, {})
         if name not in _KINDS and not is_plugin(name):
             raise MSMLError(f"occlusion.mix: '{name}' is unknown. {choices_hint(name, _KINDS)}")
@@ -73,14 +79,21 @@ def check_label(faces: FaceSet, index: int, label: int, classes: int | None) -> 
 class Samples:
     """`samples[epoch, indices]` is a batch that depends only on these and on the seed."""
 
-    def __init__(self, faces: FaceSet, config: Config, side: int, defer_light: bool) -> None:
+    def __init__(
+        self,
+        faces: FaceSet,
+        config: Config,
+        side: int,
+        defer_light: bool,
+        occluders: Mapping[str, masks.Occluder] | None = None,
+    ) -> None:
         self.faces = faces
         self._config = config
         self._side = side
         self._defer_light = defer_light
         labelled = config.head.kind != "none"
         self._classes = (config.data.num_classes or faces.num_classes) if labelled else None
-        self._occluders = build_occluders(config.occlusion)
+        self._occluders = build_occluders(config.occlusion, occluders)
         self._kinds = list(config.occlusion.mix)
         self._bounds = list(itertools.accumulate(config.occlusion.mix.values()))
         self._transforms = None
@@ -101,16 +114,19 @@ class Samples:
         clean = np.empty_like(faces) if occluding else None
         covered = np.empty(shape, bool) if occluding else None
         spots = np.full((len(indices), 4), NO_SPOT, np.float32)
+        read, mirrored = np.empty(len(indices), np.int64), np.zeros(len(indices), bool)
         skipped: list[str] = []
         varies = occluding or any(value for _, value in settings)
         originals = faces if clean is None else clean
         for row, index in enumerate(indices.tolist()):
             original = originals[row]
             index, labels[row] = self._read_or_replace(epoch, index, original, skipped)
+            read[row] = index
             if not varies:
                 continue
             rng = self._generator(epoch, index)
-            sample = self._vary(original, index, rng)
+            movement = draw_movement(self._side, settings.mirror, settings.jitter, rng)
+            sample, mirrored[row] = self._vary(original, index, movement, rng), movement.mirrored
             faces[row] = sample.face
             if clean is not None and covered is not None:
                 clean[row], covered[row] = sample.clean, sample.covered
@@ -119,7 +135,7 @@ class Samples:
                 if not self._defer_light:
                     faces[row] = apply_spot(faces[row], spot)
         deferred = spots if settings.lighting and self._defer_light else None
-        return Batch(faces, labels, clean, covered, deferred, skipped)
+        return Batch(faces, labels, clean, covered, deferred, skipped, read, mirrored)
 
     def _generator(self, epoch: int, index: int) -> np.random.Generator:
         # Moving a counter-based generator costs a fraction of seeding a new one.
@@ -145,9 +161,10 @@ class Samples:
                 index = int(rng.integers(len(self.faces)))
         raise DamagedRecordError(f"{skipped[-1]} Most of the set is damaged: copy it again.")
 
-    def _vary(self, clean: np.ndarray, index: int, rng: np.random.Generator) -> Sample:
+    def _vary(
+        self, clean: np.ndarray, index: int, movement: Movement, rng: np.random.Generator
+    ) -> Sample:
         settings = self._config.augmentation
-        movement = draw_movement(self._side, settings.mirror, settings.jitter, rng)
         face = clean = movement.apply(clean)
         covered = self._nothing
         if self._config.occlusion.enabled:

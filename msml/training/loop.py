@@ -12,48 +12,32 @@ from tqdm import tqdm
 from msml.data.loader import Loader
 from msml.data.sampler import Position
 from msml.data.samples import Batch
-from msml.inference import Recognizer
-from msml.models.weights import save_weights
-from msml.training.acceleration import compiler_works, first_compiled_step
-from msml.training.checkpoints import Record, save_checkpoint
-from msml.training.faults import Stopped, StopRequest
-from msml.training.health import Health
 from msml.training.learner import Learner
-from msml.training.logs import Metrics
-from msml.training.run_folder import RunFolder
-from msml.training.schedules import rate_factor
-from msml.training.state import live_state
-from msml.training.validation import Validator, fitted_threshold, merit, table
+from msml.training.optimization.schedules import rate_factor
+from msml.training.plan import Stage
+from msml.training.runtime.acceleration import compiler_works, first_compiled_step
+from msml.training.runtime.faults import Stopped, StopRequest
+from msml.training.runtime.health import Health
+from msml.training.storage.checkpoints import Record, save_checkpoint
+from msml.training.storage.logs import Metrics
 
 logger = logging.getLogger(__name__)
 
-_SHORT_NAMES = {
-    "loss": "loss",
-    "cross_entropy": "cross-entropy",
-    "consensus": "consensus",
-    "embedding_distillation": "distillation",
-}
+_SHORT_NAMES = {"cross_entropy": "cross-entropy", "embedding_distillation": "distillation"}
 _PATIENCE_SECONDS = 120
 
 
 class Loop:
-    """Takes the run that `record` describes from where it stands to its end or its next stop."""
+    """Takes a stage from where `record` says that it stands to its end or its next stop."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        loader: Loader,
-        validator: Validator,
-        folder: RunFolder,
-        record: Record,
-    ) -> None:
-        self.learner, self.loader, self.validator = learner, loader, validator
-        self.folder, self.record, self.progress = folder, record, record.progress
-        self.settings, self.processes = learner.config.train, learner.processes
+    def __init__(self, stage: Stage, learner: Learner, loader: Loader, record: Record) -> None:
+        assert stage.steps is not None
+        self.learner, self.task, self.loader = learner, learner.task, loader
+        self.folder, self.record, self.progress = self.task.setup.folder, record, record.progress
+        self.settings, self.processes = stage.config.train, learner.processes
         self.sampler = loader.sampler
-        self._move_to(self.sampler.settle(self.position))
-        steps_left = self.sampler.steps_left(self.position, self.settings.epochs)
-        self.final_step = self.last_step = self.progress.step + steps_left
+        self._move_to(self.sampler.next_whole_step(self.position))
+        self.final_step = self.last_step = stage.steps
         if self.settings.max_steps is not None:
             self.last_step = min(self.final_step, self.settings.max_steps)
         self._compile_from = first_compiled_step(self.settings, self.final_step)
@@ -71,7 +55,8 @@ class Loop:
         progress, settings = self.progress, self.settings
         writing_to = self.folder.path if self.processes.writes else None
         self._metrics = Metrics(writing_to, progress.step, self.last_step)
-        batches = self.loader.tensors(self.position, settings.epochs, self.processes.device)
+        epochs = self.sampler.epochs_for(self.position, self.last_step - progress.step)
+        batches = self.loader.tensors(self.position, epochs, self.processes.device)
         with StopRequest() as stop, closing(self._metrics), closing(batches):
             self._logged = (time.perf_counter(), progress.step)
             while progress.step < self.last_step:
@@ -98,9 +83,7 @@ class Loop:
             self._compile_from = None
             self._compile()
         start = time.perf_counter()
-        done = progress.epoch + progress.offset / sampler.count
-        factor = rate_factor(self.settings, done, done + sampler.total_batch / sampler.count)
-        self._rates = self.learner.updater.set_rates(factor)
+        self._rates = self.learner.updater.set_rates(rate_factor(self.settings, *self._span()))
         taken = list(islice(batches, sampler.accumulate))
         figures = self.learner.step(taken, progress.step)
         progress.step += 1
@@ -125,9 +108,9 @@ class Loop:
             f"step {progress.step}/{self.final_step}",
             f"epoch {epochs:.2f}",
             *(
-                f"{label} {figures[key]:.3f}"
-                for key, label in _SHORT_NAMES.items()
-                if key in figures
+                f"{_SHORT_NAMES.get(name, name.replace('_', ' '))} {value:.3f}"
+                for name, value in figures.items()
+                if name == "loss" or name in self.task.weights
             ),
             f"lr {next(iter(self._rates.values())):.2g}",
             f"{speed:.{0 if speed > 20 else 1}f} faces/s",
@@ -144,46 +127,44 @@ class Loop:
         self._metrics.write("train", progress.step, figures)
 
     def validate(self) -> None:
-        progress, network = self.progress, self.learner.network
-        if not self._is_sound():
+        progress, task = self.progress, self.task
+        if not self._is_sound() or (verdict := task.validate(progress)) is None:
             return
-        model = Recognizer(network)
-        if self.processes.writes and model.has_segmentation:
-            self.validator.snapshot(model, self.folder.path / f"snapshots/step-{progress.step:08d}")
-        if not self.validator.images:
-            return
-        scores = self.validator.score(model, progress.threshold)
-        if self.learner.head is not None:  # A hardened model keeps its original's threshold.
-            progress.threshold = fitted_threshold(scores)
-        logger.info(f"Validation:\n{table({f'step {progress.step}': scores})}")
+        scores, quality, progress.threshold = verdict
+        logger.info(f"Validation:\n{task.show({f'step {progress.step}': scores})}")
         flat = {
             f"{name}/{key}": value for name, row in scores.items() for key, value in row.items()
         }
         self._metrics.write("validation", progress.step, flat)
-        value = merit(scores, with_covered=self.learner.config.occlusion.enabled)
-        if progress.best is None or value > progress.best:
-            progress.best, progress.best_scores = value, scores
+        if quality is not None and (progress.best is None or quality > progress.best):
+            progress.best, progress.best_scores = quality, scores
             if self.processes.writes:
-                save_weights(self.folder.best_weights, network, threshold=progress.threshold)
+                task.save_weights(self.folder.best_weights, progress)
 
     def save(self) -> None:
         """The weights go first, so that a checkpoint at the last step means that all is done."""
         self._save_due = False
         self._count_skipped()
-        learner = self.learner
         if self.processes.writes and (self.progress.step or not self.last_step):
-            save_weights(
-                self.folder.latest_weights, learner.network, threshold=self.progress.threshold
-            )
-        self.record.scaler = learner.updater.scaler.state_dict()
+            self.task.save_weights(self.folder.latest_weights, self.progress)
+        self.record.scaler = self.learner.updater.scaler.state_dict()
         save_checkpoint(
             self.folder.checkpoints,
             self.record,
-            live_state(learner),
+            self.learner.state(),
             self.processes,
-            sharded=learner.shard is not None,
+            sharded=self.task.shard is not None,
             keep=self.settings.keep_checkpoints,
         )
+
+    def _span(self) -> tuple[float, float]:
+        """Where the next step starts and ends on the schedule, which is stated in epochs."""
+        progress, sampler, settings = self.progress, self.sampler, self.settings
+        if settings.steps is not None:
+            each = settings.epochs / settings.steps
+            return progress.step * each, (progress.step + 1) * each
+        done = progress.epoch + progress.offset / sampler.count
+        return done, done + sampler.total_batch / sampler.count
 
     def _is_sound(self) -> bool:
         """Saving waits while steps are being skipped, so that rotation keeps a good checkpoint."""
@@ -195,7 +176,7 @@ class Loop:
         if self.progress.step == self.final_step:
             return True
         trained = self._fastest_step * (self.progress.step - self._first_step)
-        needed = self._fastest_step * self.validator.images / self.sampler.total_batch / 2
+        needed = self._fastest_step * self.task.validation_images / self.sampler.total_batch / 2
         if self.processes.largest(needed > max(trained, _PATIENCE_SECONDS)):
             logger.info("Validation would far outlast these few steps, so it is left to msml-eval.")
             return False

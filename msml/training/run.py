@@ -1,150 +1,262 @@
-"""Seeing a run through, from its first checks to its closing table."""
+"""Seeing a run through: check, open the data, plan, and train each stage in turn."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from msml.config import Config
+from msml.data.faces import FaceSet
 from msml.data.pairs import write_pairs
 from msml.data.samples import build_occluders
 from msml.errors import MSMLError
-from msml.training.acceleration import keep_freed_memory
-from msml.training.assembly import assemble_loop
-from msml.training.checkpoints import Checkpoint
-from msml.training.distributed import Processes, join_processes, was_restarted
-from msml.training.faults import explaining_failures
-from msml.training.head import build_margin
-from msml.training.logs import logging_to
+from msml.files import write_file
+from msml.models.loading import LoadedModel
+from msml.models.weights import describe_network
+from msml.training.learner import Learner
 from msml.training.loop import Loop
-from msml.training.resume import check_settings, keep_earlier_design
-from msml.training.run_folder import RunFolder, find_checkpoint
-from msml.training.stages import Prepared, Stage, earlier_stages
-from msml.training.validation import table
+from msml.training.opening import open_start
+from msml.training.plan import Plan, Stage, make_plan
+from msml.training.runtime.acceleration import keep_freed_memory
+from msml.training.runtime.faults import explaining_failures
+from msml.training.runtime.processes import Processes, join_processes, was_restarted
+from msml.training.sources import Sources, open_sources
+from msml.training.storage.checkpoints import Checkpoint, Progress, Record, Scores
+from msml.training.storage.logs import Log
+from msml.training.storage.resume import PastRun, find_past_run, settings_to_resume_with
+from msml.training.storage.run_folder import MODEL_STAGE, RunFolder
+from msml.training.tasks import choose_task
+from msml.training.tasks.base import Setup, Task
+from msml.training.timing import steps_in
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, output: str | Path, *, resume: str | Path | None = None) -> None:
-    """Train into the run folder `output`. `resume` is a run folder or one of its checkpoints."""
-    folder = RunFolder(Path(output))
-    build_margin(config.head)
-    build_occluders(config.occlusion)
-    if resume is None and was_restarted() and folder.has_begun:
+@dataclass(frozen=True)
+class TrainingResult:
+    folder: Path
+    weights: Path
+    """The latest."""
+    best_weights: Path | None
+    """None if no validation chose any."""
+    scores: Scores
+    """The best weights' figures, as in `scores["lfw/clean"]["accuracy"]`."""
+    original_scores: Scores
+    """Those of the `init` model."""
+    steps: int
+    finished: bool
+    """False after a stop at `train.max_steps`."""
+    plan: Plan
+
+
+def train(
+    config: Config,
+    output: str | Path,
+    *,
+    resume: str | Path | None = None,
+    faces: FaceSet | None = None,
+) -> TrainingResult:
+    """Train into the run folder `output`. `resume` is a run folder or one of its checkpoints.
+
+    `faces` takes the place of `data.root`. `config` is never changed.
+    """
+    with _open_run(config, RunFolder(Path(output)), resume, faces) as run:
+        return run.train()
+
+
+def plan_training(
+    config: Config,
+    output: str | Path | None = None,
+    *,
+    resume: str | Path | None = None,
+    faces: FaceSet | None = None,
+) -> Plan:
+    """What `train` would do with these arguments. Nothing is trained or written."""
+    path = output or resume
+    with _open_run(config, None if path is None else RunFolder(Path(path)), resume, faces) as run:
+        return run.plan
+
+
+@contextmanager
+def _open_run(
+    config: Config, folder: RunFolder | None, resume: str | Path | None, faces: FaceSet | None
+) -> Iterator["_Run"]:
+    """Every check on the settings, the data and a run to resume is made before any write."""
+    with ExitStack() as stack:
+        stack.enter_context(explaining_failures(None if folder is None else folder.log))
+        processes = stack.enter_context(join_processes(config.train))
+        log = stack.enter_context(Log(processes.writes))
+        past = None if folder is None else _past_run(folder, resume, processes)
+        if past is not None:
+            config = settings_to_resume_with(config, past)
+        choose_task(config).check(config)
+        occluders = build_occluders(config.occlusion)
+        start = None if past is not None and MODEL_STAGE in past.checkpoints else open_start(config)
+        sources = open_sources(config, processes, occluders, faces)
+        plan = make_plan(config, sources, start, processes, past)
+        yield _Run(config, plan, sources, start, past, folder, processes, log)
+
+
+def _past_run(folder: RunFolder, resume: str | Path | None, processes: Processes) -> PastRun | None:
+    # Each host counts its own restarts, so one of them knowing is enough.
+    restarted, begun = zip(*processes.gather((was_restarted(), folder.has_begun)), strict=True)
+    if resume is None and any(restarted) and any(begun):
         resume = folder.path
-    if resume is None and config.init is None and config.distillation.teacher == "init":
-        raise MSMLError("This config teaches from a trained recogniser. Name it: --init MODEL.")
-    with explaining_failures(), join_processes(config.train) as processes:
-        if processes.device.type == "cpu":
-            keep_freed_memory()
-        if resume is not None:
-            config = keep_earlier_design(config, _latest_checkpoint(folder, resume))
-        checkpoint = _checkpoint_to_resume(config, folder, resume)
-        init = config.init if checkpoint is None else checkpoint.record.resolved["init"]
-        prepared = {}
-        for name, stage in earlier_stages(config, init, folder).items():
-            # A checkpoint that goes on in another folder holds all that the stages made.
-            if checkpoint is None or stage.folder.has_checkpoint:
-                _train_stage(stage, config, folder, processes, resuming=resume is not None)
-                prepared[name] = stage.folder.latest_weights
-        _train(config, folder, checkpoint, processes, Prepared(**prepared))
-
-
-def _stopped_in_a_stage(folder: RunFolder, resume: str | Path) -> bool:
-    is_this_run = Path(resume).resolve() == folder.path.resolve()
-    return is_this_run and folder.has_begun and not folder.has_checkpoint
-
-
-def _latest_checkpoint(folder: RunFolder, resume: str | Path) -> Checkpoint:
-    if _stopped_in_a_stage(folder, resume):
-        resume = next(stage.path for stage in reversed(folder.stages) if stage.has_checkpoint)
-    return Checkpoint(find_checkpoint(Path(resume)))
-
-
-def _checkpoint_to_resume(
-    config: Config, folder: RunFolder, resume: str | Path | None
-) -> Checkpoint | None:
     if resume is None:
         folder.check_unused()
         return None
-    if _stopped_in_a_stage(folder, resume):
-        return None
-    checkpoint = Checkpoint(find_checkpoint(Path(resume)))
-    check_settings(config, checkpoint)
-    if checkpoint.path.resolve().parent != folder.checkpoints.resolve():
-        folder.check_unused()
-    return checkpoint
-
-
-def _train_stage(
-    stage: Stage, config: Config, folder: RunFolder, processes: Processes, resuming: bool
-) -> None:
-    inner = stage.folder
-    resume = inner.path if resuming and inner.has_checkpoint else None
-    checkpoint = _checkpoint_to_resume(stage.config, inner, resume)
-    if processes.writes:
-        logger.info(f"Before the model itself comes {stage.purpose}, in {inner.path}.")
-
-    def mark_outer_folder() -> None:
-        with folder.locked():
-            folder.write_config(config)  # For a bare `--resume DIR` during this stage.
-
-    _train(stage.config, inner, checkpoint, processes, Prepared(), on_start=mark_outer_folder)
-    processes.gather(None)  # The others must not read the weights before they are written.
-
-
-def _train(
-    config: Config,
-    folder: RunFolder,
-    checkpoint: Checkpoint | None,
-    processes: Processes,
-    prepared: Prepared,
-    on_start: Callable[[], None] = lambda: None,
-) -> None:
-    with ExitStack() as stack:
-        start_log = stack.enter_context(logging_to(processes.writes))
-        stack.enter_context(explaining_failures())  # Inside the log, which then gets the cause.
-        loop = assemble_loop(config, folder, checkpoint, processes, prepared)
-        if processes.writes:
-            stack.enter_context(folder.locked())
-            start_log(folder.path / "train.log")
-            on_start()
-        _run(loop, fresh=checkpoint is None)
-
-
-def _run(loop: Loop, fresh: bool) -> None:
-    learner, progress, folder = loop.learner, loop.progress, loop.folder
-    config, processes = learner.config, learner.processes
-    if processes.writes:
-        folder.set_aside_after(progress.step)
-        folder.write_config(config)
-        if config.data.root is None and config.data.validation is None:
-            for pairs in loop.validator.pairs:  # Of synthetic people, who exist nowhere else.
-                write_pairs(folder.path / "pairs.bin", pairs.images, pairs.same)
-    precision = str(learner.precision).removeprefix("torch.")
-    people = "" if config.data.num_classes is None else f" of {config.data.num_classes:,} people"
-    logger.info(
-        f"Training {config.model.backbone} on {loop.sampler.count:,} faces{people}, "
-        f"{'with' if config.occlusion.enabled else 'without'} occlusion: "
-        f"{processes.size} × {processes.device.type}, {precision}, "
-        f"total batch {loop.sampler.total_batch}, {loop.final_step:,} steps."
-    )
-    if not loop.validator.images and not config.train.segmentation_only:
-        logger.warning(
-            "There are no pair files, so there will be no scores, best model or threshold. "
-            "Set data.validation; `msml-pack --holdout` makes a pair file."
+    past = find_past_run(Path(resume), folder)
+    steps = {name: found.record.progress.step for name, found in past.checkpoints.items()}
+    if any(other != steps for other in processes.gather(steps)):
+        raise MSMLError(
+            f"The hosts find different checkpoints in {resume}. Put the run on storage that all "
+            "of them share."
         )
-    if fresh:
-        loop.save()  # So that even a run that is killed at once can be resumed.
-    loop.run()
-    if progress.best_scores:
-        before = {"before": progress.original_scores} if progress.original_scores else {}
-        note = ""
-        if learner.head is None and loop.validator.pairs:
-            note = f", with accepts at the original's cosine threshold of {progress.threshold:.3f}"
-        columns = before | {"after" if before else "best": progress.best_scores}
-        logger.info(f"The best model, {folder.best_weights}{note}:\n{table(columns)}")
-    if progress.step < loop.final_step:
-        logger.info(f"Stopped at train.max_steps, step {progress.step}. Saved in {folder.path}.")
-    else:
-        logger.info(f"Finished at step {progress.step}. The run is in {folder.path}.")
+    return past
+
+
+@dataclass
+class _Run:
+    config: Config
+    plan: Plan
+    sources: Sources
+    start: LoadedModel | None
+    past: PastRun | None
+    output: RunFolder | None
+    processes: Processes
+    log: Log
+
+    @property
+    def folder(self) -> RunFolder:
+        assert self.output is not None
+        return self.output
+
+    def train(self) -> TrainingResult:
+        if self.processes.device.type == "cpu":
+            keep_freed_memory()
+        earlier: dict[str, Path] = {}
+        with ExitStack() as self._lock:
+            self._locked = False
+            for stage in self.plan.stages[:-1]:
+                checkpoint = self._checkpoint(stage)
+                if checkpoint is None or not checkpoint.record.is_finished:
+                    self._train_stage(stage, {})
+                    self.processes.gather(None)  # Nobody reads the weights until they are written.
+                earlier[stage.name] = self.folder.stage(stage.name).latest_weights
+            progress, finished = self._train_stage(self.plan.stages[-1], earlier)
+        return TrainingResult(
+            folder=self.folder.path,
+            weights=self.folder.latest_weights,
+            best_weights=self.folder.best_weights if self.folder.best_weights.exists() else None,
+            scores=progress.best_scores,
+            original_scores=progress.original_scores,
+            steps=progress.step,
+            finished=finished,
+            plan=self.plan,
+        )
+
+    def _checkpoint(self, stage: Stage) -> Checkpoint | None:
+        return None if self.past is None else self.past.checkpoints.get(stage.name)
+
+    def _train_stage(self, stage: Stage, earlier: dict[str, Path]) -> tuple[Progress, bool]:
+        folder, checkpoint = self.folder.stage(stage.name), self._checkpoint(stage)
+        if stage.name != MODEL_STAGE:
+            logger.info(f"Before the model itself comes {stage.purpose}, in {folder.path}.")
+        task = self._build_task(stage, earlier)
+        learner, loader = Learner(task), task.build_loader()
+        progress = Progress() if checkpoint is None else checkpoint.record.progress
+        if checkpoint is None:
+            task.begin(progress)
+        else:
+            learner.restore(checkpoint)
+            logger.info(f"Resuming from {checkpoint.path}.")
+        if stage.steps is None:
+            minutes = stage.config.train.minutes or 0
+            stage = stage.lasting(progress.step + steps_in(minutes, learner, loader))
+            self.plan = self.plan.with_stage(stage)
+            logger.info(f"About {stage.steps:,} steps fit in {minutes:g} minutes here.")
+        record = self._record(stage, task, progress)
+        loop = Loop(stage, learner, loader, record)
+
+        if self.processes.writes:
+            self._prepare_folders(stage, record)
+        with self.log.into(folder.log), explaining_failures(self.folder.log):
+            _announce(stage, task)
+            if checkpoint is None:
+                loop.save()  # So that even a run that is killed at once can be resumed.
+            loop.run()
+            finished = progress.step >= loop.final_step
+            task.conclude(progress, finished)
+            if finished:
+                logger.info(f"Finished at step {progress.step}. The run is in {folder.path}.")
+            else:
+                logger.info(
+                    f"Stopped at train.max_steps, step {progress.step}. Saved in {folder.path}."
+                )
+        return progress, finished
+
+    def _build_task(self, stage: Stage, earlier: dict[str, Path]) -> Task:
+        kind, checkpoint = choose_task(stage.config), self._checkpoint(stage)
+        sources = kind.select_faces(self.sources, stage.config)
+        if sources.held_out:
+            logger.info(f"{len(sources.held_out)} held-out faces judge progress.")
+        torch.manual_seed(stage.config.seed)
+        return kind(
+            Setup(
+                config=stage.config,
+                sources=sources,
+                processes=self.processes,
+                folder=self.folder.stage(stage.name),
+                precision=getattr(torch, stage.precision),
+                start=self.start if checkpoint is None else None,
+                checkpoint=checkpoint,
+                earlier=earlier,
+            )
+        )
+
+    def _record(self, stage: Stage, task: Task, progress: Progress) -> Record:
+        checkpoint, model = self._checkpoint(stage), task.network.config
+        if stage.config.init is not None:
+            # An imported graph is in the weight files, and would drown the rest of the config.
+            model = model.model_copy(update={"options": {}})
+        given = self.config if stage.name == MODEL_STAGE else stage.config
+        return Record(
+            progress=progress,
+            requested=checkpoint.record.requested if checkpoint else given.model_dump(mode="json"),
+            resolved=stage.config.changed({"model": model}).model_dump(mode="json"),
+            fingerprint=stage.fingerprint,
+            total_batch=stage.total_batch,
+            device=self.processes.device.type,
+            precision=stage.precision,
+            network=describe_network(task.network),
+            teacher=task.describe_teacher(),
+            scaler={},
+        )
+
+    def _prepare_folders(self, stage: Stage, record: Record) -> None:
+        """Not before a stage is built, so that a refusal leaves no trace."""
+        if not self._locked:
+            self._lock.enter_context(self.folder.locked())
+            self._locked = True
+        write_file(self.folder.plan, self.plan.model_dump_json(indent=1))
+        folder = self.folder.stage(stage.name)
+        if stage.name != MODEL_STAGE:  # For a bare `--resume DIR` during this stage.
+            self.folder.write_config(self.config.model_dump(mode="json"))
+        folder.set_aside_after(record.progress.step)
+        folder.write_config(record.resolved)
+        if self.sources.made_up_pairs and stage.config.data.validation is None:
+            [pairs] = self.sources.pairs
+            write_pairs(folder.path / "pairs.bin", pairs.images, pairs.same)
+
+
+def _announce(stage: Stage, task: Task) -> None:
+    people = "" if stage.classes is None else f" of {stage.classes:,} people"
+    logger.info(
+        f"Training {task.network.config.backbone} on {stage.faces:,} faces{people}, "
+        f"{'with' if stage.config.occlusion.enabled else 'without'} occlusion: "
+        f"{task.processes.size} × {task.processes.device.type}, {stage.precision}, "
+        f"total batch {stage.total_batch}, {stage.steps:,} steps."
+    )

@@ -2,11 +2,12 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from masks import Occluder
 from msml.config import Config
 from msml.data.faces import FaceSet, Subset
 from msml.data.pairs import PairSet, load_pairs
@@ -19,45 +20,72 @@ from msml.evaluation.snapshots import spread
 from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
+from msml.inference.unaligned import warn_if_unaligned
 from msml.progress import track
-from msml.training.distributed import Processes
-from msml.training.student import permitted_backbone
+from msml.training.opening import permitted_backbone
+from msml.training.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE = 0.1
-_MOST_HELD_OUT = 512
 _COVERED_ABOVE = 0.1
 _CHUNK = 256
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sources:
+    """Opened once, and shared by all the stages of a run."""
+
     faces: FaceSet
-    num_classes: int | None
-    pairs: list[PairSet]
-    held_out: list[np.ndarray]
-    """Faces kept out of training, to judge hardening where there are no pair files."""
+    name: str = "The set of faces"
+    """For messages."""
+    num_classes: int | None = None
+    pairs: list[PairSet] = field(default_factory=list)
+    made_up_pairs: bool = False
+    """Whether the pairs are of synthetic people, who exist in no file."""
+    held_out: list[np.ndarray] = field(default_factory=list)
+    """Faces that a task keeps out of training, to be judged on."""
+    occluders: dict[str, Occluder] = field(default_factory=dict)
 
 
-def open_sources(config: Config, processes: Processes) -> Sources:
-    faces = _open_faces(config)
-    num_classes = _count_classes(faces, config)
-    pairs = _open_pairs(faces, config)
+def open_sources(
+    config: Config, processes: Processes, occluders: dict[str, Occluder], own: FaceSet | None = None
+) -> Sources:
+    """`own` takes the place of `data.root`."""
+    if own is not None and not isinstance(own, FaceSet):
+        raise MSMLError(f"`faces` must be a msml.data.FaceSet, and is a {type(own).__name__}.")
+    faces = _open_faces(config) if own is None else own
+    root = config.data.root if own is None else None
+    name = root or Sources.name
+    if not len(faces):
+        raise MSMLError(f"{name} holds no faces.")
+    num_classes = _count_classes(faces, name, config)
+    pairs = _open_pairs(faces, root, config.data.validation)
     # Labels mostly rise through a set, so a wrong class count shows now rather than hours later.
     for index in [len(faces) - 1, *spread(len(faces), 256)]:
         with suppress(DamagedRecordError):
             check_label(faces, index, faces.face(index)[1], num_classes)
+    synthetic = isinstance(faces, SyntheticSet)
+    made_up_pairs = synthetic and config.data.validation is None and bool(pairs)
+    if processes.writes:
+        _warn_of_photos(None if synthetic else faces, name, [] if made_up_pairs else pairs)
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
-    held_out: list[np.ndarray] = []
-    if config.head.kind == "none" and not pairs and not config.train.segmentation_only:
-        count = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(faces))))
-        indices = spread(len(faces), count)
-        held_out = list(readable_faces(faces, indices).values())
-        faces = Subset(faces, np.delete(np.arange(len(faces)), indices))
-        logger.info(f"There are no pair files, so {len(held_out)} held-out faces judge progress.")
-    return Sources(faces, num_classes, pairs, held_out)
+    return Sources(faces, name, num_classes, pairs, made_up_pairs, occluders=occluders)
+
+
+def hold_out(sources: Sources, count: int) -> Sources:
+    """Move `count` faces, evenly spread, out of training."""
+    faces, indices = sources.faces, spread(len(sources.faces), count)
+    rest = Subset(faces, np.delete(np.arange(len(faces)), indices))
+    return replace(sources, faces=rest, held_out=list(readable_faces(faces, indices).values()))
+
+
+def _warn_of_photos(faces: FaceSet | None, name: str, pairs: list[PairSet]) -> None:
+    way_out = "Run msml-align on them first."
+    if faces is not None:
+        warn_if_unaligned(len(faces), lambda index: faces.face(index)[0], name, way_out)
+    for pair_set in pairs:
+        warn_if_unaligned(len(pair_set.images), pair_set.image, str(pair_set.path), way_out)
 
 
 def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
@@ -82,28 +110,30 @@ def _open_faces(config: Config) -> FaceSet:
     return SyntheticSet(config.data.synthetic)
 
 
-def _count_classes(faces: FaceSet, config: Config) -> int | None:
+def _count_classes(faces: FaceSet, name: str, config: Config) -> int | None:
     if config.head.kind == "none":
         return None
     if faces.num_classes is None or (config.data.num_classes or faces.num_classes) < 2:
         raise MSMLError(
-            f"{config.data.root} does not hold two or more labelled people. Put the faces in a "
+            f"{name} does not hold two or more labelled people. Put the faces in a "
             "folder per person, or harden a model without labels: --config harden --init MODEL."
         )
     return config.data.num_classes or faces.num_classes
 
 
-def _open_pairs(faces: FaceSet, config: Config) -> list[PairSet]:
-    root = Path(config.data.root or ".").expanduser()
+def _open_pairs(faces: FaceSet, source: str | None, names: list[str] | None) -> list[PairSet]:
+    root = Path(source or ".").expanduser()
     root = root if root.is_dir() else root.parent
-    if config.data.validation is not None:
-        given = [Path(name).expanduser() for name in config.data.validation]
+    if names is not None:
+        given = [Path(name).expanduser() for name in names]
         paths = [root / p if not p.exists() and (root / p).exists() else p for p in given]
     elif isinstance(faces, SyntheticSet):
         if faces.config.kind == "noise":
             return []
         images, same = faces.unseen_pairs()
         return [PairSet("synthetic", Path("synthetic.bin"), images, np.array(same))]
+    elif source is None:
+        return []
     else:
         paths = sorted(path for path in root.glob("*.[bB][iI][nN]") if path.name[0] != ".")
     pairs = [load_pairs(path) for path in paths]

@@ -9,9 +9,9 @@ import masks
 from msml.evaluation import PairEvaluator, is_collapsed, rates_at, write_snapshots
 from msml.evaluation.snapshots import spread
 from msml.inference import Recognizer
-from msml.training.checkpoints import Scores
-from msml.training.distributed import Processes
+from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources, readable_faces
+from msml.training.storage.checkpoints import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,6 @@ class Validator:
             None if gallery is None else PairEvaluator(gallery, pairs, share=processes)
             for pairs in sources.pairs
         ]
-        self.pairs = sources.pairs
         self.images = sum(len(pairs.images) for pairs in sources.pairs) + len(sources.held_out)
 
     def score(self, model: Recognizer, threshold: float | None) -> Scores:
@@ -51,6 +50,7 @@ class Validator:
                 figures |= {"auc": result.auc, "iou": result.iou}  # type: ignore[dict-item]
                 if enrolled is not None:
                     threshold = result.threshold if threshold is None else threshold
+                if enrolled is not None and threshold is not None:
                     figures |= rates_at(result.similarity, pairs.same, threshold)._asdict()
                 scores[f"{pairs.name}/{condition}"] = figures
         if self._gallery is not None and (faces := self._sources.held_out):
@@ -70,6 +70,8 @@ class Validator:
         return scores  # type: ignore[return-value]
 
     def snapshot(self, model: Recognizer, folder: Path) -> None:
+        if not (self._processes.writes and model.has_segmentation):
+            return
         sources, count = self._sources, len(_KINDS)
         if sources.pairs:
             faces = [sources.pairs[0].image(i) for i in spread(len(sources.pairs[0].images), count)]
@@ -81,15 +83,19 @@ class Validator:
         write_snapshots(model, [s[0] for s in shown], kinds, folder, [s[1] for s in shown])
 
 
-def merit(scores: Scores, with_covered: bool) -> float:
-    """The one number by which the best model is chosen."""
+def mean_quality(scores: Scores, with_covered: bool) -> float | None:
+    """The mean accuracy, or cosine to the original. A list of one kind of pair gives neither."""
     rows = [row for name, row in scores.items() if with_covered or name.endswith("/clean")]
-    return float(np.mean([row.get("accuracy", row.get("cosine")) or 0.0 for row in rows]))
+    values = [
+        value for row in rows if (value := row.get("accuracy", row.get("cosine"))) is not None
+    ]
+    return float(np.mean(values)) if values else None
 
 
 def fitted_threshold(scores: Scores) -> float | None:
-    """The cosine threshold for the first pair file's clean faces."""
-    return next(iter(scores.values()), {}).get("threshold")
+    """The cosine threshold for clean faces, from the first pair file that gives one."""
+    fitted = (row.get("threshold") for name, row in scores.items() if name.endswith("/clean"))
+    return next((threshold for threshold in fitted if threshold is not None), None)
 
 
 def table(columns: dict[str, Scores]) -> str:

@@ -8,7 +8,7 @@ from msml.config import load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position, Sampler
 from msml.images import resize
-from msml.training.objective import apply_spots
+from msml.training.tasks.objective import apply_spots
 from tests.data.builders import decode, encode, jpeg, noise, record_set
 
 UNCHANGED = ("augmentation.mirror=0", "augmentation.lighting=false")

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from msml.config.run import TrainConfig
-from msml.training.distributed import join_processes
-from msml.training.state import live_state
-from msml.training.student import batch_norms
+from msml.training.runtime.processes import join_processes
+from msml.training.storage.state import live_state
+from msml.training.tasks.student import batch_norms
 from tests.training.tiny import learner_and_batches
 
 # Dropout and BN statistics depend on how a batch is split, so they are held still.

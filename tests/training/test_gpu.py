@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from msml.training.distributed import Processes
+from msml.training.runtime.processes import Processes
 from tests.training.tiny import learner_and_batches, metrics, resume, run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

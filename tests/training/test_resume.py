@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from msml.cli.train import main
-from msml.training.resume import keep_total_batch
+from msml.training.storage.resume import keep_total_batch
 from tests.data.builders import read_files
 from tests.training.tiny import (
     COMMAND,

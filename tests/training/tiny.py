@@ -14,10 +14,10 @@ from msml.config import load_config
 from msml.data import Loader
 from msml.data.sampler import Position
 from msml.data.synthetic import SyntheticSet
-from msml.training.distributed import Processes
+from msml.training.runtime.processes import Processes
 from msml.training.learner import Learner
-from msml.training.student import build_student
-from msml.training.teacher import build_teacher
+from msml.training.tasks.student import build_student
+from msml.training.tasks.teacher import build_teacher
 from tests.data.builders import jpeg, record_set
 
 TINY = str(Path(__file__).with_name("tiny.yaml"))

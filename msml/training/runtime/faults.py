@@ -2,8 +2,10 @@
 
 import signal
 import threading
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 
 import torch
@@ -14,6 +16,11 @@ _SHARED_MEMORY = (
     "The loader workers ran out of shared memory. Lower data.workers (0 needs none), or give the "
     "container more, as with `docker run --shm-size=8g`."
 )
+_NCCL_SHARED_MEMORY = (
+    "NCCL could not get shared memory. Give the container more, as with "
+    "`docker run --shm-size=8g`, or set NCCL_SHM_DISABLE=1."
+)
+_KERNEL = "A compiled kernel needs more of the GPU than it has. Set train.compile=false."
 _MEMORY = (
     "Training ran out of memory. Lower train.batch_size, and raise train.accumulate to keep the "
     "total batch. For very many classes, set head.partial_fc or head.sample_rate."
@@ -26,8 +33,10 @@ _PEER = (
     "Lost contact with another training process: it failed, was killed, or was silent for longer "
     "than train.timeout. See its log, then start all of them again with --resume."
 )
-# PyTorch reports all of these as RuntimeError. The first match counts.
+# PyTorch tells these apart only by their text. The first match counts.
 _EXPLANATIONS = {
+    ("out of resource",): _KERNEL,
+    ("/dev/shm/nccl",): _NCCL_SHARED_MEMORY,
     ("shared memory", "bus error", "</torch_"): _SHARED_MEMORY,
     ("out of memory", "can't allocate memory"): _MEMORY,
     ("dataloader worker", "dataloader timed out", "pin memory thread"): _WORKER,
@@ -40,17 +49,38 @@ class Stopped(MSMLError):
 
 
 @contextmanager
-def explaining_failures() -> Iterator[None]:
+def explaining_failures(log: Path | None) -> Iterator[None]:
+    """Add the way out to a failure that we know. Its traceback goes to the file `log`."""
     try:
         yield
-    except torch.distributed.DistError as error:
-        raise MSMLError(_PEER) from error
-    except (RuntimeError, MemoryError) as error:
-        text = "out of memory" if isinstance(error, MemoryError) else str(error).lower()
+    except MSMLError:
+        raise
+    except Exception as error:
+        explanation = _explain(error)
+        if explanation is None:
+            raise
+        # A loader worker's error comes wrapped in that worker's traceback.
+        text = str(error).strip()
+        text = text.splitlines()[-1] if "Traceback (most" in text else text
+        message = f"{explanation}\n{type(error).__name__}: {text}"
+        with suppress(OSError):
+            if log is not None:
+                log.parent.mkdir(parents=True, exist_ok=True)
+                with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(traceback.format_exc())
+                message += f"\nThe traceback is in {log}."
+        raise MSMLError(message) from error
+
+
+def _explain(error: Exception) -> str | None:
+    if isinstance(error, MemoryError):
+        return _MEMORY
+    text = str(error).lower()
+    if isinstance(error, RuntimeError) or type(error).__module__.startswith("triton"):
         for signs, explanation in _EXPLANATIONS.items():
             if any(sign in text for sign in signs):
-                raise MSMLError(explanation) from error
-        raise
+                return explanation
+    return _PEER if isinstance(error, torch.distributed.DistError) else None
 
 
 class StopRequest:

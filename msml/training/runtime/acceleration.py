@@ -7,6 +7,7 @@ import platform
 import torch
 
 from msml.config.run import TrainConfig
+from msml.training.storage.checkpoints import Record
 
 logger = logging.getLogger(__name__)
 
@@ -16,15 +17,29 @@ _STEPS_THAT_REPAY_COMPILING = 2000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
-def choose_precision(config: TrainConfig, device: torch.device) -> torch.dtype:
-    has_bfloat16 = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] >= 8
-    if config.precision == "bfloat16" and not has_bfloat16:
-        logger.warning("This GPU has no bfloat16, so training uses float16.")
-    elif config.precision != "auto":
-        return getattr(torch, config.precision)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if has_bfloat16 else torch.float16
+def choose_precision(config: TrainConfig, device: torch.device, resumed: Record | None) -> str:
+    """Under `auto`, a resumed run keeps its precision while it stays on its kind of device."""
+    wanted: str = config.precision
+    on_cpu = device.type == "cpu"
+    if wanted == "auto" and resumed is not None and resumed.device == device.type:
+        wanted = resumed.precision or wanted
+    elif wanted == "auto" and resumed is not None and resumed.device is None and on_cpu:
+        wanted = "float32"  # Checkpoints that name no precision had this on a CPU.
+    native = cpu_has_bfloat16() if on_cpu else torch.cuda.get_device_capability(device)[0] >= 8
+    if wanted == "auto":
+        return "bfloat16" if native else "float32" if on_cpu else "float16"
+    if wanted != "bfloat16" or native:
+        return wanted
+    if on_cpu:
+        logger.warning("This CPU has no bfloat16, so train.precision=float32 would be far faster.")
+        return wanted
+    logger.warning("This GPU has no bfloat16, so training uses float16.")
+    return "float16"
+
+
+def cpu_has_bfloat16() -> bool:
+    """Instructions of its own. Without them, bfloat16 convolutions are many times slower."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def first_compiled_step(config: TrainConfig, scheduled_steps: int) -> int | None:

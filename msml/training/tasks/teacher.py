@@ -13,7 +13,8 @@ from msml.inference import Recognizer
 from msml.models import Network
 from msml.models.loading import load_model
 from msml.models.network import Output
-from msml.training.student import permitted_backbone
+from msml.training.opening import open_stage_weights, permitted_backbone
+from msml.training.tasks.base import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -70,38 +71,39 @@ def teacher_in_effect(config: Config) -> str:
     # Without occlusion, a teacher made from the same data would see what the student sees.
     idle = settings.teacher in ("ema", "clean") and not config.occlusion.enabled
     weighted = settings.embedding_weight or settings.stage_weight
-    if idle or not weighted or config.train.segmentation_only:
+    if idle or not weighted:
         return "none"
     return "init" if settings.teacher == "clean" and config.init else settings.teacher
 
 
-def build_teacher(
-    config: Config, student: Network, original: Network | None, clean: Path | None = None
-) -> Teacher | OnnxTeacher | None:
-    """`original` is the `--init` model, and `clean` the file of a teacher trained for this run."""
-    settings, name = config.distillation, teacher_in_effect(config)
+def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | None:
+    config, checkpoint, name = setup.config, setup.checkpoint, teacher_in_effect(setup.config)
     if name == "none":
         return None
+    if "teacher" in setup.earlier:
+        return Teacher(open_stage_weights(setup.earlier["teacher"], config))
+    if checkpoint is not None and checkpoint.record.teacher is not None:
+        return Teacher(checkpoint.teacher(permitted_backbone(config)))
     if name == "ema":
         return Teacher(copy.deepcopy(student))
     if name == "init":
-        assert original is not None
-        return Teacher(original)
-    teacher = _load(clean or Path(name), config)
-    if settings.embedding_weight and teacher.embedding_size != student.backbone.embedding_size:
+        assert setup.start is not None
+        return Teacher(setup.start.network)
+    teacher, size = _load(name, config, setup.processes.device), student.backbone.embedding_size
+    if config.distillation.embedding_weight and teacher.embedding_size != size:
         raise MSMLError(
-            f"The teacher {settings.teacher} gives {teacher.embedding_size} numbers for a face, "
-            f"and the student {student.backbone.embedding_size}. Set model.embedding_size to match."
+            f"The teacher {name} gives {teacher.embedding_size} numbers for a face, "
+            f"and the student {size}. Set model.embedding_size to match."
         )
     return teacher
 
 
-def _load(path: Path, config: Config) -> Teacher | OnnxTeacher:
+def _load(name: str, config: Config, device: torch.device) -> Teacher | OnnxTeacher:
     try:
-        return Teacher(load_model(path, backbone=permitted_backbone(config)).network)
+        return Teacher(load_model(name, backbone=permitted_backbone(config)).network)
     except MSMLError:
-        if path.suffix.lower() != ".onnx":
+        if Path(name).suffix.lower() != ".onnx":
             raise
-    teacher = OnnxTeacher(Recognizer.load(path))
-    logger.info(f"The teacher {path} runs in onnxruntime, and teaches only its embeddings.")
+    teacher = OnnxTeacher(Recognizer.load(name, device=device))
+    logger.info(f"The teacher {name} runs in onnxruntime, and teaches only its embeddings.")
     return teacher

@@ -1,7 +1,7 @@
 """The update: a learning rate for each branch, clipping, and skipping what is not finite."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from msml.config import Config
 from msml.config.run import TrainConfig
-from msml.errors import MSMLError
 from msml.losses import PartialFC
 from msml.losses.collectives import Group, summed
-from msml.training.scaler import MaxClipGradScaler
+from msml.training.optimization.scaler import MaxClipGradScaler
 
 _REFERENCE_BATCH = 512
-# What `fit_rates` finds, or a little less, in a trained model of the `small` recipe.
+# What `rate_tolerance` finds, or a little less, in a trained model of the `small` recipe.
 _REFERENCE_TOLERANCE = 0.005
 
 
@@ -32,20 +31,15 @@ def branch_rates(config: Config, total_batch: int) -> dict[str, float]:
     return {branch: rate * total_batch / _REFERENCE_BATCH for branch, rate in rates.items()}
 
 
-def fit_rates(config: TrainConfig, backbone: nn.Module) -> float:
-    """Scale the rates that act on a trained backbone's features, and give the factor.
+def rate_tolerance(backbone: nn.Module) -> float:
+    """The factor, at most 1, for the rates that act on a trained backbone's features.
 
     Adam moves every weight by about its rate, and so a layer's output by that times √fan-in over
     the size of its weights. A rate that suits a narrow model would wreck a full-size one.
     """
     kernels = [weight.detach() for weight in backbone.parameters() if weight.ndim > 1]
     tolerance = statistics.median(float(k.std()) / k[0].numel() ** 0.5 for k in kernels)
-    factor = min(1.0, float(f"{tolerance / _REFERENCE_TOLERANCE:.2g}"))
-    config.lr *= factor
-    if config.masking_lr is not None:
-        config.masking_lr *= factor
-    config.fit_lr_to_backbone = False  # These rates are final, should the config be used again.
-    return factor
+    return min(1.0, float(f"{tolerance / _REFERENCE_TOLERANCE:.2g}"))
 
 
 class Updater:
@@ -53,28 +47,18 @@ class Updater:
 
     def __init__(
         self,
-        branches: Mapping[str, Sequence[nn.Parameter]],
-        rates: Mapping[str, float],
-        config: TrainConfig,
+        optimizer: torch.optim.Optimizer,
         scaler: MaxClipGradScaler,
+        clip_norm: float,
         shard: PartialFC | None,
         group: Group,
     ) -> None:
-        groups = [
-            {"name": name, "params": trained, "lr": rates[name]}
-            for name, parameters in branches.items()
-            if (trained := [parameter for parameter in parameters if parameter.requires_grad])
-        ]
-        if not groups:
-            raise MSMLError("There is nothing to train. Set train.freeze_backbone=false.")
-        self.optimizer = _build_optimizer(groups, config)
-        self.scaler = scaler
-        self._rates, self._clip_norm, self._shard, self._group = (
-            rates,
-            config.clip_norm,
-            shard,
-            group,
-        )
+        self.optimizer, self.scaler = optimizer, scaler
+        self._clip_norm, self._shard, self._group = clip_norm, shard, group
+        self._peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if not all(optimizer.state.get(parameter) for parameter in self._parameters):
+            raise TypeError("The optimiser must make its state when it is built, or it is lost.")
         self.row_state: dict[str, Tensor] = {}
         """With sampled classes, the optimiser's state for every centre and not only the step's."""
         if shard is not None and shard.sampled:
@@ -84,8 +68,8 @@ class Updater:
             }
 
     def set_rates(self, factor: float) -> dict[str, float]:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self._rates[group["name"]] * factor
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * factor
         return {group["name"]: group["lr"] for group in self.optimizer.param_groups}
 
     def update(self, loss: Tensor) -> Tensor:
@@ -93,17 +77,21 @@ class Updater:
 
         All processes find the same norm, so all of them step or all of them skip.
         """
-        gradients = [p.grad for p in self.optimizer.state if p.grad is not None]
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = self._norm(gradients, loss) / self.scaler.scale(torch.ones_like(loss))
         finite = norm.isfinite()
         # NaN in every gradient is how a scaler learns of an overflow in another process.
         factor = torch.where(finite, (self._clip_norm / norm).clamp(max=1), torch.nan)
         torch._foreach_mul_(gradients, factor)
         with self._sampled_rows():
-            if not self.scaler.is_enabled():
+            if self.scaler.is_enabled():
+                self.scaler.step(self.optimizer)
+            elif self.optimizer.defaults.get("fused"):
                 # Fused optimisers read this on the device, and skip the step without a wait.
                 self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
-            self.scaler.step(self.optimizer)
+                self.optimizer.step()
+            elif finite:
+                self.optimizer.step()
         self.scaler.update()
         self.optimizer.zero_grad()
         return norm
@@ -130,7 +118,7 @@ class Updater:
         self._shard.write_back()
 
 
-def _build_optimizer(groups: list[Any], config: TrainConfig) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[Any], config: TrainConfig) -> torch.optim.Optimizer:
     """With its state made now: a skipped first step would leave fused SGD's uninitialised."""
     optimizer: torch.optim.Optimizer
     if config.optimizer == "sgd":

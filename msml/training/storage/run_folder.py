@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import yaml
 
-from msml.config import Config
 from msml.errors import MSMLError
-from msml.files import atomic_path
-from msml.training.checkpoints import checkpoint_step, is_checkpoint, list_checkpoints
+from msml.files import write_file
+from msml.training.storage.checkpoints import checkpoint_step, is_checkpoint, list_checkpoints
 
 logger = logging.getLogger(__name__)
 
+MODEL_STAGE = "model"
+_EARLIER_STAGES = ("teacher", "segmentation")
 _LOCK = ".lock"
 
 
@@ -38,18 +39,27 @@ class RunFolder:
         return self.path / "best.safetensors"
 
     @property
-    def teacher(self) -> "RunFolder":
-        """Where `distillation.teacher: clean` is trained, before the run itself begins."""
-        return RunFolder(self.path / "teacher")
+    def config(self) -> Path:
+        return self.path / "config.yaml"
 
     @property
-    def segmentation(self) -> "RunFolder":
-        """Where the segmentation branch is pretrained, likewise."""
-        return RunFolder(self.path / "segmentation")
+    def plan(self) -> Path:
+        return self.path / "plan.json"
 
     @property
-    def stages(self) -> tuple["RunFolder", ...]:
-        return self.teacher, self.segmentation
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    def snapshots(self, step: int) -> Path:
+        return self.path / f"snapshots/step-{step:08d}"
+
+    def stage(self, name: str) -> "RunFolder":
+        """Where a stage trains: the model here, and each earlier one in a folder inside."""
+        return self if name == MODEL_STAGE else RunFolder(self.path / name)
+
+    @property
+    def stages(self) -> dict[str, "RunFolder"]:
+        return {name: self.stage(name) for name in (*_EARLIER_STAGES, MODEL_STAGE)}
 
     @property
     def has_checkpoint(self) -> bool:
@@ -57,20 +67,21 @@ class RunFolder:
 
     @property
     def has_begun(self) -> bool:
-        return any(folder.has_checkpoint for folder in (self, *self.stages))
+        return any(folder.has_checkpoint for folder in self.stages.values())
 
     def check_unused(self) -> None:
         """A run that ended before it saved any step may be replaced: nothing is lost with it."""
         if self.path.exists() and not self.path.is_dir():
             raise MSMLError(f"{self.path} is a file. Give --output a folder.")
-        weights = [folder.latest_weights for folder in (self, *self.stages)]
+        weights = [folder.latest_weights for folder in self.stages.values()]
         steps = map(checkpoint_step, list_checkpoints(self.checkpoints))
         if any(steps) or any(path.exists() for path in (*weights, self.best_weights)):
             raise MSMLError(
                 f"{self.path} already holds a run. Add --resume to go on with it, "
                 "or choose another --output."
             )
-        taken = [name for name in ("config.yaml", "pairs.bin") if (self.path / name).exists()]
+        names = ("config.yaml", "plan.json", "pairs.bin")
+        taken = [name for name in names if (self.path / name).exists()]
         if taken and not (self.path / _LOCK).exists():
             raise MSMLError(
                 f"A run would overwrite {self.path / taken[0]}. Choose another --output."
@@ -87,10 +98,8 @@ class RunFolder:
                 )
             yield
 
-    def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        with atomic_path(self.path / "config.yaml") as partial:
-            partial.write_text(text, encoding="utf-8")
+    def write_config(self, settings: dict[str, Any]) -> None:
+        write_file(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     def set_aside_after(self, step: int) -> None:
         """Rename the checkpoints that a resume from an earlier one leaves behind."""

@@ -1,13 +1,11 @@
-"""A learner's tensors by name, as checkpoints store them. They are live: copying in restores."""
+"""A task's tensors by name, as checkpoints store them. They are live: copying in restores."""
 
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from msml.training.learner import Learner
-
-NETWORK = "objective.network."
-TEACHER = "teacher.network."
+from msml.losses import PartialFC
+from msml.training.optimization.updater import Updater
 
 
 @dataclass
@@ -19,12 +17,10 @@ class State:
     classes: range
 
 
-def live_state(learner: Learner) -> State:
-    parts = {"objective": learner.objective, "head": learner.head, "teacher": learner.teacher}
-    modules = nn.ModuleDict({name: part for name, part in parts.items() if part is not None})
+def live_state(modules: nn.ModuleDict, updater: Updater, shard: PartialFC | None) -> State:
     common = dict(modules.state_dict())
     for name, parameter in modules.named_parameters():
-        for key, value in learner.updater.optimizer.state.get(parameter, {}).items():
+        for key, value in updater.optimizer.state.get(parameter, {}).items():
             common[f"{name}:{key}"] = value
 
     per_class = [
@@ -33,9 +29,9 @@ def live_state(learner: Learner) -> State:
         if name.partition(":")[0] in ("head.weight", "head.bias") and tensor.ndim
     ]
     rows = {name: common.pop(name) for name in per_class}
-    if learner.shard is None:
+    if shard is None:
         return State(common, rows, range(len(rows.get("head.weight", ()))))
-    if learner.shard.sampled:
-        rows = {f"head.weight:{key}": value for key, value in learner.updater.row_state.items()}
+    if shard.sampled:
+        rows = {f"head.weight:{key}": value for key, value in updater.row_state.items()}
         rows["head.weight"] = common.pop("head.centres")
-    return State(common, rows, learner.shard.classes)
+    return State(common, rows, shard.classes)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from msml.errors import MSMLError
 from msml.losses.collectives import summed
-from msml.training.distributed import Processes
+from msml.training.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from msml.losses.collectives import Group, summed
-from msml.training.student import batch_norms
+
+
+def batch_norms(module: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d)
+    return [layer for layer in module.modules() if isinstance(layer, kinds)]
 
 
 class StatisticsKeeper:
@@ -30,7 +34,7 @@ class StatisticsKeeper:
             self._good = torch.cat(self._statistics)
             self._good_parts = self._good.split([len(part) for part in self._statistics])
 
-    def settle(self) -> Tensor:
+    def synchronise(self) -> Tensor:
         """Average over the processes, or go back if that is not finite. True if it went back."""
         if not self._statistics:
             return torch.zeros((), dtype=torch.bool, device=self._device)

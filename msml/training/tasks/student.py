@@ -2,14 +2,23 @@
 
 import copy
 import logging
+from pathlib import Path
 
 from torch import nn
 
 from msml.config import Config
-from msml.errors import MSMLError
 from msml.models import Network
+from msml.training.opening import open_stage_weights, permitted_backbone
+from msml.training.optimization.statistics import batch_norms
+from msml.training.tasks.base import Setup
 
 logger = logging.getLogger(__name__)
+
+
+def obtain_student(setup: Setup) -> Network:
+    if setup.checkpoint is not None:
+        return setup.checkpoint.network(permitted_backbone(setup.config))
+    return build_student(setup.config, None if setup.start is None else setup.start.network)
 
 
 def build_student(config: Config, original: Network | None) -> Network:
@@ -36,44 +45,23 @@ def build_student(config: Config, original: Network | None) -> Network:
     return student
 
 
-def permitted_backbone(config: Config) -> str | None:
-    """The user's own backbone, which the weight files that this run opens may then import."""
-    return config.model.backbone if ":" in config.model.backbone else None
+def take_pretrained_branch(network: Network, weights: Path, config: Config) -> None:
+    branch = open_stage_weights(weights, config).segmentation
+    assert branch is not None and network.segmentation is not None
+    network.segmentation.load_state_dict(branch.state_dict())
 
 
-def set_training_modes(network: Network, config: Config) -> None:
-    """Put `network` in training mode, but for the parts that `config` freezes."""
+def freeze_parts(network: Network, config: Config, trains_segmentation: bool) -> None:
+    """Put `network` in training mode, but for the parts that stay as they are."""
     network.train()
-    if config.train.segmentation_only:
-        if network.segmentation is None or not trains_segmentation(config):
-            raise MSMLError(
-                "Training the segmentation branch alone needs model.segmentation.enabled, "
-                "occlusion and a consensus.weight above 0."
-            )
-        for part in (network.backbone, network.masking):
-            part.requires_grad_(False).eval()
     if config.train.freeze_backbone:
         network.backbone.requires_grad_(False)
     if config.train.freeze_batch_norm:
         for layer in batch_norms(network.backbone):
             layer.eval()
-    if network.segmentation is not None and not trains_segmentation(config):
+    if network.segmentation is not None and not trains_segmentation:
         network.segmentation.requires_grad_(False).eval()
 
 
-def trains_segmentation(config: Config) -> bool:
-    return _has_masks_to_learn(config) and not pretrains_segmentation(config)
-
-
-def pretrains_segmentation(config: Config) -> bool:
-    wanted = config.pretraining.length > 0 and not config.train.segmentation_only
-    return wanted and config.model.segmentation.enabled and _has_masks_to_learn(config)
-
-
-def _has_masks_to_learn(config: Config) -> bool:
+def has_masks_to_learn(config: Config) -> bool:
     return config.occlusion.enabled and config.consensus.weight > 0
-
-
-def batch_norms(module: nn.Module) -> list[nn.BatchNorm1d | nn.BatchNorm2d]:
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d)
-    return [layer for layer in module.modules() if isinstance(layer, kinds)]

@@ -1,6 +1,9 @@
 """This process's place in a `torchrun` job, or on its own."""
 
+import inspect
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,10 +12,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from msml.config.run import TrainConfig
 from msml.errors import MSMLError
 from msml.losses.collectives import Group
+
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,12 @@ class Processes:
     def writes(self) -> bool:
         return self.rank == 0
 
+    @property
+    def usual_workers(self) -> int:
+        """Loader workers for this process. On a CPU, the step needs the cores itself."""
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return min(_MOST_WORKERS, cores) if self.device.type == "cuda" else 0
+
     def gather(self, value: Any, /) -> list[Any]:
         """Every process's value, in order of rank."""
         values = [value] * self.size
@@ -44,8 +57,18 @@ class Processes:
         return int(value)
 
 
+def replicate(module: nn.Module, processes: Processes) -> nn.Module:
+    """`module`, such that calling it averages its gradients over the processes."""
+    if processes.group is None or not any(p.requires_grad for p in module.parameters()):
+        return module
+    # The statistics are averaged instead. Newer releases of PyTorch rename this switch.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    off: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **off)
+
+
 def was_restarted() -> bool:
-    """Whether `torchrun` or Slurm started this job again after a failure or pre-emption."""
+    """Whether `torchrun` or Slurm has started this host again. Other hosts may not know."""
     counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
     return any(os.environ.get(name, "0") != "0" for name in counts)
 
@@ -60,7 +83,7 @@ def join_processes(config: TrainConfig) -> Iterator[Processes]:
     on_gpu = device.type == "cuda"
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     # torchrun keeps its store over a restart, with the dead processes' addresses in it.
-    attempt = dist.PrefixStore(f"msml{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    attempt = dist.PrefixStore(name_attempt(store, rank, size, config.timeout), store)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo", store=attempt, rank=rank, world_size=size, timeout=timeout
     )
@@ -68,6 +91,28 @@ def join_processes(config: TrainConfig) -> Iterator[Processes]:
     yield Processes(device, rank, size, dist.group.WORLD, host_group)
     # Not after an error: shutting down would wait for the other processes.
     dist.destroy_process_group()
+
+
+def name_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
+    """A name that is new, and the same in all processes, whatever earlier ones left in `store`.
+
+    The restart count will not do, since each host keeps its own. So every process asks under a
+    random key, which no dead process can have answered, and the first answers until all have heard.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"msml/asks/{rank}", own)
+        name = store.get(f"msml/answers/{own}").decode()
+        store.set(f"msml/heard/{name}/{rank}", "")
+        return name
+    waiting, deadline = list(range(1, size)), time.monotonic() + patience
+    while waiting := [other for other in waiting if not store.check([f"msml/heard/{own}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"Process {waiting[0]} did not join in {patience:g} seconds.")
+        for other in waiting:
+            store.set(f"msml/answers/{store.get(f'msml/asks/{other}').decode()}", own)
+        time.sleep(0.05)
+    return own
 
 
 def _choose_device(setting: str) -> torch.device:

@@ -16,9 +16,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from msml.errors import MSMLError
-from msml.training.distributed import Processes
-from msml.training.state import State
+from msml.models import Network
+from msml.models.formats import naming
+from msml.models.weights import rebuild_network
+from msml.training.runtime.processes import Processes
+from msml.training.storage.state import State
 
+NETWORK = "objective.network."
+TEACHER = "teacher.network."
 _RECORD = "checkpoint.json"
 _COMMON = "state.safetensors"
 
@@ -37,6 +42,8 @@ class Progress(BaseModel):
     best_scores: Scores = {}
     original_scores: Scores = {}
     """Those of the `--init` model."""
+    notes: dict[str, Any] = {}
+    """JSON values that the task keeps for itself."""
 
 
 class Record(BaseModel):
@@ -50,11 +57,21 @@ class Record(BaseModel):
     """The same, with what was read from the data and from the `--init` model."""
     fingerprint: str
     total_batch: int
+    device: str | None = None
+    precision: str | None = None
     network: dict[str, Any]
     teacher: dict[str, Any] | None
     scaler: dict[str, Any]
     shards: list[tuple[int, int]] = []
     """The range of classes in each head file."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the schedule that it was saved under is at its end."""
+        train = self.resolved["train"]
+        if train.get("steps") is not None:
+            return self.progress.step >= train["steps"]
+        return self.progress.epoch >= train["epochs"]
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -113,6 +130,25 @@ class Checkpoint:
         self.path = path
         with self._reading(_RECORD) as file:
             self.record = Record.model_validate_json(file.read_bytes())
+
+    def check_whole(self) -> None:
+        """Refuse a missing or truncated file, without reading its tensors."""
+        for name in [_COMMON, *map(_shard_name, range(len(self.record.shards)))]:
+            with self._reading(name) as path, safe_open(path, "pt"):
+                pass
+
+    def network(self, backbone: str | None) -> Network:
+        """`backbone` permits the user's own, if the network needs it."""
+        return self._rebuild(self.record.network, NETWORK, backbone)
+
+    def teacher(self, backbone: str | None) -> Network:
+        assert self.record.teacher is not None
+        return self._rebuild(self.record.teacher, TEACHER, backbone)
+
+    def _rebuild(self, description: dict[str, Any], prefix: str, backbone: str | None) -> Network:
+        tensors = self.tensors(prefix)
+        with naming(self.path):
+            return rebuild_network(description, tensors, backbone=backbone)
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         """The weights under `prefix`, without the optimiser's state."""

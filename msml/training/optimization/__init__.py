@@ -1,0 +1,1 @@
+"""How gradients become new weights: optimisers, schedules, scaling, BN statistics."""

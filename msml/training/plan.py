@@ -1,0 +1,258 @@
+"""From the user's config, the data and the starting model to a frozen list of stages."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from msml.config import Config
+from msml.data.sampler import Position, Sampler
+from msml.errors import MSMLError
+from msml.models.loading import LoadedModel
+from msml.training.optimization.updater import rate_tolerance
+from msml.training.runtime.acceleration import choose_precision
+from msml.training.runtime.processes import Processes
+from msml.training.sources import Sources
+from msml.training.storage.checkpoints import Checkpoint, Record
+from msml.training.storage.resume import PastRun, check_data, check_settings, keep_total_batch
+from msml.training.storage.run_folder import MODEL_STAGE
+from msml.training.tasks import choose_task
+
+logger = logging.getLogger(__name__)
+
+# Beside the run's own occluders, which get the rest. These are the most like real things.
+_LIFELIKE_SHARES = {"textured": 0.47, "hand": 0.07, "object": 0.04}
+# The branch's steps are so much quicker that the run's own intervals would flood the log.
+_INTERVAL_FACTOR = 20
+_BRANCH_BATCH_DIVISOR = 4
+
+
+class Stage(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    """`model`, or the folder inside the run's that an earlier stage trains in."""
+    task: str
+    purpose: str
+    faces: int
+    classes: int | None
+    fingerprint: str
+    """Of the faces and their labels."""
+    total_batch: int
+    steps: int | None
+    """The schedule's length. None until `train.minutes` has been timed."""
+    rates: dict[str, float]
+    """Each group's peak learning rate, at this total batch."""
+    precision: str
+    config: Config
+    """The settings that this stage trains with."""
+
+    def lasting(self, steps: int) -> "Stage":
+        config = self.config.changed({"train.steps": steps})
+        return self.model_copy(update={"steps": steps, "config": config})
+
+    def __str__(self) -> str:
+        train = self.config.train
+        people = "" if self.classes is None else f" of {self.classes:,} people"
+        length = f"as many steps as fit in {train.minutes or 0:g} minutes"
+        if self.steps is not None:
+            epochs = self.steps / (self.faces // self.total_batch)
+            length = f"{self.steps:,} steps, {epochs:.4g} epochs"
+        if train.max_steps is not None and train.max_steps < (self.steps or math.inf):
+            length += f", stopping at step {train.max_steps:,}"
+        rates = ", ".join(f"{name} {rate:.3g}" for name, rate in self.rates.items())
+        return (
+            f"{self.name} ({self.task}): {self.purpose}\n"
+            f"  data   {self.faces:,} faces{people}, "
+            f"{'with' if self.config.occlusion.enabled else 'without'} occlusion\n"
+            f"  steps  {length}, total batch {self.total_batch}, {self.precision}\n"
+            f"  rates  {rates}; {train.schedule} schedule"
+        )
+
+
+class Plan(BaseModel):
+    """The stages of a run, in order. The last is the model itself. Printing it shows them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format_version: Literal[1] = 1
+    recipe: str | None
+    """The shipped recipe that the run's config was, or extended."""
+    stated: tuple[str, ...]
+    """The settings that the user gave, and did not leave to that recipe."""
+    stages: tuple[Stage, ...]
+
+    def with_stage(self, stage: Stage) -> "Plan":
+        stages = tuple(stage if other.name == stage.name else other for other in self.stages)
+        return self.model_copy(update={"stages": stages})
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.stages))
+
+
+def _teacher_settings(config: Config) -> Config:
+    return config.changed({"occlusion.enabled": False})
+
+
+def _segmentation_settings(config: Config) -> Config:
+    own, train, length = config.occlusion.mix, config.train, config.pretraining.length
+    scale = (1 - sum(_LIFELIKE_SHARES.values())) / sum(own.values())
+    mix = Counter({kind: weight * scale for kind, weight in own.items()})
+    mix.update(_LIFELIKE_SHARES)
+    epochs = max(1, round(length * train.epochs))
+    steps = train.steps and math.ceil(length * train.steps * _BRANCH_BATCH_DIVISOR)
+    return config.changed(
+        {
+            "data.validation": [],
+            "augmentation.reframe": 0.6,
+            "occlusion.mix": dict(mix),
+            "train.segmentation_only": True,
+            "train.epochs": epochs,
+            "train.steps": steps and steps * train.accumulate,
+            "train.batch_size": max(2, train.batch_size // _BRANCH_BATCH_DIVISOR),
+            "train.accumulate": 1,
+            "train.optimizer": "adamw",
+            "train.weight_decay": 0.01,
+            "train.segmentation_lr": config.pretraining.lr,
+            "train.schedule": "cosine",
+            "train.warmup_epochs": epochs / 16,
+            "train.log_every": train.log_every * _INTERVAL_FACTOR,
+            "train.validate_every": train.validate_every * _INTERVAL_FACTOR,
+            "train.checkpoint_every": train.checkpoint_every * _INTERVAL_FACTOR,
+        }
+    )
+
+
+EARLIER_STAGES: dict[str, Callable[[Config], Config]] = {
+    "teacher": _teacher_settings,
+    "segmentation": _segmentation_settings,
+}
+
+
+def make_plan(
+    config: Config,
+    sources: Sources,
+    start: LoadedModel | None,
+    processes: Processes,
+    past: PastRun | None = None,
+) -> Plan:
+    """`start` is the `--init` model. With `past`, a plan that disagrees with it is refused."""
+    begun: Mapping[str, Checkpoint] = {} if past is None else past.checkpoints
+    # Minutes are the model's own. The stages before it keep their lengths in epochs.
+    untimed = config
+    if config.train.minutes is not None:
+        untimed = config.changed({"train.minutes": None, "train.steps": None})
+    settings = {
+        name: EARLIER_STAGES[name](untimed)
+        for name in choose_task(config).earlier_stages(config)
+        # The model's checkpoint holds all that the earlier stages made, should they be gone.
+        if name in begun or MODEL_STAGE not in begun
+    }
+    stages = tuple(
+        _plan_stage(name, own, sources, start, processes, begun.get(name))
+        for name, own in (settings | {MODEL_STAGE: config}).items()
+    )
+    if past is None or past.plan is None:
+        recipe = config.origin.recipe if past is None else None
+        stated = tuple(config.stated_keys()) if past is None else ()
+        return Plan(recipe=recipe, stated=stated, stages=stages)
+    _check_stages(stages, past.plan)
+    return Plan(recipe=past.plan["recipe"], stated=past.plan["stated"], stages=stages)
+
+
+def _plan_stage(
+    name: str,
+    config: Config,
+    sources: Sources,
+    start: LoadedModel | None,
+    processes: Processes,
+    checkpoint: Checkpoint | None,
+) -> Stage:
+    task, record = choose_task(config), None if checkpoint is None else checkpoint.record
+    faces = task.select_faces(sources, config).faces
+    fingerprint = faces.fingerprint()
+    if len(set(processes.gather(fingerprint))) > 1:
+        raise MSMLError(f"{sources.name} differs between the hosts. Give all the same data.")
+    config = config.changed({"data.num_classes": sources.num_classes})
+    if checkpoint is not None:
+        check_data(checkpoint, sources.num_classes, fingerprint)
+        config = _as_begun(name, config, checkpoint, processes)
+    elif start is not None and config.train.fit_lr_to_backbone:
+        config = _with_fitted_rates(config, start)
+    train = config.train
+    sampler = Sampler(len(faces), train.batch_size, 0, train.accumulate, 0, processes.size)
+    return Stage(
+        name=name,
+        task=task.name,
+        purpose="a plain model on clean faces" if name == "teacher" else task.purpose,
+        faces=len(faces),
+        classes=sources.num_classes,
+        fingerprint=fingerprint,
+        total_batch=sampler.total_batch,
+        steps=_count_steps(config, sampler, record),
+        rates=task.rates(config, sampler.total_batch),
+        precision=choose_precision(train, processes.device, record),
+        config=config,
+    )
+
+
+def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Processes) -> Config:
+    """`config`, with what was decided when the stage began."""
+    record, train = checkpoint.record, config.train
+    began = Config.model_validate(record.resolved).train
+    decided = ["lr", "masking_lr", "fit_lr_to_backbone"]
+    if name != MODEL_STAGE:
+        # Its warm-up is a share of its length, and not the user's setting.
+        config = config.changed({"train.warmup_epochs": began.warmup_epochs})
+        check_settings(config, checkpoint.path, record.requested, record.resolved)
+        if record.is_finished:  # Later stages build on it, so a longer run leaves it as it is.
+            decided += ["epochs", "steps"]
+    changes = {f"train.{key}": getattr(began, key) for key in decided}
+    if train.minutes and began.minutes and began.steps and train.steps in (None, began.steps):
+        changes["train.steps"] = max(1, round(began.steps * train.minutes / began.minutes))
+    changes["train.batch_size"], changes["train.accumulate"] = keep_total_batch(
+        record.total_batch, train.batch_size, processes.size
+    )
+    config = config.changed(changes)
+    for unit in ("epochs", "steps"):
+        was, now = getattr(began, unit), getattr(config.train, unit)
+        if now not in (was, None):
+            logger.warning(
+                f"train.{unit} was {was} in {checkpoint.path}. From here on, the learning rates "
+                f"are those of a schedule of {now} {unit}."
+            )
+    return config
+
+
+def _with_fitted_rates(config: Config, start: LoadedModel) -> Config:
+    train, factor = config.train, rate_tolerance(start.network.backbone)
+    logger.info(f"To suit this backbone, its learning rate is multiplied by {factor:g}.")
+    return config.changed(
+        {
+            "train.lr": train.lr * factor,
+            "train.masking_lr": train.masking_lr and train.masking_lr * factor,
+            "train.fit_lr_to_backbone": False,  # These are final, should the config be used again.
+        }
+    )
+
+
+def _count_steps(config: Config, sampler: Sampler, record: Record | None) -> int | None:
+    if config.train.steps is not None or config.train.minutes is not None:
+        return config.train.steps
+    if record is None:
+        return sampler.steps_left(Position(), config.train.epochs)
+    position = sampler.next_whole_step(Position(record.progress.epoch, record.progress.offset))
+    return record.progress.step + sampler.steps_left(position, config.train.epochs)
+
+
+def _check_stages(stages: tuple[Stage, ...], stored: dict[str, Any]) -> None:
+    before = {stage["name"]: stage["task"] for stage in stored["stages"]}
+    now = {stage.name: stage.task for stage in stages}
+    if not now.items() <= before.items():
+        raise MSMLError(
+            f"Cannot resume: the run's stages were {before}, and would now be {now}. Resume with "
+            "the MSML that began it, or start a new run from it with --init."
+        )

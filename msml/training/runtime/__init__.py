@@ -1,0 +1,1 @@
+"""What a run runs on: processes, precision and compiling, and their faults."""

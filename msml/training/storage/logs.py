@@ -1,0 +1,132 @@
+"""Where a run reports: the terminal, `train.log`, `metrics.jsonl` and TensorBoard."""
+
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from logging.handlers import MemoryHandler
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from msml.errors import MSMLError
+from msml.files import write_file
+
+_PACKAGE_LOGGER = logging.getLogger("msml")
+
+
+class _FileLog(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the next write that matters."""
+
+
+class Log:
+    """While entered, it silences a process that does not write, and keeps the other's lines."""
+
+    def __init__(self, writes: bool) -> None:
+        self._writes = writes
+        self._held = MemoryHandler(capacity=1)  # It keeps every line until it has a target.
+
+    def __enter__(self) -> "Log":
+        self._level = _PACKAGE_LOGGER.level
+        _PACKAGE_LOGGER.setLevel(logging.INFO if self._writes else logging.ERROR)
+        _PACKAGE_LOGGER.addHandler(self._held)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _PACKAGE_LOGGER.removeHandler(self._held)
+        _PACKAGE_LOGGER.setLevel(self._level)
+
+    @contextmanager
+    def into(self, path: Path) -> Iterator[None]:
+        """The file also gets the lines from before, and the error that ends the run."""
+        if not self._writes:
+            yield
+            return
+        file = _FileLog(path, encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._held.setTarget(file)
+        try:
+            yield
+        except MSMLError as error:
+            self._held.handle(logging.makeLogRecord({"msg": str(error), "levelno": logging.ERROR}))
+            raise
+        finally:
+            self._held.flush()
+            self._held.setTarget(None)
+            with suppress(OSError):
+                file.close()
+
+
+class Metrics:
+    """Figures for machines and plots, and a progress bar where there is a terminal."""
+
+    def __init__(self, folder: Path | None, first_step: int, last_step: int) -> None:
+        self._stack = ExitStack()
+        shown = folder is not None and sys.stderr.isatty()
+        self.bar = tqdm(initial=first_step, total=last_step, unit="step", disable=not shown)
+        self._stack.enter_context(self.bar)
+        if shown:
+            self._stack.enter_context(logging_redirect_tqdm([_PACKAGE_LOGGER]))
+        self._path = None if folder is None else folder / "metrics.jsonl"
+        if self._path is not None:
+            _forget_after(self._path, first_step)
+            name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+            self._curves = self._path.parent / "tensorboard" / name
+            # The second event makes TensorBoard drop the steps that are taken again.
+            restart = SessionLog(status=SessionLog.START)
+            self._add_event(file_version="brain.Event:2")
+            self._add_event(step=first_step + 1, session_log=restart)
+
+    def write(self, kind: str, step: int, figures: Mapping[str, Any]) -> None:
+        if self._path is None:
+            return
+        with _appending(self._path) as file:
+            file.write(json.dumps({"kind": kind, "step": step, **figures}).encode() + b"\n")
+        values = [
+            Summary.Value(tag=f"{kind}/{name}", simple_value=value)
+            for name, value in figures.items()
+            if value is not None
+        ]
+        self._add_event(step=step, summary=Summary(value=values))
+
+    def _add_event(self, **fields: Any) -> None:
+        # Not SummaryWriter, whose thread would meet a full disk with a traceback of its own.
+        with _appending(self._curves) as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            yield file
+    except OSError as error:
+        raise MSMLError(
+            f"Cannot write {path}: {error.strerror}. Make room, then add --resume."
+        ) from None
+
+
+def _forget_after(path: Path, step: int) -> None:
+    """Drop the lines of steps that are about to be taken again, and one cut short by a kill."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() and step else []
+    write_file(path, b"".join(line for line in lines if _step_of(line) <= step))
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return float("inf")

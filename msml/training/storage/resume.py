@@ -1,0 +1,177 @@
+"""Whether a run may go on under the settings given, and at what batch size."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msml.config import Config
+from msml.config.reading import read_yaml
+from msml.config.section import parse_section
+from msml.errors import MSMLError
+from msml.files import read_text
+from msml.plugins import is_plugin
+from msml.training.storage.checkpoints import Checkpoint
+from msml.training.storage.run_folder import MODEL_STAGE, RunFolder, find_checkpoint
+
+logger = logging.getLogger(__name__)
+
+_LENGTH = {"train.epochs", "train.steps", "train.minutes"}
+_MAY_CHANGE = {
+    *_LENGTH,
+    *(f"data.{key}" for key in ("root", "num_classes", "validation", "workers", "skip_damaged")),
+    *(f"train.{key}" for key in ("max_steps", "batch_size", "accumulate", "timeout")),
+    *(f"train.{key}" for key in ("device", "precision", "compile")),
+    *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
+    *("train.keep_checkpoints", "head.partial_fc", "distillation.cuda_graph"),
+}
+
+
+@dataclass(frozen=True)
+class PastRun:
+    """What a stopped run has left."""
+
+    path: Path
+    """Its latest checkpoint."""
+    checkpoints: dict[str, Checkpoint]
+    """For each stage that has begun."""
+    requested: dict[str, Any]
+    """The config as the user gave it."""
+    resolved: dict[str, Any]
+    """The same, as the model's own stage last trained with it."""
+    plan: dict[str, Any] | None
+    """None for a checkpoint away from its run folder, or a run from before plans were stored."""
+
+
+def find_past_run(resume: Path, output: RunFolder) -> PastRun:
+    checkpoints, plan = {}, None
+    in_place = resume.resolve() == output.path.resolve()
+    if not (in_place and output.has_begun and not output.has_checkpoint):
+        checkpoints[MODEL_STAGE] = own = Checkpoint(find_checkpoint(resume))
+        in_place = own.path.resolve().parent == output.checkpoints.resolve()
+    if in_place:
+        plan = _read_plan(output.plan)
+        for name, folder in output.stages.items():
+            if name != MODEL_STAGE and folder.has_checkpoint:
+                checkpoints[name] = Checkpoint(find_checkpoint(folder.path))
+    else:
+        output.check_unused()
+    for checkpoint in checkpoints.values():
+        checkpoint.check_whole()
+    if MODEL_STAGE in checkpoints:
+        return PastRun(own.path, checkpoints, own.record.requested, own.record.resolved, plan)
+    given = read_yaml(output.config)
+    return PastRun([*checkpoints.values()][-1].path, checkpoints, given, given, plan)
+
+
+def _read_plan(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        plan = json.loads(read_text(path))
+        if plan["format_version"] != 1:
+            raise MSMLError(f"{path} is in a newer plan format. Upgrade MSML.")
+        stages = [{"name": stage["name"], "task": stage["task"]} for stage in plan["stages"]]
+        return {"recipe": plan["recipe"], "stated": tuple(plan["stated"]), "stages": stages}
+    except (ValueError, KeyError, TypeError):
+        raise MSMLError(
+            f"Cannot resume: {path} is damaged. Delete it, and the checkpoints alone are used."
+        ) from None
+
+
+def settings_to_resume_with(config: Config, past: PastRun) -> Config:
+    """`config` as the stopped run goes on with it, or a refusal that names what has changed."""
+    config = _with_own_design(config, past)
+    if config.init is None:  # Where the model has begun, its checkpoint holds all of that one.
+        config = config.changed({"init": past.resolved.get("init")})
+    check_settings(config, past.path, past.requested, past.resolved)
+    return config
+
+
+def _with_own_design(config: Config, past: PastRun) -> Config:
+    """A shipped recipe may change between releases. What a run took from it stays as it was."""
+    plan = past.plan or {"recipe": None, "stated": ()}
+    if config.origin.recipe is None or plan["recipe"] not in (None, config.origin.recipe):
+        return config
+    first, used = _flat(past.requested, past.path), _flat(past.resolved, past.path)
+    first |= {key: used[key] for key in _LENGTH}
+    stated = {*config.stated_keys(), *plan["stated"], "init", *(_MAY_CHANGE - _LENGTH)}
+    if _LENGTH & stated:
+        stated |= _LENGTH - {"train.epochs"}
+    own = {
+        key: first[key]
+        for key, value in config.flat().items()
+        if key not in stated and not _same(key, value, first[key]) and not _imports(first[key])
+    }
+    if own:
+        logger.warning(
+            f"The run began with other settings than the recipe '{config.origin.recipe}' now "
+            f"has, and keeps its own: {', '.join(own)}."
+        )
+    return config.changed(own)
+
+
+def _imports(value: Any) -> bool:
+    """A checkpoint never causes an import by itself."""
+    names = value if isinstance(value, dict) else [value]
+    return any(isinstance(name, str) and is_plugin(name) for name in names)
+
+
+def check_settings(
+    config: Config, path: Path, requested: dict[str, Any], resolved: dict[str, Any]
+) -> None:
+    """Refuse a change that would make the rest of the run disagree with its beginning."""
+    first, used = _flat(requested, path), _flat(resolved, path)
+    changes = [
+        f"{key} was {used[key]!r} and is now {value!r}"
+        for key, value in config.flat().items()
+        if not (key in _MAY_CHANGE or _same(key, value, first[key]) or _same(key, value, used[key]))
+    ]
+    if changes:
+        raise MSMLError(
+            f"Cannot resume {path}: {'; '.join(changes)}. Set that back, leave out "
+            "--config to use the run's own settings, or start a new run from it with --init."
+        )
+
+
+def _flat(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    # Through the schema, so that settings added since then take their defaults.
+    return parse_section(Config, settings, str(path)).flat()
+
+
+def _same(key: str, one: Any, other: Any) -> bool:
+    # The mix's order decides which occluder a random number picks.
+    return one == other and (key != "occlusion.mix" or list(one) == list(other))
+
+
+def check_data(checkpoint: Checkpoint, num_classes: int | None, fingerprint: str) -> None:
+    shards = checkpoint.record.shards
+    if shards and shards[-1][1] != num_classes:
+        raise MSMLError(
+            f"{checkpoint.path} has {shards[-1][1]} class centres, and this run {num_classes} "
+            "classes. To fine-tune on other people, use --init instead of --resume."
+        )
+    if fingerprint != checkpoint.record.fingerprint:
+        raise MSMLError(
+            f"The data changed since {checkpoint.path} was saved: its images or labels differ. "
+            "Resume on the same set, or fine-tune on this one with --init."
+        )
+
+
+def keep_total_batch(total: int, batch_size: int, processes: int) -> tuple[int, int]:
+    """A batch size of at most `batch_size`, and the accumulation, that come closest to `total`."""
+    each, remainder = divmod(total, processes)
+    smallest = max(2, min(each, batch_size) // 2)
+    for size in range(batch_size, smallest - 1, -1) if not remainder else ():
+        if each % size == 0:
+            return size, each // size
+    accumulate = -(-total // (batch_size * processes))
+    size = max(2, round(total / (accumulate * processes)))
+    new_total = size * accumulate * processes
+    logger.warning(
+        f"The total batch of {total} cannot be kept on {processes} processes. It is now "
+        f"{new_total}, and the learning rates scale by {new_total / total:.3f}. The schedule and "
+        "the place in the epoch stay as they were."
+    )
+    return size, accumulate

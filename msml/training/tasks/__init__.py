@@ -1,0 +1,15 @@
+"""The kinds of training. A new kind is a subclass of `Task`, and a line in `choose_task`."""
+
+from msml.config import Config
+from msml.training.tasks.base import Task
+from msml.training.tasks.classify import Classify
+from msml.training.tasks.distil import Distil
+from msml.training.tasks.segment import Segment
+
+
+def choose_task(config: Config) -> type[Task]:
+    if config.train.segmentation_only:
+        return Segment
+    if config.head.kind == "none":
+        return Distil
+    return Classify

@@ -1,0 +1,198 @@
+"""What the plan and the loop know of a kind of training."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from msml.config import Config
+from msml.data.loader import Loader
+from msml.data.samples import Batch, Samples
+from msml.inference.runner import export_size
+from msml.losses import PartialFC
+from msml.models import Network
+from msml.models.loading import LoadedModel
+from msml.models.weights import save_weights
+from msml.training.optimization.statistics import StatisticsKeeper
+from msml.training.optimization.updater import branch_rates, build_optimizer
+from msml.training.runtime.processes import Processes, replicate
+from msml.training.sources import Sources
+from msml.training.storage.checkpoints import Checkpoint, Progress, Scores
+from msml.training.storage.run_folder import RunFolder
+from msml.training.validation import table
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a task is built from. PyTorch's generator is freshly seeded."""
+
+    config: Config
+    """The stage's settings."""
+    sources: Sources
+    """As the task's `select_faces` left them."""
+    processes: Processes
+    folder: RunFolder
+    precision: torch.dtype = torch.float32
+    start: LoadedModel | None = None
+    """The `--init` model, unless the stage is resumed. Stages share it, so train a copy."""
+    checkpoint: Checkpoint | None = None
+    """Where the stage is resumed from. Once the task is built, its modules are filled from it."""
+    earlier: Mapping[str, Path] = field(default_factory=dict)
+    """The weights that the earlier stages left, by their names."""
+
+    @property
+    def total_batch(self) -> int:
+        return self.config.train.batch_size * self.config.train.accumulate * self.processes.size
+
+
+class Verdict(NamedTuple):
+    scores: Scores
+    quality: float | None
+    """The model with the highest is the best. None means that this one may not be chosen."""
+    threshold: float | None
+    """The cosine that is saved with the weights."""
+
+
+class Task(ABC):
+    """One kind of training: its modules, its loss terms, and how it is judged.
+
+    The class methods serve the plan. Every process builds the task and makes the same calls.
+    """
+
+    name: ClassVar[str]
+    """Stored in the plan."""
+    purpose: ClassVar[str]
+    samples: ClassVar[type[Samples]] = Samples
+    """Turns faces into batches, in the loader's workers."""
+
+    network: Network
+    """What weight files hold. The module added as "objective" must have it as `.network`."""
+    weights: dict[str, float]
+    """Of each loss term, by name."""
+    shard: PartialFC | None = None
+    """The head, if its centres are split across the processes."""
+    validation_images: int = 0
+    """How many images one validation embeds, roughly."""
+    not_restored: tuple[str, ...] = ()
+    """Beginnings of the names of tensors that a resume must leave as the task built them."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.config, self.processes = setup, setup.config, setup.processes
+        self.modules = nn.ModuleDict()
+        self.replicas: list[DistributedDataParallel] = []
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Refuse settings that cannot work, before any data is opened."""
+
+    @classmethod
+    def earlier_stages(cls, config: Config) -> list[str]:
+        """Which of the plan's `EARLIER_STAGES` must be trained first."""
+        return []
+
+    @classmethod
+    def select_faces(cls, sources: Sources, config: Config) -> Sources:
+        """Hold out or wrap faces. Each call must give the same ones."""
+        return sources
+
+    @classmethod
+    def rates(cls, config: Config, total_batch: int) -> dict[str, float]:
+        """The peak learning rate of each group of parameters."""
+        return branch_rates(config, total_batch)
+
+    def add(self, name: str, module: nn.Module, replicated: bool = True) -> nn.Module:
+        """Move `module` to the device, and keep its parameters and buffers in checkpoints.
+
+        Call what this returns, which averages the gradients over the processes if `replicated`.
+        """
+        self.modules[name] = module
+        module.to(self.processes.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        runner = replicate(module, self.processes) if replicated else module
+        if isinstance(runner, DistributedDataParallel):
+            self.replicas.append(runner)
+        return runner
+
+    @abstractmethod
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """By their names in `rates`. Frozen parameters are passed over."""
+
+    def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Each group has `name`, `params` and its peak `lr`, which the schedule then scales.
+
+        The optimiser must make its state now, as tensors, for a resume to copy into.
+        """
+        return build_optimizer(groups, self.config.train)
+
+    def build_loader(self) -> Loader:
+        sources, processes, data = self.setup.sources, self.processes, self.config.data
+        workers = processes.usual_workers if data.workers is None else data.workers
+        return Loader(
+            sources.faces,
+            self.config.changed({"data.workers": workers}),
+            side=export_size(self.network.backbone.input.size),
+            rank=processes.rank,
+            processes=processes.size,
+            occluders=sources.occluders,
+            samples=self.samples,
+        )
+
+    @cached_property
+    def statistics(self) -> StatisticsKeeper:
+        return StatisticsKeeper(self.network, self.processes.group)
+
+    def autocast(self) -> torch.autocast:
+        reduced = self.setup.precision != torch.float32
+        device = self.processes.device.type
+        return torch.autocast(device, self.setup.precision if reduced else None, reduced)
+
+    def compile(self) -> None:
+        self.modules["objective"].compile(dynamic=False)
+
+    def before_step(self, batches: Sequence[Batch], step: int) -> None:  # noqa: B027
+        """Sees all the batches whose gradients the step adds up. `step` counts from 0."""
+
+    @abstractmethod
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        """The unweighted loss terms by name, the same names at every step."""
+
+    def after_step(self, step: int) -> None:  # noqa: B027
+        """The weights have just been updated."""
+
+    def begin(self, progress: Progress) -> None:  # noqa: B027
+        """Before a fresh stage's first step: score the starting model into `progress`.
+
+        Setting `progress.best` makes it a candidate, which a trained model has to beat.
+        """
+
+    @abstractmethod
+    def validate(self, progress: Progress) -> Verdict | None:
+        """Judge the network as it is now. None if there is nothing to judge by."""
+
+    def show(self, columns: dict[str, Scores]) -> str:
+        return table(columns)
+
+    def save_weights(self, path: Path, progress: Progress) -> None:
+        save_weights(path, self.network, threshold=progress.threshold)
+
+    def describe_teacher(self) -> dict[str, Any] | None:
+        """How to rebuild the network of the module "teacher" from a checkpoint."""
+        return None
+
+    def conclude(self, progress: Progress, finished: bool) -> None:
+        """All is saved. `finished` is false at `train.max_steps`. May raise MSMLError."""
+        self.report_best(progress)
+
+    def report_best(self, progress: Progress, note: str = "") -> None:
+        if progress.best_scores:
+            before = {"before": progress.original_scores} if progress.original_scores else {}
+            shown = self.show(before | {"after" if before else "best": progress.best_scores})
+            logger.info(f"The best model, {self.setup.folder.best_weights}{note}:\n{shown}")

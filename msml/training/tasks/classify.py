@@ -1,0 +1,54 @@
+"""Learning to tell labelled people apart, from scratch or from a trained model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from msml.config import Config
+from msml.data.samples import Batch
+from msml.losses import PartialFC
+from msml.training.tasks.base import Setup
+from msml.training.tasks.head import build_head, build_margin
+from msml.training.tasks.recognise import Recognise
+
+
+class Classify(Recognise):
+    """The best model has the highest mean accuracy on the pair files."""
+
+    name = "classify"
+    purpose = "a recogniser, on labelled people"
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        build_margin(config.head)
+        super().check(config)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, setup.config.head.projection)
+        size, classes = self.network.backbone.embedding_size, self.config.data.num_classes
+        assert classes is not None
+        self.head = build_head(
+            self.config.head, size, classes, self.processes.group, setup.total_batch
+        )
+        self.shard = self.head if isinstance(self.head, PartialFC) else None
+        self._run_head = self.add("head", self.head, replicated=self.shard is None)
+        self.weights["cross_entropy"] = 1.0
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        groups = super().parameter_groups()
+        return groups | {"head": [*self.head.parameters(), *groups["head"]]}
+
+    def compile(self) -> None:
+        super().compile()
+        if self.processes.group is None:
+            self.head.compile(dynamic=False)
+
+    def before_step(self, batches: Sequence[Batch], step: int) -> None:
+        super().before_step(batches, step)
+        if self.shard is not None and self.shard.sampled:
+            self.shard.select(torch.cat([batch.labels for batch in batches]))
+
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        features, terms = self.features_and_terms(batch)
+        return {"cross_entropy": self._run_head(features, batch.labels), **terms}
