@@ -31,16 +31,16 @@ def _in_processes(count: int) -> dict[str, float]:
 
 def _take_steps() -> None:
     """Whole training steps under a narrow network. The peak is counted from before the head."""
+    from benchmarks.networks import new_learner
     from msml.config import load_config
     from msml.data import Loader
     from msml.data.sampler import Position
     from msml.data.synthetic import SyntheticSet
-    from msml.models import Network
     from msml.training.runtime.processes import join_processes
-    from msml.training.learner import Learner
 
     settings = [f"data.synthetic={{kind: noise, classes: {CLASSES}, images: {CLASSES}}}"]
     settings += [f"data.num_classes={CLASSES}", "head.sample_rate=0.1", "model.embedding_size=512"]
+    settings += ["distillation.teacher=none"]
     batch_size = _TOTAL_BATCH // int(os.environ["WORLD_SIZE"])
     config = load_config("small", [*settings, "train.device=cpu", f"train.batch_size={batch_size}"])
     assert config.data.synthetic is not None
@@ -49,7 +49,7 @@ def _take_steps() -> None:
         loader = Loader(SyntheticSet(config.data.synthetic), config, **place)
         batches = loader.tensors(Position(), 1, processes.device)
         before = _peak_gigabytes()
-        learner = Learner(config, Network(config.model), None, processes)
+        learner = new_learner(config, processes)
         for step in range(3):
             start = time.perf_counter()
             if not learner.step([next(batches)], step)["gradient_norm"] > 0:

@@ -1,11 +1,22 @@
 """Untrained networks that stand in for trained ones."""
 
+from pathlib import Path
+
 import torch
 
-from msml.config import ModelConfig
+from msml.config import Config, ModelConfig
+from msml.config.run import SyntheticConfig
+from msml.data.synthetic import SyntheticSet
 from msml.models import Network
 from msml.models.probing import probe_faces
+from msml.training.learner import Learner
 from msml.training.optimization.statistics import replacing_statistics
+from msml.training.runtime.acceleration import choose_precision
+from msml.training.runtime.processes import Processes
+from msml.training.sources import Sources
+from msml.training.storage.run_folder import RunFolder
+from msml.training.tasks import choose_task
+from msml.training.tasks.base import Setup
 
 
 def settled_network(config: ModelConfig) -> Network:
@@ -16,3 +27,11 @@ def settled_network(config: ModelConfig) -> Network:
     with torch.no_grad(), replacing_statistics([network]):
         network(network.preprocess(faces))
     return network.eval()
+
+
+def new_learner(config: Config, processes: Processes) -> Learner:
+    """A run's step without the run. The caller brings the batches."""
+    precision = getattr(torch, choose_precision(config.train, processes.device, None))
+    sources = Sources(SyntheticSet(SyntheticConfig()))
+    setup = Setup(config, sources, processes, RunFolder(Path()), precision)
+    return Learner(choose_task(config)(setup))

@@ -7,10 +7,11 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from msml.config import Config
 from msml.data.samples import Batch
+from msml.losses.terms import EmbeddingDistillation, StageDistillation
 from msml.models import Network
-from msml.training.tasks.head import build_head
-from msml.training.tasks.objective import Objective, apply_spots
 from msml.training.optimization.statistics import replacing_statistics
+from msml.training.tasks.head import build_head
+from msml.training.tasks.objective import Objective, apply_spots, consensus_term
 
 
 class PlainStep:
@@ -25,7 +26,12 @@ class PlainStep:
         with torch.no_grad(), replacing_statistics([network]):
             network(network.preprocess(apply_spots(batch.faces, batch.spots)))
         self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
-        self.objective = Objective(network, config)
+        terms = [
+            consensus_term(config),
+            EmbeddingDistillation(config.distillation.embedding_weight),
+            StageDistillation(config.distillation.stage_weight),
+        ]
+        self.objective = Objective(network, terms, segments=True)
         size = network.backbone.embedding_size
         self.head = build_head(config.head, size, config.data.num_classes, None, 0).to(device)
         self.parameters = [*network.parameters(), *self.head.parameters()]
@@ -40,11 +46,13 @@ class PlainStep:
     def __call__(self, batch: Batch) -> None:
         with torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
             with torch.no_grad():
-                taught = self.teacher(self.teacher.preprocess(batch.clean), with_mask=False)
-            features, terms = self.objective(batch.faces, batch.spots, batch.covered, None, taught)
+                target = self.teacher(self.teacher.preprocess(batch.clean), with_mask=False)
+            features, terms = self.objective(
+                batch.faces, batch.spots, batch.labels, batch.covered, None, target
+            )
         loss = self.head(features, batch.labels)
-        for name, term in terms.items():
-            loss = loss + self.objective.weights[name] * term
+        for term in self.objective.terms:
+            loss = loss + term.weight * terms[term.name]
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)

@@ -8,16 +8,14 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.networks import new_learner
 from benchmarks.plain_step import PlainStep
 from benchmarks.timing import Row, row, side_by_side
 from msml.config import Config, load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
 from msml.data.samples import Batch
-from msml.models import Network
 from msml.training.runtime.processes import Processes
-from msml.training.learner import Learner
-from msml.training.tasks.teacher import build_teacher
 
 MS1M_CLASSES = 93_431
 
@@ -26,6 +24,7 @@ def measure(faces: Path, device: str) -> list[Row]:
     on_gpu = device == "cuda"
     batch_size, workers = (256, 8) if on_gpu else (32, 0)
     settings = [f"train.batch_size={batch_size}", f"data.workers={workers}"]
+    settings += [] if on_gpu else ["train.precision=float32"]  # As the yardstick has.
     config = load_config("ms1m", [*settings, f"data.num_classes={MS1M_CLASSES}"])
     loader = Loader(open_faces(faces), config)
     with closing(loader.tensors(Position(), 10**6, torch.device(device))) as batches:
@@ -34,9 +33,7 @@ def measure(faces: Path, device: str) -> list[Row]:
 
 def our_step(config: Config, batch: Batch) -> Callable[[Batch], object]:
     """The step of a long run, once it is compiled."""
-    network = Network(config.model)
-    teacher = build_teacher(config, network, None)
-    learner = Learner(config, network, teacher, Processes(batch.faces.device))
+    learner = new_learner(config, Processes(batch.faces.device))
     learner.updater.set_rates(0.02)
     steps = itertools.count()
     learner.step([batch], next(steps))

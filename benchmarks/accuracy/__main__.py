@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.accuracy import report
-from benchmarks.accuracy.models import LONGER, MODELS, TAUGHT
+from benchmarks.accuracy.models import LONGER, MODELS, WITH_TEACHER
 from benchmarks.accuracy.runs import config_of, finished, train_and_score
 from benchmarks.accuracy.scoring import open_sets
 from msml import MSMLError
@@ -40,7 +40,7 @@ def _turn(model: str, args: argparse.Namespace) -> int:
     """Teachers go before their students, and the model that matches their time after them."""
     if model == LONGER and not args.longer:
         return 2
-    return 1 if model in TAUGHT else 0
+    return 1 if model in WITH_TEACHER else 0
 
 
 def _compare(args: argparse.Namespace) -> None:

@@ -15,13 +15,13 @@ LONGER = "augmented, for longer"
 """Gets as much training time as the slowest other model, with its teacher and pretraining."""
 
 MODELS = (PLAIN, AUGMENTED, LONGER, BRANCHLESS, PUBLISHED, DISTILLED, LITE)
-TAUGHT = (BRANCHLESS, DISTILLED, LITE)
+WITH_TEACHER = (BRANCHLESS, DISTILLED, LITE)
 
 
 def configure(model: str, lite: Config) -> Config:
     config = lite.model_copy(deep=True)
     config.occlusion.enabled = model != PLAIN
-    if model not in TAUGHT:
+    if model not in WITH_TEACHER:
         config.distillation = DistillationConfig(teacher="none")
     if model != LITE:
         config.pretraining = PretrainingConfig()

@@ -65,7 +65,8 @@ def train_and_score(args: argparse.Namespace, model: str, seed: int) -> None:
         config = _stretched(config, args.longer or slowest_over_augmented(args, seed))
     plain = RunFolder(args.runs / _name(PLAIN, seed))
     has_plain = finished(args, PLAIN, seed) and plain.latest_weights.exists()
-    if config.distillation.teacher == "clean" and has_plain and not folder.teacher.has_begun:
+    has_own = folder.stage("teacher").has_begun
+    if config.distillation.teacher == "clean" and has_plain and not has_own:
         # The very model that this run would train first. Its time still counts.
         config.distillation.teacher = str(plain.latest_weights)
         stages.append(plain.path)

@@ -4,10 +4,14 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msml.cli._common import MODEL_HELP, run_command
-from msml.cli._model import add_backbone_flag
+from msml.cli._model import add_backbone_flag, add_model_input_flag, declared_input
 from msml.errors import MSMLError
+
+if TYPE_CHECKING:
+    from msml.config import Config
 
 
 def _truth(text: str) -> bool:
@@ -39,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--plan", action="store_true", help="print the stages of the run, and train nothing")
     add_backbone_flag(parser)
+    add_model_input_flag(parser)
     add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     return parser
 
@@ -54,6 +59,24 @@ def _run_folder(args: argparse.Namespace) -> Path:
     if args.output is None and args.config is None:
         raise MSMLError("Name the run to go on with: --resume DIR.")
     return args.output or Path("runs", Path(args.config).stem)
+
+
+def _declared_inputs(config: "Config", args: argparse.Namespace) -> dict[str, str]:
+    models = {
+        "init_input": config.init,
+        "distillation.teacher_input": config.distillation.teacher_file,
+        "data.skip_covered_input": config.data.skip_covered,
+    }
+    declared = {
+        key: text
+        for key, model in models.items()
+        if model and (text := declared_input(model, args))
+    }
+    if args.model_input and not declared and args.resume is None:
+        raise MSMLError(
+            "--model-input describes the --init model or a teacher, and fits none here."
+        )
+    return declared
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -75,11 +98,12 @@ def _train(args: argparse.Namespace) -> None:
 
     from msml.config import load_config
 
-    # That stop belonged to the earlier command.
-    unstopped = ["train.max_steps=null"] if args.config is None else []
+    config = load_config(args.config or run / "config.yaml", args.set)
+    if args.config is None and not any(key.startswith("train.max_steps=") for key in args.set):
+        config.train.max_steps = None  # That stop belonged to the earlier command.
     flags = {"occlusion.enabled": args.occ, "model.backbone": args.backbone, "init": args.init}
-    flagged = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    config = load_config(args.config or run / "config.yaml", [*unstopped, *args.set, *flagged])
+    config = config.changed({key: value for key, value in flags.items() if value is not None})
+    config = config.changed(_declared_inputs(config, args))
 
     from msml.training import plan_training, train
 

@@ -45,6 +45,8 @@ class DataConfig(Section):
     """Replace and count unreadable images, instead of stopping."""
     skip_covered: str | None = None
     """A MODEL with a segmentation branch. Faces that it finds covered already are left out."""
+    skip_covered_input: str | None = None
+    """What that model is fed, as for `init_input`."""
 
     @field_validator("validation", mode="before")
     @classmethod
@@ -77,7 +79,7 @@ class AugmentationConfig(Section):
 class HeadConfig(Section):
     kind: str = "arcface"
     """`softmax`, `arcface`, `cosface`, `sphereface`, `combined`, `curricularface`, `adacos`,
-    `cadface` or `module:Class`. `none` trains without labels."""
+    `cadface`, `adaface` or `module:Class`. `none` trains without labels."""
     options: dict[str, Any] = {}
     """The head's constants, such as `{s: 64, m: 0.5}`. Unset ones take their usual values."""
     projection: int | None = Field(default=None, ge=2)
@@ -118,6 +120,8 @@ class DistillationConfig(Section):
     teacher: str = "ema"
     """`ema` (a moving average of the student), `clean` (a plain model that the run trains first,
     on clean faces), `init` (the `--init` model), a MODEL, or `none`."""
+    teacher_input: str | None = None
+    """What a MODEL that teaches is fed, as for `init_input`."""
     decay: float = Field(default=0.999, ge=0, lt=1)
     """The moving average's decay, reached after a warm-up."""
     embedding_weight: NonNegative = 5.0
@@ -126,6 +130,10 @@ class DistillationConfig(Section):
     """Weight of the mean squared difference between their stage outputs."""
     cuda_graph: bool = False
     """Replay the compiled teacher as one CUDA graph, for a GPU that outruns its host. Untried."""
+
+    @property
+    def teacher_file(self) -> str | None:
+        return None if self.teacher in ("ema", "clean", "init", "none") else self.teacher
 
 
 class LossConfig(Section):
@@ -218,6 +226,10 @@ class Config(Section):
     """Decides every random choice."""
     init: str | None = None
     """What `--init` sets: a MODEL to start from, whose architecture replaces the one given here."""
+    init_input: str | None = None
+    """What `--model-input` sets: what that model is fed, such as `imagenet` or `unit,bgr`."""
+    trusted_backbones: list[str] = []
+    """Each `module:Class`, beside the student's, that a teacher or `data.skip_covered` may need."""
     data: DataConfig = DataConfig()
     occlusion: OcclusionConfig = OcclusionConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
@@ -247,7 +259,9 @@ class Config(Section):
 
     def changed(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with other values for these dotted keys. They are not checked."""
-        copy = self.model_copy(deep=True)
+        copy, origin = self.model_copy(deep=True), self._origin
+        inherited = {key: value for key, value in origin.inherited.items() if key not in changes}
+        copy._origin = Origin(origin.recipe, inherited)
         for key, value in changes.items():
             *sections, name = key.split(".")
             setattr(reduce(getattr, sections, copy), name, value)

@@ -3,8 +3,12 @@
 from pathlib import Path
 
 from msml.config import Config
+from msml.errors import MSMLError
 from msml.models import Network
+from msml.models.description import describe_model
+from msml.models.formats import file_format, find_model_file
 from msml.models.loading import LoadedModel, load_model
+from msml.models.model_input import parse_declaration
 from msml.models.weights import needs_permission
 
 
@@ -13,10 +17,36 @@ def permitted_backbone(config: Config) -> str | None:
     return config.model.backbone if needs_permission(config.model.backbone) else None
 
 
+def backbone_needed_by(model: str, config: Config) -> str | None:
+    """For a model other than the student. It is built as what it is, or not at all."""
+    if file_format(find_model_file(model)) != "safetensors":
+        return None
+    needed = describe_model(model)["backbone"]
+    if not needs_permission(needed):
+        return None
+    if needed not in (config.model.backbone, *config.trusted_backbones):
+        raise MSMLError(
+            f"{model} needs the backbone '{needed}', and a file may not import or fetch anything "
+            f"by itself. If you trust that backbone, add --set trusted_backbones=[{needed}]."
+        )
+    return needed
+
+
+def check_declarations(config: Config) -> None:
+    for text in (
+        config.init_input,
+        config.distillation.teacher_input,
+        config.data.skip_covered_input,
+    ):
+        parse_declaration(text)
+
+
 def open_start(config: Config) -> LoadedModel | None:
     if config.init is None:
         return None
-    return load_model(config.init, backbone=permitted_backbone(config))
+    return load_model(
+        config.init, backbone=permitted_backbone(config), model_input=config.init_input
+    )
 
 
 def open_stage_weights(path: Path, config: Config) -> Network:

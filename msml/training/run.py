@@ -18,7 +18,7 @@ from msml.models.loading import LoadedModel
 from msml.models.weights import describe_network
 from msml.training.learner import Learner
 from msml.training.loop import Loop
-from msml.training.opening import open_start
+from msml.training.opening import check_declarations, open_start
 from msml.training.plan import Plan, Stage, make_plan
 from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.faults import explaining_failures
@@ -93,6 +93,7 @@ def _open_run(
         if past is not None:
             config = settings_to_resume_with(config, past)
         choose_task(config).check(config)
+        check_declarations(config)
         occluders = build_occluders(config.occlusion)
         start = None if past is not None and MODEL_STAGE in past.checkpoints else open_start(config)
         sources = open_sources(config, processes, occluders, faces)

@@ -22,7 +22,7 @@ from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
 from msml.inference.unaligned import warn_if_unaligned
 from msml.progress import track
-from msml.training.opening import permitted_backbone
+from msml.training.opening import backbone_needed_by
 from msml.training.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,8 @@ def _without_covered(faces: FaceSet, config: Config, processes: Processes) -> Fa
     model = Recognizer.load(
         str(config.data.skip_covered),
         device=processes.device,
-        backbone=permitted_backbone(config),
+        backbone=backbone_needed_by(str(config.data.skip_covered), config),
+        model_input=config.data.skip_covered_input,
         exact=True,
     )
     if not model.has_segmentation:

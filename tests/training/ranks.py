@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 
 from msml.config.run import TrainConfig
+from msml.training.optimization.statistics import batch_norms
 from msml.training.runtime.processes import join_processes
-from msml.training.storage.state import live_state
-from msml.training.tasks.student import batch_norms
 from tests.training.tiny import learner_and_batches
 
 # Dropout and BN statistics depend on how a batch is split, so they are held still.
@@ -25,10 +24,12 @@ CASES = {
 def one_step(settings, processes, batch_size, accumulate=1):
     sizes = (f"train.batch_size={batch_size}", f"train.accumulate={accumulate}")
     learner, batches = learner_and_batches(*STILL, *settings, *sizes, processes=processes)
-    for layer in batch_norms(learner.network):
+    for layer in batch_norms(learner.task.network):
         layer.eval()
-    figures = learner.accumulate_gradients([next(batches) for _ in range(accumulate)])
-    parameters = [*learner.objective.named_parameters(), *learner.head.named_parameters()]
+    taken = [next(batches) for _ in range(accumulate)]
+    learner.task.before_step(taken, 1)
+    figures = learner.accumulate_gradients(taken)
+    parameters = [*learner.task.objective.named_parameters(), *learner.task.head.named_parameters()]
     gradients = {name: p.grad.clone() for name, p in parameters if p.requires_grad}
     norm = learner.updater.update(figures["loss"])
     return {"loss": figures["loss"], "norm": norm, "gradients": gradients}
@@ -38,12 +39,12 @@ def overflow_in_last_shard(processes, precision):
     settings = ("head.partial_fc=true", f"train.precision={precision}", "distillation.teacher=none")
     learner, batches = learner_and_batches(*settings, processes=processes)
     if processes.rank == processes.size - 1:
-        learner.head.weight.register_hook(lambda gradient: gradient + torch.inf)
-    parameters = [*learner.network.parameters(), learner.head.weight]
+        learner.task.head.weight.register_hook(lambda gradient: gradient + torch.inf)
+    parameters = [*learner.task.network.parameters(), learner.task.head.weight]
     before = [parameter.clone() for parameter in parameters]
     learner.step([next(batches)], 0)
     unchanged = all(map(torch.equal, before, parameters))
-    return unchanged, learner.updater.scaler.get_scale(), len(live_state(learner).classes)
+    return unchanged, learner.updater.scaler.get_scale(), len(learner.state().classes)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from msml.cli.train import main
 from msml.data.pairs import write_pairs
 from msml.data.samples import Samples
-from msml.training import checkpoints as checkpoint_files
 from msml.training.learner import Learner
+from msml.training.storage import checkpoints as checkpoint_files
 from tests.data.builders import jpeg, record_set
 from tests.training.tiny import checkpoints, metrics, people, resume, run
 
@@ -37,7 +37,7 @@ def sabotage(monkeypatch, steps, harm):
 
 
 def nan_loss(learner):
-    return learner.head.register_forward_hook(lambda _, __, loss: loss * torch.nan)
+    return learner.task.head.register_forward_hook(lambda _, __, loss: loss * torch.nan)
 
 
 def assert_all_finite(folder):
@@ -62,7 +62,7 @@ def test_a_loss_that_stays_nan_stops_the_run_at_its_last_good_checkpoint(
 @pytest.mark.parametrize("step", [1, 10])
 def test_one_overflow_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch, precision, step):
     def overflow(learner):
-        return learner.network.backbone.stem.register_forward_hook(lambda _, __, out: out / 0)
+        return learner.task.network.backbone.stem.register_forward_hook(lambda _, __, out: out / 0)
 
     sabotage(monkeypatch, [step], overflow)
     assert run(tmp_path, f"train.precision={precision}", "train.max_steps=12") == 0
@@ -73,7 +73,7 @@ def test_one_overflow_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch, prec
 
 def test_collapsed_embeddings_are_warned_of(tmp_path, monkeypatch, capsys):
     def collapse(learner):
-        learner.network.backbone.embedding.output_norm.bias.data.fill_(1000)
+        learner.task.network.backbone.embedding.output_norm.bias.data.fill_(1000)
 
     sabotage(monkeypatch, [2], collapse)
     write_pairs(tmp_path / "p.bin", map(jpeg, range(40)), [True] * 10 + [False] * 10)

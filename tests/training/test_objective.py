@@ -25,13 +25,13 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
         *("head.ring_weight=1", "head.projection=8", "train.weight_decay=0"),
         *(f"model.segmentation.design={design}", "distillation.decay=0.5"),
     )
-    objective, network = learner.objective, learner.network
-    objective.weights = dict.fromkeys(objective.weights, 0.0) | {term: 1.0}
+    objective, network = learner.task.objective, learner.task.network
+    learner.task.weights = dict.fromkeys(learner.task.weights, 0.0) | {term: 1.0}
     parts = {
         "recognition": network.backbone,
         "masking": network.masking,
         "segmentation": network.segmentation,
-        "head": learner.head,
+        "head": learner.task.head,
         "projection": objective.projection,
         "ring": objective.ring,
     }
@@ -53,7 +53,7 @@ def test_an_offset_makes_a_branch_that_cannot_tell_lean_towards_visible(offset):
         *(f"consensus.offset={offset}", "train.weight_decay=0", "train.momentum=0.1"),
         "train.segmentation_only=true",
     )
-    network, batch = learner.network, next(batches)
+    network, batch = learner.task.network, next(batches)
     network.segmentation.requires_grad_(False)
     last = network.segmentation.logit
     last.weight.zero_()
@@ -67,14 +67,14 @@ def test_an_offset_makes_a_branch_that_cannot_tell_lean_towards_visible(offset):
 
 def test_the_teacher_sees_the_clean_face_and_follows_a_moving_average():
     learner, batches = learner_and_batches("distillation.decay=0.9")
-    teacher, seen = learner.teacher.network, []
+    teacher, seen = learner.task.teacher.network, []
     learner.step([next(batches)], 0)
     teacher.preprocess.register_forward_pre_hook(lambda _, faces: seen.append(faces[0]))
     for step, decay in [(5, 6 / 15), (1000, 0.9)]:
         before, batch = copy.deepcopy(teacher.state_dict()), next(batches)
         learner.step([batch], step)
         assert torch.equal(seen.pop(), batch.clean) and not torch.equal(batch.clean, batch.faces)
-        for name, student in learner.network.state_dict().items():
+        for name, student in learner.task.network.state_dict().items():
             if student.is_floating_point():
                 expected = decay * before[name] + (1 - decay) * student
                 torch.testing.assert_close(teacher.state_dict()[name], expected)
@@ -88,15 +88,15 @@ def test_the_first_step_of_a_deep_network_has_a_sane_teacher():
 
 def test_a_frozen_backbone_and_a_loaded_teacher_stay_as_they_were():
     plain, _ = learner_and_batches("occlusion.enabled=false")
-    original = Network(plain.network.config).eval()
+    original = Network(plain.task.network.config).eval()
     before = copy.deepcopy(original.backbone.state_dict())
     learner, batches = learner_and_batches(
         *("init=given", "distillation.teacher=init", "head.kind=none"),
         *("train.freeze_backbone=true", "train.freeze_batch_norm=true"),
         original=original,
     )
-    operator = learner.network.masking["1"].join.weight.clone()
+    operator = learner.task.network.masking["1"].join.weight.clone()
     learner.step([next(batches)], 0)
-    for network in (learner.network, learner.teacher.network):
+    for network in (learner.task.network, learner.task.teacher.network):
         torch.testing.assert_close(network.backbone.state_dict(), before, rtol=0, atol=0)
-    assert not torch.equal(learner.network.masking["1"].join.weight, operator)
+    assert not torch.equal(learner.task.network.masking["1"].join.weight, operator)

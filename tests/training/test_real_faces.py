@@ -13,7 +13,7 @@ from msml.data.packing import write_record_set
 from msml.data.pairs import write_pairs
 from msml.evaluation import evaluate_pairs
 from msml.images import write_image
-from tests.training.tiny import metrics, run
+from tests.training.tiny import DISTIL, metrics, run
 
 NARROW = ("model.input_size=28", "model.width=0.125", "model.embedding_size=64", "model.dropout=0")
 BRIEF = ("train.batch_size=32", "train.log_every=10", "train.warmup_epochs=0.5")
@@ -45,7 +45,7 @@ def test_all_three_losses_are_at_work(some, tmp_path):
     assert scores["pairs/covered/iou"] > 0.4
 
 
-def test_hardening_a_folded_onnx_file_on_unlabelled_faces(some, tmp_path, capsys):
+def test_distilling_a_folded_onnx_file_on_unlabelled_faces(some, tmp_path, capsys):
     plain, onnx, hardened = (tmp_path / name for name in ("plain", "plain.onnx", "hardened"))
     settings = (f"data.root={some}", *NARROW, *BRIEF, "train.epochs=6")
     assert run(plain, *settings, config="small", flags=["--no-occ"]) == 0
@@ -59,13 +59,13 @@ def test_hardening_a_folded_onnx_file_on_unlabelled_faces(some, tmp_path, capsys
         return (model.embed(shown) * original.embed(unseen)).sum(1)
 
     settings = (f"data.root={tmp_path / 'photos'}", *BRIEF, "train.epochs=5")
-    options = {"config": "harden", "flags": ["--occ", "--init", onnx]}
+    options = {"config": DISTIL, "flags": ["--occ", "--init", onnx]}
     assert run(tmp_path / "start", *settings, "train.max_steps=0", **options) == 0
     assert cosines(Recognizer.load(tmp_path / "start"), unseen).min() >= 0.999
 
     assert run(hardened, *settings, "train.max_steps=20", **options) == 0
     onnx.rename(tmp_path / "gone.onnx")
-    assert run(hardened, *settings, config="harden", flags=["--resume"]) == 0
+    assert run(hardened, *settings, config=DISTIL, flags=["--resume"]) == 0
     table = capsys.readouterr().err.rpartition("before")[2]
     before, after = re.search(r"covered: cosine to the original +(\S+) +(\S+)", table).groups()
     assert float(after) > float(before)

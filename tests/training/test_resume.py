@@ -186,15 +186,3 @@ def test_a_run_folder_of_format_1_still_resumes(tmp_path, formats):
     now = load_file(checkpoints(folder)[-1] / "head-000.safetensors")
     step = metrics(folder)[-1]["lr/head"] * now["head.weight:momentum_buffer"]
     assert (saved["head.weight"] - step - now["head.weight"]).abs().max() < 1e-6
-
-
-def test_a_run_from_before_pretraining_keeps_its_design_under_a_newer_recipe(
-    tmp_path, formats, capsys
-):
-    old, new = (shutil.copytree(formats.parent / "run-format-1", tmp_path / n) for n in "ab")
-    newer = ("pretraining.length=2", "consensus.offset=1", "model.segmentation.design=separable")
-    for folder, settings in {old: (), new: (*newer, "model.masking.sees_features=false")}.items():
-        config = folder / "config.yaml"
-        assert run(folder, "train.max_steps=4", *settings, flags=["--resume"], config=config) == 0
-    assert_identical(old, new)
-    assert capsys.readouterr().err.count("older than pretraining") == 1

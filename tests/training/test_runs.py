@@ -21,7 +21,16 @@ from msml.models import Network
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.data.builders import noise
-from tests.training.tiny import TINY, assert_identical, metrics, people, resume, run, saved_tensors
+from tests.training.tiny import (
+    DISTIL,
+    TINY,
+    assert_identical,
+    metrics,
+    people,
+    resume,
+    run,
+    saved_tensors,
+)
 
 BACKBONES = ["iresnet18", "lightcnn29", "mobilefacenet", "timm:test_resnet"]
 HEADS = ["softmax", *MARGINS]
@@ -53,7 +62,7 @@ def test_a_run_folder_holds_what_the_manual_says(tmp_path):
     assert run(tmp_path, synthetic, "train.validate_every=10") == 0
     assert set(os.listdir(tmp_path)) == {
         *("config.yaml", "model.safetensors", "best.safetensors", "checkpoints", "metrics.jsonl"),
-        *("train.log", "tensorboard", "snapshots", "pairs.bin", ".lock"),
+        *("train.log", "tensorboard", "snapshots", "pairs.bin", ".lock", "plan.json"),
     }
     assert load_config(tmp_path / "config.yaml").data.num_classes == 10
     assert "synthetic" in (tmp_path / "train.log").read_text()
@@ -164,13 +173,13 @@ def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, c
     monkeypatch.setattr(Recognizer, "segment", lambda _, faces: np.stack(faces).max(3) == 0)
     blanked, real = [], Samples._vary
 
-    def vary(samples, original, index, rng):
+    def vary(samples, original, *rest):
         blanked.append(original.min() == 0)
-        return real(samples, original, index, rng)
+        return real(samples, original, *rest)
 
     def harden(finder):
         settings = (f"data.root={tmp_path / 'photos'}", f"data.skip_covered={tmp_path / finder}")
-        options = {"config": "harden", "flags": ["--init", tmp_path / "plain"]}
+        options = {"config": DISTIL, "flags": ["--init", tmp_path / "plain"]}
         return run(tmp_path / "run", *settings, "train.batch_size=6", "train.epochs=1", **options)
 
     assert harden("plain") == 1
@@ -181,7 +190,7 @@ def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, c
     assert metrics(tmp_path / "run")[-1]["samples"] == 18 and blanked == [False] * 18
 
 
-def test_hardening_slows_down_for_small_weights_and_resumes_at_that_rate(tmp_path):
+def test_distilling_slows_down_for_small_weights_and_resumes_at_that_rate(tmp_path):
     network = Network(load_config(TINY, ["model.segmentation.enabled=false"]).model)
     for weight in network.parameters():
         if weight.ndim > 1:
@@ -189,7 +198,7 @@ def test_hardening_slows_down_for_small_weights_and_resumes_at_that_rate(tmp_pat
     save_weights(tmp_path / "m.safetensors", network)
     settings = ("data.synthetic={images: 20, size: 32}", "train.batch_size=4", "train.epochs=1")
     settings += ("train.log_every=1", "train.lr=0.128")
-    options = {"config": "harden", "flags": ["--init", tmp_path / "m.safetensors"]}
+    options = {"config": DISTIL, "flags": ["--init", tmp_path / "m.safetensors"]}
     assert run(tmp_path / "whole", *settings, **options) == 0
     assert metrics(tmp_path / "whole")[-1]["lr/recognition"] == pytest.approx(1e-4, rel=0.2)
     assert run(tmp_path / "parts", *settings, "train.max_steps=1", **options) == 0

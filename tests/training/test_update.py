@@ -8,9 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from msml.config import load_config
 from msml.config.run import TrainConfig
 from msml.training import MaxClipGradScaler
-from msml.training.optimization.updater import branch_rates
 from msml.training.optimization.schedules import rate_factor
-from msml.training.storage.state import live_state
+from msml.training.optimization.updater import branch_rates
 from tests.training.tiny import learner_and_batches
 
 
@@ -86,11 +85,11 @@ def test_sampling_changes_only_the_steps_centres_and_their_momentum(optimizer):
     )
     chosen = []
     for step in range(3):
-        before, batch = copy.deepcopy(live_state(learner).rows), next(batches)
+        before, batch = copy.deepcopy(learner.state().rows), next(batches)
         learner.step([batch], step)
         changed = [
             set((rows != before[name]).any(1).nonzero()[:, 0].tolist())
-            for name, rows in live_state(learner).rows.items()
+            for name, rows in learner.state().rows.items()
         ]
         assert all(rows == changed[0] for rows in changed) and len(changed) > 1
         assert len(changed[0]) == 20 and changed[0] >= set(batch.labels.tolist())
@@ -100,7 +99,7 @@ def test_sampling_changes_only_the_steps_centres_and_their_momentum(optimizer):
 
 def test_a_sampled_loss_is_the_plain_loss_over_the_sampled_classes():
     learner, _ = learner_and_batches("data.num_classes=100", "head.sample_rate=0.2")
-    head, labels, embeddings = learner.head, torch.tensor([99, 3, 3, 50]), torch.randn(4, 16)
+    head, labels, embeddings = learner.task.head, torch.tensor([99, 3, 3, 50]), torch.randn(4, 16)
     head.select(labels)
     cosines = torch.cosine_similarity(embeddings[:, None], head.centres[None], dim=2)
     logits = 8 * (cosines - 0.2 * torch.nn.functional.one_hot(labels, 100))
@@ -139,6 +138,6 @@ def test_a_step_never_waits_for_the_device(settings):
 def test_the_step_compiles_without_graph_breaks():
     learner, batches = learner_and_batches("head.kind=cadface", "model.masking.blocks=1")
     twin, batch = copy.deepcopy(learner), next(batches)
-    for module in (learner.objective, learner.teacher, learner.head):
+    for module in (learner.task.objective, learner.task.teacher, learner.task.head):
         module.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(learner.step([batch], 1)["loss"], twin.step([batch], 1)["loss"])

@@ -11,16 +11,20 @@ from safetensors.torch import load_file
 
 from msml.cli.train import main
 from msml.config import load_config
-from msml.data import Loader
 from msml.data.sampler import Position
 from msml.data.synthetic import SyntheticSet
-from msml.training.runtime.processes import Processes
+from msml.models.loading import LoadedModel
 from msml.training.learner import Learner
-from msml.training.tasks.student import build_student
-from msml.training.tasks.teacher import build_teacher
+from msml.training.runtime.acceleration import choose_precision
+from msml.training.runtime.processes import Processes
+from msml.training.sources import Sources
+from msml.training.storage.run_folder import RunFolder
+from msml.training.tasks import choose_task
+from msml.training.tasks.base import Setup
 from tests.data.builders import jpeg, record_set
 
 TINY = str(Path(__file__).with_name("tiny.yaml"))
+DISTIL = str(Path(__file__).with_name("distil.yaml"))
 COMMAND = [sys.executable, "-m", "msml.cli.train"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -81,8 +85,10 @@ def learner_and_batches(*settings, processes=None, original=None):
     config = load_config(TINY, ["data.num_classes=10", *settings])
     processes = processes or Processes(torch.device("cpu"))
     torch.manual_seed(0)
-    network = build_student(config, original)
-    learner = Learner(config, network, build_teacher(config, network, original), processes)
-    faces = SyntheticSet(config.data.synthetic)
-    loader = Loader(faces, config, side=32, rank=processes.rank, processes=processes.size)
-    return learner, loader.tensors(Position(), 100, processes.device)
+    sources = Sources(SyntheticSet(config.data.synthetic))
+    precision = getattr(torch, choose_precision(config.train, processes.device, None))
+    start = original and LoadedModel(original, None)
+    task = choose_task(config)(
+        Setup(config, sources, processes, RunFolder(Path()), precision, start)
+    )
+    return Learner(task), task.build_loader().tensors(Position(), 100, processes.device)

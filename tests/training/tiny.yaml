@@ -16,6 +16,7 @@ head:
   options: {s: 8, m: 0.2}
 train:
   device: cpu
+  precision: float32
   epochs: 3
   batch_size: 4
   lr: 2

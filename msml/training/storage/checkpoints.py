@@ -17,7 +17,7 @@ from torch import Tensor
 
 from msml.errors import MSMLError
 from msml.models import Network
-from msml.models.formats import naming
+from msml.models.formats import name_in_errors
 from msml.models.weights import rebuild_network
 from msml.training.runtime.processes import Processes
 from msml.training.storage.state import State
@@ -147,7 +147,7 @@ class Checkpoint:
 
     def _rebuild(self, description: dict[str, Any], prefix: str, backbone: str | None) -> Network:
         tensors = self.tensors(prefix)
-        with naming(self.path):
+        with name_in_errors(self.path):
             return rebuild_network(description, tensors, backbone=backbone)
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:

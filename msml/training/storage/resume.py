@@ -24,7 +24,7 @@ _MAY_CHANGE = {
     *(f"train.{key}" for key in ("max_steps", "batch_size", "accumulate", "timeout")),
     *(f"train.{key}" for key in ("device", "precision", "compile")),
     *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
-    *("train.keep_checkpoints", "head.partial_fc", "distillation.cuda_graph"),
+    *("train.keep_checkpoints", "head.partial_fc", "distillation.cuda_graph", "trusted_backbones"),
 }
 
 
@@ -84,7 +84,7 @@ def settings_to_resume_with(config: Config, past: PastRun) -> Config:
     """`config` as the stopped run goes on with it, or a refusal that names what has changed."""
     config = _with_own_design(config, past)
     if config.init is None:  # Where the model has begun, its checkpoint holds all of that one.
-        config = config.changed({"init": past.resolved.get("init")})
+        config = config.changed({key: past.resolved.get(key) for key in ("init", "init_input")})
     check_settings(config, past.path, past.requested, past.resolved)
     return config
 

@@ -1,6 +1,8 @@
 """What the plan and the loop know of a kind of training."""
 
 import logging
+
+# ruff: noqa: B027  # The hooks that do nothing are optional.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -157,17 +159,17 @@ class Task(ABC):
     def compile(self) -> None:
         self.modules["objective"].compile(dynamic=False)
 
-    def before_step(self, batches: Sequence[Batch], step: int) -> None:  # noqa: B027
+    def before_step(self, batches: Sequence[Batch], step: int) -> None:
         """Sees all the batches whose gradients the step adds up. `step` counts from 0."""
 
     @abstractmethod
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms by name, the same names at every step."""
 
-    def after_step(self, step: int) -> None:  # noqa: B027
+    def after_step(self, step: int) -> None:
         """The weights have just been updated."""
 
-    def begin(self, progress: Progress) -> None:  # noqa: B027
+    def begin(self, progress: Progress) -> None:
         """Before a fresh stage's first step: score the starting model into `progress`.
 
         Setting `progress.best` makes it a candidate, which a trained model has to beat.

@@ -7,6 +7,7 @@ from msml.data.samples import Batch
 from msml.inference import Recognizer
 from msml.training.sources import Sources, hold_out
 from msml.training.storage.checkpoints import Progress
+from msml.training.tasks.base import Setup
 from msml.training.tasks.head import build_margin
 from msml.training.tasks.recognise import Recognise
 from msml.training.validation import fitted_threshold
@@ -33,9 +34,15 @@ class Distil(Recognise):
         count = round(_HELD_OUT_SHARE * len(sources.faces))
         return hold_out(sources, min(_MOST_HELD_OUT, max(1, count)))
 
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self._teacher_is_the_start:
+            backbone = self.network.backbone
+            backbone.space, backbone.loaded_weights = self._gallery_model().space, None
+
     @property
     def _teacher_is_the_start(self) -> bool:
-        """Then the student stands in for that model, and its threshold must stay valid."""
+        """Then the student stands in for that model, and keeps its space and threshold."""
         return self.config.distillation.teacher in ("init", self.config.init)
 
     def _gallery_model(self) -> Recognizer:

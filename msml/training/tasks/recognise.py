@@ -73,11 +73,6 @@ class Recognise(Task):
 
         self.validator = Validator(setup.sources, self.processes, self._gallery_model())
         self.validation_images = self.validator.images
-        if not self.validation_images:
-            logger.warning(
-                "There are no pair files, so there will be no scores, best model or threshold. "
-                "Set data.validation; `msml-pack --holdout` makes a pair file."
-            )
 
     def _loss_terms(self) -> list[LossTerm]:
         config = self.config
@@ -141,6 +136,11 @@ class Recognise(Task):
             self._average.update(step)
 
     def begin(self, progress: Progress) -> None:
+        if not self.validation_images:
+            logger.warning(
+                "There are no pair files, so there will be no scores, best model or threshold. "
+                "Set data.validation; `msml-pack --holdout` makes a pair file."
+            )
         if (start := self.setup.start) is not None:
             model = Recognizer(start.network.to(self.processes.device))
             progress.original_scores = self.validator.score(model, start.threshold)

@@ -30,6 +30,7 @@ def build_student(config: Config, original: Network | None) -> Network:
         return Network(config.model.model_copy(update={"segmentation": segmentation}))
 
     student = copy.deepcopy(original)
+    student.backbone.space = None  # Training makes a new embedding space.
     student.config = student.config.model_copy(update={"dropout": config.model.dropout})
     for layer in student.backbone.modules():
         if isinstance(layer, nn.Dropout):

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +10,10 @@ from msml.config import Config
 from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.models import Network
+from msml.models.formats import file_format, find_model_file
 from msml.models.loading import load_model
 from msml.models.network import Output
-from msml.training.opening import open_stage_weights, permitted_backbone
+from msml.training.opening import backbone_needed_by, open_stage_weights, permitted_backbone
 from msml.training.tasks.base import Setup
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,9 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
     if "teacher" in setup.earlier:
         return Teacher(open_stage_weights(setup.earlier["teacher"], config))
     if checkpoint is not None and checkpoint.record.teacher is not None:
-        return Teacher(checkpoint.teacher(permitted_backbone(config)))
+        saved = checkpoint.record.teacher["model"]["backbone"]
+        trusted = saved in config.trusted_backbones
+        return Teacher(checkpoint.teacher(saved if trusted else permitted_backbone(config)))
     if name == "ema":
         return Teacher(copy.deepcopy(student))
     if name == "init":
@@ -99,11 +101,12 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
 
 
 def _load(name: str, config: Config, device: torch.device) -> Teacher | OnnxTeacher:
+    backbone, declared = backbone_needed_by(name, config), config.distillation.teacher_input
     try:
-        return Teacher(load_model(name, backbone=permitted_backbone(config)).network)
+        return Teacher(load_model(name, backbone=backbone, model_input=declared).network)
     except MSMLError:
-        if Path(name).suffix.lower() != ".onnx":
+        if file_format(find_model_file(name)) != "onnx":
             raise
-    teacher = OnnxTeacher(Recognizer.load(name, device=device))
+    teacher = OnnxTeacher(Recognizer.load(name, device=device, model_input=declared))
     logger.info(f"The teacher {name} runs in onnxruntime, and teaches only its embeddings.")
     return teacher
