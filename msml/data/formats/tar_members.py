@@ -55,7 +55,8 @@ def read_members(file: Path) -> Iterator[list[Member]]:
 
 def _split(file: Path, start: int, chunk: bytes, is_last: bool) -> tuple[list[Member], int, int]:
     """The whole members in `chunk`, the bytes that they take, and those that the next one lacks."""
-    members, at = [], 0
+    members: list[Member] = []
+    at = 0
     last_header = len(chunk) - (_BLOCK if is_last else _LOOK_AHEAD)
     while at <= last_header:
         # `tarfile` takes ten times as long over a header as copying a face does, so it gets only
