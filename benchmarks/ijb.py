@@ -57,7 +57,8 @@ def _embeddings(lists: IjbLists) -> Iterator[Embedded]:
     people = rng.standard_normal((_PEOPLE, _EMBEDDING_SIZE), np.float32)
     for start in range(0, IMAGES, BATCH_SIZE):
         centres = people[lists.templates[start : start + BATCH_SIZE] % _PEOPLE]
-        yield Embedded(centres + _NOISE * rng.standard_normal(centres.shape, np.float32), Overlap())
+        noise = _NOISE * rng.standard_normal(centres.shape, np.float32)
+        yield Embedded(centres + noise, [Overlap()] * len(centres))
 
 
 def _score(root: Path) -> dict[str, Any]:

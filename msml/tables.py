@@ -39,3 +39,15 @@ def read_rows(path: Path) -> list[Row]:
 def fold_name(name: str) -> str:
     """A file name without the differences of case and accent coding that systems disagree on."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def whole_number(cell: str) -> int | None:
+    """Spreadsheets may write 4 as 4.0, or as 4,0."""
+    match = re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", cell)
+    return int(match[1]) if match else None
+
+
+def person_in_name(stem: str) -> str | None:
+    """`Ann_Lee` for the file `Ann_Lee_0012`."""
+    match = re.fullmatch(r"(.*[^_ -])(?:[_ -]+\d+|[_ ]?\(\d+\))", stem)
+    return match[1] if match else None

@@ -1,16 +1,12 @@
 """msml-eval: score and compare models, clean and under occlusion."""
 
-from __future__ import annotations
-
 import argparse
-import logging
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from msml.cli._alignment import add_alignment_flags, load_aligner
 from msml.cli._common import (
     MODEL_HELP,
     add_json_flag,
@@ -19,19 +15,13 @@ from msml.cli._common import (
     run_command,
 )
 from msml.cli._model import add_model_flags, load_recognizer
-from msml.errors import MSMLError
-from msml.plugins import require_extra
-
-if TYPE_CHECKING:
-    from msml.evaluation.comparison import Study, Task
-
-logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-eval",
-        usage="%(prog)s MODEL... (--pairs FILE... | --identify FACES | --ijb DIR...) [options]",
+        usage="%(prog)s MODEL... "
+        "(--pairs FILE... | --all-pairs FACES | --identify FACES | --ijb DIR...) [options]",
         description="Score models on clean and covered faces. All get the same occlusions.",
     )
     parser.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
@@ -41,10 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--gallery", metavar="MODEL", help="embed the gallery, each second image, with this model"
     )
     parser.add_argument(
+        "--same-space",
+        action="store_true",
+        help="you know that the models' embeddings can be compared with those of --gallery",
+    )
+    parser.add_argument(
         "--threshold",
         type=float,
         metavar="COSINE",
-        help="count accepts at this cosine (default: the one saved with the gallery's model)",
+        help="count accepts at this cosine (default: the gallery model's own, or its clean one)",
     )
     parser.add_argument(
         "--output",
@@ -52,27 +47,47 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="DIR",
         help="also write results.json, results.csv and report.html",
     )
+    add_alignment_flags(parser)
     add_json_flag(parser)
     add_model_flags(parser)
     return run_command(parser, _evaluate, argv)
 
 
 def _add_task_flags(add: Callable[..., object]) -> None:
-    add_list = partial(add, nargs="+", action="extend", default=[], type=Path)
-    add_list("--pairs", metavar="FILE", help="a .bin file, or an LFW-style pairs.txt or its folder")
-    add(
-        "--identify",
-        type=Path,
+    add_path = partial(add, type=Path)
+    add_list = partial(add_path, nargs="+", action="extend", default=[])
+    add_list("--pairs", metavar="FILE", help="a .bin file, or a pair list or its folder")
+    add_path("--images", metavar="DIR", help="where a pair list's files are (default: beside it)")
+    add_path(
+        "--all-pairs",
         metavar="FACES",
-        help="rank this gallery, a folder per person or a record set",
+        help="verify every probe against every face of this gallery, a folder per person or "
+        "a record set",
+    )
+    add_path("--identify", metavar="FACES", help="search this gallery for each probe's person")
+    add_path(
+        "--probes",
+        action="append",
+        default=[],
+        metavar="FACES",
+        help="may be given again (default: all but each person's first face in the gallery)",
     )
     add(
-        "--probes",
-        type=Path,
-        metavar="FACES",
-        help="for --identify (default: all but each person's first face)",
+        "--people-from-names",
+        action="store_true",
+        help="gallery and probes are files such as ann_1.jpg, with no folder per person",
     )
     add_list("--ijb", metavar="DIR", help="IJB-B or IJB-C: the folder with meta/ and loose_crop/")
+    add(
+        "--ijb-weights",
+        choices=("length", "unit"),
+        default="length",
+        help="weight each embedding by its length, as InsightFace does, or not (default: length)",
+    )
+    add_path(
+        "--groups", metavar="TABLE", help="split every figure by each person's or file's group"
+    )
+    add("--group-by", metavar="COLUMN", help="of that table, if it has more than two")
 
 
 def _add_occlusion_flags(add: Callable[..., object]) -> None:
@@ -98,92 +113,45 @@ def _add_occlusion_flags(add: Callable[..., object]) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    if not (args.pairs or args.identify or args.ijb):
-        raise MSMLError("Nothing to score. Give --pairs FILE, --identify FACES or --ijb DIR.")
-    if args.probes and not args.identify:
-        raise MSMLError("--probes needs a gallery. Add --identify FACES.")
-    if args.output:
-        require_extra("matplotlib", "plots")
+    from msml.evaluation import evaluate_models
+    from msml.evaluation.conditions import SWEEP
 
-    from msml.evaluation.comparison import compare
-    from msml.evaluation.tables import as_text
-
-    study = _load_study(args)
-    tasks = _load_tasks(args, study)
-    if args.output:
-        _check_writable(args.output)
-    comparisons = [compare(task, study) for task in tasks]
-    if args.json:
-        print_json([entry for comparison in comparisons for entry in comparison.entries])
-    else:
-        print("\n\n".join(map(as_text, comparisons)))
-    if args.output:
-        from msml.evaluation.report import write_report
-
-        write_report(args.output, study, comparisons)
-        logger.info("Wrote %s, with results.json and results.csv.", args.output / "report.html")
-
-
-def _load_study(args: argparse.Namespace) -> Study:
-    from msml.evaluation.comparison import Study
-    from msml.evaluation.conditions import SWEEP, build_conditions
-    from msml.models.weights import check_threshold
-
-    threshold = check_threshold(args.threshold)
-    blocks = [*args.block, *(SWEEP if args.sweep else ())]
-    conditions = build_conditions(blocks, args.fill, args.occluder, args.cutouts)
-    names = list(dict.fromkeys(args.models))
-    models = {name: load_recognizer(name, args) for name in names}
-    gallery = args.gallery
-    if gallery is not None:
-        listed = (name for name in names if Path(name).resolve() == Path(args.gallery).resolve())
-        gallery = next(listed, gallery)
-        if gallery not in models:
-            models[gallery] = load_recognizer(gallery, args)
-    return Study(
-        names=names,
-        models=models,
-        conditions=conditions,
-        gallery=gallery,
-        thresholds={
-            name: model.threshold if threshold is None else threshold
-            for name, model in models.items()
-        },
-        cover=args.cover,
+    models = {name: load_recognizer(name, args) for name in dict.fromkeys(args.models)}
+    gallery = None
+    if args.gallery is not None:
+        listed = (name for name in models if Path(name).resolve() == Path(args.gallery).resolve())
+        name = next(listed, args.gallery)
+        gallery = name, models[name] if name in models else load_recognizer(name, args)
+    evaluation = evaluate_models(
+        models,
+        pairs=args.pairs,
+        images=args.images,
+        all_pairs=args.all_pairs,
+        identify=args.identify,
+        probes=args.probes,
+        people_from_names=args.people_from_names,
+        ijb=args.ijb,
+        ijb_weights=args.ijb_weights,
+        aligner=load_aligner(args),
+        detector=args.detector,
+        blocks=[*args.block, *(SWEEP if args.sweep else ())],
+        occluders=args.occluder,
+        cutouts=args.cutouts,
         fill=args.fill,
+        cover=args.cover,
         repeats=args.repeats,
         seed=args.seed,
+        gallery=gallery,
+        same_space=args.same_space,
+        threshold=args.threshold,
+        groups=args.groups,
+        group_by=args.group_by,
+        output=args.output,
     )
-
-
-def _load_tasks(args: argparse.Namespace, study: Study) -> list[Task]:
-    """Read and check every input before any is scored."""
-    from msml.data.pairs import load_pairs
-    from msml.evaluation.identification import Identification, load_people
-    from msml.evaluation.ijb import Ijb, check_images
-    from msml.evaluation.ijb_lists import read_ijb_lists
-    from msml.evaluation.verification import Verification
-
-    tasks: list[Task] = [
-        Verification(load_pairs(path), study) for path in dict.fromkeys(args.pairs)
-    ]
-    if args.identify:
-        tasks.append(Identification(*load_people(args.identify, args.probes), study))
-    for root in dict.fromkeys(args.ijb):
-        lists = read_ijb_lists(root)
-        check_images(lists)
-        tasks.append(Ijb(lists, study))
-    return tasks
-
-
-def _check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise MSMLError(
-            f"Cannot write into {folder}: {error.strerror}. Give --output another folder."
-        ) from None
+    if args.json:
+        print_json(evaluation.results)
+    else:
+        print(evaluation)
 
 
 if __name__ == "__main__":

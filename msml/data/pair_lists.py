@@ -1,81 +1,212 @@
-"""LFW-style pair lists: `name n1 n2` for one person, and `name1 n1 name2 n2` for two."""
+"""Pair lists in their three usual forms: by name and number, by path, and two lines a pair."""
 
 import logging
 import math
 import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from msml.errors import MSMLError
-from msml.images import find_images
-from msml.tables import fold_name, read_rows
+from msml.tables import Row, fold_name, person_in_name, read_rows, whole_number
 
 logger = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0+)?")  # Spreadsheets may write 4 as 4.0.
+_FORMS = "'name n1 n2', 'name1 n1 name2 n2', 'path1 path2 1' or two lines of 'file label'"
+_LABELS = {
+    **dict.fromkeys(("1", "+1", "true", "yes", "same", "match", "genuine", "positive"), True),
+    **dict.fromkeys(
+        ("0", "-1", "false", "no", "different", "mismatch", "impostor", "negative"), False
+    ),
+}
+_LABEL_COLUMN = re.compile(r"label|target|(is[ _]?)?(same|match)", re.IGNORECASE)
+_Pair = tuple[Path, Path, bool]
 
 
-def read_pair_list(path: Path) -> tuple[list[Path], list[bool]]:
-    """Two image files for each pair, from people's folders beside the list, and who is the same."""
-    photos = _Photos(path.parent)
-    files: list[Path] = []
-    same: list[bool] = []
-    promised = None
-    for line, cells in read_rows(path):
-        cells = [cell for cell in cells if cell]
-        pair = _parse_pair(cells) or _parse_pair(" ".join(cells).split())
+def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], list[bool]]:
+    """Two files for each pair, from the folder `images` or beside the list, and who is the same."""
+    if images is not None and not images.is_dir():
+        raise MSMLError(f"{images} is no folder. Give --images the one that {path} refers to.")
+    rows = read_rows(path)
+    photos = _Photos(images or path.parent, path)
+    named = [count for row in rows if (count := len(_files_and_rest(row.cells)[0]))]
+    if 2 * len(named) < len(rows) and len(named) < 2:
+        pairs = list(_numbered_pairs(rows, photos, path))
+    elif 2 * named.count(1) > len(named):
+        pairs = list(_two_line_pairs(rows, photos, path))
+    else:
+        pairs = list(_path_pairs(rows, photos, path))
+    return [file for pair in pairs for file in pair[:2]], [pair[2] for pair in pairs]
+
+
+def _numbered_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
+    """LFW's form."""
+    promised, count = None, 0
+    for row in rows:
+        cells = [cell for cell in row.cells if cell]
+        pair = _parse_numbered(cells) or _parse_numbered(" ".join(cells).split())
         if pair is None:
-            counts = [_number(cell) for cell in " ".join(cells).split()]
-            if not same and len(counts) <= 2 and None not in counts:
-                promised = 2 * math.prod(count or 0 for count in counts)
-            elif same or (len(cells) > 1 and any(count is not None for count in counts)):
-                raise MSMLError(
-                    f"{path}, line {line}: expected 'name n1 n2' or 'name1 n1 name2 n2', "
-                    f"got {' '.join(cells)[:80]!r}."
-                )
+            counts = [whole_number(cell) for cell in " ".join(cells).split()]
+            if not count and len(counts) <= 2 and None not in counts:
+                promised = 2 * math.prod(each or 0 for each in counts)
+            elif count or (len(cells) > 1 and any(each is not None for each in counts)):
+                raise _bad_row(path, row, _FORMS)
             continue  # Counts, a title or column names, above the first pair.
-        found = [photos.find(name, number, f"{path}, line {line}") for name, number in pair]
-        files += found
-        same.append(found[0].parent == found[1].parent)
-    if same and promised not in (None, len(same), 2 * len(same)):
-        logger.warning("%s announces %d pairs but lists %d.", path, promised, len(same))
-    return files, same
+        (first, person), (second, other) = (photos.numbered(*face, row.line) for face in pair)
+        count += 1
+        yield first, second, person == other
+    if count and promised not in (None, count, 2 * count):
+        logger.warning("%s announces %d pairs but lists %d.", path, promised, count)
 
 
-def _number(cell: str) -> int | None:
-    match = _NUMBER.fullmatch(cell)
-    return int(match[1]) if match else None
-
-
-def _parse_pair(cells: list[str]) -> list[tuple[str, int]] | None:
+def _parse_numbered(cells: list[str]) -> list[tuple[str, int]] | None:
     if len(cells) == 3:
         cells = [cells[0], cells[1], cells[0], cells[2]]
     if len(cells) != 4:
         return None
-    first, second = _number(cells[1]), _number(cells[3])
+    first, second = whole_number(cells[1]), whole_number(cells[3])
     return None if first is None or second is None else [(cells[0], first), (cells[2], second)]
 
 
-class _Photos:
-    """Finds `name/name_0001.jpg`, in any letter case and with any image suffix."""
+def _path_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
+    above, rows = _split_at_first_file(rows)
+    header = above[-1].cells if above else []
+    column = next((at for at, name in enumerate(header) if _LABEL_COLUMN.fullmatch(name)), None)
+    for row in rows:
+        files, rest = _files_and_rest(row.cells)
+        if len(rest) > 1 and column is not None and len(row.cells) == len(header):
+            rest = [row.cells[column]]
+        same = _LABELS.get(_label(rest[0])) if len(rest) == 1 else None
+        if len(files) != 2 or same is None:
+            raise _bad_row(
+                path,
+                row,
+                "two image files, and 1 for one person or 0 for two (among more columns, "
+                "in one headed 'label')",
+            )
+        yield photos.at(files[0], row.line), photos.at(files[1], row.line), same
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._folders = {entry.name: entry for entry in sorted(root.iterdir()) if entry.is_dir()}
-        self._folded_folders = {fold_name(name): folder for name, folder in self._folders.items()}
-        self._images_by_stem = cache(
+
+def _two_line_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
+    """CPLFW's and CALFW's form, where any label but 0 means one person."""
+    faces = []
+    rows = _split_at_first_file(rows)[1]
+    for row in rows:
+        files, rest = _files_and_rest(row.cells)
+        label = _label(rest[0]) if len(rest) == 1 else ""
+        if len(files) != 1 or not (label.isdecimal() or label in _LABELS):
+            raise _bad_row(
+                path, row, "an image file and its pair's label, which is 0 for strangers"
+            )
+        faces.append((photos.at(files[0], row.line), label, row.line))
+    for (first, label, line), (second, other, next_line) in zip(
+        faces[0::2], faces[1::2], strict=False
+    ):
+        if label != other:
+            raise MSMLError(
+                f"{path}, lines {line} and {next_line}, make a pair, but have the labels {label} "
+                f"and {other}. A line is missing, or this is no list of pairs."
+            )
+        yield first, second, _LABELS.get(label, True)
+    if len(faces) % 2:
+        raise MSMLError(f"{path}, line {rows[-1].line}, is half a pair. Each takes two lines.")
+
+
+def _split_at_first_file(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
+    """Titles and column names, then the rest."""
+    start = next((at for at, row in enumerate(rows) if _files_and_rest(row.cells)[0]), len(rows))
+    return rows[:start], rows[start:]
+
+
+def _files_and_rest(cells: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A row's image files and its other cells. Unquoted paths may hold spaces."""
+    words = [word for cell in cells for word in cell.split()]
+    if sum(map(is_image_name, words)) > sum(map(is_image_name, cells)):
+        cells = words  # This row has other separators than most.
+    cells = [cell for cell in cells if cell]
+    files: list[str] = []
+    rest: list[str] = []
+    pieces: list[str] = []
+    for cell in cells:
+        if is_image_name(cell):
+            files.append(" ".join([*pieces, cell]))
+            pieces = []
+        elif pieces or not (whole_number(cell) is not None or _label(cell) in _LABELS):
+            pieces.append(cell)
+        else:
+            rest.append(cell)
+    return files, rest + pieces
+
+
+def is_image_name(name: str) -> bool:
+    return bool(
+        re.search(r"\.(jpe?g?|jfif|png|bmp|webp|tiff?|p[gp]m|gif|hei[cf]|avif)$", name, re.I)
+    )
+
+
+def _label(cell: str) -> str:
+    number = whole_number(cell)
+    return cell.lower() if number is None else str(number)
+
+
+def _bad_row(path: Path, row: Row, expected: str) -> MSMLError:
+    text = " ".join(filter(None, row.cells))
+    return MSMLError(f"{path}, line {row.line}: expected {expected}, got {text[:120]!r}.")
+
+
+class _Photos:
+    """Finds files below a folder, in any letter case and with any image suffix."""
+
+    def __init__(self, root: Path, listed_in: Path) -> None:
+        self._root, self._list = root, listed_in
+        self._subfolders = cache(
             lambda folder: {
-                fold_name(file.stem): file for file in find_images(folder) if file.parent == folder
+                fold_name(entry.name): entry for entry in sorted(folder.iterdir()) if entry.is_dir()
             }
         )
+        self._images = cache(self._list_images)
 
-    def find(self, name: str, number: int, place: str) -> Path:
-        stem = f"{name}_{number:04d}"
-        folder = self._folders.get(name) or self._folded_folders.get(fold_name(name))
-        file = self._images_by_stem(folder).get(fold_name(stem)) if folder else None
-        if file is None:
-            raise MSMLError(
-                f"{place}: {self._root / name / stem}.jpg does not exist. "
-                "The people's folders must lie beside the list."
-            )
-        return file
+    def numbered(self, name: str, number: int, line: int) -> tuple[Path, str]:
+        """`name/name_0001.jpg`, and whose it is."""
+        stem = fold_name(f"{name}_{number:04d}")
+        if (folder := self._folder([name])) and (file := self._images(folder).get(stem)):
+            return file, folder.name
+        if file := self._images(self._root).get(stem):
+            return file, fold_name(name)
+        raise self._missing(f"{self._root / name / name}_{number:04d}.jpg", line)
+
+    def at(self, text: str, line: int) -> Path:
+        """A bare `name_1.jpg` may also lie in its person's folder."""
+        given = Path(text.replace("\\", "/"))
+        if (self._root / given).is_file():
+            return self._root / given
+        places = [given.parts[:-1]]
+        if len(given.parts) == 1 and (person := person_in_name(given.stem)):
+            places.append((person,))
+        for folder in filter(None, map(self._folder, places)):
+            images = self._images(folder)
+            if file := images.get(fold_name(given.name)) or images.get(fold_name(given.stem)):
+                return file
+        raise self._missing(str(self._root / given), line)
+
+    def _folder(self, parts: Sequence[str]) -> Path | None:
+        folder = self._root
+        for part in parts:
+            found = folder / part
+            if not found.is_dir():
+                found = self._subfolders(folder).get(fold_name(part))
+                if found is None:
+                    return None
+            folder = found
+        return folder
+
+    @staticmethod
+    def _list_images(folder: Path) -> dict[str, Path]:
+        files = sorted(file for file in folder.iterdir() if is_image_name(file.name))
+        return {fold_name(key): file for file in files for key in (file.stem, file.name)}
+
+    def _missing(self, file: str, line: int) -> MSMLError:
+        return MSMLError(
+            f"{self._list}, line {line}: {file} does not exist. "
+            "If the images lie elsewhere, give msml-eval their folder with --images DIR."
+        )

@@ -1,9 +1,10 @@
-"""Verification pairs, from a `.bin` file or an LFW-style list."""
+"""Verification pairs, from a `.bin` file or a list of files."""
 
 import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from msml.data.pair_lists import read_pair_list
 from msml.data.unpickling import read_pair_pickle
 from msml.errors import DamagedRecordError, MSMLError
 from msml.files import atomic_path
-from msml.images import decode_image
+from msml.images import MAX_FACE_PIXELS, MAX_PHOTO_PIXELS, decode_image
 
-_LIST_SUFFIXES = (".txt", ".csv", ".tsv")
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 
 
 @dataclass(eq=False)
@@ -28,16 +29,27 @@ class PairSet:
     files: Sequence[Path] = field(default=(), repr=False)
     """Where each image came from, for a pair list."""
 
+    @property
+    def has_both_kinds(self) -> bool:
+        """Without both same and different pairs there is no accuracy and no threshold."""
+        return bool(self.same.any() and not self.same.all())
+
     def image(self, index: int) -> np.ndarray:
+        limit = MAX_PHOTO_PIXELS if self.files else MAX_FACE_PIXELS
         try:
-            return decode_image(self.images[index])
+            return decode_image(self.images[index], limit)
         except MSMLError as error:
             source = f" ({self.files[index]})" if self.files else ""
             raise DamagedRecordError(f"{self.path}, image {index}{source}: {error}.") from None
 
 
-def load_pairs(path: str | Path) -> PairSet:
-    """Read a `.bin` file, a pair list, or a folder that holds `pairs.txt` or `pairs.bin`."""
+def load_pairs(
+    path: str | Path, images: str | Path | None = None, *, lazy: bool = False
+) -> PairSet:
+    """Read a `.bin` file, a pair list, or a folder that holds `pairs.txt` or `pairs.bin`.
+
+    A list's files lie in the folder `images`, or else beside it. `lazy` reads each on demand.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
         folder, path = path, _pair_file_in(path)
@@ -46,15 +58,16 @@ def load_pairs(path: str | Path) -> PairSet:
     if not path.exists():
         raise MSMLError(f"The pair file {path} does not exist.")
     files: list[Path] = []
+    encoded: Sequence[bytes]
     if path.suffix.lower() in _LIST_SUFFIXES:
-        files, flags = read_pair_list(path)
-        images, same = _read_files(files), np.array(flags, bool)
+        files, flags = read_pair_list(path, None if images is None else Path(images).expanduser())
+        encoded, same = _Files(files) if lazy else _read_files(files), np.array(flags, bool)
     else:
-        images, same = read_pair_pickle(path)
-    _check_counts(path, len(images), len(same))
+        encoded, same = read_pair_pickle(path)
+    _check_counts(path, len(encoded), len(same))
     # Every list is called pairs.txt, so its folder says more.
     name = path.resolve().parent.name if files and path.stem.lower() == "pairs" else path.stem
-    return PairSet(name, path, images, same, files)
+    return PairSet(name, path, encoded, same, files)
 
 
 def write_pairs(path: str | Path, images: Iterable[bytes], same: Iterable[bool]) -> None:
@@ -68,7 +81,21 @@ def write_pairs(path: str | Path, images: Iterable[bytes], same: Iterable[bool])
 
 def _pair_file_in(folder: Path) -> Path:
     entries = {entry.name.lower(): entry for entry in folder.iterdir()}
-    return entries.get("pairs.txt") or entries.get("pairs.bin") or folder / "pairs.txt"
+    names = ("pairs.txt", "pairs.bin", "pairs.csv", "pairs_cplfw.txt", "pairs_calfw.txt")
+    return next((entries[name] for name in names if name in entries), folder / "pairs.txt")
+
+
+class _Files(Sequence[bytes]):
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Files(self._files[index])
+        return _read_files([self._files[index]])[0]
 
 
 def _read_files(files: list[Path]) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 from msml.evaluation.intervals import paired_interval
 from msml.evaluation.pairs import PairEvaluator, PairResult, evaluate_pairs
+from msml.evaluation.run import Evaluation, evaluate_models
 from msml.evaluation.scores import (
     PairScores,
     check_pair_count,
@@ -9,17 +10,25 @@ from msml.evaluation.scores import (
     rates_at,
     score_pairs,
 )
+from msml.evaluation.search import AllPairScores, score_all_pairs
+from msml.evaluation.snapshot_run import SnapshotSummary, snapshot_inputs
 from msml.evaluation.snapshots import write_snapshots
 
 __all__ = [
+    "AllPairScores",
+    "Evaluation",
     "PairEvaluator",
     "PairResult",
     "PairScores",
+    "SnapshotSummary",
     "check_pair_count",
+    "evaluate_models",
     "evaluate_pairs",
     "is_collapsed",
     "paired_interval",
     "rates_at",
+    "score_all_pairs",
     "score_pairs",
+    "snapshot_inputs",
     "write_snapshots",
 ]

@@ -1,18 +1,19 @@
 """Running a model over many images, one batch in memory at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from masks import Occluder
 from msml.errors import MSMLError
-from msml.evaluation.protocols import Model, Share
+from msml.evaluation.protocols import Model, ProcessGroup
 from msml.progress import track
 
 BATCH_SIZE = 256
+_BATCH_BYTES = 1 << 24  # Reached first where the images are photos.
 Cover = Literal["first", "both"]
 ImageReader = Callable[[int], np.ndarray]
 
@@ -68,9 +69,14 @@ class Overlap:
         return self.both / (self.predicted + self.true - self.both) if self.true else None
 
 
+def pooled_iou(overlaps: Iterable[Overlap]) -> float | None:
+    return sum(overlaps, Overlap()).iou
+
+
 class Embedded(NamedTuple):
     embeddings: np.ndarray
-    overlap: Overlap
+    overlaps: Sequence[Overlap]
+    """Of the predicted and the true cover, for each embedding."""
 
 
 def embed_images(
@@ -79,25 +85,26 @@ def embed_images(
     positions: Sequence[int],
     description: str,
     occlusion: Occlusion | None = None,
-    share: Share | None = None,
+    processes: ProcessGroup | None = None,
+    flip: bool = True,
 ) -> Embedded:
     """Embed the images at `positions`, each covered first and mirrored afterwards."""
 
     def embed(part: Sequence[int]) -> list[Embedded]:
         return [
-            embed_batch(model, [read(position) for position in batch], batch, occlusion)
-            for batch in batches(part, description)
+            embed_batch(model, faces, batch, occlusion, flip=flip)
+            for faces, batch in _read_batches(read, part, description)
         ]
 
-    if share is None:
+    if processes is None:
         return _join(embed(positions))
-    start, stop = (len(positions) * rank // share.size for rank in (share.rank, share.rank + 1))
+    start, stop = (len(positions) * (processes.rank + end) // processes.size for end in (0, 1))
     own: list[Embedded] | MSMLError
     try:
         own = embed(positions[start:stop])
     except MSMLError as error:
         own = error  # Raised here, it would leave the other processes waiting.
-    parts = share.gather(own)
+    parts = processes.gather(own)
     for part in parts:
         if isinstance(part, MSMLError):
             raise part
@@ -118,16 +125,37 @@ def predict_covered(model: Model, faces: Sequence[np.ndarray]) -> list[np.ndarra
 
 
 def embed_batch(
-    model: Model, faces: Sequence[np.ndarray], positions: Sequence[int], occlusion: Occlusion | None
+    model: Model,
+    faces: Sequence[np.ndarray],
+    positions: Sequence[int],
+    occlusion: Occlusion | None,
+    *,
+    flip: bool = True,
+    **options: Any,
 ) -> Embedded:
-    overlap = Overlap()
+    """`options` go to the model's `embed`."""
+    overlaps = [Overlap()] * len(faces)
     if occlusion is not None:
         faces, truth = zip(*map(occlusion.cover, faces, positions), strict=True)
         if model.has_segmentation:
-            overlap = Overlap.of(predict_covered(model, faces), truth)
-    return Embedded(model.embed(list(faces), flip=True), overlap)
+            both = zip(predict_covered(model, faces), truth, strict=True)
+            overlaps = [Overlap.of([predicted], [covered]) for predicted, covered in both]
+    return Embedded(model.embed(list(faces), flip=flip, **options), overlaps)
+
+
+def _read_batches(
+    read: ImageReader, positions: Sequence[int], description: str
+) -> Iterator[tuple[list[np.ndarray], Sequence[int]]]:
+    faces: list[np.ndarray] = []
+    size = 0
+    for done, position in enumerate(track(positions, description, len(positions)), 1):
+        faces.append(read(position))
+        size += faces[-1].nbytes
+        if len(faces) == BATCH_SIZE or size >= _BATCH_BYTES or done == len(positions):
+            yield faces, positions[done - len(faces) : done]
+            faces, size = [], 0
 
 
 def _join(parts: Sequence[Embedded]) -> Embedded:
-    overlap = sum((part.overlap for part in parts), Overlap())
-    return Embedded(np.concatenate([part.embeddings for part in parts]), overlap)
+    overlaps = [overlap for part in parts for overlap in part.overlaps]
+    return Embedded(np.concatenate([part.embeddings for part in parts]), overlaps)

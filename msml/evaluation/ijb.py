@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from msml.errors import MSMLError
-from msml.evaluation.comparison import Mistake, Outcome, Study
+from msml.errors import MSMLError, choices_hint
 from msml.evaluation.conditions import Condition
 from msml.evaluation.embedding import (
     Embedded,
@@ -16,14 +16,19 @@ from msml.evaluation.embedding import (
     Overlap,
     batches,
     embed_batch,
-    occlusions,
+    pooled_iou,
 )
 from msml.evaluation.ijb_lists import IjbLists
-from msml.evaluation.roc import Roc, roc_curve
-from msml.evaluation.scores import unit_length
+from msml.evaluation.roc import mean_curve, roc_curve
+from msml.evaluation.scores import mean_of_defined, unit_length
+from msml.evaluation.snapshots import spread
+from msml.evaluation.study import Study
+from msml.evaluation.task import SAMPLE_SIZE, Chosen, Outcome, Task, roc_figures
 from msml.images import read_image
 from msml.inference.alignment import align_face
 
+IjbWeights = Literal["length", "unit"]
+WEIGHTS = get_args(IjbWeights)
 FALSE_ACCEPT_RATES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 _HEADLINE_RATE = 1e-4
 _PAIRS_AT_ONCE = 256  # Their rows stay in the processor's cache.
@@ -40,16 +45,21 @@ def check_images(lists: IjbLists) -> None:
 
 
 def pool_templates(lists: IjbLists, embedded: Iterable[Embedded]) -> Embedded:
-    """Sum batches of images, in the order of the lists, into unit-length templates."""
-    sums, overlap, start = np.zeros(0), Overlap(), 0
+    """Sum batches of images, in the order of the lists, into unit-length templates.
+
+    An embedding's own length is part of its weight.
+    """
+    sums, overlaps, start = np.zeros(0), [Overlap()] * len(lists.numbers), 0
     for batch in embedded:
         if start == 0:
-            sums = np.zeros((lists.templates.max() + 1, batch.embeddings.shape[1]))
+            sums = np.zeros((len(lists.numbers), batch.embeddings.shape[1]))
         rows = slice(start, start + len(batch.embeddings))
-        weighted = unit_length(batch.embeddings) * lists.weights[rows, None]
+        weighted = batch.embeddings * lists.weights[rows, None]
         np.add.at(sums, lists.templates[rows], weighted)
-        overlap, start = overlap + batch.overlap, rows.stop
-    return Embedded(unit_length(sums).astype(np.float32), overlap)
+        for template, overlap in zip(lists.templates[rows].tolist(), batch.overlaps, strict=True):
+            overlaps[template] += overlap
+        start = rows.stop
+    return Embedded(unit_length(sums).astype(np.float32), overlaps)
 
 
 def template_similarity(lists: IjbLists, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -61,36 +71,62 @@ def template_similarity(lists: IjbLists, first: np.ndarray, second: np.ndarray) 
     return similarity
 
 
-class Ijb:
+class _Draw(NamedTuple):
+    similarity: np.ndarray
+    overlaps: Sequence[Overlap]
+    """For each template."""
+
+
+class Ijb(Task[list[_Draw]]):
     kind = "ijb"
     headline = "tar"
+    headline_label = "TAR at 1e-04"
+    counted = "template pairs"
 
-    def __init__(self, lists: IjbLists, study: Study) -> None:
-        self.source = str(lists.root)
-        self.count = len(lists.pairs)
+    def __init__(self, lists: IjbLists, study: Study, weights: IjbWeights = "length") -> None:
+        if weights not in WEIGHTS:
+            raise MSMLError(f"Unknown IJB weights '{weights}'. {choices_hint(weights, WEIGHTS)}")
+        super().__init__(study, lists.root, len(lists.pairs))
+        self.details["ijb_weights"] = weights
         self._lists = lists
-        self._study = study
+        self._weights = weights
         self._clean: dict[str, Embedded] = {}
+        if study.groups is not None:
+            templates = study.groups.split([[str(number)] for number in lists.numbers], self.source)
+            self.groups = {group: chosen[lists.pairs[:, 0]] for group, chosen in templates.items()}
 
-    def outcome(self, name: str, condition: Condition) -> Outcome:
-        study, same = self._study, self._lists.same
-        curves, accepted, overlap = [], [], Overlap()
-        for occlusion in occlusions(condition.occluder, study.repeats, study.seed):
+    def sample(self) -> list[np.ndarray]:
+        return [_read_face(self._lists, at) for at in spread(len(self._lists.names), SAMPLE_SIZE)]
+
+    def _measure(self, name: str, condition: Condition) -> list[_Draw]:
+        study, draws = self.study, []
+        for occlusion in study.draws(condition):
             first = second = self._templates(name, occlusion)
             other = (study.gallery or name, occlusion if study.cover == "both" else None)
             if other != (name, occlusion):
                 second = self._templates(*other)
             similarity = template_similarity(self._lists, first.embeddings, second.embeddings)
-            roc = roc_curve(similarity, same)
-            assert roc is not None  # The lists hold pairs of both kinds.
-            curves.append(roc)
-            accepted.append(_best(similarity[same], roc.true_accepts_at(_HEADLINE_RATE)))
-            overlap += first.overlap
-        trials = {"tar": np.mean(accepted, axis=0)}
-        return Outcome(_figures(curves, overlap), trials, _mean_curve(curves))
+            draws.append(_Draw(similarity, first.overlaps))
+        return draws
 
-    def mistakes(self, name: str, condition: Condition) -> list[Mistake]:
-        return []
+    def _summarise(self, draws: list[_Draw], chosen: Chosen) -> Outcome:
+        same = self._lists.same[chosen]
+        curves = [roc for draw in draws if (roc := roc_curve(draw.similarity[chosen], same))]
+        templates: Iterable[int] = range(len(self._lists.numbers))
+        if not isinstance(chosen, slice):
+            templates = np.unique(self._lists.pairs[chosen, 0])
+        figures = {
+            "tar": mean_of_defined(roc.true_accepts_at(_HEADLINE_RATE) for roc in curves),
+            **roc_figures(curves, FALSE_ACCEPT_RATES, int((~same).sum())),
+            "iou": pooled_iou(draw.overlaps[at] for at in templates for draw in draws),
+        }
+        if not curves:
+            return Outcome(figures, {})
+        accepted = [
+            _best(draw.similarity[chosen][same], roc.true_accepts_at(_HEADLINE_RATE))
+            for draw, roc in zip(draws, curves, strict=True)
+        ]
+        return Outcome(figures, {"tar": np.mean(accepted, axis=0)}, mean_curve(curves))
 
     def _templates(self, name: str, occlusion: Occlusion | None) -> Embedded:
         if occlusion is not None:
@@ -100,11 +136,16 @@ class Ijb:
         return self._clean[name]
 
     def _embed(self, name: str, occlusion: Occlusion | None) -> Iterator[Embedded]:
+        model = self.study.models[name]
         # Loose crops are large, and one core cannot decode them as fast as a GPU embeds.
         with ThreadPoolExecutor() as pool:
             for batch in batches(range(len(self._lists.names)), self.source):
                 faces = list(pool.map(partial(_read_face, self._lists), batch))
-                yield embed_batch(self._study.models[name], faces, batch, occlusion)
+                if self._weights == "length":
+                    yield embed_batch(model, faces, batch, occlusion, normalize=False)
+                else:
+                    embeddings, overlaps = embed_batch(model, faces, batch, occlusion)
+                    yield Embedded(unit_length(embeddings), overlaps)
 
 
 def _picture(lists: IjbLists, name: str) -> Path:
@@ -123,21 +164,3 @@ def _read_face(lists: IjbLists, index: int) -> np.ndarray:
 def _best(scores: np.ndarray, share: float) -> np.ndarray:
     """Which scores are in the highest `share`."""
     return np.argsort(np.argsort(-scores)) < round(share * len(scores))
-
-
-def _figures(curves: Sequence[Roc], overlap: Overlap) -> dict[str, object]:
-    def tar(far: float) -> float:
-        return float(np.mean([roc.true_accepts_at(far) for roc in curves]))
-
-    return {
-        "tar": tar(_HEADLINE_RATE),
-        "auc": float(np.mean([roc.auc for roc in curves])),
-        "eer": float(np.mean([roc.eer for roc in curves])),
-        "tar_at_far": {f"{far:.0e}": tar(far) for far in FALSE_ACCEPT_RATES},
-        "iou": overlap.iou,
-    }
-
-
-def _mean_curve(curves: Sequence[Roc]) -> Roc:
-    thinned = [roc.thinned() for roc in curves]
-    return Roc(thinned[0].false_accepts, np.mean([roc.true_accepts for roc in thinned], axis=0))

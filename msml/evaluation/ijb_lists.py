@@ -45,6 +45,8 @@ class IjbLists:
     pairs: np.ndarray
     """(pairs, 2) templates."""
     same: np.ndarray
+    numbers: np.ndarray
+    """(templates,) each one's number in the files."""
 
 
 def read_ijb_lists(root: Path) -> IjbLists:
@@ -64,6 +66,7 @@ def read_ijb_lists(root: Path) -> IjbLists:
         templates=templates,
         pairs=_renumber(pairs["templates"], numbers, paths),
         same=pairs["same"] == 1,
+        numbers=numbers,
     )
 
 

@@ -1,4 +1,4 @@
-"""95% intervals, which treat pairs as independent draws."""
+"""95% intervals, which treat pairs as independent draws, or people where those are known."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,13 @@ class Difference(NamedTuple):
     high: float
 
 
-def paired_interval(correct_a: ArrayLike, correct_b: ArrayLike) -> Difference:
+def paired_interval(
+    correct_a: ArrayLike, correct_b: ArrayLike, people: ArrayLike | None = None
+) -> Difference:
     """The accuracy of a minus that of b, on the same pairs.
 
     Each holds one value per pair: a truth value, or its mean over repeats or seeds.
+    With `people`, one name per pair, a person's pairs count as one draw.
     """
     a, b = np.asarray(correct_a, np.float64), np.asarray(correct_b, np.float64)
     if a.shape != b.shape or a.ndim != 1 or len(a) < 2:
@@ -28,13 +31,32 @@ def paired_interval(correct_a: ArrayLike, correct_b: ArrayLike) -> Difference:
             f"got shapes {a.shape} and {b.shape}."
         )
     mean = float((a - b).mean())
-    margin = float(_Z_95 * (a - b).std(ddof=1) / np.sqrt(len(a)))
+    margin = _Z_95 * _standard_error(a - b, people)
     return Difference(mean, mean - margin, mean + margin)
 
 
-def share_interval(share: float, count: int) -> tuple[float, float]:
+def share_interval(share: float, count: float) -> tuple[float, float]:
     """Wilson's interval for a share of `count` trials, which stays sound near 0 and 1."""
     weight = _Z_95**2 / count
     centre = (share + weight / 2) / (1 + weight)
     margin = (weight * share * (1 - share) + weight**2 / 4) ** 0.5 / (1 + weight)
     return max(0.0, centre - margin), min(1.0, centre + margin)
+
+
+def effective_count(trials: np.ndarray, people: ArrayLike | None) -> float:
+    """How many independent trials are worth as much as these, of which people have several."""
+    if people is None or len(trials) < 2:
+        return len(trials)
+    share, error = float(trials.mean()), _standard_error(trials, people)
+    if error == 0:
+        return len(np.unique(people))
+    return min(len(trials), share * (1 - share) / error**2)
+
+
+def _standard_error(values: np.ndarray, people: ArrayLike | None) -> float:
+    """Of the mean. A single person's trials say nothing of people, and count as independent."""
+    residuals = values - values.mean()
+    if people is not None and (person := np.unique(people, return_inverse=True)[1]).any():
+        residuals = np.bincount(person, residuals)
+    draws = len(residuals)
+    return float(np.sqrt(residuals @ residuals * draws / (draws - 1))) / len(values)

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from msml.evaluation.comparison import Comparison
-from msml.evaluation.tables import HEADLINES
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -32,9 +31,11 @@ def colour(model: int) -> str:
     return _COLOURS[model % len(_COLOURS)]
 
 
-def occlusion_chart(comparison: Comparison) -> bytes:
+def occlusion_chart(comparison: Comparison) -> bytes | None:
     """The headline figure with its interval: a line over the blocks, and dots for the rest."""
     headline = comparison.task.headline
+    if comparison.entries[0][headline] is None:
+        return None
     conditions = comparison.entries[0]["conditions"]
     blocks = [at for at, row in enumerate(conditions) if row["block"] is not None]
     named = [0, *(at for at, row in enumerate(conditions) if row["block"] is None)]
@@ -47,7 +48,7 @@ def occlusion_chart(comparison: Comparison) -> bytes:
         for axes, (draw, chosen) in zip(row, panels, strict=True):
             models = [[entry["conditions"][at] for at in chosen] for entry in comparison.entries]
             draw(axes, models, headline)
-        row[0].set_ylabel(HEADLINES[headline])
+        row[0].set_ylabel(comparison.task.headline_label)
         row[0].yaxis.set_major_formatter(PercentFormatter(1))
         return _svg(figure)
 

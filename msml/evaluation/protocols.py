@@ -19,7 +19,7 @@ class Model(Protocol):
         """(N, H, W), the probability that a pixel is covered, for faces of one size."""
 
 
-class Share(Protocol):
+class ProcessGroup(Protocol):
     """This process's place among those that split the work."""
 
     @property

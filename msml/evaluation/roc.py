@@ -1,8 +1,12 @@
 """The trade between true and false accepts."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+# No false accept among n strangers shows only, with 95% confidence, a rate below 3 / n.
+_FALSE_ACCEPTS_NEEDED = 3
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,30 @@ def roc_curve(similarity: np.ndarray, same: np.ndarray) -> Roc | None:
         return np.concatenate([[0], (len(scores) - rejected.ravel()) / len(scores), [1]])
 
     return Roc(accepted(similarity[~same]), accepted(similarity[same]))
+
+
+def mean_curve(curves: Sequence[Roc]) -> Roc:
+    thinned = [roc.thinned() for roc in curves]
+    return Roc(thinned[0].false_accepts, np.mean([roc.true_accepts for roc in thinned], axis=0))
+
+
+def rate_key(rate: float) -> str:
+    """A false-accept rate as JSON and tables name it."""
+    return f"{rate:.0e}"
+
+
+def unmeasurable_rates(rates: Iterable[float], strangers: int) -> list[str]:
+    """Those that this many comparisons of strangers are too few to measure."""
+    return [rate_key(rate) for rate in rates if round(rate * strangers, 9) < _FALSE_ACCEPTS_NEEDED]
+
+
+def threshold_within(rate: float, highest: np.ndarray, strangers: int) -> float:
+    """The lowest threshold that at most `rate` of the strangers' scores are above.
+
+    `highest` holds the highest of those scores, in falling order.
+    """
+    return float(highest[false_accepts_allowed(rate, strangers)])
+
+
+def false_accepts_allowed(rate: float, strangers: int) -> int:
+    return int(round(rate * strangers, 9))

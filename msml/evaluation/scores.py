@@ -1,5 +1,6 @@
 """Verification scores from embeddings, by the ten-fold protocol of LFW."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,17 +20,21 @@ _COLLAPSED_COSINE = 0.98
 
 @dataclass(frozen=True)
 class Figures:
-    """Shares run from 0 to 1, and are None where there is nothing to divide by."""
+    """Shares run from 0 to 1, and are None where there is nothing to divide by.
 
-    accuracy: float
-    spread: float
+    Pairs of only one kind give no accuracy and no threshold: accepting all or none would be right.
+    Then `fold_accuracy` and `correct` are empty.
+    """
+
+    accuracy: float | None
+    spread: float | None
     """The standard deviation of `fold_accuracy`."""
     fold_accuracy: np.ndarray
     auc: float | None
     eer: float | None
     tar_at_far: dict[float, float | None]
     """The true-accept rate at each of a few false-accept rates."""
-    threshold: float
+    threshold: float | None
     """The mean of the folds' thresholds, as a cosine."""
 
 
@@ -59,20 +64,32 @@ def score_pairs(
         )
     cosines = np.einsum("ij,ij->i", unit_length(first), unit_length(second), dtype=np.float64)
     similarity = cosines.clip(-1, 1)
+    roc = roc_curve(similarity, same)
+    if roc is None:
+        return PairScores(
+            accuracy=None,
+            spread=None,
+            fold_accuracy=np.empty(0),
+            auc=None,
+            eer=None,
+            tar_at_far=dict.fromkeys(FALSE_ACCEPT_RATES),
+            threshold=None,
+            similarity=similarity,
+            correct=np.empty(0, bool),
+        )
     distance = 2 - 2 * similarity
     parts = np.array_split(np.arange(len(same)), folds)
     hits = np.stack([_hits_by_threshold(distance[part], same[part]) for part in parts])
     thresholds = _SQUARED_DISTANCES[(hits.sum(axis=0) - hits).argmax(axis=1)]
     correct = (distance < np.repeat(thresholds, [len(part) for part in parts])) == same
     fold_accuracy = np.array([correct[part].mean() for part in parts])
-    roc = roc_curve(similarity, same)
     return PairScores(
         accuracy=float(fold_accuracy.mean()),
         spread=float(fold_accuracy.std()),
         fold_accuracy=fold_accuracy,
-        auc=roc.auc if roc else None,
-        eer=roc.eer if roc else None,
-        tar_at_far={far: roc.true_accepts_at(far) if roc else None for far in FALSE_ACCEPT_RATES},
+        auc=roc.auc,
+        eer=roc.eer,
+        tar_at_far={far: roc.true_accepts_at(far) for far in FALSE_ACCEPT_RATES},
         threshold=float(1 - thresholds.mean() / 2),
         similarity=similarity,
         correct=correct,
@@ -113,6 +130,11 @@ def unit_length(embeddings: np.ndarray) -> np.ndarray:
             "or it overflows in reduced precision: try an earlier checkpoint, or float32."
         )
     return embeddings / np.maximum(lengths, 1e-12)
+
+
+def mean_of_defined(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return float(np.mean(defined)) if defined else None
 
 
 def _check_folds(pairs: int, folds: int, source: str) -> None:

@@ -10,7 +10,9 @@ from msml.errors import MSMLError
 from msml.evaluation.embedding import Overlap, batches, predict_covered
 from msml.evaluation.protocols import Model
 from msml.evaluation.sheet import Snapshot, contact_sheet, mask_image, overlay
+from msml.files import UnusedNames
 from msml.images import write_image
+from msml.inference.coverage import is_called_covered
 
 _SHEET_FACES = 24
 _STEM_BYTES = 180
@@ -23,11 +25,12 @@ class SnapshotWriter:
         if count == 0:
             raise MSMLError("There are no faces to take snapshots of.")
         self.overlap = Overlap()
+        self.called_covered: list[bool] = []
         self._model = model
         self._folder = Path(folder)
         self._for_sheet = set(spread(count, _SHEET_FACES))
         self._shown: list[Snapshot] = []
-        self._stems: set[str] = set()
+        self._stems = UnusedNames()
 
     def add(
         self,
@@ -41,8 +44,9 @@ class SnapshotWriter:
         truths = [None] * len(faces) if truth is None else truth
         for parts in zip(names, faces, predicted, truths, strict=True):
             snapshot = Snapshot(*parts)
-            if len(self._stems) in self._for_sheet:
+            if len(self.called_covered) in self._for_sheet:
                 self._shown.append(snapshot)
+            self.called_covered.append(is_called_covered(snapshot.predicted))
             self._write(snapshot)
 
     def write_sheet(self) -> np.ndarray:
@@ -56,7 +60,7 @@ class SnapshotWriter:
             "seg": mask_image(snapshot.predicted),
             "overlay": overlay(snapshot.face, snapshot.predicted),
         }
-        stem = self._new_stem(snapshot.name)
+        stem = self._stems.claim(_plain_stem(snapshot.name))
         if snapshot.truth is None:
             # An earlier run's truth would seem to belong to this face.
             (self._folder / f"{stem}_gt_occ.png").unlink(missing_ok=True)
@@ -64,17 +68,6 @@ class SnapshotWriter:
             pictures["gt_occ"] = mask_image(snapshot.truth)
         for kind, picture in pictures.items():
             write_image(self._folder / f"{stem}_{kind}.png", picture)
-
-    def _new_stem(self, name: str) -> str:
-        """A plain file name, unique even where letter case is ignored."""
-        plain = re.sub(r"[^\w-]+", "_", re.sub(r"\.[A-Za-z]{3,4}$", "", name)).strip("_")
-        stem = base = plain.encode()[-_STEM_BYTES:].decode(errors="ignore") or "face"
-        copy = 1
-        while stem.casefold() in self._stems:
-            copy += 1
-            stem = f"{base}-{copy}"
-        self._stems.add(stem.casefold())
-        return stem
 
 
 def write_snapshots(
@@ -99,3 +92,8 @@ def spread(count: int, limit: int) -> list[int]:
     """Up to `limit` of `count` positions, evenly spaced."""
     kept = min(count, limit)
     return [step * count // kept for step in range(kept)]
+
+
+def _plain_stem(name: str) -> str:
+    plain = re.sub(r"[^\w-]+", "_", re.sub(r"\.[A-Za-z]{3,4}$", "", name)).strip("_")
+    return plain.encode()[-_STEM_BYTES:].decode(errors="ignore") or "face"

@@ -29,8 +29,8 @@ ODD_NAME = "=1+<script>$x$"
 class Robust(PixelModel):
     """Paints a black block grey, which its embedding ignores."""
 
-    def embed(self, faces, flip=False):
-        return super().embed([np.where(face == 0, 128, face) for face in faces], flip)
+    def embed(self, faces, **options):
+        return super().embed([np.where(face == 0, 128, face) for face in faces], **options)
 
 
 class Narrow(PixelModel):
@@ -162,7 +162,7 @@ def test_output_holds_the_figures_and_keeps_names_as_text(run, models):
     *_, probe, enrolled, probe_mask, _ = (
         np.array(Image.open(io.BytesIO(base64.b64decode(image["src"].partition(",")[2]))))
         for image in images
-        if "jpeg" in image["src"][:20]
+        if "jpeg" in image["src"][:20] and "image " in image["alt"]
     )
     block = probe.max(axis=2) < 12
     assert block.mean() > 0.2 > (enrolled.max(axis=2) < 12).mean()

@@ -10,6 +10,7 @@ from PIL import Image
 from masks import TEMPLATE
 from msml.config import ModelConfig
 from msml.data.pairs import PairSet
+from msml.evaluation import evaluate_models
 from msml.images import resize, write_image
 from msml.models import Network
 from msml.models.weights import save_weights
@@ -25,19 +26,19 @@ class PixelModel:
         self.threshold = threshold
         self.seen = []
 
-    def embed(self, faces, flip=False):
+    def embed(self, faces, flip=False, normalize=True):
         self.seen.extend(faces)
-        return np.stack([pixel_embedding(face, flip) for face in faces])
+        return np.stack([pixel_embedding(face, flip, normalize) for face in faces])
 
     def segment(self, faces):
         assert self.has_segmentation
         return np.stack([(face == 0).all(axis=2) for face in faces]).astype(np.float32)
 
 
-def pixel_embedding(face, flip=True):
+def pixel_embedding(face, flip=True, normalize=True):
     small = resize(face, 8).astype(np.float32) - 128
     vector = (small + small[:, ::-1] if flip else small).ravel()
-    return vector / np.linalg.norm(vector)
+    return vector / np.linalg.norm(vector) if normalize else vector
 
 
 def portrait(person, take, side=SIDE, noise=45):
@@ -71,6 +72,11 @@ def write_people(folder, people, takes):
         for take in takes:
             write_image(folder / f"person{person}" / f"{take}.png", portrait(person, take))
     return folder
+
+
+def score(models=None, **options):
+    """The JSON objects of `evaluate_models`, by default for one `PixelModel`."""
+    return evaluate_models(models or {"model": PixelModel()}, **options).results
 
 
 def save_tiny_model(path, segmentation=True, threshold=None, embedding_size=16):

@@ -5,10 +5,10 @@ import pytest
 
 from msml import MSMLError
 from msml.evaluation import embedding, ijb
-from msml.evaluation.comparison import Study
 from msml.evaluation.conditions import CLEAN, build_conditions
 from msml.evaluation.ijb_lists import read_ijb_lists
-from tests.evaluation.fakes import PixelModel, pixel_embedding, write_ijb
+from msml.evaluation.study import Study
+from tests.evaluation.fakes import PixelModel, pixel_embedding, score, write_ijb
 
 FACES, POINTS, PAIRS = "face_tid_mid", "name_5pts_score", "template_pair_label"
 
@@ -26,33 +26,68 @@ def edited(root, folder, name, change):
     return folder
 
 
-def plain_scores(rows, pairs):
+def plain_scores(rows, pairs, normalize):
     templates = {}
-    for face, template, medium, score in rows:
+    for face, template, medium, weight in rows:
         media = templates.setdefault(template, {})
-        media.setdefault(medium, []).append(score * pixel_embedding(face))
+        media.setdefault(medium, []).append(weight * pixel_embedding(face, True, normalize))
     for template, media in templates.items():
         total = sum(np.mean(images, axis=0) for images in media.values())
         templates[template] = total / np.linalg.norm(total)
     return np.array([templates[a] @ templates[b] for a, b, _ in pairs])
 
 
-def test_scores_match_a_plain_calculation(made_up, monkeypatch):
+@pytest.mark.parametrize("weights", ["length", "unit"])
+def test_scores_match_a_plain_calculation(made_up, monkeypatch, weights):
     root, rows, pairs = made_up
     monkeypatch.setattr(embedding, "BATCH_SIZE", 5)
     monkeypatch.setattr(ijb, "_PAIRS_AT_ONCE", 5)
-    expected, same = plain_scores(rows, pairs), np.array([pair[2] for pair in pairs], bool)
+    normalize = weights == "unit"
+    expected, same = (
+        plain_scores(rows, pairs, normalize),
+        np.array([pair[2] for pair in pairs], bool),
+    )
     lists = read_ijb_lists(root)
-    embedded = embedding.embed_batch(PixelModel(), [row[0] for row in rows], range(48), None)
+    embedded = embedding.embed_batch(
+        PixelModel(), [row[0] for row in rows], range(48), None, normalize=normalize
+    )
     templates = ijb.pool_templates(lists, [embedded]).embeddings
     similarity = ijb.template_similarity(lists, templates, templates)
     np.testing.assert_allclose(similarity, expected, atol=1e-5)
 
-    outcome = ijb.Ijb(lists, Study(["m"], {"m": PixelModel()})).outcome("m", CLEAN)
+    task = ijb.Ijb(lists, Study(["m"], {"m": PixelModel()}), weights)
+    outcome = task.outcome("m", CLEAN)
     accepted = expected[same] > expected[~same].max()
     assert 0 < outcome.figures["tar"] == accepted.mean() < 1
     np.testing.assert_array_equal(outcome.trials["tar"], accepted)
     assert outcome.figures["auc"] == pytest.approx(np.mean(expected[same, None] > expected[~same]))
+
+
+def test_a_long_embedding_outweighs_a_short_one_unless_told_otherwise(made_up):
+    class Doubtful(PixelModel):
+        """Every other embedding is nonsense, and short."""
+
+        def embed(self, faces, flip=False, normalize=True):
+            embeddings = np.tile(np.eye(4), (12, 1))
+            doubtful = np.arange(48) // 8 % 2 == 0
+            embeddings[doubtful] = np.random.default_rng(0).normal(0, 1e-3, (24, 4))
+            lengths = np.linalg.norm(embeddings, axis=1, keepdims=True)
+            return embeddings / lengths if normalize else embeddings
+
+    [default] = score({"m": Doubtful()}, ijb=made_up[0])
+    [unit] = score({"m": Doubtful()}, ijb=made_up[0], ijb_weights="unit")
+    assert (default["ijb_weights"], unit["ijb_weights"]) == ("length", "unit")
+    assert unit["tar"] < default["tar"] == 1
+
+
+def test_groups_go_by_the_first_template(made_up, tmp_path):
+    root, rows, pairs = made_up
+    (tmp_path / "g.csv").write_text("".join(f"{100 + 7 * n},{'ab'[n % 2]}\n" for n in range(8)))
+    group = score(ijb=root, groups=tmp_path / "g.csv")[0]["conditions"][0]["groups"]["b"]
+    first, _, same = np.transpose(pairs)
+    scores, same = plain_scores(rows, pairs, False)[first % 2 == 1], same[first % 2 == 1] == 1
+    assert group["count"] == len(scores) == 16
+    assert group["auc"] == pytest.approx(np.mean(scores[same, None] > scores[~same]))
 
 
 def test_covered_templates_meet_the_gallery_models_clean_ones(made_up):

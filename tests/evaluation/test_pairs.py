@@ -105,7 +105,8 @@ def test_processes_split_the_images_and_agree(size):
     pairs, alone, models = make_pairs(10), PixelModel(), [PixelModel() for _ in range(size)]
     expected = evaluate_pairs(alone, pairs, occluder=BLOCK)
     for result in in_processes(
-        size, lambda share: evaluate_pairs(models[share.rank], pairs, occluder=BLOCK, share=share)
+        size,
+        lambda share: evaluate_pairs(models[share.rank], pairs, occluder=BLOCK, processes=share),
     ):
         np.testing.assert_array_equal(result.similarity, expected.similarity)
         assert result.iou == expected.iou

@@ -51,7 +51,7 @@ def test_folds_that_hold_one_kind_of_pair_still_give_an_accuracy():
 
 def test_a_rate_with_nothing_to_divide_by_is_undefined():
     scores = score_cosines([0.9] * 20, [True] * 20)
-    assert scores.accuracy == 1
+    assert scores.accuracy is scores.threshold is None
     assert {scores.auc, scores.eer, *scores.tar_at_far.values()} == {None}
     assert rates_at(scores.similarity, [True] * 20, 0.5) == (1, None)
 
