@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from msml.errors import MSMLError
+from msml.images import is_image_name
 from msml.tables import Row, fold_name, person_in_name, read_rows, whole_number
 
 logger = logging.getLogger(__name__)
@@ -136,12 +137,6 @@ def _files_and_rest(cells: Sequence[str]) -> tuple[list[str], list[str]]:
         else:
             rest.append(cell)
     return files, rest + pieces
-
-
-def is_image_name(name: str) -> bool:
-    return bool(
-        re.search(r"\.(jpe?g?|jfif|png|bmp|webp|tiff?|p[gp]m|gif|hei[cf]|avif)$", name, re.I)
-    )
 
 
 def _label(cell: str) -> str:
