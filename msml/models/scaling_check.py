@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,8 @@ from msml.files import write_file
 from msml.images import resize
 from msml.models.importers.onnx_file import OnnxFile
 from msml.models.model_input import SCALINGS
+
+logger = logging.getLogger(__name__)
 
 _PEOPLE, _PICTURES = 12, 3
 # Areas under the ROC curve. SFace and MobileFaceNet reach 0.999 when fed rightly, and at most
@@ -49,6 +52,10 @@ def _remembered_scores(file: Path, model: OnnxFile) -> dict[str, float]:
     record = Path(home, _CACHE_FOLDER, f"{key.hexdigest()}.json")
     with suppress(OSError, ValueError):
         return json.loads(record.read_bytes())
+    logger.info(
+        f"{file} does not say what it takes, so '{fed.pixels}' pixels are assumed. "
+        "`msml-inspect MODEL --pairs FILE` checks that on real faces."
+    )
     scores = _scores(model)
     with suppress(MSMLError):  # With a read-only home, the check is made each time.
         write_file(record, json.dumps(scores))

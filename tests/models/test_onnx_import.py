@@ -185,3 +185,31 @@ def test_a_damaged_file_is_rebuilt_or_refused(tmp_path_factory, data):
         assert load_model(file).network.backbone.embedding_size > 0
     except MSMLError as error:
         assert "m.onnx" in str(error)
+
+
+def test_weights_quantised_at_an_early_opset(tmp_path):
+    steps, scales = np.round(WEIGHT * 30).astype(np.int8), np.array([0.01, 0.02, 0.03, 0.04])
+    nodes = [
+        make_node("DequantizeLinear", ["steps", "scales"], ["w"], axis=0),
+        make_node("Conv", ["x", "w"], ["c"]),
+        make_node("Flatten", ["c"], ["y"]),
+    ]
+    file = write_graph(tmp_path / "m.onnx", nodes, {"steps": steps, "scales": scales})
+    weight = load_model(file).network.backbone.layers[0].weight.detach().numpy()
+    assert weight == pytest.approx(steps * scales.reshape(4, 1, 1, 1), abs=1e-6)
+
+
+def test_colours_swapped_by_splitting_before_the_graph_scales_them(tmp_path):
+    nodes = [
+        make_node("Split", ["x"], ["b", "g", "r"], axis=1),
+        make_node("Concat", ["r", "g", "b"], ["rgb"], axis=1),
+        make_node("Div", ["rgb", "half"], ["doubled"]),
+        make_node("Sub", ["doubled", "one"], ["scaled"]),
+        make_node("Conv", ["scaled", "w"], ["c"]),
+        make_node("Flatten", ["c"], ["y"]),
+    ]
+    constants = {"w": WEIGHT, "half": np.array(127.5), "one": np.array(1.0)}
+    file, faces = write_graph(tmp_path / "m.onnx", nodes, constants), random_faces(2, 16)
+    expected = pytest.approx(unit(convolved(faces).flatten(1)), abs=1e-5)
+    assert Recognizer.load(file, model_input="bgr").embed(faces) == expected
+    assert unit(eager(load_model(file, model_input="bgr").network, faces).embedding) == expected

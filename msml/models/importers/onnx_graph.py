@@ -10,7 +10,8 @@ from msml.models.interface import Port
 from msml.plugins import require_extra
 
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
-_KEEP_PIXEL_VALUES = ("Cast", "Identity", "Resize", "Transpose", "Gather", "Slice", "Pad")
+_KEEP_PIXEL_VALUES = {"Cast", "Identity", "QuantizeLinear", "DequantizeLinear"}
+_MOVE_PIXELS = {"Resize", "Transpose", "Gather", "Slice", "Split", "Concat", "Pad"}
 
 
 def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
@@ -84,7 +85,8 @@ def scales_pixels(model: Any, constants: dict[str, np.ndarray]) -> bool:
     for node in model.graph.node:
         if name not in node.input or node.op_type == "Shape":
             continue
-        sizes = [float(np.abs(constants[each]).mean()) for each in node.input if each in constants]
+        operands = [constants[each] for each in node.input if each in constants]
+        sizes = [float(np.abs(each).mean()) for each in operands if each.size]
         if node.op_type in ("Add", "Sub") and sizes:
             if sizes[0] > 10 * gain:
                 return True
@@ -92,7 +94,7 @@ def scales_pixels(model: Any, constants: dict[str, np.ndarray]) -> bool:
             gain *= sizes[0] if node.op_type == "Mul" else 1 / sizes[0]
         elif node.op_type == "BatchNormalization" and len(sizes) == 4:
             return sizes[2] > 10 * gain
-        elif node.op_type not in (*_KEEP_PIXEL_VALUES, "QuantizeLinear", "DequantizeLinear"):
+        elif node.op_type not in _KEEP_PIXEL_VALUES | _MOVE_PIXELS:
             break
         name = node.output[0]
     return gain < 0.05

@@ -20,6 +20,7 @@ from msml.models.probing import probe_faces
 
 # Relative to the embedding's length. A float16 file is itself no more exact than this.
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 3e-2
+_BLOCK_QUANTISATION_OPSET = 21
 _FOR_QUANTISED = "the float file that it was made from, and quantise the result."
 
 
@@ -98,8 +99,12 @@ def _compute(node: Any, inputs: list[Any], model: Any) -> list[np.ndarray]:
     feeds = {name: array for name, array in zip(node.input, inputs, strict=True) if name}
     takes = [helper.make_empty_tensor_value_info(name) for name in feeds]
     gives = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    opsets = model.opset_import
+    if node.op_type == "DequantizeLinear":
+        # The evaluator lacks its early versions, which this one includes.
+        opsets = [helper.make_opsetid("", _BLOCK_QUANTISATION_OPSET)]
     alone = helper.make_model(
-        helper.make_graph([node], "constant", takes, gives), opset_imports=model.opset_import
+        helper.make_graph([node], "constant", takes, gives), opset_imports=opsets
     )
     return [np.asarray(result) for result in ReferenceEvaluator(alone).run(None, feeds)]
 
