@@ -67,6 +67,8 @@ def _trace(model: Any, constants: dict[str, np.ndarray], original: OnnxFile) -> 
                 results = _compute(node, inputs, model)
             else:
                 attributes = {each.name: get_attribute_value(each) for each in node.attribute}
+                if node.op_type == "Split":  # Early opsets leave it to the number of outputs.
+                    attributes["num_outputs"] = len(node.output)
                 results = OPERATORS[node.op_type](trace, *inputs, **attributes)
         except Exception as error:  # Whatever an unusual form of the operator trips over.
             raise Unsupported(f"at {node.op_type} '{node.name}', {error!s:.200}") from None
