@@ -8,8 +8,9 @@ from msml.errors import MSMLError
 
 if TYPE_CHECKING:
     from msml.inference import Recognizer
+    from msml.matching import Gallery
 
-__all__ = ["MSMLError", "Recognizer"]
+__all__ = ["Gallery", "MSMLError", "Recognizer"]
 __version__ = "0.1.0"
 
 
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from msml.inference import Recognizer
 
         return Recognizer
+    if name == "Gallery":
+        from msml.matching import Gallery
+
+        return Gallery
     raise AttributeError(f"module 'msml' has no attribute {name!r}")

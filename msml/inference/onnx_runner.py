@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from msml.inference.runner import Runner, choose_batch_size
+from msml.models.calibration import calibration_from_metadata
 from msml.models.loading import open_onnx
 
 
@@ -14,6 +15,7 @@ class OnnxRunner(Runner):
         self._file = open_onnx(file, device, model_input)
         self.model_input = self._file.model_input
         self.threshold = self._file.threshold
+        self.calibration = calibration_from_metadata(self._file.metadata)
         self.input_size = self.model_input.height
         self.embedding_size = self._file.embedding_size
         self.has_segmentation = self._file.has_mask

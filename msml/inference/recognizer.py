@@ -1,7 +1,7 @@
-"""A trained model behind three calls: embed, segment and verify."""
+"""A trained model behind a few calls: embed, segment, verify and compare."""
 
+import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -14,31 +14,21 @@ from msml.errors import MSMLError
 from msml.images import as_rgb, resize
 from msml.inference.coverage import covered_parts, covered_share
 from msml.inference.cuda_runner import CudaRunner
+from msml.inference.decisions import Comparison, Examined, Rule, Verification
 from msml.inference.devices import choose_device
 from msml.inference.onnx_runner import OnnxRunner
 from msml.inference.runner import Runner
 from msml.inference.torch_runner import FoldedRunner, LiveRunner
 from msml.models import Network
+from msml.models.calibration import GRID, Calibration
 from msml.models.formats import file_format, find_model_file, name_in_errors
-from msml.models.loading import load_model
+from msml.models.loading import load_model, read_calibration
 from msml.models.weights import check_threshold
+
+logger = logging.getLogger(__name__)
 
 Face = np.ndarray | str | Path | Image.Image
 Faces = np.ndarray | Iterable[Face]
-
-
-@dataclass(frozen=True)
-class Verification:
-    similarity: float
-    """The cosine between the two faces' embeddings."""
-    same: bool | None
-    """Whether `similarity` is above `threshold`; None without a threshold."""
-    threshold: float | None
-    """A cosine."""
-    covered: tuple[float, ...] | None
-    """The covered share of each of the two faces; None without a segmentation branch."""
-    covered_parts: tuple[tuple[str, ...], ...] | None
-    """For each face, which of "eyes", "nose" and "mouth" are covered."""
 
 
 class Recognizer:
@@ -48,15 +38,26 @@ class Recognizer:
     training, on its own device, and never changes it.
     """
 
-    def __init__(self, network: Network | Runner, threshold: float | None = None) -> None:
+    def __init__(
+        self,
+        network: Network | Runner,
+        threshold: float | None = None,
+        *,
+        calibration: Calibration | None = None,
+    ) -> None:
         if not isinstance(network, torch.nn.Module | Runner):
             raise MSMLError(
                 f"Recognizer takes a network, and not a {type(network).__name__}. "
                 "To read a file, call Recognizer.load(path)."
             )
         self._runner = network if isinstance(network, Runner) else LiveRunner(network)
-        self.threshold = threshold
+        self.calibration = calibration
+        self._saved_threshold, self._given_threshold = check_threshold(threshold), None
+        if calibration and threshold not in (None, calibration.threshold):
+            self.threshold = threshold
+        self._has_warned = False
         self.input_size = self._runner.input_size
+        self.face_size = self._runner.sides[0]
         self.model_input = self._runner.model_input
         self.embedding_size = self._runner.embedding_size
         self.has_segmentation = self._runner.has_segmentation
@@ -80,12 +81,23 @@ class Recognizer:
         file, device = find_model_file(path), choose_device(device)
         if file_format(file) == "onnx":
             with name_in_errors(file):
-                runner = OnnxRunner(file, device, model_input)
-            return cls(runner, runner.threshold)
-        network, threshold = load_model(file, backbone=backbone, model_input=model_input)
-        if device.type == "cuda":
-            return cls(CudaRunner(network, device, exact), threshold)
-        return cls(FoldedRunner(network, device), threshold)
+                runner: Runner = (onnx := OnnxRunner(file, device, model_input))
+                threshold, calibration = onnx.threshold, onnx.calibration
+        else:
+            network, threshold = load_model(file, backbone=backbone, model_input=model_input)
+            calibration = read_calibration(file)
+            is_cuda = device.type == "cuda"
+            runner = (
+                CudaRunner(network, device, exact) if is_cuda else FoldedRunner(network, device)
+            )
+        if calibration and calibration.space not in (None, runner.space):
+            logger.warning(
+                "%s: its calibration was fitted to other weights or another input, and is ignored. "
+                "Run msml-calibrate again.",
+                file,
+            )
+            threshold = calibration = None
+        return cls(runner, threshold, calibration=calibration)
 
     @property
     def space(self) -> str:
@@ -94,12 +106,38 @@ class Recognizer:
 
     @property
     def threshold(self) -> float | None:
-        """The cosine above which two faces count as one person."""
-        return self._threshold
+        """The cosine above which two faces count as one person; if calibrated, two bare faces.
+
+        Setting it overrules a calibration, until it is set to None.
+        """
+        if self._given_threshold is not None:
+            return self._given_threshold
+        return self.calibration.threshold if self.calibration else self._saved_threshold
 
     @threshold.setter
     def threshold(self, cosine: float | None) -> None:
-        self._threshold = check_threshold(cosine)
+        self._saved_threshold, self._given_threshold = None, check_threshold(cosine)
+
+    def rule(self, threshold: float | None = None) -> Rule:
+        """What decides: a given threshold, else the calibration, else the saved threshold."""
+        given = self._given_threshold if threshold is None else check_threshold(threshold)
+        calibration = self.calibration
+        if given is not None:
+            return Rule(given, "given", calibration)
+        if calibration is None:
+            return Rule(self.threshold, None if self.threshold is None else "saved")
+        if calibration.cover and self.has_segmentation:
+            return Rule(calibration.threshold, "calibrated", calibration)
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "This model's threshold cannot follow what is covered, %s. %s",
+                "since this file has no mask output: export it with --mask"
+                if calibration.cover
+                else "since it was calibrated without masks",
+                calibration.describe_blindness(),
+            )
+        return Rule(calibration.threshold, "calibrated_for_bare", calibration)
 
     def embed(self, faces: Faces, flip: bool = False, normalize: bool = True) -> np.ndarray:
         """Float32 embeddings (N, D). `flip` adds the mirror image's.
@@ -108,14 +146,7 @@ class Recognizer:
         """
         rows = [np.empty((0, self.embedding_size), np.float32)]
         for batch in self._batches(_images(faces)):
-            embeddings, _ = self._runner.run(batch, with_mask=False)
-            if flip:
-                embeddings = embeddings + self._runner.run(_mirrored(batch), with_mask=False)[0]
-            if not np.isfinite(embeddings).all():
-                raise MSMLError(
-                    "The model gives embeddings that are NaN or infinite. Its weights are damaged, "
-                    "or its training diverged: use another copy or an earlier checkpoint."
-                )
+            embeddings, _ = self._run(batch, flip, with_mask=False)
             rows.append(_unit_length(embeddings) if normalize else embeddings)
         return np.concatenate(rows)
 
@@ -142,19 +173,45 @@ class Recognizer:
             result[index] = cv2.resize(mask, (left + width + right, height))[:, left : left + width]
         return result.clip(0, 1, out=result)
 
-    def verify(self, a: Face, b: Face, threshold: float | None = None) -> Verification:
-        """Compare two faces. `threshold`, a cosine, replaces the saved one."""
-        threshold = self.threshold if threshold is None else check_threshold(threshold)
-        images = list(_images([a, b]))
-        # With the mirror image, as when the threshold was fitted.
-        first, second = self.embed(images, flip=True)
-        similarity = float(np.clip(first @ second, -1, 1))
-        same = None if threshold is None else similarity > threshold
+    def examine(self, faces: Faces, flip: bool = True) -> Examined:
+        """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""
+        rows = [np.empty((0, self.embedding_size), np.float32)]
+        cover, shares, parts = [], [], []
+        for batch in self._batches(_images(faces)):
+            embeddings, masks = self._run(batch, flip, with_mask=self.has_segmentation)
+            rows.append(_unit_length(embeddings))
+            for mask in () if masks is None else masks:
+                hidden = (mask > 0.5).astype(np.float32)
+                cover.append(cv2.resize(hidden, (GRID, GRID), interpolation=cv2.INTER_AREA))
+                shares.append(covered_share(mask))
+                parts.append(covered_parts(mask))
         if not self.has_segmentation:
-            return Verification(similarity, same, threshold, None, None)
-        masks = list(self._masks(images))
-        shares, parts = tuple(map(covered_share, masks)), tuple(map(covered_parts, masks))
-        return Verification(similarity, same, threshold, shares, parts)
+            return Examined(np.concatenate(rows))
+        cells = np.array(cover, np.float32).reshape(-1, GRID**2)
+        return Examined(np.concatenate(rows), cells, np.array(shares), parts)
+
+    def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
+        """Every face against every other. `threshold`, a cosine, replaces the model's own."""
+        rule, first = self.rule(threshold), self.examine(faces)
+        return rule.compare(first, first if others is faces else self.examine(others))
+
+    def verify(self, a: Face, b: Face, threshold: float | None = None) -> Verification:
+        """Compare two faces. `threshold`, a cosine, replaces the model's own."""
+        rule, both = self.rule(threshold), self.examine([a, b])
+        return rule.compare(both, both).pair(0, 1)
+
+    def _run(
+        self, batch: np.ndarray, flip: bool, with_mask: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        embeddings, masks = self._runner.run(batch, with_mask)
+        if flip:
+            embeddings = embeddings + self._runner.run(_mirrored(batch), with_mask=False)[0]
+        if not np.isfinite(embeddings).all():
+            raise MSMLError(
+                "The model gives embeddings that are NaN or infinite. Its weights are damaged, "
+                "or its training diverged: use another copy or an earlier checkpoint."
+            )
+        return embeddings, masks
 
     def _masks(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for batch in self._batches(images):
@@ -183,6 +240,10 @@ class Recognizer:
 
 
 def _images(faces: Faces) -> Iterator[np.ndarray]:
+    return map(as_rgb, check_faces(faces))
+
+
+def check_faces(faces: Faces) -> Faces:
     if isinstance(faces, np.ndarray):
         if len(faces.shape) == 0 or (len(faces) and (faces.ndim != 4 or faces.shape[3] > 4)):
             raise MSMLError(
@@ -194,7 +255,7 @@ def _images(faces: Faces) -> Iterator[np.ndarray]:
             "Faces must be a uint8 array (N, H, W, 3), or a list of arrays, paths or Pillow "
             f"images, and not a {type(faces).__name__}. Put a single face in a list."
         )
-    return map(as_rgb, faces)
+    return faces
 
 
 def _mirrored(faces: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from msml.errors import MSMLError
 from msml.models.formats import file_format, find_model_file, looks_like_model, name_in_errors
 from msml.models.importers.onnx_file import OnnxFile
 from msml.models.importers.tensors import read_safetensors
-from msml.models.loading import load_model
+from msml.models.loading import load_model, read_calibration
 from msml.models.model_input import ModelInput
 from msml.models.scaling_check import check_scaling
 from msml.models.spaces import embedding_space
@@ -27,6 +27,8 @@ def describe_model(
     file = find_model_file(path)
     kind = file_format(file)
     known: dict[str, Any] = {"file": str(file), "format": kind}
+    if calibration := read_calibration(file):
+        known["calibrated_far"] = calibration.far
     with name_in_errors(file):
         if kind == "onnx":
             return known | _describe_onnx(file, OnnxFile(file, model_input=model_input))

@@ -8,18 +8,24 @@ import numpy as np
 import torch
 
 from msml.errors import MSMLError
+from msml.models.calibration import Calibration, calibration_from_metadata
 from msml.models.formats import file_format, find_model_file, name_in_errors
 from msml.models.importers.checkpoints import import_checkpoint
 from msml.models.importers.onnx_file import OnnxFile
+from msml.models.importers.onnx_graph import read_graph
 from msml.models.importers.onnx_rebuild import rebuild_onnx
-from msml.models.importers.tensors import read_checkpoint, read_safetensors
+from msml.models.importers.tensors import (
+    read_checkpoint,
+    read_safetensors,
+    read_safetensors_metadata,
+)
 from msml.models.interface import Interface
 from msml.models.model_input import Declaration, overrule, parse_declaration
 from msml.models.network import Network
 from msml.models.preprocessing import Preprocess
 from msml.models.scaling_check import check_scaling
 from msml.models.spaces import keep_space_until_trained, space_of
-from msml.models.weights import METADATA_KEY, parse_header, rebuild_network
+from msml.models.weights import METADATA_KEY, calibration_in_header, parse_header, rebuild_network
 
 
 class LoadedModel(NamedTuple):
@@ -66,6 +72,18 @@ def read_interface(path: str | Path, *, model_input: str | None = None) -> Inter
         raise MSMLError(f"{file} is no ONNX file, so it has no inputs and outputs to match.")
     with name_in_errors(file):
         return open_onnx(file, model_input=model_input).interface
+
+
+def read_calibration(path: str | Path) -> Calibration | None:
+    """What `msml-calibrate` stored in a model, if anything."""
+    file = find_model_file(path)
+    kind = file_format(file)
+    with name_in_errors(file):
+        if kind == "onnx":
+            entries = read_graph(file)[0].metadata_props
+            return calibration_from_metadata({each.key: each.value for each in entries})
+        metadata = read_safetensors_metadata(file) if kind == "safetensors" else {}
+        return calibration_in_header(metadata.get(METADATA_KEY, "{}"))
 
 
 def _load_tensors(file: Path, kind: str, backbone: str | None) -> LoadedModel:

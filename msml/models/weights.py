@@ -18,6 +18,8 @@ from msml.files import atomic_path
 from msml.models.assembly import assemble, require_finite
 from msml.models.backbones import build_backbone
 from msml.models.backbones.graph import Graph, GraphBackbone
+from msml.models.calibration import METADATA_KEY as CALIBRATION_KEY
+from msml.models.calibration import Calibration, parse_calibration
 from msml.models.interface import Interface
 from msml.models.model_input import ChannelOrder
 from msml.models.network import Network
@@ -132,9 +134,19 @@ def _permitted_backbone(saved: str, given: str | None) -> str:
     return given
 
 
-def save_weights(path: str | Path, network: Network, *, threshold: float | None = None) -> None:
-    """Write `network` and its cosine threshold, or leave `path` as it was."""
+def save_weights(
+    path: str | Path,
+    network: Network,
+    *,
+    threshold: float | None = None,
+    calibration: Calibration | None = None,
+) -> None:
+    """Write `network`, its cosine threshold and its calibration, or leave `path` as it was."""
     header = describe_network(network) | {"cosine_threshold": check_threshold(threshold)}
+    if calibration is not None:
+        header[CALIBRATION_KEY] = calibration.model_dump(mode="json")
+        if threshold is None:
+            header["cosine_threshold"] = calibration.threshold
     tensors = {
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in network.state_dict().items()
@@ -150,10 +162,20 @@ def save_weights(path: str | Path, network: Network, *, threshold: float | None 
 
 def parse_header(text: str) -> tuple[dict[str, Any], float | None]:
     """The description and the threshold that `save_weights` stored."""
+    header = _header_values(text)
+    header.pop(CALIBRATION_KEY, None)
+    return header, check_threshold(header.pop("cosine_threshold", None))
+
+
+def calibration_in_header(text: str) -> Calibration | None:
+    return parse_calibration(_header_values(text).get(CALIBRATION_KEY))
+
+
+def _header_values(text: str) -> dict[str, Any]:
     try:
         header = json.loads(text)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
         raise MSMLError("its description is damaged. Copy the file again.")
-    return header, check_threshold(header.pop("cosine_threshold", None))
+    return header

@@ -1,0 +1,112 @@
+"""Searching a gallery of a million faces, beside a bare matrix product (Linux).
+
+python -m benchmarks.search [FACES]
+"""
+
+import json
+import logging
+import multiprocessing
+import re
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.timing import Row, row, side_by_side
+from msml import Gallery, Recognizer
+from msml.config import ModelConfig
+from msml.inference.decisions import Examined
+from msml.inference.embedding_file import Embeddings
+from msml.models import Network
+from msml.models.calibration import GRID, Calibration, CoverCurves
+
+_SIZE, _FACES_AT_ONCE = 512, 100_000
+
+
+def measure(faces: int = 1_000_000) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "gallery.db"
+        _enroll(path, faces)
+        # A process of its own, so that the peak is that of searching alone.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_search, path, faces).result()
+
+
+def _model() -> Recognizer:
+    """Never run. It lends the gallery a space, and a calibration like a hardened model's."""
+    network = Network(ModelConfig(backbone="mobilefacenet"))
+    network.backbone.space = "made up"
+    curves = CoverCurves(
+        weights=(1 / GRID**2,) * GRID**2,
+        knots=(0, 1),
+        each=(0, -0.05),
+        lesser=(0, 0.1),
+        both=(0, 0.1),
+    )
+    calibration = Calibration(
+        far=1e-6,
+        people=2500,
+        threshold=0.3,
+        far_under_cover=1e-5,
+        threshold_under_cover=0.4,
+        cover=curves,
+    )
+    return Recognizer(network, calibration=calibration)
+
+
+def _faces(count: int, seed: int) -> Examined:
+    """Strangers, which is the slow case. Every other one wears a mask."""
+    embeddings = np.random.default_rng(seed).standard_normal((count, _SIZE), np.float32)
+    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    cover = np.zeros((count, GRID**2), np.float32)
+    cover[::2, GRID * 8 :] = 1
+    return Examined(embeddings, cover)
+
+
+def _enroll(path: Path, count: int) -> None:
+    logging.getLogger("msml").setLevel(logging.ERROR)
+    with Gallery(path, _model()) as gallery:
+        for start in range(0, count, _FACES_AT_ONCE):
+            names = [str(number) for number in range(count)[start : start + _FACES_AT_ONCE]]
+            faces = _faces(len(names), start)
+            gallery.import_embeddings(
+                Embeddings(
+                    faces.embeddings, names, names, names, "made up", True, cover=faces.cover
+                )
+            )
+
+
+def _bytes_held(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _search(path: Path, count: int) -> list[Row]:
+    model, batches = _model(), [_faces(probes, seed=1) for probes in (1, 16, 128)]
+    before, start = _bytes_held("VmRSS"), time.process_time()
+    with Gallery(path, model) as gallery:
+        gallery.search(batches[0])
+        reading = time.process_time() - start
+        gallery.search(batches[-1])
+        memory = (_bytes_held("VmHWM") - before) / (4 * _SIZE * count)
+        work = f"searching {count:,} faces"
+        rows = [row(f"{work}: memory", "the embeddings", memory, "at most 1.5")]
+        rows.append({"work": f"{work} for the first time", "cpu_seconds": round(reading, 1)})
+        matrix = np.full((count, _SIZE), 0.01, np.float32)
+        for batch in batches:
+            product = partial(np.matmul, batch.embeddings, matrix.T)
+            seconds = side_by_side({"ours": partial(gallery.search, batch), "bare": product}, 3)
+            ratio, probes = seconds["ours"] / seconds["bare"], len(batch.embeddings)
+            rows.append(row(f"{work} for {probes}: time", "a matrix product", ratio, "at most 1.5"))
+    return rows
+
+
+def main() -> None:
+    print(json.dumps(measure(*map(int, sys.argv[1:])), indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Thresholds that keep a false-accept rate, and how a model file stores them."""
+
+import json
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from msml.config.section import Section, parse_section
+from msml.errors import MSMLError
+
+FORMAT_VERSION = 1
+METADATA_KEY = "calibration"
+GRID = 14
+"""A face's *cover* is the covered share of each cell of a GRID × GRID grid, in one row."""
+
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Cosine = Annotated[float, Field(ge=-1, le=1)]
+
+
+class CoverCurves(Section):
+    """How far the threshold rises with what is hidden. The curves are straight between knots."""
+
+    weights: tuple[_Share, ...] = Field(min_length=GRID**2, max_length=GRID**2)
+    """What each cell matters to this model. They sum to 1, and weigh a cover into a share."""
+    knots: tuple[_Share, ...] = Field(min_length=2)
+    each: tuple[float, ...]
+    """The change for each face's own hidden share. It may fall, as strangers' scores do."""
+    lesser: tuple[float, ...]
+    """The rise for the lesser of the two faces' hidden shares."""
+    both: tuple[float, ...]
+    """The rise for the share that is hidden in the same place on both."""
+    too_covered: _Share | None = None
+    """The hidden share above which the true person usually fails."""
+
+    @model_validator(mode="after")
+    def _check_curves(self) -> "CoverCurves":
+        rising = (self.knots, self.lesser, self.both)
+        if any(len(curve) != len(self.knots) or curve[0] for curve in (*rising, self.each)):
+            raise ValueError("each curve needs a value for each knot, starting from 0")
+        if any(after < before for curve in rising for before, after in pairwise(curve)):
+            raise ValueError("`knots`, `lesser` and `both` must not fall")
+        return self
+
+    def hidden(self, cover: np.ndarray) -> np.ndarray:
+        """The weighted share (N,) of each cover (N, GRID²)."""
+        return cover @ np.asarray(self.weights, np.float32)
+
+    def rise(self, cover: np.ndarray, others: np.ndarray, paired: bool = False) -> np.ndarray:
+        """What is added to the bare faces' threshold: (N, M), or (N,) for `paired` rows."""
+        first, second = self.hidden(cover), self.hidden(others)
+        if paired:
+            both = self.hidden(cover * others)
+        else:
+            first, both = first[:, None], (cover * np.asarray(self.weights, np.float32)) @ others.T
+        rise = np.interp(both, self.knots, self.both)
+        rise += np.interp(first, self.knots, self.each)
+        rise += np.interp(second, self.knots, self.each)
+        rise += np.minimum(*(np.interp(side, self.knots, self.lesser) for side in (first, second)))
+        return rise
+
+    def least_rise(self, cover: np.ndarray) -> np.ndarray:
+        """A bound (N,) below each face's rise against any other face."""
+        return np.interp(self.hidden(cover), self.knots, self.each) + min(self.each)
+
+
+class Calibration(Section):
+    """What `msml-calibrate` adds to a model. Thresholds are cosines."""
+
+    format_version: int = Field(FORMAT_VERSION, ge=1)
+    far: float = Field(gt=0, lt=1)
+    """The share of pairs of strangers that may be accepted."""
+    people: int = Field(ge=2)
+    """How many people it was fitted on."""
+    space: str | None = None
+    """The embedding space that it holds for."""
+    threshold: _Cosine
+    """For two bare faces."""
+    far_under_cover: _Share
+    """The rate that `threshold` alone reached under the worst occluder."""
+    threshold_under_cover: _Cosine
+    """The one threshold that kept `far` under every occluder, for use without masks."""
+    cover: CoverCurves | None = None
+    """None for a model that gives no masks."""
+
+    def describe_blindness(self) -> str:
+        """What it costs to decide without masks, as the end of a warning."""
+        return (
+            f"Its threshold of {self.threshold:.3f} lets in {describe_rate(self.far)} strangers "
+            f"with bare faces, but up to {describe_rate(self.far_under_cover)} with covered ones. "
+            f"A threshold of {self.threshold_under_cover:.3f} keeps the rate under cover, and "
+            "turns more true people away."
+        )
+
+
+def describe_rate(rate: float) -> str:
+    """A share in words, such as '1 in 1,000'."""
+    if rate > 0.1:
+        return f"{100 * rate:.0f} in 100"
+    return f"1 in {float(f'{1 / rate:.3g}'):,.0f}" if rate else "no"
+
+
+def parse_calibration(values: Any) -> Calibration | None:
+    """The calibration that a file holds as JSON values, if any."""
+    if values is None:
+        return None
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise MSMLError(
+            f"its calibration is in format {version}, and this MSML reads up to format "
+            f"{FORMAT_VERSION}. Upgrade MSML."
+        )
+    return parse_section(Calibration, values, "its calibration is damaged")
+
+
+def calibration_to_metadata(calibration: Calibration | None) -> dict[str, str]:
+    """ONNX metadata. Programs that know only `cosine_threshold` get the one for bare faces."""
+    if calibration is None:
+        return {}
+    return {
+        METADATA_KEY: calibration.model_dump_json(),
+        "cosine_threshold": repr(calibration.threshold),
+    }
+
+
+def calibration_from_metadata(metadata: Mapping[str, str]) -> Calibration | None:
+    try:
+        return parse_calibration(json.loads(metadata.get(METADATA_KEY, "null")))
+    except (ValueError, RecursionError):
+        raise MSMLError("its calibration is damaged. Copy the file again.") from None
