@@ -9,7 +9,6 @@ from pathlib import Path
 
 from msml.data.formats import FORMATS
 from msml.data.formats.folders import FolderSet
-from msml.data.formats.people_file import read_names as read_names
 from msml.data.formats.people_file import write_names
 from msml.data.formats.recordio import MAX_RECORD_BYTES
 from msml.data.formats.streams import Batch, FaceStream
