@@ -113,9 +113,6 @@ def name_in_errors(file: Path) -> Iterator[None]:
         raise MSMLError(f"Cannot load {file}: {error}") from None
 
 
-naming = name_in_errors
-
-
 def file_format(file: Path) -> Literal["safetensors", "pytorch", "onnx"]:
     try:
         with file.open("rb") as stream:
