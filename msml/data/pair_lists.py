@@ -75,8 +75,8 @@ def _path_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[
     column = next((at for at, name in enumerate(header) if _LABEL_COLUMN.fullmatch(name)), None)
     for row in rows:
         files, rest = _files_and_rest(row.cells)
-        if len(rest) > 1 and column is not None and len(row.cells) == len(header):
-            rest = [row.cells[column]]
+        if column is not None and len(row.cells) == len(header):
+            files, rest = list(filter(is_image_name, row.cells)), [row.cells[column]]
         same = _LABELS.get(_label(rest[0])) if len(rest) == 1 else None
         if len(files) != 2 or same is None:
             raise _bad_row(

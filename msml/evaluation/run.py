@@ -11,7 +11,7 @@ from msml.data.pairs import load_pairs
 from msml.errors import MSMLError
 from msml.evaluation.all_pairs import AllPairs
 from msml.evaluation.comparison import Comparison, compare
-from msml.evaluation.conditions import build_conditions
+from msml.evaluation.conditions import Occluders, build_conditions
 from msml.evaluation.embedding import Cover, ImageReader
 from msml.evaluation.groups import GroupTable
 from msml.evaluation.identification import Identification
@@ -64,7 +64,7 @@ def evaluate_models(
     aligner: Aligner | None = None,
     detector: str | Path | None = None,
     blocks: Sequence[float] = (),
-    occluders: Sequence[str] = (),
+    occluders: Occluders = (),
     cutouts: str | Path | None = None,
     fill: str = "black",
     cover: Cover = "first",
@@ -79,6 +79,7 @@ def evaluate_models(
 ) -> Evaluation:
     """Score named models under the same occlusions. Keywords are the flags of `msml-eval`.
 
+    `occluders` are kinds, or a mapping from names to occluders of your own.
     `gallery` is the name of one of `models`, or a further name and model. Without `aligner`,
     `detector` serves to notice unaligned faces. All inputs are checked before any is scored.
     """

@@ -34,6 +34,9 @@ def verdict(comparison: Comparison) -> list[str]:
         paragraphs = [_against_first(comparison, name, first) for name in others]
     else:
         paragraphs = [_alone(comparison, first)]
+    unmeasurable = comparison.entries[0]["conditions"][0]["unmeasurable_rates"]
+    if task.headline_label.removeprefix("TAR at ") in unmeasurable:
+        paragraphs.append("There are too few strangers to measure that rate of false accepts.")
     if left_out := task.details.get("left_out"):
         what = "pair(s)" if "pair" in left_out[0] else "photo(s)"
         paragraphs.append(f"{len(left_out):,} {what} are left out, since no face was found.")
@@ -58,7 +61,7 @@ def _against_first(comparison: Comparison, name: str, first: str) -> str:
         sentences.append(
             f"The difference {_where(unclear)}, {gap}, is within noise."
             if sentences
-            else f"Neither {name} nor {first} is better beyond noise: {_where(unclear)} "
+            else f"neither {name} nor {first} is better beyond noise: {_where(unclear)} "
             f"they differ by {gap}."
         )
     for rate in ("false_accepts", "false_matches"):
@@ -66,14 +69,14 @@ def _against_first(comparison: Comparison, name: str, first: str) -> str:
             sentences.append(
                 f"At the fixed threshold, {name} accepts more strangers {_where(more)}."
             )
-    return " ".join([*sentences, f"The measure is {figure}."])
+    return f"Judged by {figure}, {' '.join(sentences)}"
 
 
 def _alone(comparison: Comparison, name: str) -> str:
     task, outcomes = comparison.task, comparison.outcomes[name]
     clean = comparison.entries[0]["conditions"][0]
     sentences = [
-        f"On clean faces, {name} reaches {clean[task.headline]:.1%} "
+        f"On the faces as given, {name} reaches {clean[task.headline]:.1%} "
         f"{_IN_WORDS[task.headline_label]}, and noise allows "
         f"{clean['interval']['low']:.1%} to {clean['interval']['high']:.1%}."
     ]
@@ -128,7 +131,7 @@ def _where(changes: Sequence[_Change]) -> str:
     covers = [each.name.replace("_", " ") for each in conditions if each.block is None]
     if blocks:
         covers.insert(0, f"{'a block' if len(blocks) == 1 else 'blocks'} of {_and(blocks)}")
-    places = ["on clean faces"] if CLEAN in conditions else []
+    places = ["on the faces as given"] if CLEAN in conditions else []
     return " and ".join([*places, f"under {_and(covers)}"] if covers else places)
 
 

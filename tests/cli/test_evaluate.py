@@ -155,6 +155,9 @@ def test_output_holds_the_figures_and_keeps_names_as_text(run, models):
 
     page = Page(Path("out/report.html").read_text("utf-8"))
     assert ODD_NAME in page.text
+    opening = [text.strip() for text in page.text if text.strip()][2:5]
+    assert f"{ODD_NAME} is better than original under a block of 30%" in opening[-1]
+    assert any(text.startswith("person") and text.endswith("/1.png") for text in page.text)
     assert not {"script", "link"} & {tag for tag, _ in page.tags}
     images = [attributes for tag, attributes in page.tags if tag == "img"]
     assert all(image["src"].startswith("data:image/") for image in images)
@@ -183,6 +186,8 @@ def test_output_holds_the_figures_and_keeps_names_as_text(run, models):
         ("--pairs dev.bin --cutouts absent", "absent"),
         ("--pairs dev.bin --seed -1", "seed"),
         ("--pairs dev.bin --probes faces", "--identify"),
+        ("--pairs dev.bin --group-by age", "--groups TABLE"),
+        ("--pairs pairs.txt --images absent", "absent is no folder"),
         ("--pairs dev.bin --gallery narrow", "gallery model narrow of 7"),
         ("--pairs dev.bin --output dev.bin", "Cannot write into dev.bin"),
     ],

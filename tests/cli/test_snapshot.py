@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from msml.cli import snapshot
 from msml.cli.snapshot import main
-from tests.evaluation.fakes import save_tiny_model, write_people
+from msml.images import write_image
+from tests.evaluation.fakes import PixelModel, portrait, save_tiny_model, write_people
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +50,23 @@ def test_a_plain_model_is_refused(people, tmp_path, capsys):
 def test_output_within_the_input_is_refused(model, people, capsys):
     assert main([model, str(people), "--output", str(people / "out")]) == 1
     assert "within the input" in capsys.readouterr().err
+
+
+def test_the_share_called_covered_is_given_for_each_subfolder(tmp_path, monkeypatch, capsys):
+    # The box has 58 rows of 48 pixels, so 5 rows are under a tenth and 6 are over.
+    black_rows = {"hats": [(0, 42), (0, 47)], "masks": [(94, 112), (70, 112), (95, 112), (0, 48)]}
+    for folder, faces in black_rows.items():
+        for number, rows in enumerate(faces):
+            face = portrait(number, 0, 112)
+            face[slice(*rows)] = 0
+            write_image(tmp_path / "in" / folder / f"{number}.png", face)
+    monkeypatch.setattr(snapshot, "load_recognizer", lambda name, args: PixelModel())
+    arguments = ["model", str(tmp_path / "in"), "--output", str(tmp_path / "out"), "--by-folder"]
+    assert main([*arguments, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    shares = {
+        name: (row["faces"], row["called_covered"]) for name, row in report["folders"].items()
+    }
+    assert (report["called_covered"], shares) == (0.5, {"hats": (2, 0), "masks": (4, 0.75)})
+    assert main(arguments) == 0
+    assert "75.0%" in capsys.readouterr().out

@@ -127,3 +127,62 @@ def test_a_list_shorter_than_it_announces_is_noted(tmp_path, caplog):
 def test_a_bad_pair_list_names_the_cause(tmp_path, content, message):
     with pytest.raises(MSMLError, match=message):
         load_pairs(write_files(tmp_path, PHOTOS | {"pairs.txt": content}) / "pairs.txt")
+
+
+A, B, C = PHOTOS
+PATHS = f"{A} {B} 1\n{B} {C} 0\n"
+TWO_LINES = "Ann_Lee_0001.jpg 7\nAnn_Lee_0012.jpg 7\nAnn_Lee_0012.jpg 0\nJosé_0002.jpg 0\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LIST,
+        PATHS,
+        "\ufeff" + PATHS.replace("/", "\\").replace("\n", "\r\n\r\n"),
+        PATHS.upper().replace(" ", "\t"),
+        PATHS.replace(" ", "\t", 1),
+        f"My pairs;;\nleft;right;same\n./{A};{B};TRUE\n{B};{C};FALSE\n;;\n",
+        f",who,a,b,Label,fold\n0,Ann,{A},{B},1.0,0\n1,Ann,{B},{C},0.0,1\n",
+        f"1 {A} {B}\n-1 {B} {C}\n",
+        TWO_LINES,
+        "file,label\n" + TWO_LINES.replace(" ", ",").replace("7", "1.0"),
+    ],
+)
+def test_every_form_of_list_is_read_apart_from_its_images(tmp_path, text):
+    write_files(tmp_path, {"lists/dev.txt": text.encode()})
+    pairs = load_pairs(tmp_path / "lists/dev.txt", write_files(tmp_path / "photos", PHOTOS))
+    assert pairs.images == [PHOTOS[name] for name in (A, B, B, C)]
+    assert pairs.same.tolist() == [True, False]
+    with pytest.raises(MSMLError, match=r"does not exist.*--images DIR"):
+        load_pairs(tmp_path / "lists/dev.txt")
+
+
+@pytest.mark.parametrize("text", [LIST, TWO_LINES])
+def test_images_may_lie_in_one_folder(tmp_path, text):
+    flat = {Path(name).name: content for name, content in PHOTOS.items()}
+    pairs = load_pairs(write_files(tmp_path, flat | {"pairs_CALFW.txt": text.encode()}), lazy=True)
+    assert list(pairs.images) == [PHOTOS[name] for name in (A, B, B, C)]
+    assert pairs.same.tolist() == [True, False]
+
+
+def test_paths_may_hold_spaces(tmp_path):
+    files = {"Ann Lee/at 2 pm.jpg": jpeg(0), "b.png": jpeg(1)}
+    write_files(tmp_path, files | {"pairs.txt": b"Ann Lee/at 2 pm.jpg b.png 0\n"})
+    assert load_pairs(tmp_path).images == list(files.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{A} {B} 1\n{B} {C} 2\n", "line 2: expected two image files"),
+        (f"{A} {B} 1\n{B} {C}\n", "line 2: expected two image files"),
+        (f"{A} {B} 1 0\n{B} {C} 0 1\n", "line 1: .* headed 'label'"),
+        (f"{A} 1\n{B} 0\n{C} 0\n", "lines 1 and 2.* labels 1 and 0"),
+        (f"{A} 1\n{B} 1\n{C} 0\n", "line 3, is half a pair"),
+        (f"{A}\n{B}\n", "line 1: expected an image file and"),
+    ],
+)
+def test_a_list_that_could_mean_two_things_is_refused(tmp_path, text, message):
+    with pytest.raises(MSMLError, match=message):
+        load_pairs(write_files(tmp_path, PHOTOS | {"pairs.txt": text.encode()}))
