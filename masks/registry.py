@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,16 @@ def nothing(face: np.ndarray, rng: np.random.Generator) -> Occluded:
     return uncovered(face)
 
 
+class WeightedPick:
+    """Draws a position in `weights`, with a chance in proportion to the weight there."""
+
+    def __init__(self, weights: Iterable[float]) -> None:
+        self._totals = list(itertools.accumulate(weights))
+
+    def __call__(self, rng: np.random.Generator) -> int:
+        return bisect.bisect(self._totals, rng.random() * self._totals[-1])
+
+
 class Mix:
     """Picks one occluder per face. The keys of `weights` are kinds, or ready-made occluders."""
 
@@ -43,11 +53,10 @@ class Mix:
         if not any(weights.values()):
             raise ValueError("A mix needs at least one kind with a weight above 0.")
         self._occluders = [kind if callable(kind) else occluder(kind) for kind in weights]
-        totals = list(itertools.accumulate(weights.values()))
-        self._bounds = [total / totals[-1] for total in totals]
+        self._pick = WeightedPick(weights.values())
 
     def __call__(self, face: np.ndarray, rng: np.random.Generator) -> Occluded:
-        return self._occluders[bisect.bisect(self._bounds, rng.random())](face, rng)
+        return self._occluders[self._pick(rng)](face, rng)
 
 
 _FACTORIES: dict[str, Callable[..., Occluder]] = {

@@ -1,7 +1,5 @@
 """From stored faces to training samples: covered, mirrored, and with their clean originals."""
 
-import bisect
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ import numpy as np
 import masks
 from masks.lighting import NO_SPOT, apply_spot, draw_spot
 from masks.photos import paste_patch, paste_textured
+from masks.registry import WeightedPick
 from masks.transforms import Movement, Sample, Transforms, draw_movement, reframed
 from msml.config import Config
 from msml.config.run import OcclusionConfig
@@ -95,7 +94,7 @@ class Samples:
         self._classes = (config.data.num_classes or faces.num_classes) if labelled else None
         self._occluders = build_occluders(config.occlusion, occluders)
         self._kinds = list(config.occlusion.mix)
-        self._bounds = list(itertools.accumulate(config.occlusion.mix.values()))
+        self._pick = WeightedPick(config.occlusion.mix.values())
         self._transforms = None
         if config.augmentation.transforms:
             try:
@@ -168,7 +167,7 @@ class Samples:
         face = clean = movement.apply(clean)
         covered = self._nothing
         if self._config.occlusion.enabled:
-            kind = self._kinds[bisect.bisect(self._bounds, rng.random() * self._bounds[-1])]
+            kind = self._kinds[self._pick(rng)]
             face, covered = self._cover(kind, clean, index, movement, rng)
         sample = Sample(face, clean, covered)
         if settings.reframe and rng.random() < settings.reframe:

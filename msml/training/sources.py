@@ -17,6 +17,7 @@ from msml.data.synthetic import SyntheticSet
 from msml.errors import DamagedRecordError, MSMLError
 from msml.evaluation import check_pair_count
 from msml.evaluation.snapshots import spread
+from msml.files import UnusedNames
 from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
@@ -137,10 +138,10 @@ def _open_pairs(faces: FaceSet, source: str | None, names: list[str] | None) -> 
     else:
         paths = sorted(path for path in root.glob("*.[bB][iI][nN]") if path.name[0] != ".")
     pairs = [load_pairs(path) for path in paths]
-    for number, pair_set in enumerate(pairs, 1):
+    unused = UnusedNames()
+    for pair_set in pairs:
         check_pair_count(pair_set)
-        if any(other.name == pair_set.name for other in pairs[: number - 1]):
-            pair_set.name += f"-{number}"
+        pair_set.name = unused.claim(pair_set.name)
     return pairs
 
 

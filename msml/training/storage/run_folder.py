@@ -12,7 +12,7 @@ from typing import IO, Any
 import yaml
 
 from msml.errors import MSMLError
-from msml.files import write_file
+from msml.files import UnusedNames, write_file
 from msml.training.storage.checkpoints import checkpoint_step, is_checkpoint, list_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -103,11 +103,12 @@ class RunFolder:
 
     def set_aside_after(self, step: int) -> None:
         """Rename the checkpoints that a resume from an earlier one leaves behind."""
+        unused = UnusedNames()
+        for path in self.checkpoints.glob("*.superseded*"):
+            unused.claim(path.name)
         for later in list_checkpoints(self.checkpoints):
             if checkpoint_step(later) > step:
-                aside = later.with_name(f"{later.name}.superseded")
-                while aside.exists():
-                    aside = aside.with_name(f"{aside.name}+")
+                aside = later.with_name(unused.claim(f"{later.name}.superseded"))
                 logger.warning(f"Kept the later checkpoint as {later.rename(aside)}.")
 
 
