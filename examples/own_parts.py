@@ -1,10 +1,11 @@
-"""A backbone, an occluder and a head of your own. `own_parts.yaml` trains with all three."""
+"""A backbone, an occluder, a head and a loss term of your own. `own_parts.yaml` uses all four."""
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from msml.config import ModelConfig
-from msml.losses import Margin
+from msml.losses import LossTerm, Margin, TermInputs
 from msml.models import Backbone, InputSpec
 
 
@@ -49,3 +50,20 @@ class ShrinkingMargin(Margin):
 
     def own(self, cosine: Tensor) -> Tensor:
         return self.factor * (cosine + 1) - 1
+
+
+class StrangersApart(LossTerm):
+    """Pays for each two people in a batch whose cosine is above `most`."""
+
+    name = "strangers_apart"
+
+    def __init__(self, most: float) -> None:
+        super().__init__()
+        self.most = most
+
+    def forward(self, inputs: TermInputs) -> Tensor | None:
+        if inputs.embedding is None:
+            return None
+        unit = nn.functional.normalize(inputs.embedding.float())
+        strangers = inputs.labels[:, None] != inputs.labels
+        return (torch.relu(unit @ unit.T - self.most) * strangers).mean()

@@ -9,3 +9,5 @@ occlusion:
 head:
   kind: own_parts:ShrinkingMargin
   options: {s: 24, factor: 0.85}
+losses:
+  own_parts:StrangersApart: {weight: 2, options: {most: 0.2}}

@@ -202,12 +202,10 @@ def _plan_stage(
 def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Processes) -> Config:
     """`config`, with what was decided when the stage began."""
     record, train = checkpoint.record, config.train
-    began = Config.model_validate(record.resolved).train
-    decided = ["lr", "masking_lr", "fit_lr_to_backbone"]
+    resolved = Config.model_validate(record.resolved)
+    began, decided = resolved.train, ["lr", "masking_lr", "fit_lr_to_backbone"]
     if name != MODEL_STAGE:
-        # Its warm-up is a share of its length, and not the user's setting.
-        config = config.changed({"train.warmup_epochs": began.warmup_epochs})
-        check_settings(config, checkpoint.path, record.requested, record.resolved)
+        decided += ["warmup_epochs"]  # The branch's is a share of its first length.
         if record.is_finished:  # Later stages build on it, so a longer run leaves it as it is.
             decided += ["epochs", "steps"]
     changes = {f"train.{key}": getattr(began, key) for key in decided}
@@ -216,7 +214,8 @@ def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Proc
     changes["train.batch_size"], changes["train.accumulate"] = keep_total_batch(
         record.total_batch, train.batch_size, processes.size
     )
-    config = config.changed(changes)
+    config = config.changed(changes | {"model.pretrained": resolved.model.pretrained})
+    check_settings(config, checkpoint.path, record.requested, record.resolved)
     for unit in ("epochs", "steps"):
         was, now = getattr(began, unit), getattr(config.train, unit)
         if now not in (was, None):

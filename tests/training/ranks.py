@@ -47,10 +47,19 @@ def overflow_in_last_shard(processes, precision):
     return unchanged, learner.updater.scaler.get_scale(), len(learner.state().classes)
 
 
+def head_over_a_frozen_backbone(processes):
+    settings = ("occlusion.enabled=false", "train.freeze_backbone=true")
+    learner, batches = learner_and_batches(*settings, processes=processes)
+    before = learner.task.head.weight.detach().clone()
+    learner.step([next(batches)], 0)
+    return learner.task.head.weight.detach() - before
+
+
 if __name__ == "__main__":
     with join_processes(TrainConfig(device="cpu")) as processes:
         results = {name: one_step(settings, processes, 4) for name, settings in CASES.items()}
         results["accumulated"] = one_step(CASES["partial_fc"], processes, 2, accumulate=2)
         for precision in ("float32", "float16"):
             results[precision] = overflow_in_last_shard(processes, precision)
+        results["frozen"] = head_over_a_frozen_backbone(processes)
         torch.save(results, Path(sys.argv[1], f"{processes.rank}.pt"))

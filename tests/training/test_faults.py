@@ -1,6 +1,7 @@
 import errno
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -147,9 +148,51 @@ def test_running_out_of_memory_names_the_setting(tmp_path, monkeypatch, capsys):
     assert "Lower train.batch_size" in error(capsys)
 
 
+@pytest.mark.parametrize(
+    ("failure", "way_out"),
+    [
+        (
+            torch.distributed.DistBackendError(
+                "NCCL error\nError while creating shared memory segment /dev/shm/nccl-Ab3"
+            ),
+            "NCCL_SHM_DISABLE",
+        ),
+        (RuntimeError("out of resource: shared memory, Required: 131072"), "train.compile=false"),
+    ],
+)
+def test_an_explained_error_keeps_its_text_and_logs_its_traceback(
+    tmp_path, monkeypatch, capsys, failure, way_out
+):
+    def fail_here(_):
+        raise failure
+
+    sabotage(monkeypatch, [1], fail_here)
+    assert run(tmp_path) == 1
+    message = error(capsys)
+    assert way_out in message and str(failure) in message and "data.workers" not in message
+    assert "in fail_here" in (tmp_path / "train.log").read_text()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_disk_that_fills_under_tensorboard_gets_the_usual_message(tmp_path, monkeypatch, capsys):
+    def fill(_):
+        [curves] = tmp_path.glob("tensorboard/*")
+        curves.unlink()
+        curves.symlink_to("/dev/full")
+
+    sabotage(monkeypatch, [2], fill)
+    assert run(tmp_path) == 1
+    assert error(capsys).endswith("No space left on device. Make room, then add --resume.\n")
+
+
 def test_nine_images_at_batch_four_never_train_on_one(tmp_path):
     assert run(tmp_path / "run", f"data.root={people(tmp_path / 'data', range(9))}") == 0
     assert [line["samples"] for line in metrics(tmp_path / "run")] == [4, 8, 12, 16, 20, 24]
+
+
+def test_photos_that_are_not_aligned_are_warned_of(tmp_path, faces, capsys):
+    assert run(tmp_path, f"data.root={faces / 'mfr2/photos'}", flags=["--plan"]) == 0
+    assert "Run msml-align on them first." in capsys.readouterr().err
 
 
 def test_bad_pair_files_are_refused_before_training(tmp_path, formats, capsys):
@@ -170,6 +213,8 @@ def test_bad_pair_files_are_refused_before_training(tmp_path, formats, capsys):
         ("--config ms1m --resume 13", ["--resume", "--init"]),
         ("--config harden", ["--init MODEL"]),
         ("--config demo --init gone.pth", ["gone.pth"]),
+        ("--config demo --model-input imagenet", ["--model-input", "--init"]),
+        ("--config ms1m --init m.onnx --model-input imagenut", ["imagenut"]),
         ("--resume gone", ["gone"]),
         ("--occ", ["--config"]),
     ],

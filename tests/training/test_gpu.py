@@ -44,6 +44,7 @@ def test_gpu_compiled_steps_follow_eager_ones_while_the_teacher_moves():
     def distillation_terms(compiled):
         learner, batches = learner_and_batches(
             *("model.dropout=0", "train.precision=float32", "distillation.decay=0.5"),
+            "distillation.cuda_graph=true",
             *("train.batch_size=16", "train.lr=0.1", "train.segmentation_lr=0.1"),
             processes=Processes(torch.device("cuda", 0)),
         )

@@ -3,10 +3,32 @@ import copy
 import pytest
 import torch
 
+from msml import MSMLError
+from msml.config import load_config
+from msml.losses import LossTerm
 from msml.models import Network
+from msml.training import plan_training
 from tests.training.tiny import learner_and_batches
 
 RECOGNITION = {"recognition", "masking"}
+
+
+class Centred(LossTerm):
+    name = "centred"
+
+    def __init__(self, size):
+        super().__init__()
+        self.centre = torch.nn.Parameter(torch.ones(size))
+
+    def forward(self, inputs):
+        return (inputs.embedding - self.centre).square().mean()
+
+
+class Nameless(LossTerm):
+    pass
+
+
+CENTRED = f"losses={{{__name__}:Centred: {{weight: 3, options: {{size: 16}}}}}}"
 
 
 @pytest.mark.parametrize(
@@ -17,13 +39,14 @@ RECOGNITION = {"recognition", "masking"}
         ("embedding_distillation", RECOGNITION),
         ("stage_distillation", RECOGNITION),
         ("ring", {*RECOGNITION, "ring"}),
+        ("centred", {*RECOGNITION, "centred"}),
     ],
 )
 @pytest.mark.parametrize("design", ["published", "lite", "separable"])
 def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, design):
     learner, batches = learner_and_batches(
         *("head.ring_weight=1", "head.projection=8", "train.weight_decay=0"),
-        *(f"model.segmentation.design={design}", "distillation.decay=0.5"),
+        *(f"model.segmentation.design={design}", "distillation.decay=0.5", CENTRED),
     )
     objective, network = learner.task.objective, learner.task.network
     learner.task.weights = dict.fromkeys(learner.task.weights, 0.0) | {term: 1.0}
@@ -34,6 +57,7 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
         "head": learner.task.head,
         "projection": objective.projection,
         "ring": objective.ring,
+        "centred": objective.centred,
     }
     before = copy.deepcopy(parts)
     learner.step([next(batches)], 0)
@@ -44,6 +68,26 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
         if (old - new).abs().max() > 1e-7
     }
     assert changed == moved
+
+
+def test_ones_own_term_enters_the_loss_at_its_weight():
+    learner, batches = learner_and_batches(CENTRED, "occlusion.enabled=false")
+    figures = learner.step([next(batches)], 0)
+    torch.testing.assert_close(figures["loss"], figures["cross_entropy"] + 3 * figures["centred"])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("centred", "module:Class"),
+        ("json:JSONDecoder", "subclass of msml.losses.LossTerm"),
+        (f"{__name__}:Centred", "'size'"),
+        (f"{__name__}:Nameless", "a `name` of its own"),
+    ],
+)
+def test_a_term_that_cannot_work_is_refused_before_the_data_is_opened(name, expected):
+    with pytest.raises(MSMLError, match=expected):
+        plan_training(load_config("ms1m", [f"losses={{{name}: {{}}}}"]))
 
 
 @pytest.mark.parametrize("offset", [0, 1.5])

@@ -135,6 +135,7 @@ def test_the_worked_example_of_ones_own_parts(tmp_path, monkeypatch):
     settings = ("train.max_steps=2", "train.batch_size=8", "data.validation=[]")
     assert run(tmp_path, *settings, config="own_parts.yaml") == 0
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["head"]["options"]["factor"]
+    assert metrics(tmp_path)[-1]["strangers_apart"] > 0
     with pytest.raises(MSMLError, match="--backbone own_parts:PlainConvNet"):
         Recognizer.load(tmp_path)
     model = Recognizer.load(tmp_path, backbone="own_parts:PlainConvNet")
