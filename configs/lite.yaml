@@ -1,4 +1,4 @@
-# The size of `small`, with at most 10% more arithmetic than its backbone. It trains in three
+# The size of `small`, with at most 10% more compute than its backbone. It trains in three
 # stages: a plain teacher on clean faces, the segmentation branch, and then the model itself.
 extends: small
 occlusion:

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from msml.cli.train import main
 from msml.data.pairs import write_pairs
 from msml.data.samples import Samples
+from msml.images import resize, write_image
 from msml.training.learner import Learner
 from msml.training.storage import checkpoints as checkpoint_files
-from tests.data.builders import jpeg, record_set
+from tests.data.builders import jpeg, noise, record_set
 from tests.training.tiny import checkpoints, metrics, people, resume, run
 
 
@@ -190,8 +191,10 @@ def test_nine_images_at_batch_four_never_train_on_one(tmp_path):
     assert [line["samples"] for line in metrics(tmp_path / "run")] == [4, 8, 12, 16, 20, 24]
 
 
-def test_photos_that_are_not_aligned_are_warned_of(tmp_path, faces, capsys):
-    assert run(tmp_path, f"data.root={faces / 'mfr2/photos'}", flags=["--plan"]) == 0
+def test_photos_that_are_not_aligned_are_warned_of(tmp_path, capsys):
+    for index in range(4):
+        write_image(tmp_path / f"{index % 2}/{index}.png", resize(noise(index), 250))
+    assert run(tmp_path / "run", f"data.root={tmp_path}", flags=["--plan"]) == 0
     assert "Run msml-align on them first." in capsys.readouterr().err
 
 

@@ -21,7 +21,7 @@ class Centred(LossTerm):
         self.centre = torch.nn.Parameter(torch.ones(size))
 
     def forward(self, inputs):
-        return (inputs.embedding - self.centre).square().mean()
+        return (inputs.embedding[0] - self.centre).square().mean()
 
 
 class Nameless(LossTerm):
