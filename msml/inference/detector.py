@@ -25,7 +25,7 @@ _FOR_LANDMARKS, _FOR_TURNING = (160, 96), (96, 64)
 
 # YuNet takes a face on its side or its head for an upright one, and makes up points to match.
 # Only the score tells, and masked faces score as low, so a doubtful face is tried turned.
-_SURELY_UPRIGHT, _SURELY_NOT_SIDEWAYS, _SURELY_A_FACE = 0.905, 0.885, 0.75
+_SURELY_UPRIGHT, _NOT_SIDEWAYS, _NOT_SIDEWAYS_IF_TALL, _SURELY_A_FACE = 0.905, 0.885, 0.86, 0.75
 _CLEAR_LEAD = 0.03
 
 
@@ -91,7 +91,8 @@ class FaceDetector:
         if best is None or best.score > _SURELY_UPRIGHT:
             return ()
         close = _view_of(photo, best, *_FOR_TURNING)
-        possible = (2,) if best.score > _SURELY_NOT_SIDEWAYS else (1, 2, 3)
+        not_sideways = _NOT_SIDEWAYS_IF_TALL if best.box[3] > 1.25 * best.box[2] else _NOT_SIDEWAYS
+        possible = (2,) if best.score > not_sideways else (1, 2, 3)
         scores = {turns: self._score(close.turned(turns)) for turns in possible}
         least = max(_MIN_SCORE, best.score - _CLEAR_LEAD)
         if max(scores.values()) > least:
