@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
@@ -52,12 +52,12 @@ def _embedding(folder: Path, sface: Path, detector: Path) -> list[Row]:
     work = f"{len(files)} photos of {width}×{height} to embeddings"
     model, aligner = Recognizer.load(sface, device="cpu"), Aligner(detector)
     networks = plain_photos.load(sface, detector)
-    loaded = {
+    loaded: dict[str, Callable[[], object]] = {
         "ours": lambda: embed_inputs(model, open_inputs([folder]), aligner=aligner, skipped={}),
         "plain": partial(plain_photos.embed, folder, *networks),
     }
     ours = ["msml.cli.embed", sface, folder, "--align", "--detector", detector, "--skip-failed"]
-    commands = {
+    commands: dict[str, Callable[[], object]] = {
         "ours": partial(_run, *ours, "--device", "cpu", "--output", folder / "ours.npz"),
         "plain": partial(_run, plain_photos.__name__, sface, detector, folder),
     }

@@ -17,6 +17,8 @@ __all__ = ["Detection", "FaceDetector"]
 _LONGEST_SIDES = (640, 256, 1600, 3072)
 _LARGEST_PASS = 1600  # A larger view is searched in tiles, to bound the memory.
 _MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
+# Each further look is another chance to take a thing for a face, so it must be more convincing.
+_MIN_SCORE_AFTER_HINT, _MIN_SCORE_TURNED = 0.8, 0.7
 _MOST_HINTS = 8
 # The points are guesses on a face that is smaller in its view, and drift on a larger one.
 _SMALL_FACE, _LARGE_LANDMARK_SPAN = 48, 72
@@ -74,7 +76,7 @@ class FaceDetector:
         best, second = sorted(scores, key=lambda turns: -scores[turns].mean())[:2]
         doubtful = scores[best].mean() - scores[second].mean() < _CLEAR_LEAD
         # Most photos are upright, so it takes both opinions, and a clear lead, to turn one.
-        least = max(_MIN_SCORE, scores[0].mean() + _CLEAR_LEAD)
+        least = max(_MIN_SCORE_TURNED, scores[0].mean() + _CLEAR_LEAD)
         if scores[best].mean() < least or (scores[best] < scores[0]).any():
             best, doubtful = 0, best != 0 or doubtful
         return [replace(face, turned=90 * best, doubtful=bool(doubtful)) for face in found[best]]
@@ -132,7 +134,8 @@ class FaceDetector:
     def _look_closer(self, photo: np.ndarray, hint: Detection, turns: int) -> Detection | None:
         close = _view_of(photo, hint, *_FOR_LANDMARKS).turned(turns)
         seen = self._network.scan(close, fixed_size=True)
-        return next((f for f in seen if f.score >= _MIN_SCORE and _is_same(f, hint)), None)
+        least = _MIN_SCORE if hint.score >= _MIN_SCORE else _MIN_SCORE_AFTER_HINT
+        return next((f for f in seen if f.score >= least and _is_same(f, hint)), None)
 
 
 def _view_of(photo: np.ndarray, face: Detection, side: int, face_size: int) -> View:

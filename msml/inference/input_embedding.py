@@ -46,7 +46,8 @@ def embed_inputs(
     """
     faces = _usable_faces(inputs, aligner, model.input_size, skipped)
     embeddings = np.empty((len(inputs), model.embedding_size), np.float32)
-    names, paths, people, boxes = [], [], [], []
+    names: list[str] = []
+    paths, people, boxes = [], [], []
     while step := list(islice(faces, _FACES_PER_STEP)):
         start = len(names)
         for face in step:
