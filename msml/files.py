@@ -66,15 +66,16 @@ class UnusedNames:
         self._last_number: dict[str, int] = {}
 
     def claim(self, stem: str) -> str:
-        name, key = stem, _spelling(stem)
-        while _spelling(name) in self._last_number:
+        name, key = stem, fold_name(stem)
+        while fold_name(name) in self._last_number:
             self._last_number[key] += 1
             name = f"{stem}-{self._last_number[key]}"
-        self._last_number[_spelling(name)] = 1
+        self._last_number[fold_name(name)] = 1
         return name
 
 
-def _spelling(name: str) -> str:
+def fold_name(name: str) -> str:
+    """A name without the case and the way of writing accents, which file systems may ignore."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from msml.inference.input_embedding import embed_inputs
     from msml.inference.photo_folders import align_folder
     from msml.inference.photos import AlignedFace, Aligner, NoFaceError
-    from msml.inference.recognizer import Recognizer, Verification
+    from msml.inference.recognizer import Comparison, Recognizer, Verification
 
 __all__ = [
     "AlignedFace",
     "Aligner",
+    "Comparison",
     "Detection",
     "Embeddings",
     "FaceDetector",

@@ -44,10 +44,10 @@ def embed_inputs(
     An image that is unreadable or shows no face is an error. If `skipped` is given, the image's
     name and the cause go into it instead.
     """
-    faces = _usable_faces(inputs, aligner, model.input_size, skipped)
+    faces = _usable_faces(inputs, aligner, model.face_size, skipped)
     embeddings = np.empty((len(inputs), model.embedding_size), np.float32)
     names: list[str] = []
-    paths, people, boxes = [], [], []
+    paths, people, boxes, cover = [], [], [], []
     while step := list(islice(faces, _FACES_PER_STEP)):
         start = len(names)
         for face in step:
@@ -57,11 +57,22 @@ def embed_inputs(
             boxes.append(face.box)
         if len(names) > len(embeddings):  # Photos with several faces.
             embeddings = np.resize(embeddings, (2 * len(names), model.embedding_size))
-        embeddings[start : len(names)] = model.embed([face.image for face in step], flip=flip)
+        seen = model.examine([face.image for face in step], flip=flip)
+        embeddings[start : len(names)] = seen.embeddings
+        if seen.cover is not None:
+            cover.append(seen.cover)
     if not names:
         raise MSMLError(f"No image could be used. {next(iter((skipped or {}).values()), '')}")
-    places = np.array(boxes, np.float32) if aligner else None
-    return Embeddings(embeddings[: len(names)], names, paths, people, model.space, flip, places)
+    return Embeddings(
+        embeddings[: len(names)],
+        names,
+        paths,
+        people,
+        model.space,
+        flip,
+        np.array(boxes, np.float32) if aligner else None,
+        np.concatenate(cover) if cover else None,
+    )
 
 
 def _usable_faces(

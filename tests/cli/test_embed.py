@@ -41,6 +41,8 @@ def test_rows_follow_the_names(network, flip, monkeypatch, capsys):
         assert arrays["people"].tolist() == ["", "b", ""]
         assert (arrays["format_version"], arrays["mirrored"]) == (2, flip)
         assert arrays["space"] == Recognizer.load("m.safetensors").space
+        hidden = (Recognizer.load("m.safetensors").segment(FACES) > 0.5).mean(axis=(1, 2))
+        assert arrays["cover"].mean(axis=1) == pytest.approx(hidden, abs=0.05)
 
 
 def test_a_damaged_image_leaves_the_old_output(network, capsys):
