@@ -59,11 +59,13 @@ def search(
                 similarity[except_people[part, None] == block.people] = -np.inf
             nearest = similarity.argmax(1)
             highest = similarity[probes - start, nearest]
+            # Thresholds cost more than similarities, so only faces that could win get one.
+            rows = np.flatnonzero(highest > lowest[part] + best.margin[part])
+            if not len(rows):
+                continue
             if rule.curves is None or block.cover is None:
                 best.offer(probes, block.ids[nearest], highest, against_bare[part])
                 continue
-            # Thresholds cost more than similarities, so only faces that could win get one.
-            rows = np.flatnonzero(highest > lowest[part] + best.margin[part])
             _offer(best, rule, cover, block, probes[rows], nearest[rows], highest[rows])
             needed = (lowest[part] + best.margin[part])[rows, None].astype(np.float32)
             within, columns = np.divmod(np.flatnonzero(similarity[rows] >= needed), len(block.ids))

@@ -271,7 +271,8 @@ class Store:
         cover = None
         if any(covers):
             cover = self._matrix([each or bytes(GRID**2) for each in covers], "u1", GRID**2)
-        vectors = self._matrix(embeddings, "<f4", self.embedding_size)
+        # In NumPy's own memory, whose large pages make a search faster.
+        vectors = self._matrix(embeddings, "<f4", self.embedding_size).astype(np.float32)
         if not np.isfinite(vectors.sum()):
             raise self._damaged("an embedding is not finite")
         return Block(np.array(ids), np.array(people), vectors, cover)
