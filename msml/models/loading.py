@@ -116,7 +116,7 @@ def _declare(network: Network, declaration: Declaration, file: Path) -> None:
     backbone.input = replace(
         spec,
         mean=tuple(mean.tolist()),
-        std=tuple((spec.std * gain).tolist()),
+        std=tuple((gain * spec.std).tolist()),
         channel_order="BGR" if (new.channel_order == "BGR") != swaps else "RGB",
     )
     network.preprocess = Preprocess(backbone.input).eval()

@@ -66,6 +66,7 @@ def test_from_folders_to_names_and_out_again(toy, run):
 
 
 def test_an_embedding_file_enrols_like_its_faces(toy, run):
+    write_image("people/Bo/masked.png", face(1, 3, hidden_rows=12))
     run(embed, "toy", "people", "--output", "e.npz", "--flip")
     run(enroll, "toy", "a.db", "e.npz")
     run(enroll, "toy", "b.db", "people")

@@ -3,6 +3,8 @@ import logging
 import re
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 
 import masks
@@ -172,3 +174,28 @@ def test_damaged_or_newer_metadata_is_refused(change, cause):
     with pytest.raises(MSMLError, match=cause):
         values = json.loads(metadata["calibration"]) | change
         calibration_from_metadata({"calibration": json.dumps(values)})
+
+
+@pytest.mark.parametrize(
+    ("named", "source"), [("dark", "calibrated"), ("gone", "calibrated_for_bare")]
+)
+def test_a_drop_in_file_follows_cover_by_the_mask_inside_it(tmp_path, named, source):
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["" : 17]>
+        drop_in (float[N, 3, 28, 28] faces) => (float[N, 588] embedding) {
+            small = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (faces)
+            embedding = Flatten (small)
+            brightest = ReduceMax <axes = [1]> (small)
+            limit = Constant <value = float {-0.99}> ()
+            is_dark = Less (brightest, limit)
+            dark = Cast <to = 1> (is_dark)
+        }"""
+    )
+    onnx.helper.set_model_props(model, {"msml_format": "1", "covered_tensor": named})
+    onnx.save(model, tmp_path / "m.onnx")
+    save_calibrated(tmp_path / "m.onnx", tmp_path / "c.onnx", CALIBRATION)
+    assert onnx.load(tmp_path / "c.onnx").graph == model.graph
+    pair = face(0, hidden_rows=14), face(1, hidden_rows=14)
+    verdict = Recognizer.load(tmp_path / "c.onnx").verify(*pair)
+    assert verdict.threshold_source == source
+    assert verdict.threshold == pytest.approx(0.6 if named == "dark" else 0.4)

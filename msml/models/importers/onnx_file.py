@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -30,6 +31,8 @@ THRESHOLD_KEY = "cosine_threshold"
 MASKING_KEY = "masking_stages"
 SPACE_KEY = "embedding_space"
 MASK_OUTPUT = "covered"
+INNER_MASK_KEY = "covered_tensor"
+"""Names the mask inside a drop-in file, whose outputs must stay those of its original."""
 
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8")
 _LARGEST_FIXED_BATCH = 1024
@@ -63,12 +66,14 @@ class OnnxFile:
         if self._is_ours and self.metadata[FORMAT_KEY] != FORMAT_VERSION:
             raise MSMLError("it was exported in a newer format than this MSML reads. Upgrade MSML.")
         self.threshold = check_threshold(self.metadata.get(THRESHOLD_KEY))
+        outputs = [read_port(output) for output in model.graph.output]
+        is_output = self._is_ours and MASK_OUTPUT in [output.name for output in outputs]
+        self._mask = MASK_OUTPUT if is_output else _expose(model, self.metadata.get(INNER_MASK_KEY))
+        self.has_mask = self._mask is not None
         self._session = _open_session(file, model, device)
         if len(model.graph.input) != 1:
             raise NoRecognizerError(f"it has {len(model.graph.input)} inputs, and not one")
         self._port = read_port(model.graph.input[0])
-        outputs = [read_port(output) for output in model.graph.output]
-        self.has_mask = self._is_ours and MASK_OUTPUT in [output.name for output in outputs]
 
         in_file = read_declaration(self.metadata, declaration)
         self._fixed_batch, geometry = _geometry(self._port, in_file | declaration)
@@ -106,16 +111,24 @@ class OnnxFile:
 
         `model_input` tries another scaling than the file's.
         """
-        names = [self._embedding, MASK_OUTPUT][: 1 + with_mask]
+        names = [self._embedding, *([self._mask] if with_mask and self._mask else [])]
         try:
             batches = self._run_batches((model_input or self.model_input).feed(faces), names)
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise MSMLError(f"onnxruntime fails on these faces: {error!s:.300}") from error
         results = [np.concatenate(parts, dtype=np.float32) for parts in zip(*batches, strict=True)]
         results[0] = results[0].reshape(-1, self.embedding_size)
-        if with_mask and (spare := self.model_input.height - self.model_input.width):
-            results[1] = np.pad(results[1], [(0, 0), (0, 0), (spare // 2, spare - spare // 2)])
+        if with_mask:
+            results[1] = self._on_the_square_face(results[1])
         return [result[: len(faces)] for result in results]
+
+    def _on_the_square_face(self, masks: np.ndarray) -> np.ndarray:
+        height, width = self.model_input.height, self.model_input.width
+        maps = masks.reshape(len(masks), *masks.shape[-2:])
+        if maps.shape[1:] != (height, width):
+            maps = np.stack([cv2.resize(each, (width, height)) for each in maps])
+        spare = height - width
+        return np.pad(maps, [(0, 0), (0, 0), (spare // 2, spare - spare // 2)])
 
     def _run_batches(self, images: np.ndarray, names: list[str]) -> list[list[np.ndarray]]:
         step = self._fixed_batch or len(images)
@@ -169,6 +182,14 @@ class OnnxFile:
                 return rows
             failure = f"it gives {str(shapes)[1:-1]:.80} for {count} faces, not a row each"
         raise NoRecognizerError(failure)
+
+
+def _expose(model: Any, tensor: str | None) -> str | None:
+    """Make an inner tensor an output, unless another tool has since renamed or removed it."""
+    if not tensor or not any(tensor in node.output for node in model.graph.node):
+        return None
+    model.graph.output.add(name=tensor)
+    return tensor
 
 
 def _open_session(file: Path, model: Any, device: torch.device | None) -> Any:
