@@ -70,14 +70,8 @@ def _parse_numbered(cells: list[str]) -> list[tuple[str, int]] | None:
 
 
 def _path_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
-    above, rows = _split_at_first_file(rows)
-    header = above[-1].cells if above else []
-    column = next((at for at, name in enumerate(header) if _LABEL_COLUMN.fullmatch(name)), None)
-    for row in rows:
-        files, rest = _files_and_rest(row.cells)
-        if column is not None and len(row.cells) == len(header):
-            files, rest = list(filter(is_image_name, row.cells)), [row.cells[column]]
-        same = _LABELS.get(_label(rest[0])) if len(rest) == 1 else None
+    for row, files, label in _labelled_rows(rows):
+        same = _LABELS.get(label)
         if len(files) != 2 or same is None:
             raise _bad_row(
                 path,
@@ -91,10 +85,7 @@ def _path_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[
 def _two_line_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
     """CPLFW's and CALFW's form, where any label but 0 means one person."""
     faces = []
-    rows = _split_at_first_file(rows)[1]
-    for row in rows:
-        files, rest = _files_and_rest(row.cells)
-        label = _label(rest[0]) if len(rest) == 1 else ""
+    for row, files, label in _labelled_rows(rows):
         if len(files) != 1 or not (label.isdecimal() or label in _LABELS):
             raise _bad_row(
                 path, row, "an image file and its pair's label, which is 0 for strangers"
@@ -113,10 +104,17 @@ def _two_line_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Itera
         raise MSMLError(f"{path}, line {rows[-1].line}, is half a pair. Each takes two lines.")
 
 
-def _split_at_first_file(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
-    """Titles and column names, then the rest."""
+def _labelled_rows(rows: Sequence[Row]) -> Iterator[tuple[Row, list[str], str]]:
+    """Each row below any title and header, with its image files, and its label or ""."""
     start = next((at for at, row in enumerate(rows) if _files_and_rest(row.cells)[0]), len(rows))
-    return rows[:start], rows[start:]
+    header = rows[start - 1].cells if start else []
+    column = next((at for at, name in enumerate(header) if _LABEL_COLUMN.fullmatch(name)), None)
+    for row in rows[start:]:
+        if column is not None and len(row.cells) == len(header):
+            files, rest = list(filter(is_image_name, row.cells)), [row.cells[column]]
+        else:
+            files, rest = _files_and_rest(row.cells)
+        yield row, files, _label(rest[0]) if len(rest) == 1 else ""
 
 
 def _files_and_rest(cells: Sequence[str]) -> tuple[list[str], list[str]]:

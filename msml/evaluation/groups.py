@@ -22,7 +22,8 @@ class GroupTable:
     def __init__(self, path: str | Path, column: str | None = None) -> None:
         self.path = Path(path)
         rows = read_rows(self.path)
-        if not any(len(row.cells) > 1 for row in rows):
+        self._width = max((len(row.cells) for row in rows), default=0)
+        if self._width < 2:
             raise MSMLError(
                 f"{path} needs two columns: a person or a file, and the group that it is in."
             )
@@ -35,8 +36,7 @@ class GroupTable:
     def split(self, names: Sequence[Sequence[str]], source: str) -> dict[str, np.ndarray]:
         """A boolean mask for each group. Each item comes with all its names, the best first."""
         keys = [[_key(name) for name in each] for each in names]
-        listed = self._groups_by_key({key for each in keys for key in each}, names[0], source)
-        found = [next((listed[key] for key in each if key in listed), UNLISTED) for each in keys]
+        found = self._look_up(keys, names[0][-1], source)
         counts = Counter(found)
         if len(counts) > _MOST_GROUPS:
             raise MSMLError(
@@ -53,9 +53,9 @@ class GroupTable:
                 names[found.index(UNLISTED)][-1],
                 UNLISTED,
             )
-        groups = np.array(found)
+        groups = np.array(found, object)
         order = sorted(counts, key=lambda group: (group == UNLISTED, fold_name(group)))
-        return {group: groups == group for group in order}
+        return {group: groups == np.array(group, object) for group in order}
 
     def _find_header(self, column: str) -> tuple[Row, int]:
         for row in self._rows:
@@ -66,23 +66,36 @@ class GroupTable:
         hint = choices_hint(column, filter(None, header.cells))
         raise MSMLError(f"{self.path} has no column '{column}'. {hint}")
 
-    def _groups_by_key(self, keys: set[str], example: Sequence[str], source: str) -> dict[str, str]:
-        width = max((len(row.cells) for row in self._rows), default=0)
+    def _look_up(self, keys: list[list[str]], example: str, source: str) -> list[str]:
+        """Each item's group, by the column that names most of them."""
+        known = {key for each in keys for key in each}
         matches = {
-            column: [row for row in self._rows if _key(_cell(row, column)) in keys]
-            for column in range(width)
+            column: [row for row in self._rows if _key(_cell(row, column)) in known]
+            for column in range(self._width)
             if column != self._group_column
         }
-        if not any(matches.values()):
+        named = {at: len({_cell(row, at) for row in rows}) for at, rows in matches.items()}
+        if not any(named.values()):
             raise MSMLError(
                 f"{self.path} names nothing in {source}. One of its columns should hold names "
-                f"such as '{example[-1]}'."
+                f"such as '{example}'."
             )
-        key_column = max(matches, key=lambda at: len({_cell(row, at) for row in matches[at]}))
-        rows = matches[key_column]
+        best = [column for column, count in named.items() if count == max(named.values())]
+        readings = [
+            [next((listed[key] for key in each if key in listed), UNLISTED) for each in keys]
+            for listed in (self._groups_by_key(matches[column], column) for column in best)
+        ]
+        if any(reading != readings[0] for reading in readings):
+            raise MSMLError(
+                f"Columns {best[0] + 1} and {best[-1] + 1} of {self.path} could both hold the "
+                f"names in {source}. Remove one, or name the column of groups with --group-by."
+            )
+        return readings[0]
+
+    def _groups_by_key(self, rows: list[Row], key_column: int) -> dict[str, str]:
         column = self._group_column
         if column is None:
-            column = self._only_other_column(rows, key_column, width)
+            column = self._only_other_column(rows, key_column)
         spellings: dict[str, str] = {}
         listed: dict[str, str] = {}
         for row in rows:
@@ -95,9 +108,11 @@ class GroupTable:
                     )
         return listed
 
-    def _only_other_column(self, rows: list[Row], key_column: int, width: int) -> int:
+    def _only_other_column(self, rows: list[Row], key_column: int) -> int:
         others = [
-            at for at in range(width) if at != key_column and any(_cell(row, at) for row in rows)
+            at
+            for at in range(self._width)
+            if at != key_column and any(_cell(row, at) for row in rows)
         ]
         if len(others) != 1:
             raise MSMLError(
@@ -122,5 +137,6 @@ def _cell(row: Row, column: int) -> str:
 
 def _key(name: str) -> str:
     """Spreadsheets turn the person 007 into 7 or 7.0."""
-    number = whole_number(name)
-    return fold_name(name).replace("\\", "/").removeprefix("./") if number is None else str(number)
+    if (number := whole_number(name)) is not None:
+        return str(number)
+    return " ".join(fold_name(name).split()).replace("\\", "/").removeprefix("./")

@@ -14,7 +14,7 @@ from msml.evaluation.comparison import Comparison
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_WIDTH, _PANELS_ACROSS = 11, 5
+_WIDTH, _NARROW_WIDTH, _PANELS_ACROSS = 11, 4, 5
 _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.spines.right": False,
@@ -31,8 +31,11 @@ def colour(model: int) -> str:
     return _COLOURS[model % len(_COLOURS)]
 
 
-def occlusion_chart(comparison: Comparison) -> bytes | None:
-    """The headline figure with its interval: a line over the blocks, and dots for the rest."""
+def occlusion_chart(comparison: Comparison, narrow: bool = False) -> bytes | None:
+    """The headline figure with its interval: a line over the blocks, and dots for the rest.
+
+    The `narrow` form is for a phone.
+    """
     headline = comparison.task.headline
     if comparison.entries[0][headline] is None:
         return None
@@ -43,13 +46,15 @@ def occlusion_chart(comparison: Comparison) -> bytes | None:
     if len(named) > 1 or not panels:
         panels.append((_draw_named, named))
     with rc_context(_STYLE):
-        figure = Figure(figsize=(_WIDTH, 3.8))
-        row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-        for axes, (draw, chosen) in zip(row, panels, strict=True):
+        figure = Figure(figsize=(_NARROW_WIDTH, 2.8 * len(panels)) if narrow else (_WIDTH, 3.8))
+        shape = (len(panels), 1) if narrow else (1, len(panels))
+        grid = figure.subplots(*shape, sharey=True, squeeze=False)
+        for axes, (draw, chosen) in zip(grid.ravel(), panels, strict=True):
             models = [[entry["conditions"][at] for at in chosen] for entry in comparison.entries]
             draw(axes, models, headline)
-        row[0].set_ylabel(comparison.task.headline_label)
-        row[0].yaxis.set_major_formatter(PercentFormatter(1))
+        for axes in grid[:, 0]:
+            axes.set_ylabel(comparison.task.headline_label)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
         return _svg(figure)
 
 

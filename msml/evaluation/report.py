@@ -37,6 +37,7 @@ def write_report(folder: Path, study: Study, comparisons: Sequence[Comparison]) 
         version=__version__,
         format_version=FORMAT_VERSION,
         study=study,
+        has_open_set=any(entry.get("strangers") for entry in entries),
         text_columns=tables.text_columns,
         has_unmeasurable=tables.has_unmeasurable,
         unmeasurable_note=tables.UNMEASURABLE_NOTE,
@@ -48,7 +49,11 @@ def write_report(folder: Path, study: Study, comparisons: Sequence[Comparison]) 
 
 def _section(study: Study, comparison: Comparison) -> dict[str, Any]:
     task = comparison.task
-    chart, roc = plots.occlusion_chart(comparison), plots.roc_chart(comparison)
+    charts = {
+        "chart": plots.occlusion_chart(comparison),
+        "narrow_chart": plots.occlusion_chart(comparison, narrow=True),
+        "roc": plots.roc_chart(comparison),
+    }
     mistakes = {
         (name, condition.name): [_card(mistake) for mistake in task.mistakes(name, condition)]
         for name in study.names
@@ -57,8 +62,7 @@ def _section(study: Study, comparison: Comparison) -> dict[str, Any]:
     return {
         "title": tables.title(comparison),
         "headline": task.headline_label,
-        "chart": chart and _data_url("svg+xml", chart),
-        "roc": roc and _data_url("svg+xml", roc),
+        **{name: svg and _data_url("svg+xml", svg) for name, svg in charts.items()},
         "tables": tables.tables(comparison),
         "verdict": verdict(comparison),
         "left_out": tables.left_out_lines(comparison),

@@ -9,7 +9,7 @@ from msml.evaluation.comparison import Comparison
 from msml.evaluation.verdict import verdict
 from msml.files import atomic_path
 
-UNMEASURABLE_NOTE = "* Too few strangers to measure this rate, which needs at least 3 / the rate."
+UNMEASURABLE_NOTE = "* Too few strangers to measure this rate. A rate of 1e-03 needs 3,000."
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _SHARE, _NUMBER = "{:.2%}", "{:.3f}"
 _CHANGE = "{difference:+.2%} ({low:+.2%} to {high:+.2%})"

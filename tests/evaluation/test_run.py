@@ -11,6 +11,7 @@ import masks
 from msml import MSMLError, Recognizer
 from msml.data.pairs import write_pairs
 from msml.evaluation import evaluate_models, evaluate_pairs
+from msml.evaluation.groups import GroupTable
 from msml.images import write_image
 from msml.inference.photos import Aligner
 from tests.evaluation.fakes import (
@@ -153,6 +154,12 @@ def test_an_unclear_table_of_groups_is_refused(listed, tmp_path, text, column, m
     (tmp_path / "g.csv").write_text(text)
     with pytest.raises(MSMLError, match=message):
         score(pairs=listed, groups=tmp_path / "g.csv", group_by=column)
+
+
+def test_a_row_number_is_not_taken_for_a_person(tmp_path):
+    (tmp_path / "g.csv").write_text(",who,age\n0,1,old\n1,0,young\n")
+    with pytest.raises(MSMLError, match="Columns 1 and 2"):
+        GroupTable(tmp_path / "g.csv", "age").split([["0000"], ["0001"]], "the probes")
 
 
 def test_a_gallery_model_of_another_space_must_be_related(listed, caplog):
