@@ -185,12 +185,12 @@ class _Photos:
     def _folder(self, parts: Sequence[str]) -> Path | None:
         folder = self._root
         for part in parts:
-            found = folder / part
-            if not found.is_dir():
-                found = self._subfolders(folder).get(fold_name(part))
-                if found is None:
-                    return None
-            folder = found
+            if (folder / part).is_dir():
+                folder /= part
+            elif found := self._subfolders(folder).get(fold_name(part)):
+                folder = found
+            else:
+                return None
         return folder
 
     @staticmethod

@@ -72,10 +72,11 @@ class AllPairs(GalleryTask[_Measured]):
         trials = self._true_accepts(runs, fixed)
         names, strangers = self._probes.people[chosen], runs[0].strangers
         people = dict.fromkeys(trials, names[runs[0].same_probe])
-        for figure, galleries in {
+        kinds: dict[str, list[np.ndarray | None]] = {
             "false_accepts": [draw.gallery for draw in draws],
             "false_accepts_both_covered": [draw.covered_gallery for draw in draws],
-        }.items():
+        }
+        for figure, galleries in kinds.items():
             counts = [
                 count_false_accepts(*self._sides(draw.probes, gallery, chosen), fixed)
                 for draw, gallery in zip(draws, galleries, strict=True)

@@ -57,7 +57,9 @@ def rank_model_inputs(
             loaded = Recognizer.load(file, device=device, backbone=backbone, model_input=declared)
             first, second = np.split(loaded.embed(faces), 2)
             separation = _separation((first * second).sum(1), same)
-            scores.append(InputScore(kind, separation, score_pairs(first, second, same).accuracy))
+            accuracy = score_pairs(first, second, same).accuracy
+            assert accuracy is not None  # The sample has pairs of both kinds.
+            scores.append(InputScore(kind, separation, accuracy))
     return sorted(scores, key=lambda score: -score.separation)
 
 

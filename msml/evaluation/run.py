@@ -1,7 +1,7 @@
 """All that `msml-eval` does, as one call."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -144,6 +144,7 @@ class _Opener:
         self._study, self._aligner = study, aligner
         self._detector, self._from_names = detector, from_names
         self._people: dict[Path, People] = {}
+        self._sets: dict[Path, list[tuple[People, People]]] = {}
 
     def pair_task(self, path: Path, images: str | Path | None) -> PairVerification:
         pairs = load_pairs(path, images, lazy=self._aligner is not None)
@@ -159,12 +160,13 @@ class _Opener:
             )
         return PairVerification(pairs, self._study, left_out)
 
-    def sets(self, gallery: Path, probes: Sequence[Path]) -> Iterator[tuple[People, People]]:
+    def sets(self, gallery: Path, probes: Sequence[Path]) -> list[tuple[People, People]]:
         """The gallery with each set of probes."""
-        if not probes:
-            yield split_people(self._open(gallery))
-        for path in probes:
-            yield match_people(self._open(gallery), self._open(path))
+        if gallery not in self._sets:
+            enrolled = self._open(gallery)
+            matched = [match_people(enrolled, self._open(path)) for path in probes]
+            self._sets[gallery] = matched or [split_people(enrolled)]
+        return self._sets[gallery]
 
     def _open(self, path: Path) -> People:
         if path not in self._people:

@@ -14,6 +14,14 @@ _IN_WORDS = {
     "TAR at 1e-03": "true accepts at 1 false accept in 1,000",
     "TAR at 1e-04": "true accepts at 1 false accept in 10,000",
 }
+# A model can lead at a refitted threshold, and yet do harm at the deployed one.
+_HARMS = {
+    "true_accepts": ("turns away more of the right people", False),
+    "true_identifications": ("names fewer of the right people", False),
+    "false_accepts": ("accepts more strangers", True),
+    "false_accepts_both_covered": ("accepts more strangers with both faces", True),
+    "false_matches": ("gives more strangers a name", True),
+}
 _MOST_NAMED = 3
 
 
@@ -57,18 +65,18 @@ def _against_first(comparison: Comparison, name: str, first: str) -> str:
     ]
     if unclear:
         largest = max(unclear, key=lambda each: abs(each.change.difference))
-        gap = f"{'at most ' * (len(unclear) > 1)}{_points(largest)} points"
+        is_bound = len(unclear) > 1 and largest.change.difference != 0
+        gap = f"{'at most ' * is_bound}{_points(largest)} points"
         sentences.append(
             f"The difference {_where(unclear)}, {gap}, is within noise."
             if sentences
             else f"neither {name} nor {first} is better beyond noise: {_where(unclear)} "
             f"they differ by {gap}."
         )
-    for rate in ("false_accepts", "false_matches"):
-        if more := _by_direction(_changes(comparison, rate, ours, theirs))[0]:
-            sentences.append(
-                f"At the fixed threshold, {name} accepts more strangers {_where(more)}."
-            )
+    for rate, (harm, is_harm_up) in _HARMS.items():
+        up, down, _ = _by_direction(_changes(comparison, rate, ours, theirs))
+        if harmed := up if is_harm_up else down:
+            sentences.append(f"At the fixed threshold, {name} {harm} {_where(harmed)}.")
     return f"Judged by {figure}, {' '.join(sentences)}"
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from msml import MSMLError
-from msml.evaluation import paired_interval, score_all_pairs, search
+from msml.evaluation import evaluate_models, paired_interval, score_all_pairs, search
 from msml.images import write_image
 from tests.evaluation.fakes import PixelModel, pixel_embedding, portrait, score, write_people
 
@@ -62,7 +62,9 @@ def test_one_answer_for_all_accepts_nobody():
 def test_folders_are_scored_without_mirrors_at_the_clean_threshold(sets, plain):
     threshold, tar = best_within(1e-3, *plain)
     models = {"original": PixelModel(threshold=0.99), "other": SeesOnlyBlocks()}
-    original, other = score(models, **sets, gallery="original", blocks=[0.3])
+    evaluation = evaluate_models(models, **sets, gallery="original", blocks=[0.3])
+    original, other = evaluation.results
+    assert "other accepts more strangers with both faces under a block of 30%" in str(evaluation)
     assert (original["tar"], original["threshold"]) == pytest.approx((tar, threshold), abs=1e-5)
     clean, covered = other["conditions"]
     assert clean["false_accepts"] == pytest.approx(4 / 4900)
