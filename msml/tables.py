@@ -2,7 +2,6 @@
 
 import csv
 import re
-import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,11 +33,6 @@ def read_rows(path: Path) -> list[Row]:
     except csv.Error as error:
         raise MSMLError(f"{path}, line {reader.line_num}, is no row of a table: {error}.") from None
     return [row for row in rows if any(row.cells)]
-
-
-def fold_name(name: str) -> str:
-    """A file name without the differences of case and accent coding that systems disagree on."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def whole_number(cell: str) -> int | None:

@@ -8,8 +8,9 @@ from functools import cache
 from pathlib import Path
 
 from msml.errors import MSMLError
+from msml.files import fold_name
 from msml.images import is_image_name
-from msml.tables import Row, fold_name, person_in_name, read_rows, whole_number
+from msml.tables import Row, person_in_name, read_rows, whole_number
 
 logger = logging.getLogger(__name__)
 

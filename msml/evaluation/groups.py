@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from msml.errors import MSMLError, choices_hint
-from msml.tables import Row, fold_name, person_in_name, read_rows, whole_number
+from msml.files import fold_name
+from msml.tables import Row, person_in_name, read_rows, whole_number
 
 logger = logging.getLogger(__name__)
 

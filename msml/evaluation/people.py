@@ -14,9 +14,10 @@ from msml.evaluation.embedding import Embedded, ImageReader, Occlusion, embed_im
 from msml.evaluation.groups import names_of_file
 from msml.evaluation.photos import LeftOut, align_photos
 from msml.evaluation.protocols import Model
+from msml.files import fold_name
 from msml.images import decode_image
 from msml.inference.photos import Aligner
-from msml.tables import fold_name, person_in_name
+from msml.tables import person_in_name
 
 logger = logging.getLogger(__name__)
 

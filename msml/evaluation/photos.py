@@ -24,7 +24,7 @@ def align_photos(
     read: ImageReader, positions: Sequence[int], aligner: Aligner, source: str
 ) -> tuple[dict[int, bytes], list[int]]:
     """The crops by position, as PNG, and the positions of photos without a face."""
-    crops, failures, crowded = {}, [], 0
+    crops, failures, crowded, doubtful = {}, [], 0, 0
     found = track(aligner.each(positions, read), f"Aligning {source}", len(positions))
     for position, faces in zip(positions, found, strict=True):
         if isinstance(faces, NoFaceError):
@@ -33,6 +33,7 @@ def align_photos(
             raise faces
         else:
             crowded += faces[0].faces_in_photo > 1
+            doubtful += faces[0].doubtful
             buffer = io.BytesIO()
             Image.fromarray(faces[0].image).save(buffer, "PNG", compress_level=1)
             crops[position] = buffer.getvalue()
@@ -44,6 +45,12 @@ def align_photos(
             crowded,
             source,
             "central" if aligner.choose == "central" else "largest",
+        )
+    if doubtful:
+        logger.warning(
+            "In %d image(s) of %s it is unclear which way is up. msml-align lists them.",
+            doubtful,
+            source,
         )
     if failures:
         logger.warning(

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.tables import Row, fold_name, read_rows
+from msml.files import fold_name
+from msml.tables import Row, read_rows
 
 _COORDINATES = [f"{axis}{point}" for point in range(1, 6) for axis in "xy"]
 _FILE_COLUMNS = ("file", "filename", "path", "image", "photo", "name")
