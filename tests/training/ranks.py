@@ -1,5 +1,6 @@
 """Run under torchrun by test_distributed.py: saves what each rank computes."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import torch
 
 from msml.config.run import TrainConfig
 from msml.training.optimization.statistics import batch_norms
+from msml.training.run import _past_run
 from msml.training.runtime.processes import join_processes
+from msml.training.storage.run_folder import RunFolder
 from tests.training.tiny import learner_and_batches
 
 # Dropout and BN statistics depend on how a batch is split, so they are held still.
@@ -56,10 +59,14 @@ def head_over_a_frozen_backbone(processes):
 
 
 if __name__ == "__main__":
+    # As on two hosts, of which only the second has counted a restart.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]
     with join_processes(TrainConfig(device="cpu")) as processes:
         results = {name: one_step(settings, processes, 4) for name, settings in CASES.items()}
         results["accumulated"] = one_step(CASES["partial_fc"], processes, 2, accumulate=2)
         for precision in ("float32", "float16"):
             results[precision] = overflow_in_last_shard(processes, precision)
         results["frozen"] = head_over_a_frozen_backbone(processes)
+        stopped = RunFolder(Path(__file__).parents[1] / "fixtures/run-format-1")
+        results["resumes from"] = _past_run(stopped, None, processes).path.name
         torch.save(results, Path(sys.argv[1], f"{processes.rank}.pt"))

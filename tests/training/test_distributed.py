@@ -13,7 +13,6 @@ from msml import Recognizer
 from msml.data.pairs import load_pairs, write_pairs
 from msml.evaluation import evaluate_pairs
 from msml.training.runtime.processes import name_attempt
-from msml.training.storage.checkpoints import checkpoint_step
 from tests.data.builders import jpeg
 from tests.training import ranks
 from tests.training.tiny import (
@@ -50,6 +49,7 @@ def test_two_processes_compute_what_one_does(tmp_path):
     assert [result["float32"] for result in results] == [(True, 1.0, 5)] * 2
     assert [result["float16"] for result in results] == [(True, 2.0, 5)] * 2
     assert results[0]["frozen"].any() and results[0]["frozen"].equal(results[1]["frozen"])
+    assert [result["resumes from"] for result in results] == ["step-00000003"] * 2
 
 
 def test_centres_and_momentum_survive_a_change_in_the_number_of_processes(tmp_path, capsys):
@@ -95,34 +95,25 @@ def test_a_torchrun_restart_carries_on_and_ends_like_an_unbroken_run(tmp_path):
     assert_identical(whole, broken)
 
 
-def test_when_a_rank_dies_the_other_exits_and_both_resume_if_one_knows_of_the_restart(tmp_path):
-    def start(stack, restarts, *settings):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
-        for rank, count in zip("01", restarts, strict=True):
-            flags = ["--local_rank", rank, "--occ", "True"]
-            command = [*COMMAND, *arguments(tmp_path, "train.epochs=300", *settings, flags=flags)]
-            environment = os.environ | place | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": count}
-            job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-            stack.enter_context(job)
-            stack.callback(job.kill)
-            yield job
-
+def test_when_a_rank_dies_the_other_exits_with_a_message(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
     with ExitStack() as stack:
-        jobs = list(start(stack, "00"))
+        jobs = []
+        for rank in "01":
+            flags = ["--local_rank", rank, "--occ", "True"]
+            command = [*COMMAND, *arguments(tmp_path, "train.epochs=300", flags=flags)]
+            environment = os.environ | place | {"RANK": rank}
+            job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+            jobs.append(stack.enter_context(job))
+            stack.callback(job.kill)
         wait_for(lambda: len(checkpoints(tmp_path)) > 1, jobs[0])
         jobs[1].kill()
         message = jobs[0].communicate(timeout=60)[1]
-        assert jobs[0].returncode == 1
-        assert "Lost contact with another training" in message and "Traceback" not in message
-
-        last = checkpoint_step(checkpoints(tmp_path)[-1]) + 1
-        jobs = list(start(stack, "01", f"train.max_steps={last}"))
-        assert "Resuming from" in jobs[0].communicate(timeout=120)[1]
-        assert [job.wait(timeout=60) for job in jobs] == [0, 0]
-    assert checkpoint_step(checkpoints(tmp_path)[-1]) == last
+    assert jobs[0].returncode == 1
+    assert "Lost contact with another training process" in message and "Traceback" not in message
 
 
 def test_processes_agree_on_a_new_name_in_a_store_that_outlives_them():

@@ -28,7 +28,7 @@ def test_the_plan_is_printed_and_nothing_is_written(tmp_path, capsys):
     teacher, branch, model = capsys.readouterr().out.split("  data ")[1:]
     assert "1,280 faces of 10 people, without occlusion" in teacher and "320 steps" in teacher
     assert "2,560 steps, 64 epochs, total batch 32" in branch and "segmentation 0.015" in branch
-    assert "with occlusion" in model and "recognition 0.2," in model
+    assert "with occlusion" in model and "recognition 0.2, masking 0.2, head 0.2;" in model
     assert not (tmp_path / "run").exists()
 
 
@@ -47,6 +47,7 @@ def test_a_run_follows_its_plan_opens_things_once_and_leaves_the_config(tmp_path
     for stage, folder in zip(stored, ("teacher", "segmentation", ""), strict=True):
         last = metrics(tmp_path / folder)[-1]
         assert (last["step"], last["samples"]) == (stage["steps"], 8)
+        assert [key[3:] for key in last if key.startswith("lr/")] == list(stage["rates"])
 
 
 def test_a_staged_run_goes_on_for_more_epochs_and_a_refusal_changes_no_file(tmp_path, capsys):

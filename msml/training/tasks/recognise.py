@@ -47,6 +47,19 @@ class Recognise(Task):
         }
         return [name for name, wanted in needed.items() if wanted]
 
+    @classmethod
+    def rates(cls, config: Config, total_batch: int) -> dict[str, float]:
+        # An `init` model may bring branches that the config does not ask for.
+        asked_for = config.occlusion.enabled and config.model.segmentation.enabled
+        has_branches = asked_for or config.init is not None
+        trains = {
+            "recognition": not config.train.freeze_backbone,
+            "masking": has_branches,
+            "segmentation": has_branches and _trains_segmentation(config),
+            "head": config.head.kind != "none" or config.head.ring_weight or config.losses,
+        }
+        return {name: lr for name, lr in super().rates(config, total_batch).items() if trains[name]}
+
     def __init__(self, setup: Setup, projection: int | None = None) -> None:
         super().__init__(setup)
         config = self.config
@@ -57,8 +70,7 @@ class Recognise(Task):
             take_pretrained_branch(network, setup.earlier["segmentation"], config)
             self.not_restored += (f"{NETWORK}segmentation.",)
         self.teacher = obtain_teacher(setup, network)
-        self._segments = network.segmentation is not None and has_masks_to_learn(config)
-        self._segments &= not _pretrains_segmentation(config)
+        self._segments = network.segmentation is not None and _trains_segmentation(config)
         freeze_parts(network, config, self._segments)
 
         self.objective = Objective(network, self._loss_terms(), self._segments, projection)
@@ -161,6 +173,10 @@ class Recognise(Task):
 
     def describe_teacher(self) -> dict[str, Any] | None:
         return describe_network(self.teacher.network) if isinstance(self.teacher, Teacher) else None
+
+
+def _trains_segmentation(config: Config) -> bool:
+    return has_masks_to_learn(config) and not _pretrains_segmentation(config)
 
 
 def _pretrains_segmentation(config: Config) -> bool:
