@@ -280,7 +280,7 @@ class Config(Section):
 
 
 def _flatten(section: Section, prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in section:
         if isinstance(type(section).model_fields[name].default, Section):
             flat |= _flatten(value, f"{prefix}{name}.")

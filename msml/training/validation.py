@@ -33,7 +33,7 @@ class Validator:
         self._sources, self._processes, self._gallery = sources, processes, gallery
         self._occluder = masks.occluder("mix", weights=dict.fromkeys(_KINDS, 1))
         self._enrolled = [
-            None if gallery is None else PairEvaluator(gallery, pairs, share=processes)
+            None if gallery is None else PairEvaluator(gallery, pairs, processes=processes)
             for pairs in sources.pairs
         ]
         self.images = sum(len(pairs.images) for pairs in sources.pairs) + len(sources.held_out)
@@ -42,12 +42,12 @@ class Validator:
         """Figures for each `SET/clean` and `SET/covered`. Accepts are counted at `threshold`."""
         scores, collapsed = {}, False
         for pairs, enrolled in zip(self._sources.pairs, self._enrolled, strict=True):
-            evaluator = PairEvaluator(model, pairs, share=self._processes)
+            evaluator = PairEvaluator(model, pairs, processes=self._processes)
             for condition, occluder in {"clean": None, "covered": self._occluder}.items():
                 result = evaluator.evaluate(occluder, gallery=enrolled)
                 collapsed |= result.collapsed
                 figures = {"accuracy": result.accuracy, "threshold": result.threshold}
-                figures |= {"auc": result.auc, "iou": result.iou}  # type: ignore[dict-item]
+                figures |= {"auc": result.auc, "iou": result.iou}
                 if enrolled is not None:
                     threshold = result.threshold if threshold is None else threshold
                 if enrolled is not None and threshold is not None:
@@ -67,7 +67,7 @@ class Validator:
                 "The embeddings have collapsed: different faces give nearly the same one. "
                 "If this lasts, lower train.lr or add train.warmup_epochs."
             )
-        return scores  # type: ignore[return-value]
+        return scores
 
     def snapshot(self, model: Recognizer, folder: Path) -> None:
         if not (self._processes.writes and model.has_segmentation):

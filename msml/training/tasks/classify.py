@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from msml.config import Config
 from msml.data.samples import Batch
 from msml.losses import PartialFC
 from msml.training.tasks.base import Setup
-from msml.training.tasks.head import build_head, build_margin
+from msml.training.tasks.head import build_head
 from msml.training.tasks.recognise import Recognise
 
 
@@ -18,11 +17,6 @@ class Classify(Recognise):
 
     name = "classify"
     purpose = "a recogniser, on labelled people"
-
-    @classmethod
-    def check(cls, config: Config) -> None:
-        build_margin(config.head)
-        super().check(config)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, setup.config.head.projection)

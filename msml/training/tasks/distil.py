@@ -8,7 +8,6 @@ from msml.inference import Recognizer
 from msml.training.sources import Sources, hold_out
 from msml.training.storage.checkpoints import Progress
 from msml.training.tasks.base import Setup
-from msml.training.tasks.head import build_margin
 from msml.training.tasks.recognise import Recognise
 from msml.training.validation import fitted_threshold
 
@@ -21,11 +20,6 @@ class Distil(Recognise):
 
     name = "distil"
     purpose = "a recogniser, from its teacher's embeddings"
-
-    @classmethod
-    def check(cls, config: Config) -> None:
-        build_margin(config.head)
-        super().check(config)
 
     @classmethod
     def select_faces(cls, sources: Sources, config: Config) -> Sources:

@@ -17,6 +17,7 @@ from msml.models.weights import describe_network
 from msml.training.optimization.statistics import replacing_statistics
 from msml.training.storage.checkpoints import NETWORK, TEACHER, Progress
 from msml.training.tasks.base import Setup, Task, Verdict
+from msml.training.tasks.head import build_margin
 from msml.training.tasks.objective import Objective, consensus_term, covered_share, own_terms
 from msml.training.tasks.student import (
     freeze_parts,
@@ -35,6 +36,7 @@ class Recognise(Task):
 
     @classmethod
     def check(cls, config: Config) -> None:
+        build_margin(config.head)
         own_terms(config)
         if config.init is None and config.distillation.teacher == "init":
             raise MSMLError("This config teaches from a trained recogniser. Name it: --init MODEL.")
