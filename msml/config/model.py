@@ -12,7 +12,8 @@ class SegmentationConfig(Section):
     """Whether the network has the branch. Without it there are no masking operators either."""
     design: str = "published"
     """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
-    `separable` a deeper one that finds more for the same compute."""
+    `separable` a deeper one that finds more for the same compute. `features`, for hardening, reads
+    a trained backbone's own features, and brings operators of its own."""
     width: float | None = Field(default=1.0, gt=0, le=16)
     """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
     blocks: int = Field(default=2, ge=1, le=16)
@@ -47,6 +48,12 @@ class MaskingConfig(Section):
     """P1 is two convolutions, rather than the identity."""
     identity_start: bool = False
     """Start with M = 0, which leaves a trained backbone's features as they are."""
+    places: list[int] | None = Field(default=None, max_length=64)
+    """`features`: the blocks that are followed by an operator. The branch reads the first. Unset,
+    up to nine, from a quarter of the input's side to the end."""
+    width: int | None = Field(default=None, ge=4, le=512)
+    """`features`: the operators' channels. Unset, as many as keep all the added parts within a
+    fifth of the backbone's multiply-accumulates, or two fifths if it has under 0.3 G."""
 
     @model_validator(mode="after")
     def _can_start_as_identity(self) -> "MaskingConfig":

@@ -7,7 +7,10 @@ import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
+from msml.inference.graph_folding import fold_graph, fold_norm_into_linear
+from msml.models.backbones.graph import GraphBackbone
 from msml.models.backbones.iresnet import Shortcut
+from msml.models.hardening.layers import ScaledConvolution
 from msml.models.layers import EmbeddingLayer
 
 _FUSIONS: dict[tuple[type, type], Callable[..., nn.Module]] = {
@@ -31,7 +34,19 @@ def fold_batch_norms(network: nn.Module) -> None:
             _fold_neighbours(module)
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
+        elif isinstance(module, GraphBackbone):
+            fold_graph(module, _corrected_values(network, module))
+        for name, child in module.named_children():
+            if isinstance(child, ScaledConvolution):
+                setattr(module, name, child.plain())
     network.eval().requires_grad_(False)
+
+
+def _corrected_values(network: nn.Module, backbone: GraphBackbone) -> set[int]:
+    places = [int(place) for place in getattr(network, "masking", ())]
+    if getattr(network, "reads_features", False):
+        return set(places)
+    return {backbone.graph.stage_ends[stage - 1] for stage in places}
 
 
 def _fold_neighbours(layers: nn.Sequential) -> None:
@@ -43,12 +58,7 @@ def _fold_neighbours(layers: nn.Sequential) -> None:
 
 
 def _fold_embedding(embedding: EmbeddingLayer) -> None:
-    norm, linear = embedding.input_norm, embedding.linear
-    assert norm.running_mean is not None and norm.running_var is not None
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    by_channel = linear.weight.unflatten(1, (norm.num_features, -1))
-    linear.bias.add_(by_channel.sum(2) @ (norm.bias - norm.running_mean * scale))
-    by_channel *= scale[:, None]
-    embedding.linear = fuse_linear_bn_eval(linear, embedding.output_norm)
+    fold_norm_into_linear(embedding.input_norm, embedding.linear)
+    embedding.linear = fuse_linear_bn_eval(embedding.linear, embedding.output_norm)
     for name in ("input_norm", "output_norm"):
         setattr(embedding, name, nn.Identity())

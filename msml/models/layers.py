@@ -15,6 +15,11 @@ def halved(side: int, times: int = 1) -> int:
     return -(-side // 2**times)
 
 
+def in_float32(features: Tensor) -> torch.autocast:
+    """Turns mixed precision off, also for the weightless outline of a network."""
+    return torch.autocast("cpu" if features.is_meta else features.device.type, enabled=False)
+
+
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
@@ -66,5 +71,5 @@ class EmbeddingLayer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         flat = self.dropout(self.input_norm(features).flatten(1))
-        with torch.autocast(flat.device.type, enabled=False):
+        with in_float32(flat):
             return self.output_norm(self.linear(flat.float()))

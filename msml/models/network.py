@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from msml.config import ModelConfig
 from msml.models.backbones import Backbone, build_backbone
+from msml.models.hardening import parts
 from msml.models.masking import FeatureMasking
 from msml.models.preprocessing import Preprocess
 from msml.models.segmentation import build_segmentation
@@ -33,7 +34,12 @@ class Network(nn.Module):
         self.preprocess = Preprocess(self.backbone.input)
         self.segmentation: Any = None
         self.masking = nn.ModuleDict()
-        if config.segmentation.enabled:
+        if self.reads_features:
+            masking, self.segmentation, self.masking = parts.build_parts(
+                config.masking, self.backbone
+            )
+            self.config = config.model_copy(update={"masking": masking})
+        elif config.segmentation.enabled:
             self.segmentation = build_segmentation(config.segmentation, self.backbone)
             for stage, channels in enumerate(self.backbone.stage_channels, 1):
                 if stage in config.masking.stages:
@@ -41,8 +47,20 @@ class Network(nn.Module):
                         channels, self.segmentation.map_channels[stage - 1], config.masking
                     )
 
+    @property
+    def reads_features(self) -> bool:
+        """Whether the branch reads the backbone's features, and not the pixels."""
+        return self.config.segmentation.enabled and self.config.segmentation.design == parts.DESIGN
+
     def forward(self, images: Tensor, with_mask: bool = True) -> Output:
         """Scaled images (N, C, H, W). `with_mask=False` skips the full-size mask."""
+        if self.reads_features:
+            finder = self.segmentation
+            embedding, logit, repaired = parts.run_hardened(
+                self.backbone, finder, self.masking, images
+            )
+            mask = finder.mask_logits(logit, images.shape[-1]) if with_mask else None
+            return Output(embedding, mask, repaired)
         maps, mask_logits, stages = [], None, []
         if self.segmentation is not None and (with_mask or len(self.masking)):
             maps, mask_logits = self.segmentation(images, with_mask)

@@ -9,6 +9,7 @@ import yaml
 
 from msml.config import ModelConfig
 from msml.models import Network
+from msml.models.hardening.parts import measure_features
 from tests.fixtures.parity import recipe as parity_recipe
 
 PARITY = Path(parity_recipe.__file__).parent
@@ -74,3 +75,24 @@ def harden(network):
     added = tiny_config(masking={"activation": "tanh", "identity_start": True, "blocks": 0})
     branches = {"segmentation": added.segmentation, "masking": added.masking}
     return Network(network.config.model_copy(update=branches), network.backbone).eval()
+
+
+def with_repairs(network, **masking):
+    """The design that reads the backbone's features, around the same backbone."""
+    added = ModelConfig(segmentation={"design": "features"}, masking=masking)
+    branches = {"segmentation": added.segmentation, "masking": added.masking}
+    hardened = Network(network.config.model_copy(update=branches), network.backbone).eval()
+    images = hardened.preprocess(torch.from_numpy(random_faces(4, seed=98)))
+    measure_features(hardened.backbone, hardened.segmentation, hardened.masking, images)
+    return hardened
+
+
+def stirred(network, log_odds=0):
+    """With repairs that are no longer the identity, and a finder that leans to `log_odds`."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in network.masking.parameters():
+            parameter.add_(0.01 * torch.randn_like(parameter))
+        network.segmentation.logit.weight.mul_(0.2)
+        network.segmentation.logit.bias.fill_(log_odds)
+    return network

@@ -57,9 +57,9 @@ class GraphBackbone(Backbone):
         def correct(value: int, result: Tensor) -> Tensor:
             return after_stage(self._stage_of[value], result) if value in self._stage_of else result
 
-        return self._run(images, correct)
+        return self.run_layers(images, correct)
 
-    def _run(self, images: Tensor, after_layer: Callable[[int, Tensor], Tensor]) -> Tensor:
+    def run_layers(self, images: Tensor, after_layer: Callable[[int, Tensor], Tensor]) -> Tensor:
         values = {0: images}
         for step, layer in enumerate(self.layers):
             result = layer(*[values[value] for value in self._inputs[step]])
@@ -79,6 +79,8 @@ class GraphBackbone(Backbone):
 
         self.eval()
         with torch.no_grad():
-            self._run(torch.zeros(1, self.input.channels, self.input.size, self.input.size), record)
+            self.run_layers(
+                torch.zeros(1, self.input.channels, self.input.size, self.input.size), record
+            )
         self.train()
         return shapes

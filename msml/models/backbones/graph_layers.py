@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from msml.models.layers import in_float32
+
 
 class Function(nn.Module):
     def __init__(self, function: Callable[..., Tensor], **settings: Any) -> None:
@@ -36,7 +38,7 @@ class Float32Linear(nn.Linear):
     """The embedding layer sums thousands of terms, which can overflow in float16."""
 
     def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        with in_float32(features):
             return super().forward(features.float())
 
 

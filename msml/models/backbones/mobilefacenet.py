@@ -1,11 +1,10 @@
 """MobileFaceNet, in the form that InsightFace trains."""
 
-import torch
 from torch import Tensor, nn
 
 from msml.config import ModelConfig
 from msml.models.backbones.base import Backbone
-from msml.models.layers import conv, conv_bn_prelu, halved, scaled
+from msml.models.layers import conv, conv_bn_prelu, halved, in_float32, scaled
 from msml.models.preprocessing import InputSpec
 
 
@@ -38,7 +37,7 @@ class DepthwiseEmbedding(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         flat = self.pool(self.widen(features)).flatten(1)
-        with torch.autocast(flat.device.type, enabled=False):
+        with in_float32(flat):
             return self.project(flat.float())
 
 

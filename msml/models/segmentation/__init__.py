@@ -25,7 +25,7 @@ DESIGNS: dict[str, Callable[[InputSpec, float, SegmentationConfig], nn.Module]] 
 
 def build_segmentation(config: SegmentationConfig, backbone: Backbone) -> nn.Module:
     if config.design not in DESIGNS:
-        hint = choices_hint(config.design, DESIGNS)
+        hint = choices_hint(config.design, [*DESIGNS, "features"])
         raise MSMLError(f"model.segmentation.design '{config.design}' is unknown. {hint}")
     width = config.width or min(max(max(backbone.stage_channels) / 512, 0.25), 1.0)
     return DESIGNS[config.design](backbone.input, width, config)

@@ -1,0 +1,126 @@
+"""Placing the cover finder and the repairs in a backbone, and running them with it."""
+
+import bisect
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from msml.config.model import MaskingConfig
+from msml.errors import MSMLError
+from msml.models.backbones import Backbone
+from msml.models.hardening.blocks import Shape, block_shapes, probe, run_blocks
+from msml.models.hardening.finder import CoverFinder
+from msml.models.hardening.repair import FirstRepair, Repair
+
+DESIGN = "features"
+_MOST_REPAIRS = 8
+_WIDTHS = range(16, 129, 8)
+# What the added parts may cost, as a share of the backbone's multiply-accumulates. A light
+# backbone would otherwise leave too little to learn with.
+_SHARE, _SHARE_IF_LIGHT, _LIGHT_MACS = 0.2, 0.4, 300e6
+
+
+def build_parts(
+    config: MaskingConfig, backbone: Backbone
+) -> tuple[MaskingConfig, CoverFinder, nn.ModuleDict]:
+    """The parts, and `config` with the places and the width that it left open."""
+    shapes = block_shapes(backbone)
+    places = config.places or _choose_places(shapes, backbone.input.size)
+    if len(places) < 2 or places != sorted(set(places) & set(shapes)):
+        raise MSMLError(
+            f"model.masking.places is {places}, and needs two or more of this backbone's block "
+            f"ends, in order: {list(shapes)}."
+        )
+    chosen = {place: shapes[place] for place in places}
+    width = config.width or _affordable_width(backbone, chosen)
+    return config.model_copy(update={"places": places, "width": width}), *_parts(chosen, width)
+
+
+def run_hardened(
+    backbone: Backbone, finder: CoverFinder, repairs: nn.ModuleDict, images: Tensor
+) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    """The embeddings, the finder's log-odds of cover, and the map after each repair."""
+    logits, notes, repaired = [], [], []
+
+    def correct(place: int, features: Tensor) -> Tensor:
+        if str(place) not in repairs:
+            return features
+        if repaired:
+            seen = [notes.pop()]
+        else:
+            # Detached both ways: only the true masks train the finder, and they train no more.
+            logit, context = finder(features.detach())
+            logits.append(logit)
+            covered = logit.detach().sigmoid()
+            seen = [covered, context.detach(), finder.strength(covered)]
+        features, following = repairs[str(place)](features, *seen)
+        notes.append(following)
+        repaired.append(features)
+        return features
+
+    return run_blocks(backbone, images, correct), logits[0], tuple(repaired)
+
+
+@torch.no_grad()
+def measure_features(
+    backbone: Backbone, finder: CoverFinder, repairs: nn.ModuleDict, images: Tensor
+) -> None:
+    """Tell new parts the mean and spread of the features that they will meet."""
+    places = [int(place) for place in repairs]
+    pieces = [features_at(backbone, places, piece)[1] for piece in images.split(4)]
+    maps = [torch.cat(parts) for parts in zip(*pieces, strict=True)]
+    finder.read.measure(maps[0])
+    for repair, features in zip(repairs.values(), maps, strict=True):
+        repair.measure(features)  # type: ignore[operator]
+
+
+def features_at(
+    backbone: Backbone, places: list[int], images: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The plain backbone's embeddings, and its features at `places`."""
+    maps = []
+
+    def keep(at: int, features: Tensor) -> Tensor:
+        if at in places:
+            maps.append(features)
+        return features
+
+    return run_blocks(backbone, images, keep), maps
+
+
+def _choose_places(shapes: dict[int, Shape], input_size: int) -> list[int]:
+    """The last block at a quarter of the input's side, then blocks spread from there to the end."""
+    places = list(shapes)
+    fine = [index for index, place in enumerate(places[:-1]) if 4 * shapes[place][1] >= input_size]
+    first = fine[-1] if fine else 0
+    count = min(_MOST_REPAIRS + 1, len(places) - first)
+    return [places[round(index)] for index in np.linspace(first, len(places) - 1, count)]
+
+
+def _parts(shapes: dict[int, Shape], width: int) -> tuple[CoverFinder, nn.ModuleDict]:
+    (first, read), *later = shapes.items()
+    repairs = nn.ModuleDict({str(first): FirstRepair(read, later[0][1], width)})
+    repairs.update({str(place): Repair(shape, width) for place, shape in later})
+    return CoverFinder(read), repairs
+
+
+def _affordable_width(backbone: Backbone, shapes: dict[int, Shape]) -> int:
+    with FlopCounterMode(display=False) as counter:
+        probe(backbone, lambda _, features: features)
+    own = counter.get_total_flops() / 2
+    budget = own * (_SHARE_IF_LIGHT if own < _LIGHT_MACS else _SHARE)
+    too_wide = bisect.bisect(_WIDTHS, budget, key=lambda width: _added_macs(shapes, width))
+    return _WIDTHS[max(too_wide - 1, 0)]
+
+
+def _added_macs(shapes: dict[int, Shape], width: int) -> float:
+    with torch.random.fork_rng(devices=[]), FlopCounterMode(display=False) as counter:
+        finder, repairs = _parts(shapes, width)
+        first, *later = (torch.zeros(1, *shape) for shape in shapes.values())
+        logit, context = finder(first)
+        _, notes = repairs[str(min(shapes))](first, logit, context, finder.strength(logit))
+        for repair, features in zip([*repairs.values()][1:], later, strict=True):
+            _, notes = repair(features, notes)
+    return counter.get_total_flops() / 2
