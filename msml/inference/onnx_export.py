@@ -1,85 +1,83 @@
-"""Writing a network as an ONNX file that drops into InsightFace."""
+"""Writing a network as an ONNX file, which is kept only if it agrees with PyTorch."""
 
 import copy
 import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 
+import masks
 import msml
+from msml.drawn_people import draw_face
 from msml.errors import MSMLError
 from msml.files import atomic_path
-from msml.inference.folding import fold_batch_norms
-from msml.inference.onnx_runner import OnnxRunner
-from msml.inference.recognizer import Recognizer
+from msml.images import resize
+from msml.inference.drop_in import convert_like
+from msml.inference.onnx_conversion import Fed, convert
 from msml.inference.runner import export_size
+from msml.inference.torch_runner import forward
 from msml.models import Network
+from msml.models.calibration import METADATA_KEY as CALIBRATION_KEY
+from msml.models.calibration import Calibration, calibration_to_metadata
+from msml.models.formats import file_format, find_model_file, name_in_errors
 from msml.models.importers import onnx_file
+from msml.models.importers.onnx_file import OnnxFile
+from msml.models.model_input import ModelInput
 from msml.models.probing import probe_faces
+from msml.models.scaling_check import check_scaling
+from msml.models.spaces import embedding_space
 from msml.models.weights import check_threshold
 from msml.plugins import require_extra
 
-_OPSET = 18
-_HALF_RANGE = 127.5
-_TOLERANCE = 1e-4
+logger = logging.getLogger(__name__)
+
+_INPUT, _OUTPUT = "faces", "embedding"
+_TOLERANCE, _FLOAT16_TOLERANCE = 1e-4, 5e-3
 # A pixel on the edge of a mask moves much further than a unit-length embedding does.
 _MASK_TOLERANCE = 1e-3
 
 
-class _Exported(nn.Module):
-    """The network behind InsightFace's input: RGB (N, 3, side, side), scaled to [-1, 1]."""
-
-    def __init__(self, network: Network, with_mask: bool) -> None:
-        super().__init__()
-        self.network = network
-        self.with_mask = with_mask
-        preprocess = network.preprocess
-        gain = _HALF_RANGE / preprocess.std
-        self.gain = gain * preprocess.luma if preprocess.spec.channels == 1 else gain
-        self.offset = (_HALF_RANGE - preprocess.mean) / preprocess.std
-        self.rescales = bool((self.gain != 1).any() or self.offset.any())
-
-    def forward(self, faces: Tensor) -> tuple[Tensor, ...]:
-        spec = self.network.backbone.input
-        images = _resized(faces, spec.size)
-        if spec.channels == 1:
-            images = F.conv2d(images, self.gain, self.offset.flatten())
-        elif self.rescales:
-            images = images * self.gain + self.offset
-        output = self.network(images, self.with_mask)
-        if not self.with_mask:
-            return (output.embedding,)
-        covered = _resized(output.mask_logits.softmax(1)[:, :1], faces.shape[-1])
-        return output.embedding, covered[:, 0]
-
-
-def _resized(images: Tensor, side: int) -> Tensor:
-    return images if images.shape[-1] == side else F.interpolate(images, side, mode="bilinear")
-
-
 def export_onnx(
-    path: str | Path, network: Network, *, threshold: float | None = None, mask: bool = False
+    path: str | Path,
+    network: Network,
+    *,
+    threshold: float | None = None,
+    mask: bool = False,
+    calibration: Calibration | None = None,
+    like: str | Path | None = None,
+    like_input: str | None = None,
 ) -> float:
     """Write `path` only if it agrees with PyTorch, and give the largest difference found.
 
-    `mask` adds a second output: the probability (N, H, W) that each pixel is covered.
+    `mask` adds a second output: the probability (N, H, W) that each pixel is covered. `like` is
+    an ONNX file whose inputs and outputs this one takes on, and `like_input` declares its pixels.
     """
+    if mask and like is not None:
+        raise MSMLError("A file that is --like another has that one's outputs. Leave out --mask.")
     if mask and network.segmentation is None:
         raise MSMLError("This model has no segmentation branch to give a mask. Leave out --mask.")
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx")
-    metadata = _metadata(network, check_threshold(threshold), mask)
-    reference = copy.deepcopy(network).cpu().eval()
+    threshold, reference = check_threshold(threshold), copy.deepcopy(network).cpu().eval()
     with atomic_path(Path(path)) as partial:
         partial.touch()  # An unwritable path shows before the slow part.
-        model = _convert(copy.deepcopy(reference), mask)
+        if like is None:
+            side = export_size(network.backbone.input.size)
+            fed = ModelInput(height=side, width=side, source="metadata")
+            _warn_of_another_interface(network, fed, path)
+            model, metadata = (
+                _convert(copy.deepcopy(reference), fed, mask),
+                _explanations(network, fed, mask),
+            )
+        else:
+            file, original = _open_original(like, like_input, network)
+            fed, metadata = original.model_input, _inherited(file, original, network)
+            model = convert_like(copy.deepcopy(reference), file, original)
+        metadata |= _description(network, fed) | calibration_to_metadata(calibration)
+        if threshold is not None:
+            metadata[onnx_file.THRESHOLD_KEY] = repr(threshold)
         for key, value in metadata.items():
             model.metadata_props.add(key=key, value=value)
         partial.write_bytes(model.SerializeToString())
@@ -89,85 +87,110 @@ def export_onnx(
             raise MSMLError(f"{path} was not written, because {error}") from None
 
 
-def _metadata(network: Network, threshold: float | None, mask: bool) -> dict[str, str]:
-    metadata = {
+def _convert(network: Network, fed: ModelInput, mask: bool) -> Any:
+    example, outputs = torch.zeros(2, 3, fed.height, fed.width), [_OUTPUT, onnx_file.MASK_OUTPUT]
+    module = Fed(network, fed, mask)
+    return convert(module, example, _INPUT, outputs[: 1 + mask], network.config.backbone)
+
+
+def _description(network: Network, fed: ModelInput) -> dict[str, str]:
+    return {
         onnx_file.FORMAT_KEY: onnx_file.FORMAT_VERSION,
         onnx_file.MASKING_KEY: ",".join(network.masking),
+        onnx_file.SPACE_KEY: embedding_space(network),
         "msml_version": msml.__version__,
+        # A guess is not written down as a fact.
+        **({} if fed.source == "assumed" else fed.as_metadata()),
+    }
+
+
+def _explanations(network: Network, fed: ModelInput, mask: bool) -> dict[str, str]:
+    metadata = {
         "backbone": network.config.backbone,
-        "input_size": str(export_size(network.backbone.input.size)),
-        "layout": "NCHW",
-        "channel_order": "RGB",
-        "pixel_mean": str(_HALF_RANGE),
-        "pixel_std": str(_HALF_RANGE),
+        "input_size": str(fed.height),
         "pixel_scaling": "(pixel - pixel_mean) / pixel_std, on pixels of 0 to 255",
         "embedding": "not normalised; compare by cosine",
     }
-    if threshold is not None:
-        metadata[onnx_file.THRESHOLD_KEY] = repr(threshold)
     if mask:
         metadata[onnx_file.MASK_OUTPUT] = "the probability that each input pixel is covered"
     return metadata
 
 
-def _convert(network: Network, mask: bool) -> Any:
-    fold_batch_norms(network)
-    side = export_size(network.backbone.input.size)
-    try:
-        with _quiet_exporter():
-            program = torch.onnx.export(
-                _Exported(network, mask).eval(),
-                (torch.zeros(2, 3, side, side),),
-                input_names=["faces"],
-                output_names=["embedding", onnx_file.MASK_OUTPUT][: 1 + mask],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-                opset_version=_OPSET,
-                dynamo=True,
-                optimize=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        raise MSMLError(
-            f"PyTorch cannot turn {network.config.backbone} into ONNX: "
-            f"{error.__cause__ or error!s:.300}\nExport to .safetensors instead."
-        ) from error
-    assert program is not None
-    model = program.model_proto
-    for number, node in enumerate(model.graph.node):
-        # InsightFace feeds raw pixels if early nodes are named Sub… and Mul….
-        node.name = f"{number}_{node.op_type}"
-        # Stack traces, with this machine's paths in them.
-        node.ClearField("metadata_props")
-    for end in (*model.graph.input, *model.graph.output):
-        end.type.tensor_type.shape.dim[0].dim_param = "batch"
-    return model
+def _warn_of_another_interface(network: Network, fed: ModelInput, path: str | Path) -> None:
+    if (source := network.backbone.interface) is None:
+        return
+    was = source.model_input
+    names = (source.input.name, *(port.name for port in source.outputs))
+    differences = {
+        f"takes '{was.pixels}' pixels": not was.has_pixels_of(fed),
+        f"takes {source.input.type} {source.input.shape}": (
+            (was.layout, was.height, was.width, source.input.type)
+            != (fed.layout, fed.height, fed.width, "float32")
+        ),
+        f"has the names {', '.join(names)}": names != (_INPUT, _OUTPUT),
+    }
+    if found := [difference for difference, holds in differences.items() if holds]:
+        logger.warning(
+            f"{path} cannot be put in the place of the file that this model came from, which "
+            f"{' and '.join(found)}. For a drop-in replacement, add --like ORIGINAL.onnx."
+        )
 
 
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """Its notes concern PyTorch's internals, and the result is checked anyway."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+def _open_original(
+    like: str | Path, declared: str | None, network: Network
+) -> tuple[Path, OnnxFile]:
+    file = find_model_file(like)
+    if file_format(file) != "onnx":
+        raise MSMLError(f"{file} is no ONNX file, so it has no inputs and outputs to be --like.")
+    with name_in_errors(file):
+        original, source = OnnxFile(file, model_input=declared), network.backbone.interface
+        if declared is None and source is not None and source.input == original.interface.input:
+            # What the user declared when the model was made from this file still holds.
+            fed, space = source.model_input, embedding_space(network)
+            words = f"{fed.pixels} {fed.channel_order} {fed.layout} {fed.height}x{fed.width}"
+            is_guess = original.model_input.source == "assumed" and fed.source == "declared"
+            if is_guess or original.space != space:
+                as_before = OnnxFile(file, model_input=words)
+                original = as_before if is_guess or as_before.space == space else original
+        check_scaling(file, original)
+    return file, original
+
+
+def _inherited(file: Path, original: OnnxFile, network: Network) -> dict[str, str]:
+    """The original's metadata, but for what holds only for that model."""
+    stale = {CALIBRATION_KEY, onnx_file.INNER_MASK_KEY}
+    if original.space != embedding_space(network):
+        stale.add(onnx_file.THRESHOLD_KEY)
+        logger.warning(
+            f"This model's embeddings cannot be compared with those of {file}. Enrol every face "
+            "again, and use this model's own threshold."
+        )
+    return {key: value for key, value in original.metadata.items() if key not in stale}
 
 
 def _check(file: Path, network: Network, mask: bool) -> float:
-    exported, original = Recognizer(OnnxRunner(file, torch.device("cpu"))), Recognizer(network)
-    faces = probe_faces(3, exported.input_size)
-    found = np.concatenate([exported.embed(faces), exported.embed(faces[:1])])
-    difference = float(np.abs(found - original.embed(faces)[[0, 1, 2, 0]]).max())
-    checks = [("embeddings", difference, _TOLERANCE)]
-    if mask:
-        masks = exported.segment(faces) - original.segment(faces)
-        checks.append(("masks", float(np.abs(masks).max()), _MASK_TOLERANCE))
+    exported = OnnxFile(file)
+    fed, rng = exported.model_input, np.random.default_rng(0)
+    # Operators may be off for a bare face, so one is covered.
+    covered, _ = masks.occluder("block")(resize(draw_face(0, 0), fed.height), rng)
+    faces = np.stack([covered, *probe_faces(2, fed.height)])
+    pixels = faces.astype(np.float32)
+    if spare := fed.height - fed.width:  # The file gets no such columns, and makes them up.
+        grey = fed.mean[:: -1 if fed.channel_order == "BGR" else 1]
+        pixels[:, :, : spare // 2] = pixels[:, :, fed.width + spare // 2 :] = grey
+    with torch.no_grad():
+        embeddings, expected_masks = forward(network, torch.from_numpy(pixels), mask)
+    results = exported.run(faces, mask)
+    found = np.concatenate([results[0], exported.run(faces[:1])[0]])
+    difference = float(np.abs(_unit(found) - _unit(embeddings.numpy()[[0, 1, 2, 0]])).max())
+    types = {port.type for port in (exported.interface.input, *exported.interface.outputs)}
+    checks = [("embeddings", difference, _FLOAT16_TOLERANCE if "float16" in types else _TOLERANCE)]
+    if expected_masks is not None:
+        expected = torch.nn.functional.interpolate(
+            expected_masks[:, None], fed.height, mode="bilinear"
+        )
+        errors = results[1] - expected[:, 0].numpy()
+        checks.append(("masks", float(np.abs(errors).max()), _MASK_TOLERANCE))
     for what, largest, tolerance in checks:
         if not largest <= tolerance:
             raise MSMLError(
@@ -175,3 +198,7 @@ def _check(file: Path, network: Network, mask: bool) -> float:
                 f"{tolerance:.0e}. Export to .safetensors instead."
             )
     return difference
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True).clip(1e-30)

@@ -100,7 +100,9 @@ def test_a_foreign_file_with_its_own_scaling_exports_again(tmp_path, capsys):
         tmp_path / "theirs.onnx", network, batch=1, before=lambda x: (x - 100) / 64
     )
     assert main([str(source), str(tmp_path / "m.onnx"), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["difference"] < 1e-4
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["difference"] < 1e-4
+    assert "takes 'raw' pixels" in printed.err and "--like" in printed.err
     # The backbone must see (x - 100) / 64, through preprocessing that gives (x - 127.5) / 127.5.
     expected = unit(eager(network, ((faces - 100.0) / 64 + 1) * 127.5).embedding)
     found = Recognizer.load(tmp_path / "m.onnx", device="cpu").embed(faces)
