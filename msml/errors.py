@@ -12,6 +12,10 @@ class DamagedRecordError(MSMLError):
     """One sample cannot be read; the rest of its data set may be sound."""
 
 
+class NotImprovedError(MSMLError):
+    """Hardening made no model that is better than the original."""
+
+
 def choices_hint(given: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likely one, then all of them."""
     names = list(choices)

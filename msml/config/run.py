@@ -136,6 +136,17 @@ class DistillationConfig(Section):
         return None if self.teacher in ("ema", "clean", "init", "none") else self.teacher
 
 
+class HardeningConfig(Section):
+    enabled: bool = False
+    """Harden the `--init` model: judge on held-out faces, and hand over only a better model."""
+    covers: int = Field(default=4, ge=1, le=16)
+    """Covered copies of each face in a batch, which share one pass of the original."""
+    neighbour_weight: NonNegative = 0.3
+    """Weight of the term that keeps a covered face's similarities to other, bare faces."""
+    stranger_weight: NonNegative = 0.3
+    """Weight of the term that keeps covered strangers apart."""
+
+
 class LossConfig(Section):
     weight: NonNegative = 1.0
     """The term's weight in the loss."""
@@ -156,8 +167,8 @@ class TrainConfig(Section):
     """Faces in each process at a time."""
     accumulate: int = Field(default=1, ge=1)
     """Batches whose gradients are added up into one step."""
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    """The update rule."""
+    optimizer: Literal["sgd", "adam", "adamw", "soap"] = "sgd"
+    """The update rule. `soap` is Adam in each layer's own eigenbasis."""
     lr: NonNegative = 0.1
     """The backbone's learning rate. All rates are for a total batch of 512, and scale with it."""
     head_lr: NonNegative | None = None
@@ -238,6 +249,7 @@ class Config(Section):
     consensus: ConsensusConfig = ConsensusConfig()
     pretraining: PretrainingConfig = PretrainingConfig()
     distillation: DistillationConfig = DistillationConfig()
+    hardening: HardeningConfig = HardeningConfig()
     losses: dict[str, LossConfig] = {}
     """Loss terms of your own, such as `{mine:CentreLoss: {weight: 0.1, options: {size: 512}}}`."""
     train: TrainConfig = TrainConfig()

@@ -1,7 +1,18 @@
-"""Training: `train` runs a config, and the scaler also serves a loop of your own."""
+"""Training: `harden` for a model that you own, `train` for a config, and parts for a loop."""
 
+from msml.errors import NotImprovedError
+from msml.training.hardening import HardeningResult, harden
 from msml.training.optimization.scaler import MaxClipGradScaler
 from msml.training.plan import Plan
 from msml.training.run import TrainingResult, plan_training, train
 
-__all__ = ["MaxClipGradScaler", "Plan", "TrainingResult", "plan_training", "train"]
+__all__ = [
+    "HardeningResult",
+    "MaxClipGradScaler",
+    "NotImprovedError",
+    "Plan",
+    "TrainingResult",
+    "harden",
+    "plan_training",
+    "train",
+]

@@ -37,7 +37,7 @@ class Loop:
         self.settings, self.processes = stage.config.train, learner.processes
         self.sampler = loader.sampler
         self._move_to(self.sampler.next_whole_step(self.position))
-        self.final_step = self.last_step = stage.steps
+        self.task.final_step = self.final_step = self.last_step = stage.steps
         if self.settings.max_steps is not None:
             self.last_step = min(self.final_step, self.settings.max_steps)
         self._compile_from = first_compiled_step(self.settings, self.final_step)

@@ -13,8 +13,9 @@ from msml.config.run import TrainConfig
 from msml.losses import PartialFC
 from msml.losses.collectives import Group, summed
 from msml.training.optimization.scaler import MaxClipGradScaler
+from msml.training.optimization.soap import Soap
 
-_REFERENCE_BATCH = 512
+REFERENCE_BATCH = 512
 # What `rate_tolerance` finds, or a little less, in a trained model of the `small` recipe.
 _REFERENCE_TOLERANCE = 0.005
 
@@ -28,7 +29,7 @@ def branch_rates(config: Config, total_batch: int) -> dict[str, float]:
         "segmentation": train.segmentation_lr,
         "head": usual_head if train.head_lr is None else train.head_lr,
     }
-    return {branch: rate * total_batch / _REFERENCE_BATCH for branch, rate in rates.items()}
+    return {branch: rate * total_batch / REFERENCE_BATCH for branch, rate in rates.items()}
 
 
 def rate_tolerance(backbone: nn.Module) -> float:
@@ -121,6 +122,8 @@ class Updater:
 def build_optimizer(groups: list[Any], config: TrainConfig) -> torch.optim.Optimizer:
     """With its state made now: a skipped first step would leave fused SGD's uninitialised."""
     optimizer: torch.optim.Optimizer
+    if config.optimizer == "soap":
+        return Soap(groups, config.momentum, config.weight_decay)
     if config.optimizer == "sgd":
         optimizer = torch.optim.SGD(
             groups, momentum=config.momentum, weight_decay=config.weight_decay, fused=True

@@ -4,12 +4,15 @@ from msml.config import Config
 from msml.training.tasks.base import Task
 from msml.training.tasks.classify import Classify
 from msml.training.tasks.distil import Distil
+from msml.training.tasks.harden import Harden, HardenWithLabels
 from msml.training.tasks.segment import Segment
 
 
 def choose_task(config: Config) -> type[Task]:
     if config.train.segmentation_only:
         return Segment
+    if config.hardening.enabled and config.init is not None:
+        return Harden if config.head.kind == "none" else HardenWithLabels
     if config.head.kind == "none":
         return Distil
     return Classify

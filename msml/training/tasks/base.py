@@ -84,6 +84,8 @@ class Task(ABC):
     """The head, if its centres are split across the processes."""
     validation_images: int = 0
     """How many images one validation embeds, roughly."""
+    final_step: int
+    """Where the schedule ends. The loop sets it."""
     not_restored: tuple[str, ...] = ()
     """Beginnings of the names of tensors that a resume must leave as the task built them."""
 
@@ -134,12 +136,12 @@ class Task(ABC):
         """
         return build_optimizer(groups, self.config.train)
 
-    def build_loader(self) -> Loader:
-        sources, processes, data = self.setup.sources, self.processes, self.config.data
-        workers = processes.usual_workers if data.workers is None else data.workers
+    def build_loader(self, config: Config | None = None) -> Loader:
+        sources, processes, config = self.setup.sources, self.processes, config or self.config
+        workers = processes.usual_workers if config.data.workers is None else config.data.workers
         return Loader(
             sources.faces,
-            self.config.changed({"data.workers": workers}),
+            config.changed({"data.workers": workers}),
             side=export_size(self.network.backbone.input.size),
             rank=processes.rank,
             processes=processes.size,

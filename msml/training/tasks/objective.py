@@ -21,7 +21,7 @@ from msml.training.runtime.processes import Processes
 _TAKEN_NAMES = {
     *("cross_entropy", "consensus", "embedding_distillation", "stage_distillation", "ring"),
     *("kind", "step", "epoch", "samples", "loss", "gradient_norm", "faces_per_second"),
-    *("network", "projection", "terms"),
+    *("mask", "features", "neighbours", "strangers", "recent", "network", "projection", "terms"),
 }
 
 
@@ -139,6 +139,9 @@ class MaskObjective(Objective):
     def forward(  # type: ignore[override]
         self, faces: Tensor, spots: Tensor | None, labels: Tensor, covered: Tensor, share: Tensor
     ) -> dict[str, Tensor]:
-        assert self.network.segmentation is not None
-        _, logits = self.network.segmentation(self._images(faces, spots), with_mask=True)
+        images = self._images(faces, spots)
+        if self.network.reads_features:
+            logits = self.network(images).mask_logits
+        else:
+            _, logits = self.network.segmentation(images, with_mask=True)
         return self._values(TermInputs(None, (), labels, logits, self._true_masks(covered), share))

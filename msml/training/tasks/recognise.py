@@ -25,7 +25,13 @@ from msml.training.tasks.student import (
     obtain_student,
     take_pretrained_branch,
 )
-from msml.training.tasks.teacher import MovingAverage, Teacher, obtain_teacher, teacher_in_effect
+from msml.training.tasks.teacher import (
+    MovingAverage,
+    OnnxTeacher,
+    Teacher,
+    obtain_teacher,
+    teacher_in_effect,
+)
 from msml.training.validation import Validator, fitted_threshold, mean_quality
 
 logger = logging.getLogger(__name__)
@@ -71,11 +77,11 @@ class Recognise(Task):
         if "segmentation" in setup.earlier:
             take_pretrained_branch(network, setup.earlier["segmentation"], config)
             self.not_restored += (f"{NETWORK}segmentation.",)
-        self.teacher = obtain_teacher(setup, network)
+        self.teacher = self._obtain_teacher()
         self._segments = network.segmentation is not None and _trains_segmentation(config)
         freeze_parts(network, config, self._segments)
 
-        self.objective = Objective(network, self._loss_terms(), self._segments, projection)
+        self.objective = self._build_objective(projection)
         self.weights = {term.name: term.weight for term in self.objective.terms}
         self._run_objective = self.add("objective", self.objective)
         self._covered_share: Tensor | None = None
@@ -87,6 +93,12 @@ class Recognise(Task):
 
         self.validator = Validator(setup.sources, self.processes, self._gallery_model())
         self.validation_images = self.validator.images
+
+    def _obtain_teacher(self) -> Teacher | OnnxTeacher | None:
+        return obtain_teacher(self.setup, self.network)
+
+    def _build_objective(self, projection: int | None) -> Objective:
+        return Objective(self.network, self._loss_terms(), self._segments, projection)
 
     def _loss_terms(self) -> list[LossTerm]:
         config = self.config

@@ -4,21 +4,42 @@ import copy
 import logging
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import nn
 
 from msml.config import Config
+from msml.data.faces import FaceSet
+from msml.evaluation.snapshots import spread
+from msml.images import resize
 from msml.models import Network
+from msml.models.hardening.parts import measure_features
 from msml.training.opening import open_stage_weights, permitted_backbone
 from msml.training.optimization.statistics import batch_norms
+from msml.training.sources import readable_faces
 from msml.training.tasks.base import Setup
 
 logger = logging.getLogger(__name__)
+
+_FACES_TO_MEASURE = 48
 
 
 def obtain_student(setup: Setup) -> Network:
     if setup.checkpoint is not None:
         return setup.checkpoint.network(permitted_backbone(setup.config))
-    return build_student(setup.config, None if setup.start is None else setup.start.network)
+    original = None if setup.start is None else setup.start.network
+    student = build_student(setup.config, original)
+    if student.reads_features and original is not None and not original.reads_features:
+        _measure_features(student, setup.sources.faces)
+    return student
+
+
+def _measure_features(network: Network, faces: FaceSet) -> None:
+    sample = readable_faces(faces, spread(len(faces), _FACES_TO_MEASURE)).values()
+    if sample:
+        pixels = np.stack([resize(face, network.backbone.input.size) for face in sample])
+        images = network.cpu().preprocess(torch.from_numpy(pixels))
+        measure_features(network.backbone.eval(), network.segmentation, network.masking, images)
 
 
 def build_student(config: Config, original: Network | None) -> Network:

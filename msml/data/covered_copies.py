@@ -1,0 +1,66 @@
+"""Samples for hardening: each face once bare, and several times covered."""
+
+import numpy as np
+
+from masks.faces import middle_of_face
+from masks.lighting import apply_spot, draw_spot
+from masks.looks import draw_look, with_black_margins, with_plain_cover
+from masks.transforms import Movement, draw_movement
+from msml.data.samples import Batch, Samples
+
+_BLACK_MARGINS, _PLAIN_COVERS, _SECOND_COVERS = 0.1, 0.3, 0.12
+# A small cover, or one at the edge, costs a recogniser little, and so teaches little. Most copies
+# get the heaviest of a few draws.
+_DRAWS = (1, 3, 4, 6)
+
+
+class CoveredCopies(Samples):
+    """`faces`, `covered` and `labels` have `hardening.covers` rows for each row of `clean`."""
+
+    def __getitem__(self, key: tuple[int, np.ndarray]) -> Batch:
+        epoch, indices = key
+        skipped: list[str] = []
+        labels, originals, copies = [], [], []
+        for wanted in indices.tolist():
+            face = np.empty((self._side, self._side, 3), np.uint8)
+            index, label = self._read_or_replace(epoch, wanted, face, skipped)
+            bare, covered = self._copies(face, index, self._generator(epoch, index))
+            originals.append(bare)
+            copies += covered
+            labels += [label] * len(covered)
+        faces, masks = (np.stack(arrays) for arrays in zip(*copies, strict=True))
+        return Batch(faces, np.array(labels), np.stack(originals), masks, None, skipped)
+
+    def _copies(
+        self, face: np.ndarray, index: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+        settings = self._config.augmentation
+        movement = draw_movement(self._side, settings.mirror, settings.jitter, rng)
+        face = self._vary(face, index, movement, rng).clean
+        if rng.random() < _BLACK_MARGINS:
+            face = with_black_margins(face, rng)
+        look, spot = draw_look(self._side, rng), draw_spot(rng)
+
+        def photographed(image: np.ndarray) -> np.ndarray:
+            return look.apply(apply_spot(image, spot) if settings.lighting else image)
+
+        count = self._config.hardening.covers
+        copies = [self._covered(face, index, movement, rng) for _ in range(count)]
+        return photographed(face), [(photographed(image), mask) for image, mask in copies]
+
+    def _covered(
+        self, face: np.ndarray, index: int, movement: Movement, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not self._config.occlusion.enabled:
+            return face, self._nothing
+        kind = self._kinds[self._pick(rng)]
+        draws = [self._cover(kind, face, index, movement, rng) for _ in range(rng.choice(_DRAWS))]
+        middle = middle_of_face(self._side, self._side)
+        image, covered = max(draws, key=lambda draw: 2 * draw[1].mean() + draw[1][middle].mean())
+        if rng.random() < _PLAIN_COVERS:
+            image = with_plain_cover(image, covered, rng)
+        # A rendered mask brings its own picture of the face.
+        if rng.random() < _SECOND_COVERS and (second := self._kinds[self._pick(rng)]) != "rendered":
+            image, more = self._cover(second, image, index, movement, rng)
+            covered = covered | more
+        return image, covered

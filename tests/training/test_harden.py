@@ -1,0 +1,229 @@
+"""The hardening task, on a tiny recogniser that learns drawn people in a few seconds."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import masks
+from masks.looks import Look
+from msml import MSMLError, Recognizer
+from msml.cli.harden import main
+from msml.config import load_config
+from msml.data.covered_copies import CoveredCopies
+from msml.data.input_faces import InputFaces
+from msml.data.sampler import Position
+from msml.drawn_people import draw_face
+from msml.errors import NotImprovedError
+from msml.images import write_image
+from msml.models.loading import load_model
+from msml.models.weights import save_weights
+from msml.training import harden, plan_training
+from msml.training.learner import Learner
+from msml.training.runtime.processes import Processes
+from msml.training.sources import Sources
+from msml.training.storage.run_folder import RunFolder
+from msml.training.tasks import choose_task
+from msml.training.tasks.base import Setup
+from tests.models.helpers import stirred, tiny_network
+from tests.training.tiny import assert_identical, metrics, people, run, torchrun
+
+QUICK = ["train.precision=float32", "model.masking.width=8", "train.batch_size=4"]
+
+
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drawn")
+    for person in range(80):
+        write_image(folder / f"{person}.png", draw_face(person, 0))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def original(drawn, tmp_path_factory):
+    """Random weights, whose BN statistics spread these faces out as training would."""
+    network = tiny_network(segmentation=False, embedding_size=32).train()
+    faces = InputFaces([drawn])
+    with torch.no_grad():
+        network.backbone.embedding.output_norm.bias.zero_()
+        network(network.preprocess(torch.tensor(np.stack([faces.face(i)[0] for i in range(80)]))))
+    path = tmp_path_factory.mktemp("original") / "original.safetensors"
+    save_weights(path, network.eval(), threshold=0.55)
+    return path
+
+
+def command(original, faces, output, *settings, flags=()):
+    return [*map(str, [original, faces, "--output", output, *flags]), "--set", *QUICK, *settings]
+
+
+@pytest.fixture(scope="module")
+def hardened(original, drawn, tmp_path_factory):
+    output = tmp_path_factory.mktemp("hardened") / "out.safetensors"
+    settings = [*QUICK, "train.steps=150", "train.lr=0.06", "train.segmentation_lr=0.1"]
+    return harden(original, drawn, output, settings=[*settings, "occlusion.mix={block: 1}"])
+
+
+def test_it_hands_over_a_better_model_in_the_same_space(hardened, original):
+    before, after = Recognizer.load(original), Recognizer.load(hardened.output)
+    assert (after.space, after.threshold) == (before.space, 0.55)
+    faces, rng = [draw_face(person, 1) for person in range(100, 140)], np.random.default_rng(0)
+    covered, truth = zip(*(masks.occluder("block")(face, rng) for face in faces), strict=True)
+    enrolled = before.embed(faces)
+    assert (after.embed(faces) * enrolled).sum(1).mean() > 0.98
+    old, new = ((model.embed(covered) * enrolled).sum(1).mean() for model in (before, after))
+    assert new > old + 0.05
+    assert ((Recognizer.load(hardened.run).segment(covered) > 0.5) == truth).mean() > 0.9
+    assert hardened.sheet.is_file()
+    weights = [load_model(each).network.backbone.state_dict() for each in (original, hardened.run)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_another_model_is_not_mistaken_for_the_one_that_began(hardened, original, drawn, tmp_path):
+    shutil.copytree(hardened.run, tmp_path / "out-run")
+    save_weights(tmp_path / "other.safetensors", tiny_network(segmentation=False))
+    with pytest.raises(MSMLError, match="hardening of another model"):
+        harden(tmp_path / "other.safetensors", drawn, tmp_path / "out.safetensors")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["train.lr=500"],
+        ["train.lr=0", "train.segmentation_lr=0"],
+        ["train.freeze_backbone=false", "train.lr=5"],
+        ["model.segmentation.design=lite", "train.optimizer=adamw", "train.lr=50"],
+    ],
+    ids=["ruinous", "idle", "fine-tuned", "another design"],
+)
+def test_a_model_that_is_no_better_is_not_handed_over(settings, original, drawn, tmp_path, capsys):
+    for _ in range(2):  # Asked again, it says the same.
+        assert main(command(original, drawn, tmp_path / "o.onnx", "train.steps=3", *settings)) == 1
+        assert "The original is better" in capsys.readouterr().err
+    assert not (tmp_path / "o.onnx").exists()
+    with pytest.raises(MSMLError, match="holds no model"):
+        Recognizer.load(tmp_path / "o-run")
+    assert (tmp_path / "o-run/rejected.safetensors").exists()
+
+
+def test_the_recipe_is_judged_with_a_head_too(original, tmp_path, capsys):
+    data = people(tmp_path / "data", [0, 1] * 12)
+    settings = [f"data.root={data}", "head.kind=cosface", "train.steps=2", "train.max_steps=9"]
+    assert (
+        run(tmp_path / "run", *QUICK, *settings, config="harden", flags=["--init", original]) == 1
+    )
+    assert "The original is better" in capsys.readouterr().err
+    assert "cross_entropy" in metrics(tmp_path / "run")[-1]
+
+
+def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, capsys):
+    def trial(name, stop):
+        settings = ["train.steps=30", f"train.max_steps={stop}"]
+        assert main(command(original, drawn, tmp_path / name, *settings, flags=["--json"])) == 0
+        return capsys.readouterr()
+
+    printed = trial("broken.onnx", 3)
+    assert "unjudged" in printed.err and json.loads(printed.out)["output"] is None
+    assert not (tmp_path / "broken.onnx").exists()
+    assert not (tmp_path / "broken-run/best.safetensors").exists()
+    assert Recognizer.load(tmp_path / "broken-run").has_segmentation
+    trial("broken.onnx", 6), trial("whole.onnx", 6)
+    assert_identical(tmp_path / "broken-run", tmp_path / "whole-run")
+
+
+def test_two_processes_reach_one_verdict(original, drawn, tmp_path):
+    arguments = command(original, drawn, tmp_path / "o.onnx", "train.steps=2", "train.lr=0")
+    with pytest.raises(AssertionError, match="The original is better"):
+        torchrun(2, "-m", "msml.cli.harden", *arguments)
+    assert metrics(tmp_path / "o-run")[-1]["samples"] == 16
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_trains_on_a_gpu(original, drawn, tmp_path):
+    settings = ["train.steps=30", "train.max_steps=25", "train.batch_size=8"]
+    harden(original, drawn, tmp_path / "o.onnx", device="cuda", settings=settings)
+    assert metrics(tmp_path / "o-run")[-1]["mask"] < 0.7
+
+
+def test_too_few_faces_or_one_person_are_refused(original, drawn, tmp_path):
+    with pytest.raises(MSMLError, match=r"only 3 faces.*more faces"):
+        harden(original, sorted(drawn.iterdir())[:3], tmp_path / "few.onnx")
+    for photo in range(30):
+        write_image(tmp_path / f"one/{photo}.png", draw_face(0, 0) // 2 + photo)
+    with pytest.raises(MSMLError, match="all one person") as refusal:
+        harden(original, tmp_path / "one", tmp_path / "one.onnx")
+    assert not isinstance(refusal.value, NotImprovedError)
+
+
+def test_photos_need_align_and_are_aligned_once(original, faces, detector, tmp_path, capsys):
+    photos = tmp_path / "photos"
+    for folder in sorted((faces / "mfr2/photos").iterdir())[:4]:
+        shutil.copytree(folder, photos / folder.name, copy_function=shutil.copyfile)
+    write_image(photos / "wall.png", np.zeros((250, 250, 3), np.uint8))
+    trial = command(original, photos, tmp_path / "o.onnx", "train.steps=9", "train.max_steps=1")
+    for photo in sorted((faces / "mfr2/bare").iterdir())[:9]:
+        large = np.pad(InputFaces([photo]).face(0)[0], [(90, 90), (90, 90), (0, 0)], "edge")
+        write_image(tmp_path / "large" / photo.name, large)
+    assert main([str(original), str(tmp_path / "large"), *trial[2:]]) == 1
+    assert "Add --align" in capsys.readouterr().err
+    for warned in (True, False):
+        assert main([*trial, "--align", "--detector", str(detector)]) == 0
+        assert ("1 of" in capsys.readouterr().err) == warned
+    [listed] = (tmp_path / "o-run/faces").glob("*/left-out.txt")
+    assert "wall.png" in listed.read_text()
+
+
+def test_minutes_set_the_length_once(original, drawn, tmp_path):
+    def steps(**options):
+        settings = [*QUICK, "train.max_steps=1"]
+        harden(original, drawn, tmp_path / "o.onnx", settings=settings, **options)
+        return json.loads((tmp_path / "o-run/plan.json").read_text())["stages"][0]["steps"]
+
+    first = steps(minutes=2)
+    assert (steps(), steps(minutes=6)) == (first, 3 * first)
+
+
+def test_the_plan_names_the_task(original, drawn):
+    config = load_config("harden", [f"init={original}", f"data.root={drawn}"])
+    [stage] = plan_training(config).stages
+    assert (stage.task, stage.faces, set(stage.rates)) == (
+        "harden",
+        60,
+        {"masking", "segmentation"},
+    )
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, drawn, tmp_path):
+    settings = [*QUICK, f"init={original}", f"train.freeze_backbone={frozen}"]
+    config, device = load_config("harden", settings), torch.device("cpu")
+    kind = choose_task(config)
+    sources = kind.select_faces(Sources(InputFaces([drawn])), config)
+    folder, start = RunFolder(tmp_path), load_model(original)
+    task = kind(Setup(config, sources, Processes(device), folder, torch.float32, start))
+    stirred(task.network)
+    batches = task.build_loader().tensors(Position(), 1, device)
+    learner = Learner(task)
+    for step in range(8):  # To fill the recent faces beyond those that count as the same person.
+        learner.step([next(batches)], step)
+    stirred(task.network)
+    repairs = {"masking"} if frozen else {"masking", "backbone"}
+    expected = {"mask": {"segmentation"}}
+    expected |= dict.fromkeys(["embedding_distillation", "neighbours", "strangers"], repairs)
+    expected |= {"features": repairs} if frozen else {}
+    named = [(n.split(".")[0], p) for n, p in task.network.named_parameters() if p.requires_grad]
+    moved = {}
+    for name, term in task.terms(next(batches)).items():
+        found = torch.autograd.grad(term, [p for _, p in named], None, True, allow_unused=True)
+        pairs = zip(named, found, strict=True)
+        moved[name] = {part for (part, _), grad in pairs if grad is not None and grad.any()}
+    assert moved == expected
+
+
+def test_copies_differ_from_their_bare_face_only_where_they_are_covered(drawn, monkeypatch):
+    monkeypatch.setattr("msml.data.covered_copies.draw_look", lambda *_: Look(None, True, 0))
+    batch = CoveredCopies(InputFaces([drawn]), load_config("harden"), 112, True)[0, np.arange(12)]
+    changed = (batch.faces != batch.clean.repeat(4, 0)).any(3)
+    assert not (changed & ~batch.covered).any() and changed[batch.covered].mean() > 0.8
+    assert len({mask.tobytes() for mask in batch.covered}) == 48

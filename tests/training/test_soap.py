@@ -1,0 +1,59 @@
+import torch
+
+from msml.training.optimization.soap import Soap
+from msml.training.runtime.activations import use_quick_activations
+
+
+def fitted(build, steps=150):
+    """The loss left on a linear problem whose inputs are strongly correlated."""
+    torch.manual_seed(0)
+    mixing = torch.linalg.qr(torch.randn(24, 24)).Q * torch.logspace(0, -2, 24)
+    inputs, truth = torch.randn(256, 24) @ mixing.T, torch.randn(16, 24) / 4
+    weight = torch.nn.Parameter(torch.zeros(16, 24))
+    optimizer = build([{"params": [weight], "lr": 0.02}])
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.04 * (1 - step / steps)
+        optimizer.zero_grad()
+        loss = (inputs @ (weight - truth).T).square().mean()
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+
+def test_soap_beats_adam_where_inputs_are_correlated():
+    assert fitted(lambda groups: Soap(groups, 0.9, 0)) < fitted(torch.optim.Adam) / 2
+
+
+def test_a_thin_tensor_gets_adams_update():
+    ours, theirs = (torch.nn.Parameter(torch.ones(5)) for _ in range(2))
+    optimizers = [
+        Soap([{"params": [ours], "lr": 0.1}], 0.9, 0.01),
+        torch.optim.AdamW([theirs], 0.1, (0.9, 0.99), weight_decay=0.01),
+    ]
+    for step in range(5):
+        ours.grad = theirs.grad = torch.linspace(-1, 2, 5) * (step + 1)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_relative_rate_follows_each_tensors_size():
+    small, large = (torch.nn.Parameter(torch.full((3,), size)) for size in (0.01, 10.0))
+    optimizer = Soap([{"params": [small, large], "lr": 0.1, "relative": True}], 0.9, 0)
+    small.grad = large.grad = torch.ones(3)
+    optimizer.step()
+    torch.testing.assert_close(torch.stack([small[0], large[0]]), torch.tensor([0.009, 9.0]))
+
+
+def test_quick_activations_give_pytorchs_gradients():
+    def gradients(quick):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(torch.nn.PReLU(4), torch.nn.PReLU(1))
+        layers[0].weight.data.normal_()
+        if quick:
+            use_quick_activations(layers)
+        features = torch.randn(2, 4, 3, 3, requires_grad=True)
+        (layers(features) * torch.randn(2, 4, 3, 3)).sum().backward()
+        return [features.grad, *(parameter.grad for parameter in layers.parameters())]
+
+    torch.testing.assert_close(gradients(True), gradients(False))
