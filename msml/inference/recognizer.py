@@ -187,7 +187,7 @@ class Recognizer:
                 parts.append(covered_parts(mask))
         if not self.has_segmentation:
             return Examined(np.concatenate(rows))
-        cells = np.array(cover, np.float32).reshape(-1, GRID**2)
+        cells = np.array(cover, np.float32).reshape(-1, GRID**2).clip(0, 1)
         return Examined(np.concatenate(rows), cells, np.array(shares), parts)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:

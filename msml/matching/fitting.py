@@ -35,6 +35,8 @@ _SOFTNESS = 0.04
 _ROUGHEST_RATE = 0.03
 _ACCEPTS_FOR_A_ROUGH_FIT, _ACCEPTS_FOR_THE_FIT = 150, 1500
 _WEIGHT_NODES = 5
+# However frail a model is, the specks in a bare face's mask are no reason to ask for a new photo.
+_LEAST_TOO_COVERED = 0.1
 
 
 def people_needed(far: float) -> int:
@@ -222,4 +224,4 @@ def _too_covered(
     order = np.argsort(shares)
     # The cut that best parts faces that mostly pass from those that mostly fail.
     last_good = np.cumsum(success[order] - passed[0].mean() / 2).argmax()
-    return round(min(float(shares[order][last_good]), 1.0), 5)
+    return round(float(np.clip(shares[order][last_good], _LEAST_TOO_COVERED, 1)), 5)

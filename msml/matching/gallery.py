@@ -198,6 +198,8 @@ class Gallery:
         lengths = np.sqrt(np.einsum("ij,ij->i", given.embeddings, given.embeddings, dtype=float))
         if not lengths.all():
             raise MSMLError(f"Some rows of {label} are all zeros, and so no faces.")
+        if given.cover is not None and not _is_cover(given.cover):
+            raise MSMLError(f"The `cover` in {label} must be {GRID**2} shares for each face.")
         report, rule = Enrolment(), self._warning_rule(threshold)
         if given.mirrored is False:
             logger.warning("Thresholds expect embeddings made with --flip, unlike %s.", label)
@@ -215,7 +217,7 @@ class Gallery:
                     _unit(given.embeddings[i], lengths[i]),
                     None,
                     given.mirrored,
-                    None if given.cover is None else given.cover[i].clip(0, 1),
+                    None if given.cover is None else given.cover[i],
                     None,
                 )
                 for i in range(count)[start : start + _EMBEDDINGS_PER_COMMIT]
@@ -372,6 +374,11 @@ class Gallery:
                 "model that enrolled it or a hardened copy, or start another gallery. If you know "
                 "that the two embed alike, pass --same-space."
             )
+
+
+def _is_cover(cover: np.ndarray) -> bool:
+    is_grid = cover.dtype.kind == "f" and cover.shape[1:] == (GRID**2,)
+    return is_grid and bool(cover.min(initial=0) >= 0 and cover.max(initial=0) <= 1)
 
 
 def _unit(embedding: np.ndarray, length: float) -> np.ndarray:

@@ -73,7 +73,10 @@ def draw_matches(photo: np.ndarray, matches: Sequence[Match]) -> np.ndarray:
         colour = _KNOWN if match.name else _TOO_COVERED if match.too_covered else _UNKNOWN
         size = max(_LEAST_FONT_SIZE, round(width / 9))
         draw.rectangle((left, top, left + width, top + height), None, colour, max(2, size // 7))
-        text, font, pad = _label(match), _font(size), size // 4
+        text = _label(match)
+        room = 0.94 * canvas.width / draw.multiline_textbbox((0, 0), text, _font(size))[2]
+        size = max(1, int(size * min(room, 1)))
+        font, pad = _font(size), size // 4
         _, _, across, down = draw.multiline_textbbox((0, 0), text, font, spacing=1)
         across, down = across + 2 * pad, down + 2 * pad
         x = max(0, min(left, canvas.width - across))

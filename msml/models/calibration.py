@@ -69,7 +69,7 @@ class CoverCurves(Section):
 class Calibration(Section):
     """What `msml-calibrate` adds to a model. Thresholds are cosines."""
 
-    format_version: int = Field(FORMAT_VERSION, ge=1)
+    format_version: int = Field(default=FORMAT_VERSION, ge=1)
     far: float = Field(gt=0, lt=1)
     """The share of pairs of strangers that may be accepted."""
     people: int = Field(ge=2)

@@ -4,6 +4,7 @@ import os
 import signal
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -122,6 +123,24 @@ def test_export_and_import_keep_embeddings_names_and_cover(gallery, tmp_path):
     with Gallery(tmp_path / "copy.db", toy_model()) as copy:
         copy.import_embeddings(tmp_path / "out.npz")
         assert copy.identify(probes) == gallery.identify(probes)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"cover": np.ones((1, 49), np.float32)}, "196 shares"),
+        ({"cover": np.full((1, 196), np.nan)}, "196 shares"),
+        ({"embeddings": np.zeros((1, 196), np.float32)}, "all zeros"),
+        ({"embeddings": np.ones((1, 512), np.float32)}, "196 numbers"),
+        ({"people": [""]}, "whose face 1.jpg"),
+    ],
+)
+def test_a_bad_embedding_file_adds_nothing(tmp_path, change, cause):
+    sound = Embeddings(np.ones((1, 196), np.float32), ["1.jpg"], [""], ["a"], "pixels", True)
+    with Gallery(tmp_path / "g.db", toy_model()) as gallery:
+        with pytest.raises(MSMLError, match=cause):
+            gallery.import_embeddings(replace(sound, **change))
+        assert gallery.import_embeddings(sound).added == {"a": 1} == gallery.people()
 
 
 def test_search_takes_embeddings_of_any_length_and_refuses_other_arrays(gallery):
