@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+OLDEST := .venv-oldest
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 DEMO := runs/demo
 DETECTOR := .venv-tools/face_detection_yunet_2023mar.onnx
 
-.PHONY: demo test lint install judges benchmarks
+.PHONY: demo test test-oldest lint install judges benchmarks
 
 demo: $(READY)
 	$(BIN)/msml-train --occ --config demo --output $(DEMO) $(if $(wildcard $(DEMO)/checkpoints/step-*),--resume)
@@ -12,7 +14,11 @@ demo: $(READY)
 	$(BIN)/msml-snapshot $(DEMO) $(DEMO)/pairs.bin --occ --limit 8 --output $(DEMO)/snapshots/unseen
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# The same tests, on the oldest version of each library that pyproject.toml allows.
+test-oldest: $(OLDEST)/ready
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -30,6 +36,12 @@ benchmarks: $(READY) .venv-mxnet/ready .venv-dali/ready
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet uv hypothesis pytest pytest-xdist 'setuptools>=77'
+	$(@D)/bin/uv pip install --python $(@D) --resolution lowest-direct --editable '.[all]'
 	touch $@
 
 PACKAGES_mxnet := mxnet==1.9.1 numpy==1.23.5
