@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 from masks import TEMPLATE
 
+__all__ = ["draw_face"]
+
 _SIDE = 112
 _OVERSAMPLING = 2
 _SUBPIXEL_BITS = 3

@@ -17,6 +17,8 @@ from PIL import ExifTags, Image
 from msml.errors import MSMLError
 from msml.files import write_file
 
+__all__ = ["read_image", "write_image"]
+
 Picture = np.ndarray | str | Path | Image.Image
 
 MAX_FACE_PIXELS = 4096 * 4096

@@ -11,7 +11,6 @@ from msml.cli._model import add_model_flags, declared_input
 from msml.errors import MSMLError
 from msml.hub import is_hub_name
 
-_PAIR_SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
 _MODEL_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".pth.tar", ".onnx")
 _SENTENCES = ("input_fault", "input_scores", "best_model_input")
 _MOST_LINES = 20
@@ -46,7 +45,9 @@ def _inspect(args: argparse.Namespace) -> None:
     if not _is_model(args.path):
         if args.pairs or args.model_input:
             raise MSMLError(f"--pairs and --model-input need a model, and {args.path} is none.")
-        report = _describe_data(Path(args.path), args.unpack)
+        from msml.data import inspect_data
+
+        report = inspect_data(args.path, unpack=args.unpack)
     elif args.unpack:
         raise MSMLError(f"--unpack needs a record set or a pair file, and {args.path} is neither.")
     else:
@@ -113,27 +114,6 @@ def _print_scores(scores: list[dict[str, Any]], in_use: str) -> None:
     best = scores[0]["model_input"]
     advice = "which is in use." if best == in_use else f"so pass --model-input {shlex.quote(best)}"
     print(f"\nPeople are told apart best with {best}, {advice}")
-
-
-def _describe_data(path: Path, unpack: Path | None) -> dict[str, Any]:
-    from msml.data.formats import RecordSet, find_format, find_records
-    from msml.data.inspection import inspect_data, inspect_faces, inspect_pairs
-    from msml.data.pairs import load_pairs
-    from msml.data.unpacking import unpack_pairs, unpack_records
-
-    if (records_path := find_records(path)) is not None:
-        records = RecordSet(records_path)
-        unpacked = {"unpacked": unpack_records(records, unpack)} if unpack else {}
-        return inspect_faces(records) | unpacked
-    if path.is_file() and path.suffix.lower() in _PAIR_SUFFIXES:
-        pairs = load_pairs(path)
-        unpacked = {"unpacked": unpack_pairs(pairs, unpack)} if unpack else {}
-        return inspect_pairs(pairs) | unpacked
-    if unpack:
-        raise MSMLError(f"--unpack needs a record set or a pair file, and {path} is neither.")
-    if path.is_file() and find_format(path) is None:
-        raise MSMLError(f"{path} is no record set (.rec), pair file (.bin, .txt) or model.")
-    return inspect_data(path)
 
 
 def _print_fields(fields: dict[str, Any], indent: str = "") -> None:

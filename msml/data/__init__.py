@@ -1,21 +1,28 @@
 """Training sets, pair files, and the loader that turns a set into batches."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from msml.data.covering import occlude_files
 from msml.data.faces import FaceSet
+from msml.data.inputs import open_inputs
+from msml.data.inspection import inspect_data
+from msml.data.packing import pack, pack_folders
 from msml.data.pairs import load_pairs
 from msml.data.sources import open_faces
+from msml.lazy import import_on_first_use
 
 if TYPE_CHECKING:
     from msml.data.loader import Loader
 
-__all__ = ["FaceSet", "Loader", "load_pairs", "open_faces"]
-
-
-def __getattr__(name: str) -> Any:
-    # Only the loader needs torch, which packing and inspecting should not wait for.
-    if name == "Loader":
-        from msml.data.loader import Loader
-
-        return Loader
-    raise AttributeError(f"module 'msml.data' has no attribute {name!r}")
+__all__ = [
+    "FaceSet",
+    "Loader",
+    "inspect_data",
+    "load_pairs",
+    "occlude_files",
+    "open_faces",
+    "open_inputs",
+    "pack",
+    "pack_folders",
+]
+__getattr__ = import_on_first_use(__name__, Loader="loader")

@@ -8,17 +8,34 @@ from typing import Any
 import numpy as np
 
 from msml.data.faces import FaceSet
-from msml.data.formats.record_set import RecordSet
+from msml.data.formats import RecordSet, find_format, find_records
 from msml.data.formats.streams import FaceStream
-from msml.data.pairs import PairSet
+from msml.data.pairs import PAIR_SUFFIXES, PairSet, load_pairs
 from msml.data.sources import open_source
+from msml.data.unpacking import unpack_pairs, unpack_records
 from msml.errors import DamagedRecordError, MSMLError
 from msml.images import decode_image
 from msml.progress import track
 
 
-def inspect_data(path: str | Path) -> dict[str, Any]:
-    """Counts and sizes of a set in any format, with a message in `damaged` for each bad face."""
+def inspect_data(path: str | Path, *, unpack: str | Path | None = None) -> dict[str, Any]:
+    """Counts and sizes of a set or a pair file, with a message in `damaged` for each bad image.
+
+    A record set's or a pair file's images are also written to the new folder `unpack`.
+    """
+    path = Path(path)
+    if (records_path := find_records(path)) is not None:
+        records = RecordSet(records_path)
+        unpacked = {"unpacked": unpack_records(records, Path(unpack))} if unpack else {}
+        return inspect_faces(records) | unpacked
+    if path.is_file() and path.suffix.lower() in PAIR_SUFFIXES:
+        pairs = load_pairs(path)
+        unpacked = {"unpacked": unpack_pairs(pairs, Path(unpack))} if unpack else {}
+        return inspect_pairs(pairs) | unpacked
+    if unpack:
+        raise MSMLError(f"--unpack needs a record set or a pair file, and {path} is neither.")
+    if path.is_file() and find_format(path) is None:
+        raise MSMLError(f"{path} is no record set (.rec), pair file (.bin, .txt) or model.")
     name, source = open_source(path)
     if isinstance(source, FaceStream):
         return {"kind": name, "path": str(path)} | _inspect_stream(source)

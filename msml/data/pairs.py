@@ -15,6 +15,7 @@ from msml.files import atomic_path
 from msml.images import MAX_FACE_PIXELS, MAX_PHOTO_PIXELS, decode_image
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
+PAIR_SUFFIXES = (".bin", *_LIST_SUFFIXES)
 
 
 @dataclass(eq=False)

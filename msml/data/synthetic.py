@@ -6,7 +6,7 @@ import numpy as np
 
 from msml.config.run import SyntheticConfig
 from msml.data.faces import FaceSet
-from msml.data.people import draw_face
+from msml.drawn_people import draw_face
 from msml.images import encode_jpeg
 
 _NOISE_IMAGES = 64

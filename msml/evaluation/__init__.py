@@ -1,6 +1,7 @@
 """Scores for anything that can embed faces, and perhaps segment them."""
 
 from msml.evaluation.intervals import paired_interval
+from msml.evaluation.model_inputs import rank_model_inputs
 from msml.evaluation.pairs import PairEvaluator, PairResult, evaluate_pairs
 from msml.evaluation.run import Evaluation, evaluate_models
 from msml.evaluation.scores import (
@@ -26,6 +27,7 @@ __all__ = [
     "evaluate_pairs",
     "is_collapsed",
     "paired_interval",
+    "rank_model_inputs",
     "rates_at",
     "score_all_pairs",
     "score_pairs",

@@ -1,13 +1,14 @@
 """Running and exporting trained models, and finding the faces in photos."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from msml.lazy import import_on_first_use
 
 if TYPE_CHECKING:
+    from msml.inference.alignment import align_face
     from msml.inference.detector import Detection, FaceDetector
     from msml.inference.embedding_file import Embeddings
+    from msml.inference.exporting import export
     from msml.inference.input_embedding import embed_inputs
     from msml.inference.photo_folders import align_folder
     from msml.inference.photos import AlignedFace, Aligner, NoFaceError
@@ -23,16 +24,24 @@ __all__ = [
     "NoFaceError",
     "Recognizer",
     "Verification",
+    "align_face",
     "align_folder",
     "embed_inputs",
+    "export",
 ]
-# The light ones first, so that aligning photos does not wait for torch.
-_MODULES = ("photos", "embedding_file", "photo_folders", "input_embedding", "recognizer")
-
-
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module in (import_module(f"{__name__}.{each}") for each in _MODULES):
-            if name in vars(module):
-                return getattr(module, name)
-    raise AttributeError(f"module 'msml.inference' has no attribute {name!r}")
+__getattr__ = import_on_first_use(
+    __name__,
+    AlignedFace="photos",
+    Aligner="photos",
+    Comparison="recognizer",
+    Detection="detector",
+    Embeddings="embedding_file",
+    FaceDetector="detector",
+    NoFaceError="photos",
+    Recognizer="recognizer",
+    Verification="recognizer",
+    align_face="alignment",
+    align_folder="photo_folders",
+    embed_inputs="input_embedding",
+    export="exporting",
+)

@@ -13,7 +13,7 @@ from msml.models.scaling_check import check_scaling
 from msml.models.spaces import embedding_space
 from msml.models.weights import METADATA_KEY, needs_permission, parse_description, parse_header
 
-__all__ = ["describe_model", "looks_like_model", "read_model_input"]
+__all__ = ["describe_model", "looks_like_model"]
 
 
 def describe_model(

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from msml import MSMLError
+from msml.data.formats.recordio import write_records
 from msml.data.packing import pack_folders
-from msml.data.recordio import write_records
 from msml.evaluation import search
 from msml.evaluation.search import search_gallery
 from tests.evaluation.fakes import PixelModel, pixel_embedding, png, portrait, score, write_people

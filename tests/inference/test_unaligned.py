@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from msml.data.inputs import open_inputs
-from msml.data.people import draw_face
+from msml.drawn_people import draw_face
 from msml.errors import MSMLError
 from msml.inference import FaceDetector
 from msml.inference.unaligned import warn_if_unaligned
