@@ -143,7 +143,7 @@ class HardeningConfig(Section):
     """Covered copies of each face in a batch, which share one pass of the original."""
     neighbour_weight: NonNegative = 0.3
     """Weight of the term that keeps a covered face's similarities to other, bare faces."""
-    stranger_weight: NonNegative = 0.3
+    stranger_weight: NonNegative = 0.6
     """Weight of the term that keeps covered strangers apart."""
 
 

@@ -51,9 +51,13 @@ class CoverFinder(nn.Module):
         joined = fine + F.interpolate(self.up(context), fine.shape[-2:])
         return self.logit(self.last(joined).relu()), context
 
+    def middle_share(self, covered: Tensor) -> Tensor:
+        """How much of each face's middle is covered, (N, 1, 1, 1), given the probabilities."""
+        return F.conv2d(covered, self.middle)
+
     def strength(self, covered: Tensor) -> Tensor:
         """How far the operators are on, (N, 1, 1, 1), given the probabilities of cover."""
-        share = F.conv2d(covered, self.middle)
+        share = self.middle_share(covered)
         return ((share - _OPERATORS_OFF) / (_OPERATORS_ON - _OPERATORS_OFF)).clamp(0, 1)
 
     def mask_logits(self, logit: Tensor, side: int) -> Tensor:

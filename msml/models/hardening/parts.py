@@ -90,6 +90,25 @@ def features_at(
     return run_blocks(backbone, images, keep), maps
 
 
+class _Reached(Exception):
+    pass
+
+
+def features_up_to(backbone: Backbone, place: int, images: Tensor) -> Tensor:
+    """The features at `place`, without the work that follows it."""
+
+    def stop(at: int, features: Tensor) -> Tensor:
+        if at == place:
+            raise _Reached(features)
+        return features
+
+    try:
+        run_blocks(backbone, images, stop)
+    except _Reached as reached:
+        return reached.args[0]
+    raise ValueError(f"The backbone has no place {place}.")
+
+
 def _choose_places(shapes: dict[int, Shape], input_size: int) -> list[int]:
     """The last block at a quarter of the input's side, then blocks spread from there to the end."""
     places = list(shapes)

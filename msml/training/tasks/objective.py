@@ -21,7 +21,17 @@ from msml.training.runtime.processes import Processes
 _TAKEN_NAMES = {
     *("cross_entropy", "consensus", "embedding_distillation", "stage_distillation", "ring"),
     *("kind", "step", "epoch", "samples", "loss", "gradient_norm", "faces_per_second"),
-    *("mask", "features", "neighbours", "strangers", "recent", "network", "projection", "terms"),
+    *(
+        "mask",
+        "features",
+        "neighbours",
+        "strangers",
+        "recent",
+        "doubtful",
+        "network",
+        "projection",
+        "terms",
+    ),
 }
 
 

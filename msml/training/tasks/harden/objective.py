@@ -2,21 +2,31 @@
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from msml.inference.folding import fold_batch_norms
+from msml.inference.runner import export_size
 from msml.losses import LossTerm, TermInputs
 from msml.losses.hardening import RecentFaces
 from msml.models import Network
-from msml.models.hardening.parts import features_at, run_hardened
+from msml.models.hardening.parts import features_at, features_up_to, run_hardened
 from msml.models.network import Output
 from msml.training.runtime.activations import use_quick_activations
+from msml.training.tasks.harden.doubtful import DoubtfulFaces
 from msml.training.tasks.objective import Objective
 
-Results = tuple[Tensor, Tensor, dict[str, Tensor]]
-"""For each face, the original's embedding and that of one covered copy. Then the terms."""
+
+class Results(NamedTuple):
+    terms: dict[str, Tensor]
+    bare: Tensor
+    """The original's embedding of each face."""
+    covered: Tensor
+    """The network's, of one copy of each."""
+    doubts: Tensor | None = None
+    """The share of each bare face's middle that is called covered."""
 
 
 def _rows(features: Tensor, rows: Tensor) -> Tensor:
@@ -47,7 +57,8 @@ class CopiesObjective(Objective):
     def _results(self, output: Output, teacher: Output, whose: Tensor, covered: Tensor) -> Results:
         """`whose` gives the teacher's row for each of the output's. Bare faces' masks come last."""
         count = len(teacher.embedding)
-        truth = torch.cat([covered, torch.zeros_like(covered[:count])])
+        bare = 0 if output.mask_logits is None else len(output.mask_logits) - len(covered)
+        truth = torch.cat([covered, covered.new_zeros(bare, *covered.shape[1:])])
         # Earlier maps hold much that is not identity.
         later = slice((len(output.stages) + 1) // 2, None)
         inputs = TermInputs(
@@ -60,7 +71,7 @@ class CopiesObjective(Objective):
             teacher_stages=tuple(_rows(features, whose) for features in teacher.stages[later]),
         )
         first_copies = output.embedding[: len(covered) : len(covered) // count]
-        return teacher.embedding, first_copies.detach(), self._values(inputs)
+        return Results(self._values(inputs), teacher.embedding, first_copies.detach())
 
 
 class FrozenObjective(CopiesObjective):
@@ -74,6 +85,7 @@ class FrozenObjective(CopiesObjective):
     ) -> None:
         super().__init__(network, terms, segments, recent)
         self._places = [int(place) for place in network.masking]
+        self.doubtful = DoubtfulFaces(export_size(network.backbone.input.size))
         quick = copy.deepcopy(network)
         fold_batch_norms(quick)
         use_quick_activations(quick)
@@ -90,9 +102,15 @@ class FrozenObjective(CopiesObjective):
             target, maps = features_at(backbone, self._places, self._images(bare, None))
         images = self._images(faces, None)
         embedding, logit, repaired = run_hardened(backbone, finder, self.network.masking, images)
-        mask = None
+        mask = doubts = None
         if self._segments:
-            mask = finder.mask_logits(torch.cat([logit, finder(maps[0])[0]]), images.shape[-1])
+            with torch.no_grad():
+                again = self._images(self.doubtful.draw(len(bare)), None)
+                uncovered = torch.cat([maps[0], features_up_to(backbone, self._places[0], again)])
+            bare_logit, _ = finder(uncovered)
+            doubts = finder.middle_share(bare_logit[: len(bare)].detach().sigmoid()).flatten()
+            mask = finder.mask_logits(torch.cat([logit, bare_logit]), images.shape[-1])
         whose = torch.arange(len(faces), device=faces.device) // (len(faces) // len(bare))
         original = Output(target, None, tuple(maps))
-        return self._results(Output(embedding, mask, repaired), original, whose, covered)
+        results = self._results(Output(embedding, mask, repaired), original, whose, covered)
+        return results._replace(doubts=doubts)

@@ -1,6 +1,7 @@
 """The hardening tasks: their loss terms, rates and batches."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ class Harden(Judged):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._seen: list[tuple[Tensor, Tensor]] = []
+        self._seen: list[tuple[Tensor, ...]] = []
 
     @property
     def _backbone_teaches(self) -> bool:
@@ -122,22 +123,26 @@ class Harden(Judged):
         }
         return super().build_loader(self.config.changed(smaller))
 
-    def before_step(self, batches: Any, step: int) -> None:
+    def before_step(self, batches: Sequence[Batch], step: int) -> None:
         self._seen.clear()
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         with self.autocast():
             with torch.no_grad():
                 target = None if self.teacher is None else self.teacher(batch.clean)
-            bare, covered, terms = self._run_objective(
-                batch.faces, batch.clean, batch.covered, target
-            )
-        self._seen.append((bare, covered))
-        return terms
+            results = self._run_objective(batch.faces, batch.clean, batch.covered, target)
+        doubted = () if results.doubts is None else (batch.clean, results.doubts.float())
+        self._seen.append((results.bare.float(), results.covered.float(), *doubted))
+        return results.terms
 
     def after_step(self, step: int) -> None:
-        own = (torch.cat(rows).float() for rows in zip(*self._seen, strict=True))
-        self._recent.add(*(gathered(rows, self.processes.group) for rows in own))
+        bare, covered, *doubted = (
+            gathered(torch.cat(rows), self.processes.group)
+            for rows in zip(*self._seen, strict=True)
+        )
+        self._recent.add(bare, covered)
+        if doubted and isinstance(self.objective, FrozenObjective):
+            self.objective.doubtful.add(*doubted)
 
 
 class HardenWithLabels(Judged, Classify):
