@@ -141,6 +141,9 @@ def make_plan(
 ) -> Plan:
     """`start` is the `--init` model. With `past`, a plan that disagrees with it is refused."""
     begun: Mapping[str, Checkpoint] = {} if past is None else past.checkpoints
+    if config.hardening.enabled and config.init is None:
+        # Another model teaches a new student, which has no trained weights to protect.
+        config = config.changed({"train.freeze_backbone": False, "train.freeze_batch_norm": False})
     # Minutes are the model's own. The stages before it keep their lengths in epochs.
     untimed = config
     if config.train.minutes is not None:

@@ -27,6 +27,7 @@ from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
+from msml.training.tasks.harden.doubtful import DoubtfulFaces
 from tests.models.helpers import stirred, tiny_network
 from tests.training.tiny import assert_identical, metrics, people, run, torchrun
 
@@ -182,6 +183,28 @@ def test_minutes_set_the_length_once(original, drawn, tmp_path):
 
     first = steps(minutes=2)
     assert (steps(), steps(minutes=6)) == (first, 3 * first)
+
+
+def test_a_teacher_without_init_trains_a_whole_new_student(original, drawn):
+    config = load_config("harden", [f"distillation.teacher={original}", f"data.root={drawn}"])
+    [stage] = plan_training(config).stages
+    assert stage.task == "distil" and stage.rates["recognition"] > 0
+
+
+def test_bfloat16_takes_the_same_first_steps(original, drawn, tmp_path):
+    def losses(precision):
+        settings = [*QUICK, "train.steps=9", "train.max_steps=2", f"train.precision={precision}"]
+        run = harden(original, drawn, tmp_path / f"{precision}.onnx", settings=settings).run
+        return [metrics(run)[-1][term] for term in ("mask", "embedding_distillation", "features")]
+
+    assert losses("bfloat16") == pytest.approx(losses("float32"), rel=0.05)
+
+
+def test_the_finder_meets_again_the_faces_it_doubts_but_not_the_plainly_covered():
+    doubtful = DoubtfulFaces(12)
+    faces = torch.arange(1, 9, dtype=torch.uint8).view(8, 1, 1, 1).expand(8, 12, 12, 3)
+    doubtful.add(faces, torch.tensor([0, 0.1, 0.3, 0.6, 0, 0, 0.2, 0]))
+    assert doubtful.draw(20).unique().tolist() == [3]
 
 
 def test_the_plan_names_the_task(original, drawn):

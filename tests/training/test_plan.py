@@ -143,6 +143,7 @@ def test_runs_that_the_first_release_stopped_reach_their_end(
     stages = json.loads((folder / "plan.json").read_text())["stages"]
     assert stages[-1]["task"] == ("distil" if name == "harden" else "classify")
     assert metrics(folder)[-1]["step"] == 4
+    assert stages[-1]["config"]["data"]["validation"] is None  # As it began, whatever the recipe.
     assert name == "harden" or metrics(folder / "segmentation")[-1]["step"] == 32
 
 

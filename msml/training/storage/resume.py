@@ -26,6 +26,8 @@ _MAY_CHANGE = {
     *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
     *("train.keep_checkpoints", "head.partial_fc", "distillation.cuda_graph", "trusted_backbones"),
 }
+# A user may change these, but a newer recipe may not. The pair files decide what is held out.
+_SHAPE_THE_RUN = {*_LENGTH, "data.validation", "train.batch_size", "train.accumulate"}
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def _with_own_design(config: Config, past: PastRun) -> Config:
         return config
     first, used = _flat(past.requested, past.path), _flat(past.resolved, past.path)
     first |= {key: used[key] for key in _LENGTH}
-    stated = {*config.stated_keys(), *plan["stated"], "init", *(_MAY_CHANGE - _LENGTH)}
+    stated = {*config.stated_keys(), *plan["stated"], "init", *(_MAY_CHANGE - _SHAPE_THE_RUN)}
     if _LENGTH & stated:
         stated |= _LENGTH - {"train.epochs"}
     own = {
