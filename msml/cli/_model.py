@@ -48,10 +48,17 @@ def declared_input(model: str | Path, args: argparse.Namespace) -> str | None:
     return " ".join(for_this or for_all) if for_this or for_all else None
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, bfloat16: bool = True) -> None:
+    """`bfloat16` is for a command that calls `load_recognizer`."""
     add_model_input_flag(parser)
     add_backbone_flag(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    if bfloat16:
+        parser.add_argument(
+            "--bfloat16",
+            action="store_true",
+            help="on a CPU that has bfloat16, use it, if it keeps a cosine of 0.999 with float32",
+        )
 
 
 def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
@@ -67,5 +74,9 @@ def load_recognizer(path: str | Path, args: argparse.Namespace) -> Recognizer:
     from msml.inference import Recognizer
 
     return Recognizer.load(
-        path, device=args.device, backbone=args.backbone, model_input=declared_input(path, args)
+        path,
+        device=args.device,
+        backbone=args.backbone,
+        bfloat16=args.bfloat16,
+        model_input=declared_input(path, args),
     )

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from msml.cli._common import MODEL_HELP, add_json_flag, print_json, run_command
 from msml.cli._model import (
@@ -30,6 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="ORIGINAL.onnx",
         help="make a drop-in replacement for this file: the same inputs, outputs and pixels",
     )
+    parser.add_argument(
+        "--int8",
+        type=Path,
+        metavar="FACES",
+        help="store the weights in 8 bits, for a quarter of the size, rounded to suit these "
+        "aligned faces: a folder, a record set or a .bin",
+    )
     add_threshold_flag(parser)
     add_model_input_flag(parser)
     add_backbone_flag(parser)
@@ -40,23 +48,42 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _export(args: argparse.Namespace) -> None:
     from msml.inference.exporting import export
 
-    output, threshold, difference = export(
+    output, threshold, difference, int8 = export(
         args.model,
         args.output,
         like=args.like,
         mask=args.mask,
+        int8=_read_faces(args.int8) if args.int8 else None,
         threshold=args.threshold,
         model_input=declared_input(args.model, args),
         like_input=args.like and declared_input(args.like, args),
         backbone=args.backbone,
     )
     if args.json:
-        print_json({"output": str(output), "threshold": threshold, "difference": difference})
+        figures = {"output": str(output), "threshold": threshold, "difference": difference}
+        print_json(figures | ({"cosine": int8._asdict()} if int8 else {}))
         return
     stored = "no threshold" if threshold is None else f"cosine threshold {threshold:.3f}"
     print(f"Wrote {output}, with {stored}.")
-    if difference is not None:
+    if int8:
+        print(
+            f"Its cosine to the float file is {int8.clean:.4f} for clean faces, {int8.covered:.4f} "
+            f"for covered ones and {int8.lowest:.4f} at the lowest, on {int8.faces} faces that "
+            "were not fitted."
+        )
+    elif difference is not None:
         print(f"Its embeddings are within {difference:.1e} of PyTorch's.")
+
+
+def _read_faces(path: Path) -> list[Any]:
+    from msml.data.inputs import open_inputs
+    from msml.evaluation.snapshots import spread
+    from msml.inference.quantising import MOST_FACES
+    from msml.inference.unaligned import warn_if_unaligned
+
+    inputs = open_inputs([path])
+    warn_if_unaligned(len(inputs), inputs.image, str(path), "Align them with msml-align first.")
+    return [inputs.image(index) for index in spread(len(inputs), MOST_FACES)]
 
 
 if __name__ == "__main__":

@@ -1,21 +1,26 @@
 """Running a network on an NVIDIA GPU, in half precision and as replayed CUDA graphs."""
 
-import copy
 import logging
 import threading
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from msml.inference.torch_runner import FoldedRunner, Results, forward, to_arrays
+from msml.inference.torch_runner import (
+    LEAST_COSINE_TO_FLOAT32,
+    FoldedRunner,
+    Results,
+    forward,
+    to_arrays,
+    with_convolutions_in,
+)
 from msml.models import Network
 
 logger = logging.getLogger(__name__)
 
-_LEAST_COSINE_TO_FLOAT32 = 0.999
 _Shape = tuple[int, int, bool]
 """Batch size, side, and whether the mask is wanted."""
 
@@ -31,7 +36,7 @@ class CudaRunner(FoldedRunner):
 
     def __init__(self, network: Network, device: torch.device, exact: bool) -> None:
         super().__init__(network, device)
-        self._half = None if exact else _with_half_convolutions(self.network)
+        self._half = None if exact else with_convolutions_in(self.network, torch.float16)
         self._half_is_checked = False
         self._can_record = True
         self._seen: set[_Shape] = set()
@@ -101,7 +106,7 @@ class CudaRunner(FoldedRunner):
         except RuntimeError as error:
             self._give_up_half(str(error).splitlines()[0])
         else:
-            if not cosine >= _LEAST_COSINE_TO_FLOAT32:
+            if not cosine >= LEAST_COSINE_TO_FLOAT32:
                 self._give_up_half(f"its cosine to float32 is {cosine:.4f}")
         self._half_is_checked = True
 
@@ -114,12 +119,3 @@ class CudaRunner(FoldedRunner):
 def _padded(count: int) -> int:
     """Few distinct batch sizes keep the recordings few: 1, 2, 4, 8, then steps of 16."""
     return 1 << (count - 1).bit_length() if count <= 8 else -(-count // 16) * 16
-
-
-def _with_half_convolutions(network: Network) -> Network:
-    """A copy that spares autocast from converting these weights at every call."""
-    network = copy.deepcopy(network)
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.PReLU):
-            layer.half()
-    return network

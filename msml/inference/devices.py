@@ -17,3 +17,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if str(name).lower() not in present:
         raise MSMLError(f"There is no device '{name}' here. Choose from: {', '.join(present)}.")
     return torch.device(str(name).lower())
+
+
+def cpu_has_bfloat16() -> bool:
+    """Instructions of its own. Without them, bfloat16 convolutions are many times slower."""
+    return torch.cpu._is_avx512_bf16_supported()

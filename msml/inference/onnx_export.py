@@ -54,6 +54,22 @@ def export_onnx(
     `mask` adds a second output: the probability (N, H, W) that each pixel is covered. `like` is
     an ONNX file whose inputs and outputs this one takes on, and `like_input` declares its pixels.
     """
+    with atomic_path(Path(path)) as partial:
+        options = (threshold, mask, calibration, like, like_input)
+        return write_checked(partial, path, network, *options)
+
+
+def write_checked(
+    partial: Path,
+    path: str | Path,
+    network: Network,
+    threshold: float | None,
+    mask: bool,
+    calibration: Calibration | None,
+    like: str | Path | None,
+    like_input: str | None,
+) -> float:
+    """`export_onnx` into a file that is yet to become `path`."""
     if mask and like is not None:
         raise MSMLError("A file that is --like another has that one's outputs. Leave out --mask.")
     if mask and network.segmentation is None:
@@ -61,30 +77,29 @@ def export_onnx(
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx")
     threshold, reference = check_threshold(threshold), copy.deepcopy(network).cpu().eval()
-    with atomic_path(Path(path)) as partial:
-        partial.touch()  # An unwritable path shows before the slow part.
-        if like is None:
-            side = export_size(network.backbone.input.size)
-            fed = ModelInput(height=side, width=side, source="metadata")
-            _warn_of_another_interface(network, fed, path)
-            model, metadata = (
-                _convert(copy.deepcopy(reference), fed, mask),
-                _explanations(network, fed, mask),
-            )
-        else:
-            file, original = _open_original(like, like_input, network)
-            fed, metadata = original.model_input, _inherited(file, original, network)
-            model = convert_like(copy.deepcopy(reference), file, original)
-        metadata |= _description(network, fed) | calibration_to_metadata(calibration)
-        if threshold is not None:
-            metadata[onnx_file.THRESHOLD_KEY] = repr(threshold)
-        for key, value in metadata.items():
-            model.metadata_props.add(key=key, value=value)
-        partial.write_bytes(model.SerializeToString())
-        try:
-            return _check(partial, reference, mask)
-        except MSMLError as error:
-            raise MSMLError(f"{path} was not written, because {error}") from None
+    partial.touch()  # An unwritable path shows before the slow part.
+    if like is None:
+        side = export_size(network.backbone.input.size)
+        fed = ModelInput(height=side, width=side, source="metadata")
+        _warn_of_another_interface(network, fed, path)
+        model, metadata = (
+            _convert(copy.deepcopy(reference), fed, mask),
+            _explanations(network, fed, mask),
+        )
+    else:
+        file, original = _open_original(like, like_input, network)
+        fed, metadata = original.model_input, _inherited(file, original, network)
+        model = convert_like(copy.deepcopy(reference), file, original)
+    metadata |= _description(network, fed) | calibration_to_metadata(calibration)
+    if threshold is not None:
+        metadata[onnx_file.THRESHOLD_KEY] = repr(threshold)
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    partial.write_bytes(model.SerializeToString())
+    try:
+        return _check(partial, reference, mask)
+    except MSMLError as error:
+        raise MSMLError(f"{path} was not written, because {error}") from None
 
 
 def _convert(network: Network, fed: ModelInput, mask: bool) -> Any:

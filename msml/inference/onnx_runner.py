@@ -9,10 +9,13 @@ from msml.inference.runner import Runner, choose_batch_size
 from msml.models.calibration import calibration_from_metadata
 from msml.models.loading import open_onnx
 
+_FACES_IN_A_LOOP = 32
+
 
 class OnnxRunner(Runner):
     def __init__(self, file: Path, device: torch.device, model_input: str | None = None) -> None:
         self._file = open_onnx(file, device, model_input)
+        self._file.tune()
         self.model_input = self._file.model_input
         self.threshold = self._file.threshold
         self.calibration = calibration_from_metadata(self._file.metadata)
@@ -21,6 +24,8 @@ class OnnxRunner(Runner):
         self.has_segmentation = self._file.has_mask
         self.sides = (self.input_size,)
         self.batch_size = choose_batch_size(device, self.input_size)
+        if self._file.loops_over_faces:
+            self.batch_size = _FACES_IN_A_LOOP
 
     @property
     def space(self) -> str:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from msml.errors import MSMLError
 from msml.images import as_rgb, resize
+from msml.inference.bfloat16_runner import in_bfloat16
 from msml.inference.coverage import covered_parts, covered_share
 from msml.inference.cuda_runner import CudaRunner
 from msml.inference.decisions import Comparison, Examined, Rule, Verification
@@ -70,14 +71,18 @@ class Recognizer:
         device: str | torch.device | None = None,
         backbone: str | None = None,
         exact: bool = False,
+        bfloat16: bool = False,
         model_input: str | None = None,
     ) -> "Recognizer":
         """Load a run folder, a weight file, a checkpoint, ONNX, or an `hf://` name for one.
 
         `device` defaults to the GPU where there is one. A GPU works in half precision unless
-        `exact` asks for float32. `backbone` permits the `module:Class` that the file needs.
+        `exact` asks for float32. A CPU works in float32 unless `bfloat16` allows that, and the CPU
+        has it. `backbone` permits the `module:Class` that the file needs.
         `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
         """
+        if exact and bfloat16:
+            raise MSMLError("exact=True asks for float32, so leave out bfloat16=True.")
         file, device = find_model_file(path), choose_device(device)
         if file_format(file) == "onnx":
             with name_in_errors(file):
@@ -90,6 +95,8 @@ class Recognizer:
             runner = (
                 CudaRunner(network, device, exact) if is_cuda else FoldedRunner(network, device)
             )
+        if bfloat16 and device.type == "cpu":
+            runner = in_bfloat16(runner, file, model_input)
         if calibration and calibration.space not in (None, runner.space):
             logger.warning(
                 "%s: its calibration was fitted to other weights or another input, and is ignored. "
@@ -145,7 +152,7 @@ class Recognizer:
         They have unit length, or without `normalize` the length that the model gives them.
         """
         rows = [np.empty((0, self.embedding_size), np.float32)]
-        for batch in self._batches(_images(faces)):
+        for batch in self._batches_of(faces):
             embeddings, _ = self._run(batch, flip, with_mask=False)
             rows.append(_unit_length(embeddings) if normalize else embeddings)
         return np.concatenate(rows)
@@ -177,7 +184,7 @@ class Recognizer:
         """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""
         rows = [np.empty((0, self.embedding_size), np.float32)]
         cover, shares, parts = [], [], []
-        for batch in self._batches(_images(faces)):
+        for batch in self._batches_of(faces):
             embeddings, masks = self._run(batch, flip, with_mask=self.has_segmentation)
             rows.append(_unit_length(embeddings))
             for mask in () if masks is None else masks:
@@ -218,6 +225,14 @@ class Recognizer:
             _, masks = self._runner.run(batch, with_mask=True)
             assert masks is not None
             yield from masks
+
+    def _batches_of(self, faces: Faces) -> Iterable[np.ndarray]:
+        side, step = self.face_size, self._runner.batch_size
+        ready = (np.uint8, (side, side, 3))
+        if isinstance(faces, np.ndarray) and (faces.dtype, faces.shape[1:]) == ready:
+            starts = range(0, len(faces), step)
+            return (np.require(faces[start : start + step], requirements="CW") for start in starts)
+        return self._batches(_images(faces))
 
     def _batches(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         sides = self._runner.sides

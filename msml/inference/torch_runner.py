@@ -1,14 +1,17 @@
 """Running a network in PyTorch: as it is, or prepared for speed."""
 
+import copy
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from msml.inference.folding import fold_batch_norms
 from msml.inference.runner import Runner, choose_batch_size, export_size
 from msml.models import Network
 from msml.models.spaces import embedding_space, keep_space
 
+LEAST_COSINE_TO_FLOAT32 = 0.999
 Results = tuple[Tensor, Tensor | None]
 
 
@@ -20,6 +23,15 @@ def forward(network: Network, faces: Tensor, with_mask: bool) -> Results:
 
 def to_arrays(embeddings: Tensor, covered: Tensor | None) -> tuple[np.ndarray, np.ndarray | None]:
     return embeddings.cpu().numpy(), None if covered is None else covered.cpu().numpy()
+
+
+def with_convolutions_in(network: Network, dtype: torch.dtype) -> Network:
+    """A copy that spares autocast from converting these weights at every call."""
+    network = copy.deepcopy(network)
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.PReLU):
+            layer.to(dtype)
+    return network
 
 
 class TorchRunner(Runner):

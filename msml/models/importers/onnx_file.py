@@ -11,6 +11,7 @@ import torch
 
 from msml.errors import MSMLError
 from msml.models.importers.onnx_graph import read_graph, read_port, scales_pixels
+from msml.models.importers.onnx_tuning import loop_over_faces, replace_prelus
 from msml.models.interface import Interface, Port
 from msml.models.model_input import (
     LARGEST_SIDE,
@@ -20,6 +21,7 @@ from msml.models.model_input import (
     parse_declaration,
     read_declaration,
 )
+from msml.models.probing import probe_faces
 from msml.models.spaces import hash_arrays, space_of
 from msml.models.weights import check_threshold
 from msml.plugins import require_extra
@@ -37,6 +39,8 @@ INNER_MASK_KEY = "covered_tensor"
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8")
 _LARGEST_FIXED_BATCH = 1024
 _FATAL_ONLY = 4
+# Of a probability, or of an embedding's largest number. Float32 noise is a tenth of this.
+_TUNING_TOLERANCE = 1e-4
 # InsightFace's age and gender model gives 3 numbers, from a side of 96.
 _MOST_ATTRIBUTES, _SMALLEST_LANDMARK_SIDE = 3, 96
 # The coordinates of 68, 98 and 106 points in a plane, and of 468 and 1,103 in space.
@@ -69,8 +73,8 @@ class OnnxFile:
         outputs = [read_port(output) for output in model.graph.output]
         is_output = self._is_ours and MASK_OUTPUT in [output.name for output in outputs]
         self._mask = MASK_OUTPUT if is_output else _expose(model, self.metadata.get(INNER_MASK_KEY))
-        self.has_mask = self._mask is not None
-        self._session = _open_session(file, model, device)
+        self.has_mask, self.loops_over_faces = self._mask is not None, False
+        self._file, self._session = file, open_session(model, device)
         if len(model.graph.input) != 1:
             raise NoRecognizerError(f"it has {len(model.graph.input)} inputs, and not one")
         self._port = read_port(model.graph.input[0])
@@ -122,6 +126,34 @@ class OnnxFile:
             results[1] = self._on_the_square_face(results[1])
         return [result[: len(faces)] for result in results]
 
+    def tune(self) -> None:
+        """On a CPU, go on with a faster form of the graph, if that gives the same results."""
+        if self._session.get_providers() != ["CPUExecutionProvider"]:
+            return
+        model, constants = read_graph(self._file)
+        fed, outputs = self.model_input, [self._embedding, *filter(None, [self._mask])]
+        faces = probe_faces(2, fed.height)
+        _expose(model, self._mask)
+        changed = replace_prelus(model, constants)
+        del constants
+        shape = list(fed.feed(faces).shape[1:])
+        loops = self._fixed_batch == 1 and loop_over_faces(model, shape, outputs)
+        if not (changed or loops):
+            return
+        expected, plain = self.run(faces, self.has_mask), (self._session, self._fixed_batch)
+        try:
+            self._session = open_session(model)
+            self._fixed_batch = None if loops else self._fixed_batch
+            for found, wanted in zip(self.run(faces, self.has_mask), expected, strict=True):
+                limit = _TUNING_TOLERANCE * (np.abs(wanted).max() if wanted.ndim == 2 else 1)
+                if not np.abs(found - wanted).max() <= limit:
+                    raise MSMLError("a faster form gives other results.")
+        except (MSMLError, ValueError) as error:
+            logger.debug("%s runs as it is written: %s", self._file, error)
+            self._session, self._fixed_batch = plain
+        else:
+            self.loops_over_faces = loops
+
     def _on_the_square_face(self, masks: np.ndarray) -> np.ndarray:
         height, width = self.model_input.height, self.model_input.width
         maps = masks.reshape(len(masks), *masks.shape[-2:])
@@ -134,9 +166,10 @@ class OnnxFile:
         step = self._fixed_batch or len(images)
         if len(images) % step:
             images = np.pad(images, [(0, -len(images) % step), (0, 0), (0, 0), (0, 0)], "edge")
+        images = images.astype(self._port.type, copy=False)
         return [
-            self._session.run(names, {self._port.name: batch.astype(self._port.type, copy=False)})
-            for batch in np.split(images, len(images) // step)
+            self._session.run(names, {self._port.name: images[start : start + step]})
+            for start in range(0, len(images), step)
         ]
 
     def _find_embedding(self, outputs: list[Port]) -> tuple[str, int]:
@@ -188,11 +221,12 @@ def _expose(model: Any, tensor: str | None) -> str | None:
     """Make an inner tensor an output, unless another tool has since renamed or removed it."""
     if not tensor or not any(tensor in node.output for node in model.graph.node):
         return None
-    model.graph.output.add(name=tensor)
+    if all(output.name != tensor for output in model.graph.output):
+        model.graph.output.add(name=tensor)
     return tensor
 
 
-def _open_session(file: Path, model: Any, device: torch.device | None) -> Any:
+def open_session(model: Any, device: torch.device | None = None) -> Any:
     runtime = require_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -206,7 +240,7 @@ def _open_session(file: Path, model: Any, device: torch.device | None) -> Any:
         if "CUDAExecutionProvider" in runtime.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
         else:
-            logger.warning("%s runs on the CPU: the GPU needs onnxruntime-gpu.", file)
+            logger.warning("An ONNX file runs on the CPU: the GPU needs onnxruntime-gpu.")
     try:
         content = model.SerializeToString()
         return runtime.InferenceSession(content, options, providers, enable_fallback=False)

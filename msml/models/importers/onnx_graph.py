@@ -50,6 +50,16 @@ def _make_batch_norms_spatial(model: Any, constants: dict[str, np.ndarray]) -> N
                 node.attribute.remove(spatial)
 
 
+def nodes_behind(model: Any, outputs: list[str]) -> list[Any]:
+    """The nodes that `outputs` depend on, in order."""
+    needed, nodes = set(filter(None, outputs)), []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            nodes.append(node)
+    return nodes[::-1]
+
+
 def read_port(declared: Any) -> Port:
     from onnx.helper import tensor_dtype_to_np_dtype
 

@@ -12,7 +12,7 @@ from msml.errors import MSMLError
 from msml.models.assembly import assemble
 from msml.models.backbones.graph import GRAPH_BACKBONE, Graph, GraphBackbone
 from msml.models.importers.onnx_file import MASKING_KEY, OnnxFile
-from msml.models.importers.onnx_graph import read_graph
+from msml.models.importers.onnx_graph import nodes_behind, read_graph
 from msml.models.importers.onnx_operators import OPERATORS
 from msml.models.importers.onnx_tracing import Trace, Unsupported, Value, require
 from msml.models.network import Network
@@ -56,7 +56,7 @@ def _trace(model: Any, constants: dict[str, np.ndarray], original: OnnxFile) -> 
 
     trace = Trace(original.model_input)
     known: dict[str, Any] = constants | {"": None, original.interface.input.name: trace.image}
-    for node in _nodes_behind(model, original.interface.embedding):
+    for node in nodes_behind(model, [original.interface.embedding]):
         if node.output[0] in constants:
             continue
         inputs = [known.get(name) for name in node.input]
@@ -79,16 +79,6 @@ def _trace(model: Any, constants: dict[str, np.ndarray], original: OnnxFile) -> 
     require(is_last, "its last layer does not give the embedding")
     OPERATORS["Flatten"](trace, embedding)
     return trace
-
-
-def _nodes_behind(model: Any, output: str) -> list[Any]:
-    """The nodes that `output` depends on, in order."""
-    needed, nodes = {output}, []
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
-            nodes.append(node)
-    return nodes[::-1]
 
 
 def _compute(node: Any, inputs: list[Any], model: Any) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ import platform
 import torch
 
 from msml.config.run import TrainConfig
+from msml.inference.devices import cpu_has_bfloat16
 from msml.training.storage.checkpoints import Record
 
 logger = logging.getLogger(__name__)
@@ -35,11 +36,6 @@ def choose_precision(config: TrainConfig, device: torch.device, resumed: Record 
         return wanted
     logger.warning("This GPU has no bfloat16, so training uses float16.")
     return "float16"
-
-
-def cpu_has_bfloat16() -> bool:
-    """Instructions of its own. Without them, bfloat16 convolutions are many times slower."""
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def first_compiled_step(config: TrainConfig, scheduled_steps: int) -> int | None:

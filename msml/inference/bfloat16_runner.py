@@ -1,0 +1,80 @@
+"""Running a network in bfloat16, on a CPU that has instructions for it."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from msml.errors import MSMLError
+from msml.inference.devices import cpu_has_bfloat16
+from msml.inference.runner import Runner
+from msml.inference.torch_runner import (
+    LEAST_COSINE_TO_FLOAT32,
+    FoldedRunner,
+    forward,
+    to_arrays,
+    with_convolutions_in,
+)
+from msml.models.loading import load_model
+
+logger = logging.getLogger(__name__)
+
+_FACES_TO_CHECK = 16
+
+
+def in_bfloat16(exact: Runner, file: Path, model_input: str | None) -> Runner:
+    """A faster runner for the same `file`, or else `exact` and a line that says why."""
+    if not cpu_has_bfloat16():
+        logger.warning("Running in float32, since this CPU has no bfloat16.")
+        return exact
+    if isinstance(exact, FoldedRunner):
+        return Bfloat16Runner(exact, exact)
+    try:
+        network = load_model(file, model_input=model_input).network
+    except MSMLError as error:
+        logger.warning("Running in float32, since bfloat16 needs PyTorch. %s", error)
+        return exact
+    return Bfloat16Runner(exact, FoldedRunner(network, torch.device("cpu")))
+
+
+class Bfloat16Runner(Runner):
+    """Checks its first faces against `exact`, and hands over to that if they differ."""
+
+    def __init__(self, exact: Runner, folded: FoldedRunner) -> None:
+        self._exact = exact
+        self._network = with_convolutions_in(folded.network, torch.bfloat16)
+        self._left_to_check, self._has_failed = _FACES_TO_CHECK, False
+        self.input_size, self.sides = exact.input_size, exact.sides
+        self.embedding_size, self.has_segmentation = exact.embedding_size, exact.has_segmentation
+        self.batch_size, self.model_input = folded.batch_size, exact.model_input
+
+    @property
+    def space(self) -> str:
+        return self._exact.space
+
+    def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        if not self._has_failed:
+            try:
+                with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+                    embeddings, covered = forward(self._network, torch.from_numpy(faces), with_mask)
+            except RuntimeError as error:
+                self._give_up(str(error).splitlines()[0])
+            else:
+                self._check(faces, embeddings)
+                if not self._has_failed:
+                    return to_arrays(embeddings, covered)
+        return self._exact.run(faces, with_mask)
+
+    def _check(self, faces: np.ndarray, embeddings: torch.Tensor) -> None:
+        if self._left_to_check > 0:
+            self._left_to_check -= len(faces)
+            expected = torch.from_numpy(self._exact.run(faces, with_mask=False)[0])
+            cosine = F.cosine_similarity(embeddings, expected).min()
+            if not cosine >= LEAST_COSINE_TO_FLOAT32:
+                self._give_up(f"its cosine to float32 is {cosine:.4f}")
+
+    def _give_up(self, reason: str) -> None:
+        logger.warning("Running in float32, since bfloat16 fails this model: %s.", reason)
+        self._has_failed = True

@@ -1,0 +1,102 @@
+"""The faster form of an ONNX graph computes what the file does, and is really the one that runs."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx.helper import make_node
+
+from msml import Recognizer
+from msml.images import find_images, read_image
+from msml.models.importers import onnx_file, onnx_tuning
+from msml.models.importers.onnx_file import OnnxFile
+from msml.models.probing import probe_faces
+from tests.models.onnx_helpers import edit, write_graph
+
+SLOPES = {
+    "below one": np.linspace(-0.8, 0.999, 8),
+    "one and above": np.array([0, 1, 1.5, -2, 0.25, 0.5, 3, 0.1]),
+    "all alike": np.full(8, 0.25),
+}
+FACES = probe_faces(5, 16)
+
+
+@pytest.fixture(autouse=True)
+def x86(monkeypatch):
+    monkeypatch.setattr(onnx_tuning.platform, "machine", lambda: "AMD64")
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The operators of each graph that is handed to onnxruntime."""
+    graphs, open_session = [], onnx_file.open_session
+
+    def record(model, device=None):
+        bodies = [each.g for node in model.graph.node for each in node.attribute]
+        graphs.append({node.op_type for graph in (model.graph, *bodies) for node in graph.node})
+        return open_session(model, device)
+
+    monkeypatch.setattr(onnx_file, "open_session", record)
+    return graphs
+
+
+def recogniser(file, slopes, batch, last="Identity"):
+    rng = np.random.default_rng(0)
+    nodes = [
+        make_node("Conv", ["x", "kernel"], ["convolved"], strides=[4, 4]),
+        make_node("PRelu", ["convolved", "slopes"], ["maps"]),
+        make_node("Conv", ["maps", "finder"], ["logit"]),
+        make_node("Sigmoid", ["logit"], ["mask"]),
+        make_node("Flatten", ["maps"], ["row"]),
+        make_node("Gemm", ["row", "matrix"], ["embedding"], transB=1),
+        make_node(last, ["embedding"], ["y"]),
+    ]
+    shapes = {"kernel": (8, 3, 4, 4), "finder": (1, 8, 1, 1), "matrix": (16, 128)}
+    constants = {name: rng.normal(size=shape) / 4 for name, shape in shapes.items()}
+    write_graph(file, nodes, constants | {"slopes": slopes[:, None, None]}, (batch, 3, 16, 16))
+    return edit(file, file, metadata={onnx_file.INNER_MASK_KEY: "mask"})
+
+
+def as_written(file, faces):
+    session = onnxruntime.InferenceSession(file)
+    images = (faces.transpose(0, 3, 1, 2).astype(np.float32) - 127.5) / 127.5
+    return np.concatenate([session.run(None, {"x": image[None]})[0] for image in images])
+
+
+@pytest.mark.parametrize(
+    ("batch", "last"), [(1, "Identity"), (1, "Tanh"), ("N", "Identity"), (3, "Identity")]
+)
+@pytest.mark.parametrize("slopes", SLOPES)
+def test_embeddings_and_masks_stay_the_same(tmp_path, opened, caplog, slopes, batch, last):
+    caplog.set_level("DEBUG", onnx_file.__name__)
+    file = recogniser(tmp_path / "m.onnx", SLOPES[slopes], batch, last)
+    model = OnnxFile(file)
+    before = model.run(FACES, with_mask=True)
+    model.tune()
+    assert "PRelu" not in opened[-1] and not caplog.records
+    assert model.loops_over_faces == (batch == 1)
+    for found, expected in zip(model.run(FACES, with_mask=True), before, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("operator", ["Relu", "NoSuchOperator"])
+def test_a_faulty_rewrite_is_not_used(tmp_path, monkeypatch, operator):
+    monkeypatch.setattr(onnx_tuning, "_write_prelu", lambda w, maps, _: w.add(operator, maps))
+    file = recogniser(tmp_path / "m.onnx", SLOPES["below one"], 1)
+    found = Recognizer.load(file, model_input="insightface").embed(FACES, normalize=False)
+    np.testing.assert_allclose(found, as_written(file, FACES), atol=2e-5)
+
+
+def test_other_processors_keep_their_prelu(tmp_path, monkeypatch, opened):
+    monkeypatch.setattr(onnx_tuning.platform, "machine", lambda: "aarch64")
+    OnnxFile(recogniser(tmp_path / "m.onnx", SLOPES["below one"], 1)).tune()
+    assert {"PRelu", "Scan"} <= opened[-1]
+
+
+@pytest.mark.parametrize("name", ["sface.onnx", "face_recognition_sface_2021dec_int8bq.onnx"])
+def test_sface_is_tuned_and_embeds_as_before(models, faces, opened, name):
+    images = np.stack([read_image(file) for file in find_images(faces / "cfp/gallery")[:3]])
+    model = OnnxFile(models / name)
+    [expected] = model.run(images)
+    model.tune()
+    assert model.loops_over_faces and "PRelu" not in opened[-1]
+    np.testing.assert_allclose(model.run(images)[0], expected, atol=2e-5 * np.abs(expected).max())

@@ -1,0 +1,66 @@
+"""`msml-export --int8`."""
+
+import json
+
+import cv2
+import numpy as np
+import pytest
+
+from msml import Recognizer
+from msml.cli.export import main
+from msml.images import find_images, write_image
+from msml.inference.quantising import round_weights
+from msml.models.loading import load_model
+from msml.models.weights import save_weights
+from tests.inference.test_drop_in import ports
+from tests.models.helpers import random_faces, tiny_network, unit
+
+
+def test_fitted_rounding_beats_the_nearest_on_other_inputs():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(size=(16, 32)).astype(np.float32)
+    weights[3] = 0
+    fitted, others = rng.normal(size=(2, 500, 8)) @ rng.normal(size=(8, 32))
+
+    def error(moments):
+        steps, scales = round_weights(weights, moments)
+        assert steps.dtype == np.int8 and not steps[3].any()
+        return np.linalg.norm(others @ (steps * scales - weights).T) / np.linalg.norm(
+            others @ weights.T
+        )
+
+    assert error(fitted.T @ fitted) < 0.6 * error(None) < 0.01
+    assert error(np.zeros((32, 32))) == error(None)
+
+
+def test_a_drop_in_file_is_a_third_of_the_size(models, faces, tmp_path, capsys):
+    original, output = models / "mobilefacenet.onnx", tmp_path / "int8.onnx"
+    files = find_images(faces / "cfp/gallery")
+    (folder := tmp_path / "faces").mkdir()
+    for number, file in enumerate(files[:16]):
+        (folder / f"{number}.jpg").write_bytes(file.read_bytes())
+    words = [original, output, "--like", original, "--int8", folder, "--model-input", "imagenet"]
+    assert main([*map(str, words), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)["cosine"]
+    assert output.stat().st_size < original.stat().st_size / 3 and ports(output) == ports(original)
+
+    before, after = Recognizer.load(original, model_input="imagenet"), Recognizer.load(output)
+    expected = before.embed(files[16:24])
+    cosine = (after.embed(files[16:24]) * expected).sum(1).mean()
+    assert 0.999 < cosine < 0.99999 and printed["clean"] == pytest.approx(cosine, abs=3e-4)
+    assert after.space == before.space == load_model(output).network.backbone.space
+
+    network = cv2.dnn.readNetFromONNX(str(output))
+    network.setInput(after.model_input.feed(cv2.imread(str(files[16]))[None, ..., ::-1]))
+    assert unit(network.forward())[0] @ expected[0] > 0.998
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "message"), [("m.onnx", 3, "8 or more"), ("m.safetensors", 8, "is for ONNX")]
+)
+def test_refusals_write_nothing(tmp_path, capsys, name, count, message):
+    save_weights(source := tmp_path / "source.safetensors", tiny_network())
+    for number, face in enumerate(random_faces(count)):
+        write_image(tmp_path / f"faces/{number}.png", face)
+    assert main([str(source), str(tmp_path / name), "--int8", str(tmp_path / "faces")]) != 0
+    assert message in capsys.readouterr().err and not (tmp_path / name).exists()
