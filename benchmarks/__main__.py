@@ -2,53 +2,109 @@
 
 import argparse
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from benchmarks import embedding, evaluation, head, ijb, index, loading, startup, training
-from benchmarks.timing import Row
+from benchmarks import (
+    calibration,
+    embedding,
+    evaluation,
+    hardened,
+    head,
+    ijb,
+    index,
+    int8,
+    lite,
+    loading,
+    packing,
+    photos,
+    recognisers,
+    search,
+    startup,
+    training,
+)
+from benchmarks.real import MOBILEFACENET, SFACE, Real
+from benchmarks.timing import Row, describe_machine, on_threads
+
+
+class _Benchmark(NamedTuple):
+    measure: Callable[[], Iterable[Row]]
+    needs: tuple[Path, ...] = ()
+    threads: int | None = None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, faces = parser.add_argument, Path(os.environ.get("MSML_FACES", "../shared/faces"))
+    add("names", nargs="*", metavar="NAME", help="default: all of them")
+    add("--faces", type=Path, default=faces / "lfw", help="holds train.rec, train.idx and a .bin")
+    add("--real-faces", type=Path, default=faces, help="holds cfp/, groups/ and mfr2/")
+    models = os.environ.get("MSML_MODELS", "../shared/models")
+    add("--models", type=Path, default=models, help="holds sface.onnx and mobilefacenet.onnx")
+    detector = os.environ.get("MSML_DETECTOR", ".venv-tools/face_detection_yunet_2023mar.onnx")
+    add("--detector", type=Path, default=detector, help="YuNet, which `make judges` fetches")
+    add("--hardened", type=Path, default="hardened.onnx", help="a model for `calibration`")
+    add("--threads", type=int, default=1, help="for the comparisons with other tools (default: 1)")
+    return parser
+
+
+def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
+    real, records = Real(args.real_faces, args.models), args.faces / "train.rec"
+    pairs = min(args.faces.glob("*.bin"), default=args.faces / "pairs.bin")
+    sface, portraits = real.models / SFACE.file, real.faces / "mfr2/photos"
+    both = (real.frontal, sface, real.models / MOBILEFACENET.file)
+
+    def calibrate() -> list[Row]:
+        with tempfile.TemporaryDirectory() as cache:
+            return calibration.measure(str(args.hardened), real.faces, Path(cache))
+
+    return {
+        "recognisers": _Benchmark(lambda: recognisers.measure(real), both, args.threads),
+        "hardened": _Benchmark(lambda: hardened.measure(real), both, args.threads),
+        "int8": _Benchmark(lambda: int8.measure(real), both, args.threads),
+        "lite": _Benchmark(lite.measure, threads=args.threads),
+        "photos": _Benchmark(
+            lambda: photos.measure(portraits, sface, args.detector),
+            (portraits, sface, args.detector),
+        ),
+        "startup": _Benchmark(startup.measure),
+        "loading": _Benchmark(lambda: loading.measure(records), (records,)),
+        "packing": _Benchmark(packing.measure),
+        "index": _Benchmark(lambda: index.measure() + index.measure(10 * index.MS1M_RECORDS)),
+        "head": _Benchmark(head.measure),
+        "ijb": _Benchmark(ijb.measure),
+        "search": _Benchmark(search.measure),
+        "calibration": _Benchmark(calibrate, (args.hardened, real.frontal)),
+        "embedding": _Benchmark(lambda: embedding.measure("cpu")),
+        "evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cpu"), (pairs,)),
+        "training": _Benchmark(lambda: training.measure(args.faces, "cpu"), (records,)),
+        "gpu-embedding": _Benchmark(lambda: embedding.measure("cuda")),
+        "gpu-evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cuda"), (pairs,)),
+        "gpu-training": _Benchmark(lambda: training.measure(args.faces, "cuda"), (records,)),
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all of them")
-    parser.add_argument(
-        "--faces",
-        type=Path,
-        default=Path(os.environ.get("MSML_FACES", "../shared/faces"), "lfw"),
-        help="a folder with train.rec, train.idx and a .bin pair file",
-    )
+    parser = _parser()
     args = parser.parse_args()
-    faces = args.faces
-
-    def pairs() -> Path:
-        return min(faces.glob("*.bin"))
-
-    benchmarks: dict[str, Callable[[], list[Row]]] = {
-        "startup": startup.measure,
-        "loading": lambda: loading.measure(faces / "train.rec"),
-        "index": lambda: index.measure() + index.measure(10 * index.MS1M_RECORDS),
-        "head": head.measure,
-        "ijb": ijb.measure,
-        "embedding": lambda: embedding.measure("cpu"),
-        "evaluation": lambda: evaluation.measure(pairs(), "cpu"),
-        "training": lambda: training.measure(faces, "cpu"),
-        "gpu-embedding": lambda: embedding.measure("cuda"),
-        "gpu-evaluation": lambda: evaluation.measure(pairs(), "cuda"),
-        "gpu-training": lambda: training.measure(faces, "cuda"),
-    }
+    benchmarks = _benchmarks(args)
     if unknown := set(args.names) - benchmarks.keys():
         parser.error(f"no benchmark {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}")
-    if not (faces / "train.rec").exists() or not any(faces.glob("*.bin")):
-        parser.error(f"{faces} needs train.rec, train.idx and a .bin pair file. Set --faces.")
+    print(describe_machine(), flush=True)
     for name in args.names or benchmarks:
-        if name.startswith("gpu") and not torch.cuda.is_available():
-            print(f"{name}: skipped, since there is no GPU")
+        measure, needs, threads = benchmarks[name]
+        missing = [str(path) for path in needs if not path.exists()]
+        missing += ["GPU"] * (name.startswith("gpu") and not torch.cuda.is_available())
+        if missing:
+            print(f"{name}: skipped, since there is no {missing[0]}. See --help.")
             continue
-        for result in benchmarks[name]():
-            print(f"{name}: {_describe(result)}", flush=True)
+        with on_threads(threads or torch.get_num_threads()):
+            for result in measure():
+                print(f"{name}: {_describe(result | {'threads': threads})}", flush=True)
 
 
 def _describe(result: Row) -> str:

@@ -17,11 +17,10 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import torch
 from PIL import Image
 
 from benchmarks import plain_photos
-from benchmarks.timing import Row, row, side_by_side
+from benchmarks.timing import Row, on_threads, row, side_by_side
 from msml.data.inputs import open_inputs
 from msml.images import decode_image, encode_jpeg, find_images, read_image, resize, write_image
 from msml.inference import Aligner, Recognizer, embed_inputs
@@ -99,16 +98,13 @@ def _run(*arguments: object) -> None:
 
 @contextmanager
 def _two_cores() -> Iterator[None]:
-    cores, threads = os.sched_getaffinity(0), (torch.get_num_threads(), cv2.getNumThreads())
+    cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(cores)[:_CORES])
-    torch.set_num_threads(_CORES)
-    cv2.setNumThreads(_CORES)
     try:
-        yield
+        with on_threads(_CORES):
+            yield
     finally:
         os.sched_setaffinity(0, cores)
-        torch.set_num_threads(threads[0])
-        cv2.setNumThreads(threads[1])
 
 
 def main() -> None:

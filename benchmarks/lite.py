@@ -1,0 +1,34 @@
+"""The time that the `lite` design takes for one face, beside its backbone alone."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.networks import settled_network
+from benchmarks.timing import Row, in_this_process, row
+from msml import Recognizer
+from msml.config import load_config
+from msml.inference.onnx_export import export_onnx
+from msml.models.probing import probe_faces
+from msml.models.weights import save_weights
+
+
+def measure() -> Iterator[Row]:
+    changes = {"lite": [], "backbone": ["model.segmentation.enabled=false"]}
+    networks = {
+        name: settled_network(load_config("lite", each).model) for name, each in changes.items()
+    }
+    face = probe_faces(1, 112)
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix, write in ((".safetensors", save_weights), (".onnx", export_onnx)):
+            calls = {}
+            for name, network in networks.items():
+                write(file := Path(folder, name + suffix), network)
+                calls[name] = partial(Recognizer.load(file, device="cpu").embed, face)
+            seconds = in_this_process(calls, 101)
+            ratio = seconds["lite"] / seconds["backbone"]
+            result = row(
+                f"The time of lite{suffix} for one face", "its backbone", ratio, "at most 1.4"
+            )
+            yield result | {f"{name} ms": 1000 * taken for name, taken in seconds.items()}

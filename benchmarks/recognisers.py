@@ -1,0 +1,67 @@
+"""`Recognizer.embed` on other people's ONNX files, beside OpenCV and onnxruntime."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.iresnet_file import write_iresnet50
+from benchmarks.real import MOBILEFACENET, SFACE, Real
+from benchmarks.timing import Row, in_this_process, row
+from msml import Recognizer
+from msml.inference.devices import cpu_has_bfloat16
+
+_OPENCV_SF = "cv2.FaceRecognizerSF"
+_SFACE_TARGETS = {1: "at least 1.2", 32: "at least 1.5"}
+_LEAST_COSINES = {"float32": 0.99999, "bfloat16": 0.999}
+
+
+def measure(real: Real) -> Iterator[Row]:
+    faces = real.some_faces(32)
+    for model in (SFACE, MOBILEFACENET):
+        yield from compare(model.name, real.models / model.file, faces, model.input)
+    with tempfile.TemporaryDirectory() as folder:
+        file = write_iresnet50(Path(folder, "iresnet50.onnx"))
+        yield from compare("IResNet-50", file, faces, "insightface", repeats=(9, 3))
+
+
+def compare(
+    name: str,
+    file: Path,
+    faces: np.ndarray,
+    model_input: str | None,
+    repeats: tuple[int, int] = (41, 5),
+) -> Iterator[Row]:
+    load = partial(Recognizer.load, file, device="cpu", model_input=model_input)
+    ours = {"float32": load()}
+    if cpu_has_bfloat16():
+        ours["bfloat16"] = load(bfloat16=True)
+    fed, is_sface = ours["float32"].model_input, name == SFACE.name
+    theirs = {"onnxruntime": peers.onnxruntime(file, fed)}
+    if is_sface:
+        theirs[_OPENCV_SF] = peers.face_recognizer_sf(file)
+    else:
+        theirs["OpenCV"] = peers.opencv(file, fed)
+    paths = theirs | {precision: model.embed for precision, model in ours.items()}
+
+    expected = theirs["onnxruntime"](faces[:16])
+    for precision, model in ours.items():
+        cosine = (model.embed(faces[:16]) * expected).sum(1).min()
+        if not cosine >= _LEAST_COSINES[precision]:
+            raise RuntimeError(f"{name} in {precision} has a cosine of only {cosine}")
+    for batch, turns in zip((1, 32), repeats, strict=True):
+        calls = {path: partial(embed, faces[:batch]) for path, embed in paths.items()}
+        seconds = in_this_process(calls, turns)
+        times = {f"{path} ms": 1000 * taken / batch for path, taken in seconds.items()}
+        peer = _OPENCV_SF if is_sface else min(theirs, key=seconds.__getitem__)
+        work = f"Embedding with {name} at batch {batch}"
+        target = _SFACE_TARGETS[batch] if is_sface else "at least 1"
+        yield row(f"{work}, float32", peer, seconds[peer] / seconds["float32"], target) | times
+        if "bfloat16" in ours:
+            best = min(ours, key=seconds.__getitem__)
+            yield row(f"{work}, fastest: {best}", peer, seconds[peer] / seconds[best], "at least 2")
+    if "bfloat16" not in ours:
+        yield {"work": f"Embedding with {name} in bfloat16", "unmeasured": "on this CPU"}
