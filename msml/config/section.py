@@ -16,6 +16,7 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
         defer_build=True,
+        protected_namespaces=(),  # Pydantic 2.9 warns of a field called `model_input`.
     )
 
     @field_validator("*", mode="before")

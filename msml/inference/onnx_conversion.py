@@ -1,9 +1,10 @@
 """From a network to an ONNX graph that takes the pixels its caller will feed."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from msml.models import Network
 from msml.models.model_input import ModelInput
 
 _OPSET = 18
+# PyTorch 2.6 cannot trace a slice for a batch without a bound. The file does not keep it.
+_LARGEST_BATCH = 1 << 30
 
 
 class Fed(nn.Module):
@@ -70,7 +73,7 @@ def convert(
                 (example,),
                 input_names=[input_name],
                 output_names=list(output_names),
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamic_shapes=({0: torch.export.Dim("batch", max=_LARGEST_BATCH)},),
                 opset_version=_OPSET,
                 dynamo=True,
                 optimize=True,
@@ -98,7 +101,7 @@ def _quiet_exporter() -> Iterator[None]:
     """Its notes concern PyTorch's internals, and the result is checked anyway."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         for logger in loggers:
             logger.setLevel(logging.ERROR)
