@@ -6,15 +6,23 @@ import re
 import secrets
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
 from msml.errors import MSMLError
 
+Paths = str | Path | Sequence[str | Path]
+
 # Not made from the target's name, which may already be as long as a name can be.
 _PARTIAL_NAME = re.compile(r"\.msml-(?P<host>\w{8})-(?P<process>\d{1,9})-\w{16}\.partial")
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    """One path or several, so that a string is never taken for a list of letters."""
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [Path(path).expanduser() for path in several]
 
 
 def read_text(path: Path) -> str:

@@ -13,7 +13,7 @@ from msml.data.packing import find_stream
 from msml.data.pairs import load_pairs
 from msml.data.sources import open_faces
 from msml.errors import DamagedRecordError, MSMLError
-from msml.files import UnusedNames
+from msml.files import Paths, UnusedNames, as_paths
 from msml.images import find_images, is_image_name, read_image
 
 
@@ -69,10 +69,10 @@ class _Column(Sequence[str]):
         return getattr(source, self._field)(within)
 
 
-def open_inputs(paths: Sequence[str | Path]) -> Inputs:
+def open_inputs(paths: Paths) -> Inputs:
     """Join `paths` in order. Among several, a folder's images are named with the folder."""
-    names = UnusedNames()
-    return Inputs([_open(Path(path), names, alone=len(paths) == 1) for path in paths])
+    given, names = as_paths(paths), UnusedNames()
+    return Inputs([_open(path, names, alone=len(given) == 1) for path in given])
 
 
 def _open(path: Path, names: UnusedNames, alone: bool) -> _Source:

@@ -16,6 +16,7 @@ from msml.data.holdout import choose_people, draw_pairs
 from msml.data.pairs import write_pairs
 from msml.data.set_writing import PAIRS_FILE, SetWriter, new_record_set
 from msml.errors import MSMLError
+from msml.files import Paths, as_paths
 from msml.images import decode_image
 from msml.progress import track
 
@@ -30,14 +31,12 @@ class PackSummary:
     pairs: int
 
 
-def pack(
-    source: str | Path | Sequence[str | Path], out: str | Path, holdout: float | None = None
-) -> PackSummary:
+def pack(source: Paths, out: str | Path, holdout: float | None = None) -> PackSummary:
     """Pack a folder per person, or OFRecord or WebDataset files or their folder, as encoded.
 
     A `holdout` share of the people goes to `pairs.bin` instead.
     """
-    paths = [Path(p).expanduser() for p in ([source] if isinstance(source, str | Path) else source)]
+    paths = as_paths(source)
     if (stream := find_stream(paths)) is not None:
         return _pack_stream(stream, Path(out), holdout)
     if len(paths) != 1:

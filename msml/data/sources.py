@@ -6,11 +6,8 @@ from pathlib import Path
 from msml.data.faces import FaceSet
 from msml.data.formats import FORMATS, find_format
 from msml.data.formats.folders import missing_data_error
-from msml.data.formats.record_set import find_records
 from msml.data.formats.streams import FaceStream
 from msml.errors import MSMLError
-
-__all__ = ["find_records", "open_faces", "open_source"]
 
 
 def open_faces(root: str | Path) -> FaceSet:

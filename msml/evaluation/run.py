@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,12 @@ from msml.evaluation.study import Study
 from msml.evaluation.tables import as_text
 from msml.evaluation.task import Task
 from msml.evaluation.verification import PairVerification
-from msml.files import check_writable
+from msml.files import Paths, as_paths, check_writable
 from msml.inference.photos import Aligner
 from msml.inference.unaligned import warn_if_unaligned
 from msml.plugins import require_extra
 
 logger = logging.getLogger(__name__)
-
-Paths = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -180,7 +177,7 @@ class _Opener:
 
 
 def _listed(paths: Paths) -> list[Path]:
-    return list(dict.fromkeys(map(Path, [paths] if isinstance(paths, str | PathLike) else paths)))
+    return list(dict.fromkeys(as_paths(paths)))
 
 
 def _check_output(folder: Path) -> None:

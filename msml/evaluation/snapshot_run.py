@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import masks
+from msml.data.formats import find_records
 from msml.data.inputs import open_inputs
-from msml.data.sources import find_records
 from msml.errors import MSMLError
 from msml.evaluation.embedding import Occlusion, check_seed
 from msml.evaluation.intervals import share_interval
 from msml.evaluation.protocols import Model
 from msml.evaluation.snapshots import SnapshotWriter, spread
 from msml.evaluation.tables import aligned_lines
+from msml.files import Paths, as_paths
 from msml.images import resize
 from msml.inference.photos import Aligner
 from msml.inference.unaligned import warn_if_unaligned
@@ -57,7 +58,7 @@ class SnapshotSummary:
 
 def snapshot_inputs(
     model: Model,
-    inputs: Sequence[str | Path],
+    inputs: Paths,
     output: str | Path,
     *,
     occlude: bool = False,
@@ -72,15 +73,16 @@ def snapshot_inputs(
     Without `aligner`, `detector` serves to notice unaligned faces.
     """
     check_seed(seed)
-    images, output = open_inputs(inputs), Path(output)
-    _check_apart(output, [Path(path) for path in inputs])
+    paths, output = as_paths(inputs), Path(output)
+    images = open_inputs(paths)
+    _check_apart(output, paths)
     if not model.has_segmentation:
         raise MSMLError(
             f"{model_name} has no segmentation branch, so it predicts no masks. Add one with "
             "msml-harden, and give its run folder; our ONNX exports need `msml-export --mask`."
         )
     if aligner is None:
-        warn_if_unaligned(len(images), images.image, ", ".join(map(str, inputs)), detector=detector)
+        warn_if_unaligned(len(images), images.image, ", ".join(map(str, paths)), detector=detector)
     occlusions = [Occlusion(masks.occluder(kind), seed) for kind in _KINDS]
     chosen = spread(len(images), len(images) if limit is None else limit)
     writer = SnapshotWriter(model, output, len(chosen))

@@ -25,6 +25,11 @@ def test_one_folder_is_named_from_within_and_read_on_demand(tmp_path):
     np.testing.assert_array_equal(inputs.image(1), decode(jpeg(1)))
 
 
+def test_one_path_needs_no_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"ab/ann/1.jpg": jpeg(0), "a/2.jpg": jpeg(1)}))
+    assert open_inputs("ab").names[:] == open_inputs(tmp_path / "ab").names[:] == ["ann/1.jpg"]
+
+
 def test_names_never_clash_or_lead_upwards(tmp_path, monkeypatch):
     monkeypatch.chdir(write_files(tmp_path, {"a/x.jpg": jpeg(0), "b/X.jpg": jpeg(1)}) / "a")
     inputs = open_inputs(["x.jpg", "../b/X.jpg", ".", "../a"])
