@@ -19,6 +19,7 @@ from msml.models.probing import probe_faces
 
 _OLDEST_IR_FOR_OUR_OPSET = 8
 _RESIZE_ATTRIBUTES = ("mode", "coordinate_transformation_mode", "nearest_mode")
+_MIRRORING_SLICE = [[-1], [-(2**63)], [3], [-1]]  # Start, end, axis and step.
 _KEEP_VALUES = {"Identity", "Cast", "Clip", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
@@ -41,6 +42,7 @@ def convert_like(network: Network, file: Path, original: OnnxFile) -> Any:
     names = [port.name for port in interface.outputs]
     model = convert(module, example, interface.input.name, names, network.config.backbone)
 
+    _mirror_by_index(model.graph)
     _simplify_resizing(model)
     _copy_outside(theirs, model)
     if network.reads_features and "mask" not in kinds:
@@ -105,6 +107,23 @@ def _kind_of_output(port: Port, original: OnnxFile, theirs: Any, file: Path) -> 
             "other model can give it. Remove that output, or export without --like."
         )
     return "length"
+
+
+def _mirror_by_index(graph: Any) -> None:
+    """OpenCV 4 misreads a Slice that runs backwards, which is how a mirrored map is exported."""
+    from onnx import helper, numpy_helper
+
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type != "Slice" or not set(node.input[1:]) <= constants.keys():
+            continue
+        bounds = [numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]]
+        if bounds == _MIRRORING_SLICE:
+            columns = np.arange(shapes[node.output[0]][3].dim_value, dtype=np.int64)[::-1].copy()
+            graph.initializer.append(numpy_helper.from_array(columns, f"{node.name}_columns"))
+            node.op_type, node.input[1:] = "Gather", [f"{node.name}_columns"]
+            node.attribute.append(helper.make_attribute("axis", 3))
 
 
 def _simplify_resizing(model: Any) -> None:
