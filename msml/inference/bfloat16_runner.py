@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+import masks
 from msml.errors import MSMLError
 from msml.inference.devices import cpu_has_bfloat16
 from msml.inference.runner import Runner
 from msml.inference.torch_runner import (
     LEAST_COSINE_TO_FLOAT32,
     FoldedRunner,
+    Results,
     forward,
     to_arrays,
     with_convolutions_in,
@@ -21,7 +23,7 @@ from msml.models.loading import load_model
 
 logger = logging.getLogger(__name__)
 
-_FACES_TO_CHECK = 16
+_FACES_TO_CHECK = 8
 
 
 def in_bfloat16(exact: Runner, file: Path, model_input: str | None) -> Runner:
@@ -55,25 +57,28 @@ class Bfloat16Runner(Runner):
         return self._exact.space
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        if not self._has_failed:
-            try:
-                with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-                    embeddings, covered = forward(self._network, torch.from_numpy(faces), with_mask)
-            except RuntimeError as error:
-                self._give_up(str(error).splitlines()[0])
-            else:
-                self._check(faces, embeddings)
-                if not self._has_failed:
-                    return to_arrays(embeddings, covered)
+        try:
+            if self._left_to_check > 0 and not self._has_failed:
+                self._check(faces[: self._left_to_check])
+            if not self._has_failed:
+                return to_arrays(*self._forward(faces, with_mask))
+        except RuntimeError as error:
+            self._give_up(str(error).splitlines()[0])
         return self._exact.run(faces, with_mask)
 
-    def _check(self, faces: np.ndarray, embeddings: torch.Tensor) -> None:
-        if self._left_to_check > 0:
-            self._left_to_check -= len(faces)
-            expected = torch.from_numpy(self._exact.run(faces, with_mask=False)[0])
-            cosine = F.cosine_similarity(embeddings, expected).min()
-            if not cosine >= LEAST_COSINE_TO_FLOAT32:
-                self._give_up(f"its cosine to float32 is {cosine:.4f}")
+    def _forward(self, faces: np.ndarray, with_mask: bool) -> Results:
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            return forward(self._network, torch.from_numpy(faces), with_mask)
+
+    def _check(self, faces: np.ndarray) -> None:
+        # A covered face loses several times as much as a bare one, and may come later.
+        block, rng = masks.occluder("block", share=0.3), np.random.default_rng(0)
+        both = np.stack([*faces, *(block(face, rng)[0] for face in faces)])
+        expected = torch.from_numpy(self._exact.run(both, with_mask=False)[0])
+        cosine = F.cosine_similarity(self._forward(both, with_mask=False)[0], expected).min()
+        if not cosine >= LEAST_COSINE_TO_FLOAT32:
+            self._give_up(f"its cosine to float32 is {cosine:.4f}")
+        self._left_to_check -= len(faces)
 
     def _give_up(self, reason: str) -> None:
         logger.warning("Running in float32, since bfloat16 fails this model: %s.", reason)
