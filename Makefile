@@ -12,6 +12,11 @@ demo: $(READY)
 	$(BIN)/msml-train --occ --config demo --output $(DEMO) $(if $(wildcard $(DEMO)/checkpoints/step-*),--resume)
 	$(BIN)/msml-eval $(DEMO) --pairs $(DEMO)/pairs.bin --block 0.3 --occluder surgical_mask
 	$(BIN)/msml-snapshot $(DEMO) $(DEMO)/pairs.bin --occ --limit 8 --output $(DEMO)/snapshots/unseen
+	$(BIN)/python examples/draw_people.py $(DEMO)/faces
+	$(BIN)/msml-calibrate $(DEMO) $(DEMO)/faces/people $(DEMO)/calibrated.safetensors --far 1e-3
+	rm -f $(DEMO)/gallery.db
+	$(BIN)/msml-enroll $(DEMO)/calibrated.safetensors $(DEMO)/gallery.db $(DEMO)/faces/known
+	$(BIN)/msml-identify $(DEMO)/calibrated.safetensors $(DEMO)/gallery.db $(DEMO)/faces/visitors --output $(DEMO)/named
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
@@ -30,7 +35,7 @@ install: $(READY)
 # Other people's code, which some tests hold ours against. Without it, those tests skip.
 judges: .venv-mxnet/ready .venv-insightface/ready .venv-opencv4/ready $(DETECTOR)
 
-benchmarks: $(READY) .venv-mxnet/ready .venv-dali/ready
+benchmarks: $(READY) .venv-mxnet/ready .venv-dali/ready $(DETECTOR)
 	$(BIN)/python -m benchmarks $(if $(FACES),--faces $(FACES))
 
 $(READY): pyproject.toml

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="change the harden recipe's settings, such as seed=1",
     )
     add_alignment_flags(parser, every_face=True)
-    add_model_flags(parser)
+    add_model_flags(parser, bfloat16=False)
     add_json_flag(parser)
     return run_command(parser, _harden, argv)
 

@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="score each usual kind of model input on these aligned pairs, and name the best",
     )
-    add_model_flags(parser)
+    add_model_flags(parser, bfloat16=False)
     add_json_flag(parser)
     return run_command(parser, _inspect, argv)
 
