@@ -51,8 +51,8 @@ def test_it_trains_what_is_missing_and_counts_the_teachers_time(tmp_path, comman
     runs = tmp_path / "runs"
     assert metrics(runs / "augmented-for-longer-0")[-1]["epoch"] == 6
     assert "embedding_distillation" not in metrics(runs / "augmented-for-longer-0")[-1]
-    taught = metrics(runs / "augmented-and-distilled-0")[-1]
-    assert "embedding_distillation" in taught and "consensus" not in taught
+    distilled = metrics(runs / "augmented-and-distilled-0")[-1]
+    assert "embedding_distillation" in distilled and "consensus" not in distilled
     assert not (runs / "augmented-and-distilled-0/teacher").exists()
 
     # A teacher that was slow shows in its student's time.

@@ -47,7 +47,7 @@ def _identify(args: argparse.Namespace) -> None:
     from msml.inference.photos import NoFaceError
     from msml.inference.unaligned import warn_if_unaligned
     from msml.matching import Gallery
-    from msml.matching.naming import check_output_folder, identify_inputs
+    from msml.matching.identifying import check_output_folder, identify_inputs
 
     inputs, aligner = open_inputs(args.inputs), load_aligner(args, default="all")
     if args.output:

@@ -10,8 +10,6 @@ from msml.images import Picture, as_rgb
 from msml.inference.views import View, close_view, whole_view
 from msml.inference.yunet import Detection, YuNet, cached_model, fetch_model
 
-__all__ = ["Detection", "FaceDetector"]
-
 # YuNet knows faces of about 10 to 300 pixels. If the first view shows none, the second finds a
 # close-up, the third a distant face and the last a distant face in a mask.
 _LONGEST_SIDES = (640, 256, 1600, 3072)

@@ -161,8 +161,8 @@ class Recognizer:
         """The probability (N, H, W) that each pixel is covered, for faces of one size."""
         if not self.has_segmentation:
             raise MSMLError(
-                "This model gives no masks. Add a segmentation branch with `msml-train --occ "
-                "--config harden --init MODEL`; an ONNX file also needs `msml-export --mask`."
+                "This model gives no masks. Add a segmentation branch with `msml-harden`. "
+                "An ONNX export needs `msml-export --mask`."
             )
         images = list(_images(faces))
         sizes = sorted({image.shape[:2] for image in images})
