@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -52,6 +53,12 @@ class UprightCutouts:
         return np.array(image.convert("RGB")), np.array(layer)[..., 3] > 127
 
 
+def _true_accepts(*sides: Any) -> float:
+    rate = score_all_pairs(*sides).tar
+    assert rate is not None
+    return 100 * rate
+
+
 def measure(original: Recognizer, models: dict[str, Recognizer], folder: Path) -> dict[str, dict]:
     """True accepts in percent at 1 false accept in 1,000, and false accepts in 1,000."""
     gallery, frontal, profile = (
@@ -77,9 +84,7 @@ def measure(original: Recognizer, models: dict[str, Recognizer], folder: Path) -
         }
         for name, draws in ({"clean": [model.embed(frontal.images)]} | probes).items():
             people = np.tile(frontal.people, len(draws))
-            true[name] = (
-                100 * score_all_pairs(np.vstack(draws), people, enrolled, gallery.people).tar
-            )
+            true[name] = _true_accepts(np.vstack(draws), people, enrolled, gallery.people)
             accepted = np.stack(draws) @ enrolled.T > clean.threshold
             at_threshold[name] = [100 * accepted[:, ~strangers].mean()]
             at_threshold[name].append(1000 * accepted[:, strangers].mean())
@@ -87,9 +92,7 @@ def measure(original: Recognizer, models: dict[str, Recognizer], folder: Path) -
             ("profile", profile, enrolled, gallery.people),
             ("real masks", masked, enrolled_bare, bare.people),
         ):
-            true[name] = (
-                100 * score_all_pairs(model.embed(faces.images), faces.people, theirs, people).tar
-            )
+            true[name] = _true_accepts(model.embed(faces.images), faces.people, theirs, people)
         for name, occluder in occluders.items():
             cosines = np.stack(probes[name]) @ model.embed(gallery.covered(occluder, _DRAWS)).T
             false[name] = 1000 * (cosines[:, strangers] > clean.threshold).mean()

@@ -131,7 +131,7 @@ class Rule:
             covered=_both(faces.covered, others.covered),
             covered_parts=_both(faces.covered_parts, others.covered_parts),
             threshold_source=self.source,
-            too_covered=hopeless and np.logical_or.outer(*hopeless),
+            too_covered=None if hopeless is None else np.logical_or.outer(*hopeless),
             too_covered_each=hopeless,
         )
 

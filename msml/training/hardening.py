@@ -73,6 +73,12 @@ def harden(
     _check_original(described, folder)
 
     paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
+    for path in paths:
+        if folder.path.resolve().is_relative_to(Path(path).resolve()):
+            raise MSMLError(
+                f"{output} is inside {path}, where the run's own pictures would be taken for "
+                "faces. Choose an --output outside it."
+            )
     if align:
         paths = [_aligned(paths, Aligner() if align is True else align, folder.path / "faces")]
     else:
@@ -166,9 +172,10 @@ def _require_aligned(paths: Sequence[str | Path]) -> None:
 def _aligned(paths: Sequence[str | Path], aligner: Aligner, parent: Path) -> Path:
     """A folder of the photos' faces, made once however many processes and commands ask."""
     photos = open_inputs(paths)
-    digest = hashlib.sha256()
-    for name in photos.names:
-        digest.update(os.fsencode(name) + b"\0")
+    digest = hashlib.sha256(aligner.choose.encode())
+    for file in (f for path in map(Path, paths) for f in [path, *sorted(path.rglob("*"))]):
+        if file.is_file():
+            digest.update(os.fsencode(f"{file.name} {file.stat().st_size}\0"))
     folder = parent / digest.hexdigest()[:12]
     left_out = folder / "left-out.txt"
     folder.mkdir(parents=True, exist_ok=True)

@@ -150,6 +150,8 @@ def test_it_trains_on_a_gpu(original, drawn, tmp_path):
 def test_too_few_faces_or_one_person_are_refused(original, drawn, tmp_path):
     with pytest.raises(MSMLError, match=r"only 3 faces.*more faces"):
         harden(original, sorted(drawn.iterdir())[:3], tmp_path / "few.onnx")
+    with pytest.raises(MSMLError, match="--output outside"):
+        harden(original, drawn, drawn / "inside.onnx")
     for photo in range(30):
         write_image(tmp_path / f"one/{photo}.png", draw_face(0, 0) // 2 + photo)
     with pytest.raises(MSMLError, match="all one person") as refusal:
@@ -173,6 +175,9 @@ def test_photos_need_align_and_are_aligned_once(original, faces, detector, tmp_p
         assert ("1 of" in capsys.readouterr().err) == warned
     [listed] = (tmp_path / "o-run/faces").glob("*/left-out.txt")
     assert "wall.png" in listed.read_text()
+    shutil.copyfile(next(photos.glob("*/*")), photos / "wall.png")
+    assert main([*trial, "--align", "--detector", str(detector)]) == 1
+    assert "The data changed" in capsys.readouterr().err
 
 
 def test_minutes_set_the_length_once(original, drawn, tmp_path):

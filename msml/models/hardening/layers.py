@@ -43,6 +43,7 @@ class Reading(ScaledConvolution):
         self.spread.copy_((variance + _SHARE_OF_MEAN_VARIANCE * variance.mean() + 1e-12).sqrt())
 
     def plain_weights(self) -> tuple[Tensor, Tensor]:
+        assert self.bias is not None
         weight = self.weight / self.spread[:, None, None]
         return weight, self.bias - (weight.flatten(1) * self.mean).sum(1)
 

@@ -1,6 +1,7 @@
 """Placing the cover finder and the repairs in a backbone, and running them with it."""
 
 import bisect
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,9 @@ def run_hardened(
     backbone: Backbone, finder: CoverFinder, repairs: nn.ModuleDict, images: Tensor
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """The embeddings, the finder's log-odds of cover, and the map after each repair."""
-    logits, notes, repaired = [], [], []
+    logits: list[Tensor] = []
+    notes: list[Any] = []
+    repaired: list[Tensor] = []
 
     def correct(place: int, features: Tensor) -> Tensor:
         if str(place) not in repairs:
