@@ -71,7 +71,7 @@ def quantise(file: Path, faces: list[np.ndarray]) -> Agreement:
     moments = _second_moments(
         model, original, {x.input for x in layers.values() if x.is_dense}, fitted
     )
-    restoring = []
+    restoring: list[Any] = []
     for name, layer in layers.items():
         weights = numpy_helper.to_array(tensors[name]).swapaxes(0, layer.output_axis)
         steps, scales = round_weights(weights, moments[layer.input] if layer.is_dense else None)

@@ -53,7 +53,8 @@ class Recognizer:
             )
         self._runner = network if isinstance(network, Runner) else LiveRunner(network)
         self.calibration = calibration
-        self._saved_threshold, self._given_threshold = check_threshold(threshold), None
+        self._saved_threshold = check_threshold(threshold)
+        self._given_threshold: float | None = None
         if calibration and threshold not in (None, calibration.threshold):
             self.threshold = threshold
         self._has_warned = False
@@ -230,8 +231,7 @@ class Recognizer:
         side, step = self.face_size, self._runner.batch_size
         ready = (np.uint8, (side, side, 3))
         if isinstance(faces, np.ndarray) and (faces.dtype, faces.shape[1:]) == ready:
-            starts = range(0, len(faces), step)
-            return (np.require(faces[start : start + step], requirements="CW") for start in starts)
+            return (faces[start : start + step].copy() for start in range(0, len(faces), step))
         return self._batches(_images(faces))
 
     def _batches(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
