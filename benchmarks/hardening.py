@@ -53,7 +53,7 @@ class UprightCutouts:
         return np.array(image.convert("RGB")), np.array(layer)[..., 3] > 127
 
 
-def _true_accepts(*sides: Any) -> float:
+def true_accepts(*sides: Any) -> float:
     rate = score_all_pairs(*sides).tar
     assert rate is not None
     return 100 * rate
@@ -84,7 +84,7 @@ def measure(original: Recognizer, models: dict[str, Recognizer], folder: Path) -
         }
         for name, draws in ({"clean": [model.embed(frontal.images)]} | probes).items():
             people = np.tile(frontal.people, len(draws))
-            true[name] = _true_accepts(np.vstack(draws), people, enrolled, gallery.people)
+            true[name] = true_accepts(np.vstack(draws), people, enrolled, gallery.people)
             accepted = np.stack(draws) @ enrolled.T > clean.threshold
             at_threshold[name] = [100 * accepted[:, ~strangers].mean()]
             at_threshold[name].append(1000 * accepted[:, strangers].mean())
@@ -92,7 +92,7 @@ def measure(original: Recognizer, models: dict[str, Recognizer], folder: Path) -
             ("profile", profile, enrolled, gallery.people),
             ("real masks", masked, enrolled_bare, bare.people),
         ):
-            true[name] = _true_accepts(model.embed(faces.images), faces.people, theirs, people)
+            true[name] = true_accepts(model.embed(faces.images), faces.people, theirs, people)
         for name, occluder in occluders.items():
             cosines = np.stack(probes[name]) @ model.embed(gallery.covered(occluder, _DRAWS)).T
             false[name] = 1000 * (cosines[:, strangers] > clean.threshold).mean()

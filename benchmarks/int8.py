@@ -7,11 +7,10 @@ from pathlib import Path
 
 import masks
 from benchmarks import peers
-from benchmarks.hardening import Faces
+from benchmarks.hardening import Faces, true_accepts
 from benchmarks.real import MOBILEFACENET, SFACE, Model, Real
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
-from msml.evaluation import score_all_pairs
 from msml.images import find_images
 from msml.inference.exporting import export
 
@@ -47,10 +46,7 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     blocked = frontal.covered(masks.occluder("block", share=0.3), seed=0)
     for condition, probes in (("clean", frontal.images), ("30% covered", blocked)):
         rates = {
-            name: 100
-            * score_all_pairs(
-                each.embed(probes), frontal.people, enrolled[name], gallery.people
-            ).tar
+            name: true_accepts(each.embed(probes), frontal.people, enrolled[name], gallery.people)
             for name, each in models.items()
         }
         lost = {"points lost": rates["float"] - rates["int8"], "target": "at most 1"}
