@@ -45,13 +45,16 @@ def compare(
         theirs[_OPENCV_SF] = peers.face_recognizer_sf(file)
     else:
         theirs["OpenCV"] = peers.opencv(file, fed)
-    paths = theirs | {precision: model.embed for precision, model in ours.items()}
 
     expected = theirs["onnxruntime"](faces[:16])
     for precision, model in ours.items():
         cosine = (model.embed(faces[:16]) * expected).sum(1).min()
         if not cosine >= _LEAST_COSINES[precision]:
             raise RuntimeError(f"{name} in {precision} has a cosine of only {cosine}")
+    has_bfloat16 = "bfloat16" in ours
+    if has_bfloat16 and np.array_equal(*(model.embed(faces[:2]) for model in ours.values())):
+        del ours["bfloat16"]  # It failed its check, and runs in float32.
+    paths = theirs | {precision: model.embed for precision, model in ours.items()}
     for batch, turns in zip((1, 32), repeats, strict=True):
         calls = {path: partial(embed, faces[:batch]) for path, embed in paths.items()}
         seconds = in_this_process(calls, turns)
@@ -60,8 +63,8 @@ def compare(
         work = f"Embedding with {name} at batch {batch}"
         target = _SFACE_TARGETS[batch] if is_sface else "at least 1"
         yield row(f"{work}, float32", peer, seconds[peer] / seconds["float32"], target) | times
-        if "bfloat16" in ours:
+        if has_bfloat16:
             best = min(ours, key=seconds.__getitem__)
             yield row(f"{work}, fastest: {best}", peer, seconds[peer] / seconds[best], "at least 2")
-    if "bfloat16" not in ours:
+    if not has_bfloat16:
         yield {"work": f"Embedding with {name} in bfloat16", "unmeasured": "on this CPU"}

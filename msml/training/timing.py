@@ -11,7 +11,9 @@ from msml.training.learner import Learner
 
 _WARM_UP_STEPS = 2
 _TIMED_STEPS = range(3, 31)
-_ENOUGH_SECONDS = 4
+_LEAST_SECONDS = 4
+# The optimiser's first steps are its slowest, and would shorten a long run by minutes.
+_SHARE_TIMED = 0.01
 
 
 def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
@@ -21,6 +23,7 @@ def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
     before, scale = [tensor.to("cpu", copy=True) for tensor in tensors], scaler.state_dict()
     learner.updater.set_rates(0)
     seconds: list[float] = []
+    enough = max(_LEAST_SECONDS, _SHARE_TIMED * 60 * minutes)
     most = _WARM_UP_STEPS + max(_TIMED_STEPS)
     with closing(loader.tensors(Position(), most, processes.device)) as batches:
         for step in range(most):
@@ -29,7 +32,7 @@ def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
             figures["gradient_norm"].item()  # Waits for a GPU.
             seconds.append(max(processes.gather(time.perf_counter() - start)))
             timed = seconds[_WARM_UP_STEPS:]
-            if len(timed) in _TIMED_STEPS and sum(timed) > _ENOUGH_SECONDS:
+            if len(timed) in _TIMED_STEPS and sum(timed) > enough:
                 break
     for tensor, saved in zip(tensors, before, strict=True):
         tensor.copy_(saved)

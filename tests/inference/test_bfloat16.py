@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import masks
 from msml import MSMLError, Recognizer
 from msml.cli.embed import main
-from msml.images import write_image
+from msml.images import find_images, read_image, write_image
 from msml.inference import bfloat16_runner
 from msml.models.weights import save_weights
 from tests.models.helpers import random_faces, tiny_network
@@ -43,6 +44,14 @@ def test_it_is_close_to_float32_and_in_the_same_space(native, weights, tmp_path,
     assert np.abs(found - expected).max() > 1e-4 and (found * expected).sum(1).min() > 0.98
     if kind == "weights":
         np.testing.assert_allclose(reduced.segment(FACES), exact.segment(FACES), atol=0.1)
+
+
+def test_sface_keeps_its_embeddings_under_a_flat_cover(models, faces, monkeypatch):
+    monkeypatch.setattr(bfloat16_runner, "cpu_has_bfloat16", lambda: True)
+    block, rng = masks.occluder("block", share=0.3), np.random.default_rng(1)
+    covered = [block(read_image(file), rng)[0] for file in find_images(faces / "mfr2/bare")[:3]]
+    exact, reduced = (model.embed(covered) for model in both(models / "sface.onnx"))
+    assert np.abs(exact - reduced).max() > 1e-4 and (exact * reduced).sum(1).min() > 0.9993
 
 
 def test_a_model_that_it_harms_runs_in_float32(native, weights, monkeypatch, caplog):

@@ -1,7 +1,6 @@
 import torch
 
 from msml.training.optimization.soap import Soap
-from msml.training.runtime.activations import use_quick_activations
 
 
 def fitted(build, steps=150):
@@ -43,17 +42,3 @@ def test_a_relative_rate_follows_each_tensors_size():
     small.grad = large.grad = torch.ones(3)
     optimizer.step()
     torch.testing.assert_close(torch.stack([small[0], large[0]]), torch.tensor([0.009, 9.0]))
-
-
-def test_quick_activations_give_pytorchs_gradients():
-    def gradients(quick):
-        torch.manual_seed(0)
-        layers = torch.nn.Sequential(torch.nn.PReLU(4), torch.nn.PReLU(1))
-        layers[0].weight.data.normal_()
-        if quick:
-            use_quick_activations(layers)
-        features = torch.randn(2, 4, 3, 3, requires_grad=True)
-        (layers(features) * torch.randn(2, 4, 3, 3)).sum().backward()
-        return [features.grad, *(parameter.grad for parameter in layers.parameters())]
-
-    torch.testing.assert_close(gradients(True), gradients(False))

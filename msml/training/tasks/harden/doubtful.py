@@ -29,6 +29,7 @@ class DoubtfulFaces(nn.Module):
         self.faces.copy_(torch.cat([faces[worst].flatten(1), self.faces])[:_KEPT])
         self.filled.add_(len(worst)).clamp_(max=_KEPT)
 
+    @torch.compiler.disable  # Each new shift would be compiled anew.
     def draw(self, count: int) -> Tensor:
         """uint8 faces (count, side, side, 3), mirrored and shifted at random."""
         rows = (torch.rand(count, device=self.faces.device) * self.filled).long()

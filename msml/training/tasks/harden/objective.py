@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from msml.inference.folding import fold_batch_norms
+from msml.inference.quick_layers import use_quick_layers
 from msml.inference.runner import export_size
 from msml.losses import LossTerm, TermInputs
 from msml.losses.hardening import RecentFaces
 from msml.models import Network
 from msml.models.hardening.parts import features_at, features_up_to, run_hardened
 from msml.models.network import Output
-from msml.training.runtime.activations import use_quick_activations
 from msml.training.tasks.harden.doubtful import DoubtfulFaces
 from msml.training.tasks.objective import Objective
 
@@ -88,7 +88,7 @@ class FrozenObjective(CopiesObjective):
         self.doubtful = DoubtfulFaces(export_size(network.backbone.input.size))
         quick = copy.deepcopy(network)
         fold_batch_norms(quick)
-        use_quick_activations(quick)
+        use_quick_layers(quick)
         self._quick = (quick.backbone,)  # In a tuple, to stay out of checkpoints.
 
     def move_backbone(self, device: torch.device) -> None:

@@ -12,6 +12,7 @@ from msml.data.covered_copies import CoveredCopies
 from msml.data.loader import Loader
 from msml.data.samples import Batch
 from msml.inference import Recognizer
+from msml.inference.quick_layers import use_quick_layers
 from msml.losses import LossTerm
 from msml.losses.collectives import gathered
 from msml.losses.hardening import (
@@ -24,7 +25,6 @@ from msml.losses.hardening import (
 from msml.losses.terms import EmbeddingDistillation
 from msml.models import Network
 from msml.training.optimization.updater import REFERENCE_BATCH
-from msml.training.runtime.activations import use_quick_activations
 from msml.training.tasks.base import Setup
 from msml.training.tasks.classify import Classify
 from msml.training.tasks.harden.judged import Judged
@@ -89,7 +89,7 @@ class Harden(Judged):
         self._recent = RecentFaces(self.network.backbone.embedding_size)
         parts = (self.network, self._loss_terms(), self._segments, self._recent)
         if not self._backbone_teaches:
-            use_quick_activations(self.network)
+            use_quick_layers(self.network)
             return CopiesObjective(*parts)
         objective = FrozenObjective(*parts)
         objective.move_backbone(self.processes.device)

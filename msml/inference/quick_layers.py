@@ -1,4 +1,4 @@
-"""Activations with the same results as PyTorch's, and a quicker backward pass on a CPU."""
+"""Layers with the same results as PyTorch's, which avoid its slow paths on a CPU."""
 
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from msml.models.backbones.graph import GraphBackbone
+from msml.models.layers import in_float32
 
 
 class _PReLU(torch.autograd.Function):
@@ -32,16 +33,38 @@ class _PReLU(torch.autograd.Function):
 
 
 def _prelu(layer: nn.PReLU, features: Tensor) -> Tensor:
-    if features.requires_grad and features.is_cpu and features.ndim == 4:
-        return _PReLU.apply(features, layer.weight.to(features.dtype))
-    return F.prelu(features, layer.weight)
+    if not features.is_cpu or features.ndim != 4:
+        return F.prelu(features, layer.weight)
+    slopes = layer.weight.to(features.dtype)
+    if features.requires_grad:
+        return _PReLU.apply(features, slopes)
+    return _prelu_by_rows(features, slopes)
 
 
-def use_quick_activations(network: nn.Module) -> None:
+def _prelu_by_rows(features: Tensor, slopes: Tensor) -> Tensor:
+    """PyTorch vectorises along the channels, and not at all where they are fewer than 64."""
+    if len(slopes) == 1 or not features.is_contiguous(memory_format=torch.channels_last):
+        return F.prelu(features, slopes)
+    pixels = features.permute(0, 2, 3, 1)
+    rows = F.prelu(pixels.flatten(2).flatten(0, 1), slopes.repeat(features.shape[3]))
+    return rows.view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def _strided_depthwise(layer: nn.Conv2d, features: Tensor) -> Tensor:
+    """Its backward pass has no kernel for bfloat16, and takes 60 times as long as in float32."""
+    if not (features.requires_grad and features.is_cpu and features.dtype == torch.bfloat16):
+        return nn.Conv2d.forward(layer, features)
+    with in_float32(features):
+        return nn.Conv2d.forward(layer, features.float()).bfloat16()
+
+
+def use_quick_layers(network: nn.Module) -> None:
     """Change `network` in place. Its weights, and their names, stay as they are."""
     for module in list(network.modules()):
         if type(module) is nn.PReLU:
             module.forward = partial(_prelu, module)  # type: ignore[method-assign]
+        elif type(module) is nn.Conv2d and module.groups > 1 and module.stride != (1, 1):
+            module.forward = partial(_strided_depthwise, module)  # type: ignore[method-assign]
         elif isinstance(module, GraphBackbone):
             for index, layer in enumerate(module.graph.layers):
                 if layer.kind == "clip" and None not in (limits := [*layer.settings.values()]):
