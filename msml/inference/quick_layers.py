@@ -33,7 +33,7 @@ class _PReLU(torch.autograd.Function):
 
 
 def _prelu(layer: nn.PReLU, features: Tensor) -> Tensor:
-    if not features.is_cpu or features.ndim != 4:
+    if not features.is_cpu or features.ndim != 4 or torch.compiler.is_compiling():
         return F.prelu(features, layer.weight)
     slopes = layer.weight.to(features.dtype)
     if features.requires_grad:

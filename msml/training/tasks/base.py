@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from msml.config import Config
 from msml.data.loader import Loader
 from msml.data.samples import Batch, Samples
+from msml.inference.quick_layers import use_quick_layers
 from msml.inference.runner import export_size
 from msml.losses import PartialFC
 from msml.models import Network
@@ -119,6 +120,8 @@ class Task(ABC):
         Call what this returns, which averages the gradients over the processes if `replicated`.
         """
         self.modules[name] = module
+        if self.processes.device.type == "cpu" and self.setup.precision == torch.bfloat16:
+            use_quick_layers(module)
         module.to(self.processes.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         runner = replicate(module, self.processes) if replicated else module
         if isinstance(runner, DistributedDataParallel):
