@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -18,6 +19,12 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """Commands lower it, and what a later test sees in its log must not depend on that."""
+    logging.getLogger("msml").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from msml.models import Network
 from msml.models.model_input import ModelInput
 
 _OPSET = 18
-# PyTorch 2.6 cannot trace a slice for a batch without a bound. The file does not keep it.
+# Older PyTorch cannot trace a slice for a batch without a bound. The file does not keep it.
 _LARGEST_BATCH = 1 << 30
 
 

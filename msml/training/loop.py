@@ -74,7 +74,7 @@ class Loop:
                 if stopping and not last:
                     raise Stopped(
                         f"{signal.Signals(stopping).name} stopped the run at step {progress.step}, "
-                        "which is saved. Add --resume to go on."
+                        "which is saved. Add --resume to msml-train, or repeat msml-harden."
                     )
 
     def step(self, batches: Iterator[Batch]) -> None:

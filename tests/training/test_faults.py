@@ -183,7 +183,7 @@ def test_a_disk_that_fills_under_tensorboard_gets_the_usual_message(tmp_path, mo
 
     sabotage(monkeypatch, [2], fill)
     assert run(tmp_path) == 1
-    assert error(capsys).endswith("No space left on device. Make room, then add --resume.\n")
+    assert error(capsys).endswith("No space left on device. Make room, then resume.\n")
 
 
 def test_nine_images_at_batch_four_never_train_on_one(tmp_path):

@@ -27,11 +27,11 @@ _MEMORY = (
 )
 _WORKER = (
     "A loader worker died or stopped answering, often for lack of memory. Lower data.workers, "
-    "or raise train.timeout for slow storage, then add --resume."
+    "or raise train.timeout for slow storage, then resume."
 )
 _PEER = (
     "Lost contact with another training process: it failed, was killed, or was silent for longer "
-    "than train.timeout. See its log, then start all of them again with --resume."
+    "than train.timeout. See its log, then resume all of them."
 )
 # PyTorch tells these apart only by their text. The first match counts.
 _EXPLANATIONS = {

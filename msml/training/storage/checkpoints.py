@@ -117,7 +117,7 @@ def save_checkpoint(
     except (OSError, SafetensorError) as error:
         raise MSMLError(
             f"Cannot write the checkpoint {path}: {getattr(error, 'strerror', None) or error}. "
-            "Earlier ones are kept: make room, then add --resume."
+            "Earlier ones are kept: make room, then resume."
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -180,7 +180,7 @@ class Checkpoint:
             ):
                 raise MSMLError(f"{path} is in a newer checkpoint format. Upgrade MSML.") from None
             others = [other for other in list_checkpoints(self.path.parent) if other != self.path]
-            way_out = f"Try --resume {others[-1]}." if others else "Restore it from a copy."
+            way_out = f"Try msml-train --resume {others[-1]}." if others else "Restore it from a copy."
             fault = "damaged or cut short" if path.exists() else "missing"
             raise MSMLError(f"Cannot resume: {path} is {fault}. {way_out}") from None
 

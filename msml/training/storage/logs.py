@@ -115,7 +115,7 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise MSMLError(
-            f"Cannot write {path}: {error.strerror}. Make room, then add --resume."
+            f"Cannot write {path}: {error.strerror}. Make room, then resume."
         ) from None
 
 
