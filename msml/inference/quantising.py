@@ -156,7 +156,9 @@ def _second_moments(
     starts = range(0, len(faces), batch)
     for start in track(starts, "Fitting", len(starts)):
         some = faces.take(range(start, start + batch), axis=0, mode="wrap")
-        maps = session.run(None, {port.name: original.model_input.feed(some).astype(port.type)})
+        # Kept by name: where the input is watched too, onnxruntime returns a view of this memory.
+        fed = original.model_input.feed(some).astype(port.type)
+        maps = session.run(None, {port.name: fed})
         for name, values in zip(moments, maps, strict=True):
             channels = values.swapaxes(0, 1).reshape(values.shape[1], -1)
             moments[name] += (channels @ channels.T).astype(np.float64)
