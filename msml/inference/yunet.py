@@ -2,12 +2,8 @@
 
 import hashlib
 import os
-import threading
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any
 
 import cv2
 import numpy as np
@@ -15,15 +11,13 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.hub import HubName, fetch
 from msml.inference.views import View
+from msml.inference.yunet_passes import STRIDE, OnnxRuntimePass, OpenCvPass
 
 _FILE = "face_detection_yunet_2023mar.onnx"
 _ON_THE_HUB = HubName(
     "opencv/face_detection_yunet", _FILE, "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
 )
 _SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
-_LOWEST_SCORE = 0.3  # No face yet, but worth a closer look.
-_STRIDE = 32
-_CREATING = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,50 +47,29 @@ class Detection:
 
 
 class YuNet:
-    """OpenCV's network serves one thread at a time, so each pass borrows an idle copy."""
-
     def __init__(self, path: Path) -> None:
-        self._idle: dict[tuple[int, int] | None, SimpleQueue[Any]] = defaultdict(SimpleQueue)
         try:
             # From memory, since OpenCV cannot open every path on Windows.
-            self._weights = np.frombuffer(path.read_bytes(), np.uint8)
-            self.scan(View(np.zeros((2 * _STRIDE, 2 * _STRIDE, 3), np.uint8), np.eye(3)))
+            content = path.read_bytes()
+            self._pass: OpenCvPass | OnnxRuntimePass = OpenCvPass(content)
+            self.scan(View(np.zeros((2 * STRIDE, 2 * STRIDE, 3), np.uint8), np.eye(3)))
         except OSError as error:
             raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
         except cv2.error:
             raise MSMLError(f"{path} is no YuNet face detector. Use {_FILE}.") from None
+        # Other releases of YuNet are left to OpenCV, which knows their outputs.
+        if _is_genuine(path) and OnnxRuntimePass.is_installed():
+            self._pass = OnnxRuntimePass(content)
 
     def scan(self, view: View, fixed_size: bool = False) -> list[Detection]:
-        """Whatever may be a face, the surest first.
-
-        A change of size costs as much as a small pass, so a `fixed_size` gets copies of its own.
-        """
+        """Whatever may be a face, the surest first. `fixed_size` says that its size comes often."""
         height, width = view.pixels.shape[:2]
-        idle = self._idle[(width, height) if fixed_size else None]
-        try:
-            network = idle.get_nowait()
-        except Empty:
-            network = self._new_network()
         # OpenCV pads to the stride too, but gives nonsense for a view of a single stride.
-        padding = (0, max(0, 2 * _STRIDE - height), 0, max(0, 2 * _STRIDE - width))
+        padding = (0, max(0, 2 * STRIDE - height), 0, max(0, 2 * STRIDE - width))
         pixels = cv2.copyMakeBorder(view.pixels, *padding, cv2.BORDER_CONSTANT)
-        network.setInputSize(pixels.shape[1::-1])
-        _, rows = network.detect(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
-        idle.put(network)
-        rows = [] if rows is None else [row for row in rows if min(row[2:4]) >= 1]
-        return sorted((_detection(row, view) for row in rows), key=lambda face: -face.score)
-
-    def _new_network(self) -> Any:
-        # OpenCV 5 warns, for every network, about a device setting that we never made.
-        opencv_log: Any = getattr(cv2.utils, "logging", cv2)
-        with _CREATING:
-            log_level = opencv_log.setLogLevel(0)
-            try:
-                return cv2.FaceDetectorYN.create(
-                    "onnx", self._weights, np.empty(0, np.uint8), (_STRIDE, _STRIDE), _LOWEST_SCORE
-                )
-            finally:
-                opencv_log.setLogLevel(log_level)
+        rows = self._pass(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), fixed_size)
+        faces = (_detection(row, view) for row in rows if min(row[2:4]) >= 1)
+        return sorted(faces, key=lambda face: -face.score)
 
 
 def _detection(row: np.ndarray, view: View) -> Detection:

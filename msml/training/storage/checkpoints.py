@@ -180,7 +180,9 @@ class Checkpoint:
             ):
                 raise MSMLError(f"{path} is in a newer checkpoint format. Upgrade MSML.") from None
             others = [other for other in list_checkpoints(self.path.parent) if other != self.path]
-            way_out = f"Try msml-train --resume {others[-1]}." if others else "Restore it from a copy."
+            way_out = (
+                f"Try msml-train --resume {others[-1]}." if others else "Restore it from a copy."
+            )
             fault = "damaged or cut short" if path.exists() else "missing"
             raise MSMLError(f"Cannot resume: {path} is {fault}. {way_out}") from None
 

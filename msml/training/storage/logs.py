@@ -114,9 +114,7 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
         with path.open("ab") as file:
             yield file
     except OSError as error:
-        raise MSMLError(
-            f"Cannot write {path}: {error.strerror}. Make room, then resume."
-        ) from None
+        raise MSMLError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from None
 
 
 def _forget_after(path: Path, step: int) -> None:

@@ -1,0 +1,33 @@
+"""Our decoding of YuNet's maps, against OpenCV's."""
+
+import numpy as np
+import pytest
+
+from msml.images import find_images, read_image, resize
+from msml.inference import FaceDetector
+from msml.inference.yunet_passes import OnnxRuntimePass, OpenCvPass
+
+
+@pytest.fixture
+def group(faces):
+    """Faces of three sizes, on sides that no stride divides."""
+    photo = np.full((333, 605, 3), 120, np.uint8)
+    files = find_images(faces / "mfr2/photos")[::40]
+    for file, left, side in zip(files, (0, 70, 250), (60, 160, 320), strict=False):
+        photo[5 : 5 + side, left : left + side] = resize(read_image(file), side)
+    return photo
+
+
+def test_both_give_the_same_rows(detector, group):
+    ours, theirs = (kind(detector.read_bytes()) for kind in (OnnxRuntimePass, OpenCvPass))
+    pixels = np.ascontiguousarray(group[..., ::-1])
+    assert len(theirs(pixels)) >= 3
+    np.testing.assert_allclose(ours(pixels), theirs(pixels), atol=2e-3)
+    assert ours(0 * pixels).shape == theirs(0 * pixels).shape == (0, 15)
+
+
+def test_faces_are_found_without_the_onnx_extra(detector, group, monkeypatch):
+    expected = FaceDetector(detector).find(group)
+    monkeypatch.setattr(OnnxRuntimePass, "is_installed", lambda: False)
+    assert len(expected) == 3
+    np.testing.assert_allclose(FaceDetector(detector).find(group), expected, atol=0.05)
