@@ -52,7 +52,8 @@ def compare(
         if not cosine >= _LEAST_COSINES[precision]:
             raise RuntimeError(f"{name} in {precision} has a cosine of only {cosine}")
     has_bfloat16 = "bfloat16" in ours
-    if has_bfloat16 and np.array_equal(*(model.embed(faces[:2]) for model in ours.values())):
+    first = {precision: model.embed(faces[:2]) for precision, model in ours.items()}
+    if has_bfloat16 and np.array_equal(first["bfloat16"], first["float32"]):
         del ours["bfloat16"]  # It failed its check, and runs in float32.
     paths = theirs | {precision: model.embed for precision, model in ours.items()}
     for batch, turns in zip((1, 32), repeats, strict=True):

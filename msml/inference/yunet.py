@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import cv2
@@ -18,6 +19,7 @@ _ON_THE_HUB = HubName(
     "opencv/face_detection_yunet", _FILE, "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
 )
 _SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+_LARGEST_IN_OPENCV = 256  # A smaller view gains nothing from onnxruntime.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,16 +52,19 @@ class YuNet:
     def __init__(self, path: Path) -> None:
         try:
             # From memory, since OpenCV cannot open every path on Windows.
-            content = path.read_bytes()
-            self._pass: OpenCvPass | OnnxRuntimePass = OpenCvPass(content)
+            self._content = path.read_bytes()
+            self._in_opencv = OpenCvPass(self._content)
             self.scan(View(np.zeros((2 * STRIDE, 2 * STRIDE, 3), np.uint8), np.eye(3)))
         except OSError as error:
             raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
         except cv2.error:
             raise MSMLError(f"{path} is no YuNet face detector. Use {_FILE}.") from None
         # Other releases of YuNet are left to OpenCV, which knows their outputs.
-        if _is_genuine(path) and OnnxRuntimePass.is_installed():
-            self._pass = OnnxRuntimePass(content)
+        self._has_onnxruntime = _is_genuine(path) and OnnxRuntimePass.is_installed()
+
+    @cached_property
+    def _in_onnxruntime(self) -> OnnxRuntimePass:
+        return OnnxRuntimePass(self._content)
 
     def scan(self, view: View, fixed_size: bool = False) -> list[Detection]:
         """Whatever may be a face, the surest first. `fixed_size` says that its size comes often."""
@@ -67,7 +72,11 @@ class YuNet:
         # OpenCV pads to the stride too, but gives nonsense for a view of a single stride.
         padding = (0, max(0, 2 * STRIDE - height), 0, max(0, 2 * STRIDE - width))
         pixels = cv2.copyMakeBorder(view.pixels, *padding, cv2.BORDER_CONSTANT)
-        rows = self._pass(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), fixed_size)
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        if max(height, width) > _LARGEST_IN_OPENCV and self._has_onnxruntime:
+            rows = self._in_onnxruntime(pixels)
+        else:
+            rows = self._in_opencv(pixels, fixed_size)
         faces = (_detection(row, view) for row in rows if min(row[2:4]) >= 1)
         return sorted(faces, key=lambda face: -face.score)
 

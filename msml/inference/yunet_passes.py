@@ -14,6 +14,7 @@ import numpy as np
 
 STRIDE = 32
 _STRIDES = (8, 16, STRIDE)
+_OUTPUTS = [f"{part}_{stride}" for stride in _STRIDES for part in ("cls", "obj", "bbox", "kps")]
 _LOWEST_SCORE = 0.3  # No face yet, but worth a closer look.
 _MOST_OVERLAP, _MOST_FACES = 0.3, 5000  # As in OpenCV.
 _CREATING = threading.Lock()
@@ -53,7 +54,7 @@ class OpenCvPass:
 
 
 class OnnxRuntimePass:
-    """Over twice as fast, where the `onnx` extra is installed."""
+    """Twice as fast on a whole photo, but it needs the `onnx` extra, and a second to start."""
 
     @staticmethod
     def is_installed() -> bool:
@@ -76,14 +77,11 @@ class OnnxRuntimePass:
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
 
-    def __call__(self, pixels: np.ndarray, fixed_size: bool = False) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width = pixels.shape[:2]
         fed = np.zeros((1, 3, height + -height % STRIDE, width + -width % STRIDE), np.float32)
         fed[0, :, :height, :width] = pixels.transpose(2, 0, 1)
-        names = [
-            f"{part}_{stride}" for stride in _STRIDES for part in ("cls", "obj", "bbox", "kps")
-        ]
-        maps = [each[0] for each in self._session.run(names, {self._input: fed})]
+        maps = [each[0] for each in self._session.run(_OUTPUTS, {self._input: fed})]
         rows = np.concatenate(
             [
                 _candidates(stride, fed.shape[3] // stride, *maps[4 * level : 4 * level + 4])
