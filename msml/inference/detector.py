@@ -27,6 +27,8 @@ _FOR_LANDMARKS, _FOR_TURNING = (160, 96), (96, 64)
 # Only the score tells, and masked faces score as low, so a doubtful face is tried turned.
 _SURELY_UPRIGHT, _NOT_SIDEWAYS, _NOT_SIDEWAYS_IF_TALL, _SURELY_A_FACE = 0.905, 0.885, 0.86, 0.75
 _CLEAR_LEAD = 0.03
+# Few photos are upside down, and a mask turned that way passes for a forehead.
+_LEAD_UPSIDE_DOWN = 0.05
 
 
 class FaceDetector:
@@ -74,7 +76,8 @@ class FaceDetector:
         best, second = sorted(scores, key=lambda turns: -scores[turns].mean())[:2]
         doubtful = scores[best].mean() - scores[second].mean() < _CLEAR_LEAD
         # Most photos are upright, so it takes both opinions, and a clear lead, to turn one.
-        least = max(_MIN_SCORE_TURNED, scores[0].mean() + _CLEAR_LEAD)
+        lead = _LEAD_UPSIDE_DOWN if best == 2 else _CLEAR_LEAD
+        least = max(_MIN_SCORE_TURNED, scores[0].mean() + lead)
         if scores[best].mean() < least or (scores[best] < scores[0]).any():
             best, doubtful = 0, best != 0 or doubtful
         return [replace(face, turned=90 * best, doubtful=bool(doubtful)) for face in found[best]]
