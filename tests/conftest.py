@@ -1,4 +1,3 @@
-import logging
 import os
 from pathlib import Path
 
@@ -19,12 +18,6 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(autouse=True)
-def default_log_level():
-    """Commands lower it, and what a later test sees in its log must not depend on that."""
-    logging.getLogger("msml").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

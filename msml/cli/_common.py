@@ -24,7 +24,7 @@ def run_command(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
     logger = logging.getLogger("msml")
-    handler = logging.StreamHandler(sys.stderr)
+    handler, level = logging.StreamHandler(sys.stderr), logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
@@ -37,6 +37,7 @@ def run_command(
         return 130
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
     print(f"{parser.prog}: error: {message}", file=sys.stderr)
     return 1
 
