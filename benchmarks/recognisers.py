@@ -47,13 +47,13 @@ def compare(
         theirs["OpenCV"] = peers.opencv(file, fed)
 
     expected = theirs["onnxruntime"](faces[:16])
-    for precision, model in ours.items():
-        cosine = (model.embed(faces[:16]) * expected).sum(1).min()
+    found = {precision: model.embed(faces[:16]) for precision, model in ours.items()}
+    for precision, embeddings in found.items():
+        cosine = (embeddings * expected).sum(1).min()
         if not cosine >= _LEAST_COSINES[precision]:
             raise RuntimeError(f"{name} in {precision} has a cosine of only {cosine}")
     has_bfloat16 = "bfloat16" in ours
-    first = {precision: model.embed(faces[:2]) for precision, model in ours.items()}
-    if has_bfloat16 and np.array_equal(first["bfloat16"], first["float32"]):
+    if has_bfloat16 and np.array_equal(found["bfloat16"], found["float32"]):
         del ours["bfloat16"]  # It failed its check, and runs in float32.
     paths = theirs | {precision: model.embed for precision, model in ours.items()}
     for batch, turns in zip((1, 32), repeats, strict=True):
