@@ -22,7 +22,18 @@ ROWS = [
     {"inference"},
     {"data", "models", "losses"},
     {"config", "images"},
-    {"drawn_people", "files", "hub", "lazy", "parallel", "plugins", "progress", "tables", "errors"},
+    {
+        "drawn_people",
+        "files",
+        "hub",
+        "lazy",
+        "log_levels",
+        "parallel",
+        "plugins",
+        "progress",
+        "tables",
+        "errors",
+    },
     {"masks"},
 ]
 ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from msml.errors import MSMLError
+from msml.log_levels import at_level
 
 MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://OWNER/NAME[/FILE]"
 INPUT_HELP = "an image, a folder of images, a record set or a .bin pair file"
@@ -24,11 +25,11 @@ def run_command(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
     logger = logging.getLogger("msml")
-    handler, level = logging.StreamHandler(sys.stderr), logger.level
+    handler = logging.StreamHandler(sys.stderr)
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
     try:
-        return action(args) or 0
+        with at_level(logging.INFO, logger):
+            return action(args) or 0
     except MSMLError as error:
         message = str(error)
     except OSError as error:
@@ -37,7 +38,6 @@ def run_command(
         return 130
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
     print(f"{parser.prog}: error: {message}", file=sys.stderr)
     return 1
 

@@ -1,8 +1,6 @@
 """Finding out what a model should be fed, by scoring each usual kind of input on real pairs."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ from msml.data.pairs import PairSet
 from msml.errors import MSMLError
 from msml.evaluation.scores import check_pair_count, score_pairs
 from msml.inference import Recognizer
+from msml.log_levels import at_level
 from msml.models import model_input as declarations
 from msml.models.description import read_model_input
 from msml.models.formats import find_model_file
@@ -48,7 +47,7 @@ def rank_model_inputs(
         logger.warning(f"{len(chosen)} pairs are too few to rank inputs that score alike.")
     faces = [pairs.image(2 * pair + side) for side in (0, 1) for pair in chosen]
     same, file, scores = pairs.same[chosen], find_model_file(model), []
-    with _without_warnings():
+    with at_level(logging.ERROR, declarations.logger):  # Contradicting the file is the point.
         in_use, takes_bytes = read_model_input(file, model_input=model_input, backbone=backbone)
         kinds = _kinds(in_use, takes_bytes)
         for kind in track(kinds, "Trying inputs", len(kinds)):
@@ -88,14 +87,3 @@ def _kinds(in_use: ModelInput, takes_bytes: bool) -> list[str]:
 def _separation(cosines: np.ndarray, same: np.ndarray) -> float:
     spread = np.sqrt((cosines[same].var() + cosines[~same].var()) / 2)
     return float((cosines[same].mean() - cosines[~same].mean()) / max(spread, 1e-6))
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Contradicting the file is the purpose here."""
-    level = declarations.logger.level
-    declarations.logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        declarations.logger.setLevel(level)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from msml.errors import MSMLError
 from msml.inference.folding import fold_batch_norms
+from msml.log_levels import at_level
 from msml.models import Network
 from msml.models.model_input import ModelInput
 
@@ -99,14 +100,6 @@ def convert(
 def _quiet_exporter() -> Iterator[None]:
     """Its notes concern PyTorch's internals, and the result is checked anyway."""
     names = ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")
-    loggers = [logging.getLogger(name) for name in names]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), at_level(logging.ERROR, *map(logging.getLogger, names)):
         warnings.simplefilter("ignore")
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield

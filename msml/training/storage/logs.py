@@ -19,6 +19,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from msml.errors import MSMLError
 from msml.files import write_file
+from msml.log_levels import at_level
 
 _PACKAGE_LOGGER = logging.getLogger("msml")
 
@@ -34,16 +35,17 @@ class Log:
     def __init__(self, writes: bool) -> None:
         self._writes = writes
         self._held = MemoryHandler(capacity=1)  # It keeps every line until it has a target.
+        self._stack = ExitStack()
 
     def __enter__(self) -> "Log":
-        self._level = _PACKAGE_LOGGER.level
-        _PACKAGE_LOGGER.setLevel(logging.INFO if self._writes else logging.ERROR)
+        level = logging.INFO if self._writes else logging.ERROR
+        self._stack.enter_context(at_level(level, _PACKAGE_LOGGER))
         _PACKAGE_LOGGER.addHandler(self._held)
         return self
 
     def __exit__(self, *_: object) -> None:
         _PACKAGE_LOGGER.removeHandler(self._held)
-        _PACKAGE_LOGGER.setLevel(self._level)
+        self._stack.close()
 
     @contextmanager
     def into(self, path: Path) -> Iterator[None]:
