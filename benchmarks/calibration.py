@@ -28,8 +28,8 @@ from msml.inference.decisions import Rule
 from msml.matching.calibrating import OCCLUDERS, embed_views
 from msml.matching.fitting import BARE, fit_calibration
 from msml.matching.pairs import View
-from msml.models.calibration import Calibration
-from msml.models.formats import find_model_file
+from msml.models.files.calibration import Calibration
+from msml.models.files.formats import find_model_file
 
 FAR, SPLITS = 1e-3, 20
 _MASK, _HOPELESS = "surgical_mask", "70% block"

@@ -19,10 +19,10 @@ from benchmarks.networks import settled_network
 from benchmarks.timing import side_by_side
 from msml import Recognizer
 from msml.config import load_config
-from msml.inference.onnx_export import export_onnx
-from msml.inference.runner import export_size
+from msml.inference.exporting.onnx_file import export_onnx
+from msml.inference.runners.base import export_size
 from msml.models import Network
-from msml.models.probing import probe_faces
+from msml.models.files.probing import probe_faces
 from msml.models.weights import save_weights
 
 TARGET = 1.5

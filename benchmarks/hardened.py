@@ -17,7 +17,7 @@ from msml import Recognizer
 from msml.config import load_config
 from msml.data import open_faces
 from msml.data.sampler import Position
-from msml.inference.onnx_export import export_onnx
+from msml.inference.exporting.onnx_file import export_onnx
 from msml.models.loading import load_model
 from msml.training.learner import Learner
 from msml.training.runtime.acceleration import choose_precision, keep_freed_memory

@@ -19,7 +19,7 @@ from masks import TEMPLATE
 from msml.evaluation.embedding import BATCH_SIZE, Embedded, Overlap
 from msml.evaluation.ijb import pool_templates, template_similarity
 from msml.evaluation.ijb_lists import IjbLists, read_ijb_lists
-from msml.evaluation.roc import roc_curve
+from msml.metrics.roc import roc_curve
 
 IMAGES, TEMPLATES, PAIRS = 469_375, 23_124, 15_700_000
 _PEOPLE, _EMBEDDING_SIZE, _NOISE = 3_531, 512, 8.0

@@ -12,7 +12,7 @@ from benchmarks.real import MOBILEFACENET, SFACE, Model, Real
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
 from msml.images import find_images
-from msml.inference.exporting import export
+from msml.inference.exporting.export import export
 
 
 def measure(real: Real) -> Iterator[Row]:

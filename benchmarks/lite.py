@@ -9,8 +9,8 @@ from benchmarks.networks import settled_network
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
 from msml.config import load_config
-from msml.inference.onnx_export import export_onnx
-from msml.models.probing import probe_faces
+from msml.inference.exporting.onnx_file import export_onnx
+from msml.models.files.probing import probe_faces
 from msml.models.weights import save_weights
 
 

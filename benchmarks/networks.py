@@ -8,7 +8,7 @@ from msml.config import Config, ModelConfig
 from msml.config.run import SyntheticConfig
 from msml.data.synthetic import SyntheticSet
 from msml.models import Network
-from msml.models.probing import probe_faces
+from msml.models.files.probing import probe_faces
 from msml.training.learner import Learner
 from msml.training.optimization.statistics import replacing_statistics
 from msml.training.runtime.acceleration import choose_precision

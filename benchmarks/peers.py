@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 import torch
 
-from msml.models.importers.onnx_graph import read_graph, read_port
-from msml.models.model_input import ModelInput
+from msml.models.files.model_input import ModelInput
+from msml.models.onnx.graph import read_graph, read_port
 
 Embed = Callable[[np.ndarray], np.ndarray]
 """From uint8 RGB faces (N, 112, 112, 3) to embeddings of unit length."""

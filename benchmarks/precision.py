@@ -12,7 +12,7 @@ from benchmarks.timing import Row, in_this_process, row
 from msml.config import load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
-from msml.inference.devices import cpu_has_bfloat16
+from msml.inference.runners.devices import cpu_has_bfloat16
 from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.processes import Processes
 

@@ -12,7 +12,7 @@ from benchmarks.iresnet_file import write_iresnet50
 from benchmarks.real import MOBILEFACENET, SFACE, Real
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
-from msml.inference.devices import cpu_has_bfloat16
+from msml.inference.runners.devices import cpu_has_bfloat16
 
 _OPENCV_SF = "cv2.FaceRecognizerSF"
 _SFACE_TARGETS = {1: "at least 1.2", 32: "at least 1.5"}

@@ -22,7 +22,7 @@ from msml.config import ModelConfig
 from msml.inference.decisions import Examined
 from msml.inference.embedding_file import Embeddings
 from msml.models import Network
-from msml.models.calibration import GRID, Calibration, CoverCurves
+from msml.models.files.calibration import GRID, Calibration, CoverCurves
 
 _SIZE, _FACES_AT_ONCE = 512, 100_000
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from msml import MSMLError, Recognizer, hub
-from msml.models.formats import find_model_file
+from msml.models.files.formats import find_model_file
 
 COMMIT = "a" * 40
 WEIGHTS = Path(__file__).parent / "fixtures/weights/format1.safetensors"

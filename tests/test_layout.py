@@ -21,12 +21,11 @@ ROWS = [
     {"matching"},
     {"inference"},
     {"data", "models", "losses"},
-    {"config", "images"},
+    {"config", "images", "metrics"},
     {
         "drawn_people",
         "files",
         "hub",
-        "lazy",
         "log_levels",
         "parallel",
         "plugins",

@@ -21,10 +21,10 @@ from benchmarks.timing import side_by_side
 from msml import Recognizer
 from msml.config import Config
 from msml.evaluation import paired_interval
-from msml.inference.torch_runner import FoldedRunner
+from msml.inference.runners.pytorch import FoldedRunner
 from msml.models import Network
 from msml.models.cost import count_cost
-from msml.models.probing import probe_faces
+from msml.models.files.probing import probe_faces
 
 Runs = dict[str, list[dict[str, Any]]]
 """For each model, the scores of its seeds."""

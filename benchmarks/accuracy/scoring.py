@@ -9,9 +9,9 @@ import masks
 from msml import MSMLError, Recognizer
 from msml.data.pairs import PairSet, load_pairs
 from msml.evaluation import PairEvaluator, check_pair_count
-from msml.evaluation.roc import roc_curve
 from msml.images import find_images
 from msml.inference.coverage import covered_share
+from msml.metrics.roc import roc_curve
 
 BLOCKS = {f"block {percent}": percent / 100 for percent in range(10, 100, 10)}
 

@@ -12,7 +12,7 @@ from msml.errors import MSMLError
 if TYPE_CHECKING:
     import numpy as np
 
-    from msml.inference.photos import Aligner
+    from msml.inference.photos.aligner import Aligner
 
 DETECTOR_HELP = "YuNet's ONNX file (default: downloaded on first use)"
 
@@ -33,7 +33,7 @@ def add_face_flag(parser: argparse.ArgumentParser, every_face: bool) -> None:
 
 def load_aligner(args: argparse.Namespace, default: str = "largest") -> Aligner | None:
     """None without `--align`, when `--detector` only serves to notice unaligned faces."""
-    from msml.inference.photos import Aligner
+    from msml.inference.photos.aligner import Aligner
 
     if args.align:
         return Aligner(args.detector, args.face or default)
@@ -44,7 +44,7 @@ def load_aligner(args: argparse.Namespace, default: str = "largest") -> Aligner 
 
 def face_reader(args: argparse.Namespace) -> Callable[[np.ndarray, str], np.ndarray]:
     """A function from an RGB image and its name to the face that a model should see."""
-    from msml.inference.unaligned import warn_if_unaligned
+    from msml.inference.photos.unaligned import warn_if_unaligned
 
     if aligner := load_aligner(args):
         return aligner.face

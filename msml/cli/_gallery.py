@@ -26,7 +26,7 @@ def counted(count: int, one: str, many: str | None = None) -> str:
 
 def describe_risk(gallery: Gallery, threshold: float | None) -> str:
     """The false matches per search that the gallery's size implies, as a sentence."""
-    from msml.models.calibration import describe_rate
+    from msml.models.files.calibration import describe_rate
 
     faces, expected = counted(len(gallery), "face"), gallery.false_matches_per_search(threshold)
     if expected is None:

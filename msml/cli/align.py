@@ -13,7 +13,7 @@ from msml.cli._common import add_json_flag, positive_int, print_json, run_comman
 from msml.errors import MSMLError
 
 if TYPE_CHECKING:
-    from msml.inference.photo_folders import AlignmentReport
+    from msml.inference.photos.folders import AlignmentReport
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _align(args: argparse.Namespace) -> None:
-    from msml.inference.photo_folders import align_folder
+    from msml.inference.photos.folders import align_folder
 
     if args.face and args.landmarks:
         raise MSMLError("--face has no effect with --landmarks, which give one face for a photo.")

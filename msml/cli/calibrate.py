@@ -108,7 +108,7 @@ def _as_json(report: CalibrationReport) -> dict[str, Any]:
 
 
 def _describe(report: CalibrationReport) -> Iterator[str]:
-    from msml.models.calibration import describe_rate
+    from msml.models.files.calibration import describe_rate
 
     calibration = report.calibration
     yield (

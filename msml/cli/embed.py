@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _embed(args: argparse.Namespace) -> None:
     from msml.data.inputs import open_inputs
     from msml.inference.input_embedding import embed_inputs
-    from msml.inference.unaligned import warn_if_unaligned
+    from msml.inference.photos.unaligned import warn_if_unaligned
 
     _check_output(args.output, [Path(args.model), *args.inputs])
     inputs, aligner = open_inputs(args.inputs), load_aligner(args)

@@ -92,7 +92,7 @@ def _manage(path: str, args: argparse.Namespace) -> None:
 def _enroll(model: str, path: str, people: Path, args: argparse.Namespace) -> None:
     from msml.data.inputs import open_inputs
     from msml.inference.embedding_file import Embeddings
-    from msml.inference.unaligned import warn_if_unaligned
+    from msml.inference.photos.unaligned import warn_if_unaligned
     from msml.matching import Gallery
 
     embeddings = aligner = None

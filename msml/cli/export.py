@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from msml.inference.exporting import export
+    from msml.inference.exporting.export import export
 
     output, threshold, difference, int8 = export(
         args.model,
@@ -78,8 +78,8 @@ def _export(args: argparse.Namespace) -> None:
 def _read_faces(path: Path) -> list[Any]:
     from msml.data.inputs import open_inputs
     from msml.evaluation.snapshots import spread
-    from msml.inference.quantising import MOST_FACES
-    from msml.inference.unaligned import warn_if_unaligned
+    from msml.inference.exporting.int8 import MOST_FACES
+    from msml.inference.photos.unaligned import warn_if_unaligned
 
     inputs = open_inputs([path])
     warn_if_unaligned(len(inputs), inputs.image, str(path), "Align them with msml-align first.")

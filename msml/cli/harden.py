@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _harden(args: argparse.Namespace) -> None:
-    from msml.training.hardening import harden
+    from msml.training.hardening.command import harden
 
     result = harden(
         args.model,

@@ -44,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _identify(args: argparse.Namespace) -> None:
     from msml.data.inputs import open_inputs
-    from msml.inference.photos import NoFaceError
-    from msml.inference.unaligned import warn_if_unaligned
+    from msml.inference.photos.aligner import NoFaceError
+    from msml.inference.photos.unaligned import warn_if_unaligned
     from msml.matching import Gallery
     from msml.matching.identifying import check_output_folder, identify_inputs
 

@@ -79,14 +79,14 @@ def _is_model(name: str) -> bool:
     if not any(each.name.lower().endswith(_MODEL_SUFFIXES) for each in (path, *path.glob("*"))):
         return False
     from msml.data.formats import find_records
-    from msml.models.formats import looks_like_model
+    from msml.models.files.formats import looks_like_model
 
     return looks_like_model(path) and find_records(path) is None
 
 
 def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
     from msml.models.description import describe_model
-    from msml.models.formats import find_model_file
+    from msml.models.files.formats import find_model_file
 
     file = find_model_file(args.path)
     settings = {"model_input": declared_input(args.path, args), "backbone": args.backbone}

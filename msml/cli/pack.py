@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _pack(args: argparse.Namespace) -> None:
     from msml.data.packing import find_stream, pack
     from msml.data.sources import open_faces
-    from msml.inference.unaligned import warn_if_unaligned
+    from msml.inference.photos.unaligned import warn_if_unaligned
 
     packed = pack(args.sources, args.out, args.holdout)
     if find_stream(args.sources) is None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from msml.config.hardening import HardeningConfig
 from msml.config.model import ModelConfig
 from msml.config.section import Section
 
@@ -134,17 +135,6 @@ class DistillationConfig(Section):
     @property
     def teacher_file(self) -> str | None:
         return None if self.teacher in ("ema", "clean", "init", "none") else self.teacher
-
-
-class HardeningConfig(Section):
-    enabled: bool = False
-    """Harden the `--init` model: judge on held-out faces, and hand over only a better model."""
-    covers: int = Field(default=4, ge=1, le=16)
-    """Covered copies of each face in a batch, which share one pass of the original."""
-    neighbour_weight: NonNegative = 0.3
-    """Weight of the term that keeps a covered face's similarities to other, bare faces."""
-    stranger_weight: NonNegative = 0.6
-    """Weight of the term that keeps covered strangers apart."""
 
 
 class LossConfig(Section):

@@ -9,7 +9,6 @@ from msml.evaluation.conditions import Condition
 from msml.evaluation.embedding import Embedded, pooled_iou
 from msml.evaluation.gallery_task import GalleryTask
 from msml.evaluation.people import People
-from msml.evaluation.roc import rate_key, unmeasurable_rates
 from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.search import (
     ALL_PAIRS_RATES,
@@ -20,6 +19,7 @@ from msml.evaluation.search import (
 )
 from msml.evaluation.study import Study
 from msml.evaluation.task import Chosen, Outcome
+from msml.metrics.roc import rate_key, unmeasurable_rates
 
 
 class _Draw(NamedTuple):

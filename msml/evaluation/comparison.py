@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from msml.evaluation.intervals import Difference, effective_count, paired_interval, share_interval
 from msml.evaluation.task import Outcome, Task
+from msml.metrics.intervals import Difference, effective_count, paired_interval, share_interval
 
 FORMAT_VERSION = 1
 

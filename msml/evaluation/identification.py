@@ -9,11 +9,11 @@ from msml.evaluation.conditions import Condition
 from msml.evaluation.embedding import Overlap, pooled_iou
 from msml.evaluation.gallery_task import GalleryTask
 from msml.evaluation.people import People
-from msml.evaluation.roc import rate_key, threshold_within, unmeasurable_rates
 from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.search import Search, search_gallery
 from msml.evaluation.study import Study
 from msml.evaluation.task import Chosen, Outcome
+from msml.metrics.roc import rate_key, threshold_within, unmeasurable_rates
 
 FALSE_MATCH_RATES = (1e-1, 1e-2, 1e-3)
 

@@ -19,13 +19,13 @@ from msml.evaluation.embedding import (
     pooled_iou,
 )
 from msml.evaluation.ijb_lists import IjbLists
-from msml.evaluation.roc import mean_curve, roc_curve
 from msml.evaluation.scores import mean_of_defined, unit_length
 from msml.evaluation.snapshots import spread
 from msml.evaluation.study import Study
 from msml.evaluation.task import SAMPLE_SIZE, Chosen, Outcome, Task, roc_figures
 from msml.images import read_image
-from msml.inference.alignment import align_face
+from msml.inference.photos.alignment import align_face
+from msml.metrics.roc import mean_curve, roc_curve
 
 IjbWeights = Literal["length", "unit"]
 WEIGHTS = get_args(IjbWeights)

@@ -11,10 +11,10 @@ from msml.errors import MSMLError
 from msml.evaluation.scores import check_pair_count, score_pairs
 from msml.inference import Recognizer
 from msml.log_levels import at_level
-from msml.models import model_input as declarations
 from msml.models.description import read_model_input
-from msml.models.formats import find_model_file
-from msml.models.model_input import SCALINGS, ModelInput
+from msml.models.files import model_input as declarations
+from msml.models.files.formats import find_model_file
+from msml.models.files.model_input import SCALINGS, ModelInput
 from msml.progress import track
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from msml.evaluation.photos import LeftOut, align_photos
 from msml.evaluation.protocols import Model
 from msml.files import fold_name
 from msml.images import decode_image
-from msml.inference.photos import Aligner
+from msml.inference.photos.aligner import Aligner
 from msml.tables import person_in_name
 
 logger = logging.getLogger(__name__)

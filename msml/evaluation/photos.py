@@ -11,7 +11,7 @@ from PIL import Image
 from msml.data.pairs import PairSet
 from msml.errors import MSMLError
 from msml.evaluation.embedding import ImageReader
-from msml.inference.photos import Aligner, NoFaceError
+from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.progress import track
 
 logger = logging.getLogger(__name__)

@@ -25,8 +25,8 @@ from msml.evaluation.tables import as_text
 from msml.evaluation.task import Task
 from msml.evaluation.verification import PairVerification
 from msml.files import Paths, as_paths, check_writable
-from msml.inference.photos import Aligner
-from msml.inference.unaligned import warn_if_unaligned
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.unaligned import warn_if_unaligned
 from msml.plugins import require_extra
 
 logger = logging.getLogger(__name__)

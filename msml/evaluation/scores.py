@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from msml.data.pairs import PairSet
 from msml.errors import MSMLError
-from msml.evaluation.roc import roc_curve
+from msml.metrics.roc import roc_curve
 from msml.models.weights import check_threshold
 
 FOLDS = 10

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from msml.errors import MSMLError
-from msml.evaluation.roc import false_accepts_allowed, threshold_within
 from msml.evaluation.scores import unit_length
+from msml.metrics.roc import false_accepts_allowed, threshold_within
 
 ALL_PAIRS_RATES = (1e-2, 1e-3, 1e-4)
 HEADLINE_RATE = 1e-3

@@ -11,14 +11,14 @@ from msml.data.formats import find_records
 from msml.data.inputs import open_inputs
 from msml.errors import MSMLError
 from msml.evaluation.embedding import Occlusion, check_seed
-from msml.evaluation.intervals import share_interval
 from msml.evaluation.protocols import Model
 from msml.evaluation.snapshots import SnapshotWriter, spread
 from msml.evaluation.tables import aligned_lines
 from msml.files import Paths, as_paths
 from msml.images import resize
-from msml.inference.photos import Aligner
-from msml.inference.unaligned import warn_if_unaligned
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.unaligned import warn_if_unaligned
+from msml.metrics.intervals import share_interval
 from msml.progress import track
 
 # Taken in turn, so that even a few faces show every kind.

@@ -11,9 +11,9 @@ import numpy as np
 from msml.evaluation.conditions import Condition
 from msml.evaluation.embedding import predict_covered
 from msml.evaluation.protocols import Model
-from msml.evaluation.roc import Roc, rate_key, unmeasurable_rates
 from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.study import Study
+from msml.metrics.roc import Roc, rate_key, unmeasurable_rates
 
 SAMPLE_SIZE = 16
 MISTAKES_OF_A_KIND = 3

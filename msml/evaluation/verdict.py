@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msml.evaluation.comparison import Comparison, difference
 from msml.evaluation.conditions import CLEAN, Condition
-from msml.evaluation.intervals import Difference
 from msml.evaluation.task import Outcome
+from msml.metrics.intervals import Difference
 
 _IN_WORDS = {
     "Accuracy": "accuracy",

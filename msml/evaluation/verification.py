@@ -11,7 +11,6 @@ from msml.evaluation.embedding import Occlusion, pooled_iou
 from msml.evaluation.groups import names_of_file
 from msml.evaluation.pairs import PairEvaluator, PairResult
 from msml.evaluation.photos import LeftOut
-from msml.evaluation.roc import roc_curve
 from msml.evaluation.scores import FALSE_ACCEPT_RATES, FOLDS, rates_at
 from msml.evaluation.snapshots import spread
 from msml.evaluation.study import Study
@@ -25,6 +24,7 @@ from msml.evaluation.task import (
     Task,
     roc_figures,
 )
+from msml.metrics.roc import roc_curve
 
 logger = logging.getLogger(__name__)
 

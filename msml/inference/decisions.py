@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from msml.models.calibration import GRID, Calibration, CoverCurves
+from msml.models.files.calibration import GRID, Calibration, CoverCurves
 
 ThresholdSource = Literal["given", "calibrated", "calibrated_for_bare", "saved"]
 Parts = tuple[str, ...]

@@ -15,7 +15,7 @@ from msml.progress import track
 
 if TYPE_CHECKING:
     from msml.data.inputs import Inputs
-    from msml.inference.photos import Aligner
+    from msml.inference.photos.aligner import Aligner
     from msml.inference.recognizer import Recognizer
 
 # Aligning and embedding take turns, so that each has all the cores.

@@ -12,17 +12,17 @@ from PIL import Image
 
 from msml.errors import MSMLError
 from msml.images import as_rgb, resize
-from msml.inference.bfloat16_runner import in_bfloat16
 from msml.inference.coverage import covered_parts, covered_share
-from msml.inference.cuda_runner import CudaRunner
 from msml.inference.decisions import Comparison, Examined, Rule, Verification
-from msml.inference.devices import choose_device
-from msml.inference.onnx_runner import OnnxRunner
-from msml.inference.runner import Runner
-from msml.inference.torch_runner import FoldedRunner, LiveRunner
+from msml.inference.runners.base import Runner
+from msml.inference.runners.bfloat16 import in_bfloat16
+from msml.inference.runners.cuda import CudaRunner
+from msml.inference.runners.devices import choose_device
+from msml.inference.runners.onnx import OnnxRunner
+from msml.inference.runners.pytorch import FoldedRunner, LiveRunner
 from msml.models import Network
-from msml.models.calibration import GRID, Calibration
-from msml.models.formats import file_format, find_model_file, name_in_errors
+from msml.models.files.calibration import GRID, Calibration
+from msml.models.files.formats import file_format, find_model_file, name_in_errors
 from msml.models.loading import load_model, read_calibration
 from msml.models.weights import check_threshold
 

@@ -1,8 +1,5 @@
 """Deciding who is who: calibrated thresholds, and galleries of known people."""
 
-from msml.matching.calibrating import calibrate
-from msml.matching.gallery import Gallery
-from msml.matching.results import Enrolment, Match
-from msml.matching.saving import save_calibrated
+import lazy_loader
 
-__all__ = ["Enrolment", "Gallery", "Match", "calibrate", "save_calibrated"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,13 +14,13 @@ from msml.data import FaceSet, open_faces
 from msml.errors import MSMLError, choices_hint
 from msml.images import resize
 from msml.inference.decisions import Rule
-from msml.inference.photos import Aligner
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.unaligned import warn_if_unaligned
 from msml.inference.recognizer import Recognizer
-from msml.inference.unaligned import warn_if_unaligned
 from msml.matching.fitting import BARE, LARGE_BLOCK, fit_calibration, people_needed, require_people
 from msml.matching.pairs import Rate, View, accepted_pairs, error_rates
 from msml.matching.reading import read_faces
-from msml.models.calibration import Calibration
+from msml.models.files.calibration import Calibration
 from msml.progress import track
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from msml.matching.pairs import (
     count_strangers,
     row_blocks,
 )
-from msml.models.calibration import GRID, Calibration, CoverCurves, describe_rate
+from msml.models.files.calibration import GRID, Calibration, CoverCurves, describe_rate
 
 BARE = "bare"
 LARGE_BLOCK = "large block"

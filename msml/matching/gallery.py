@@ -19,13 +19,13 @@ from msml.files import UnusedNames
 from msml.images import Picture, as_rgb
 from msml.inference.decisions import Examined, Rule
 from msml.inference.embedding_file import Embeddings
-from msml.inference.photos import Aligner, NoFaceError
+from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.inference.recognizer import Faces, Recognizer, check_faces
 from msml.matching.reading import read_faces
 from msml.matching.results import CoveredFace, Enrolment, LookAlike, Match
 from msml.matching.search import search
 from msml.matching.store import COVER_LEVELS, Entry, Store
-from msml.models.calibration import GRID
+from msml.models.files.calibration import GRID
 from msml.progress import track
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from msml.data.inputs import Inputs
 from msml.errors import MSMLError
 from msml.images import write_image
-from msml.inference.photos import Aligner
+from msml.inference.photos.aligner import Aligner
 from msml.matching.gallery import Gallery
 from msml.matching.reading import read_faces
 from msml.matching.results import Match

@@ -7,7 +7,7 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.images import resize
-from msml.inference.photos import Aligner
+from msml.inference.photos.aligner import Aligner
 
 Box = tuple[float, float, float, float]
 """Left, top, width and height in the upright photo."""

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from msml.errors import MSMLError
 from msml.files import check_writable, write_file
-from msml.models.calibration import Calibration, calibration_to_metadata
-from msml.models.formats import file_format, find_model_file
-from msml.models.importers.onnx_file import SPACE_KEY
+from msml.models.files.calibration import Calibration, calibration_to_metadata
+from msml.models.files.formats import file_format, find_model_file
 from msml.models.loading import load_model, open_onnx
+from msml.models.onnx.session import SPACE_KEY
 from msml.models.spaces import embedding_space
 from msml.models.weights import save_weights
 from msml.plugins import require_extra

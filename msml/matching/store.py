@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.models.calibration import GRID
+from msml.models.files.calibration import GRID
 
 FORMAT_VERSION = 1
 COVER_LEVELS = 128

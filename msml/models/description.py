@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from msml.errors import MSMLError
-from msml.models.formats import file_format, find_model_file, looks_like_model, name_in_errors
-from msml.models.importers.onnx_file import OnnxFile
+from msml.models.files.formats import file_format, find_model_file, looks_like_model, name_in_errors
+from msml.models.files.model_input import ModelInput
+from msml.models.files.scaling_check import check_scaling
 from msml.models.importers.tensors import read_safetensors
 from msml.models.loading import load_model, read_calibration
-from msml.models.model_input import ModelInput
-from msml.models.scaling_check import check_scaling
+from msml.models.onnx.session import OnnxFile
 from msml.models.spaces import embedding_space
 from msml.models.weights import METADATA_KEY, needs_permission, parse_description, parse_header
 

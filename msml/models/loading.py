@@ -8,22 +8,22 @@ import numpy as np
 import torch
 
 from msml.errors import MSMLError
-from msml.models.calibration import Calibration, calibration_from_metadata
-from msml.models.formats import file_format, find_model_file, name_in_errors
+from msml.models.files.calibration import Calibration, calibration_from_metadata
+from msml.models.files.formats import file_format, find_model_file, name_in_errors
+from msml.models.files.interface import Interface
+from msml.models.files.model_input import Declaration, overrule, parse_declaration
+from msml.models.files.scaling_check import check_scaling
 from msml.models.importers.checkpoints import import_checkpoint
-from msml.models.importers.onnx_file import OnnxFile
-from msml.models.importers.onnx_graph import read_graph
-from msml.models.importers.onnx_rebuild import rebuild_onnx
 from msml.models.importers.tensors import (
     read_checkpoint,
     read_safetensors,
     read_safetensors_metadata,
 )
-from msml.models.interface import Interface
-from msml.models.model_input import Declaration, overrule, parse_declaration
 from msml.models.network import Network
+from msml.models.onnx.graph import read_graph
+from msml.models.onnx.rebuild import rebuild_onnx
+from msml.models.onnx.session import OnnxFile
 from msml.models.preprocessing import Preprocess
-from msml.models.scaling_check import check_scaling
 from msml.models.spaces import keep_space_until_trained, space_of
 from msml.models.weights import METADATA_KEY, calibration_in_header, parse_header, rebuild_network
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.models.model_input import ChannelOrder
+from msml.models.files.model_input import ChannelOrder
 
 _LUMA = (0.299, 0.587, 0.114)
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from msml.models.backbones import Backbone
-from msml.models.model_input import ModelInput
+from msml.models.files.model_input import ModelInput
 from msml.models.network import Network
 
 _SAMPLED_NUMBERS = 64

@@ -18,10 +18,10 @@ from msml.files import atomic_path
 from msml.models.assembly import assemble, require_finite
 from msml.models.backbones import build_backbone
 from msml.models.backbones.graph import Graph, GraphBackbone
-from msml.models.calibration import METADATA_KEY as CALIBRATION_KEY
-from msml.models.calibration import Calibration, parse_calibration
-from msml.models.interface import Interface
-from msml.models.model_input import ChannelOrder
+from msml.models.files.calibration import METADATA_KEY as CALIBRATION_KEY
+from msml.models.files.calibration import Calibration, parse_calibration
+from msml.models.files.interface import Interface
+from msml.models.files.model_input import ChannelOrder
 from msml.models.network import Network
 from msml.models.preprocessing import InputSpec
 from msml.models.spaces import inherited_space

@@ -6,9 +6,9 @@ from msml.config import Config
 from msml.errors import MSMLError
 from msml.models import Network
 from msml.models.description import describe_model
-from msml.models.formats import file_format, find_model_file
+from msml.models.files.formats import file_format, find_model_file
+from msml.models.files.model_input import parse_declaration
 from msml.models.loading import LoadedModel, load_model
-from msml.models.model_input import parse_declaration
 from msml.models.weights import needs_permission
 
 

@@ -21,7 +21,7 @@ from msml.files import UnusedNames
 from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
-from msml.inference.unaligned import warn_if_unaligned
+from msml.inference.photos.unaligned import warn_if_unaligned
 from msml.progress import track
 from msml.training.opening import backbone_needed_by
 from msml.training.runtime.processes import Processes

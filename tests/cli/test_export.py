@@ -9,7 +9,7 @@ import pytest
 
 from msml import MSMLError, Recognizer
 from msml.cli.export import main
-from msml.inference import onnx_export
+from msml.inference.exporting import onnx_file as onnx_export
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.conftest import ROOT

@@ -223,7 +223,7 @@ def test_reading_needs_neither_mxnet_nor_torch(formats):
 import sys
 sys.modules["mxnet"] = sys.modules["torch"] = None
 from msml.cli import align, inspect, pack
-import msml.inference.detector, msml.inference.alignment
+import msml.inference.photos.detector, msml.inference.photos.alignment
 paths = "insightface", "bins/py2-numpy-column.bin"
 sys.exit(sum(inspect.main([{str(formats)!r} + "/" + path]) for path in paths))
 """

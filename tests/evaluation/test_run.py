@@ -13,7 +13,7 @@ from msml.data.pairs import write_pairs
 from msml.evaluation import evaluate_models, evaluate_pairs
 from msml.evaluation.groups import GroupTable
 from msml.images import write_image
-from msml.inference.photos import Aligner
+from msml.inference.photos.aligner import Aligner
 from tests.evaluation.fakes import (
     PixelModel,
     make_pairs,

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from msml import MSMLError
 from msml.evaluation import check_pair_count, is_collapsed, paired_interval, rates_at, score_pairs
-from msml.evaluation.intervals import share_interval
-from msml.evaluation.roc import roc_curve
+from msml.metrics.intervals import share_interval
+from msml.metrics.roc import roc_curve
 from tests.evaluation.fakes import make_pairs
 
 

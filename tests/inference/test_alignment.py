@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from msml.errors import MSMLError
-from msml.inference.alignment import align_face, check_landmarks, similarity_transform
-from msml.inference.landmarks import read_landmarks
+from msml.inference.photos.alignment import align_face, check_landmarks, similarity_transform
+from msml.inference.photos.landmarks import read_landmarks
 
 TEMPLATE = np.array(
     [

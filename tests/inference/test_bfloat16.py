@@ -7,7 +7,7 @@ import masks
 from msml import MSMLError, Recognizer
 from msml.cli.embed import main
 from msml.images import find_images, read_image, write_image
-from msml.inference import bfloat16_runner
+from msml.inference.runners import bfloat16 as bfloat16_runner
 from msml.models.weights import save_weights
 from tests.models.helpers import random_faces, tiny_network
 from tests.models.onnx_helpers import write_like_insightface

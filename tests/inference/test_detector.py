@@ -8,8 +8,9 @@ import pytest
 
 from msml.errors import MSMLError
 from msml.images import find_images, read_image
-from msml.inference import Aligner, FaceDetector, NoFaceError, yunet
-from msml.inference.views import close_view, whole_view
+from msml.inference import Aligner, FaceDetector, NoFaceError
+from msml.inference.photos import yunet
+from msml.inference.photos.views import close_view, whole_view
 
 
 @pytest.fixture(scope="module")

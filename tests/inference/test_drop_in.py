@@ -14,7 +14,7 @@ import masks
 from msml import MSMLError, Recognizer
 from msml.cli.export import main
 from msml.images import find_images, read_image
-from msml.inference.exporting import export
+from msml.inference.exporting.export import export
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden

@@ -7,9 +7,10 @@ from onnx.helper import make_node
 
 from msml import Recognizer
 from msml.images import find_images, read_image
-from msml.models.importers import onnx_file, onnx_tuning
-from msml.models.importers.onnx_file import OnnxFile
-from msml.models.probing import probe_faces
+from msml.models.files.probing import probe_faces
+from msml.models.onnx import session as onnx_file
+from msml.models.onnx import tuning as onnx_tuning
+from msml.models.onnx.session import OnnxFile
 from tests.models.onnx_helpers import edit, write_graph
 
 SLOPES = {

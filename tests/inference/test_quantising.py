@@ -9,7 +9,7 @@ import pytest
 from msml import Recognizer
 from msml.cli.export import main
 from msml.images import find_images, write_image
-from msml.inference.quantising import round_weights
+from msml.inference.exporting.int8 import round_weights
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.inference.test_drop_in import ports

@@ -6,7 +6,7 @@ from msml.data.inputs import open_inputs
 from msml.drawn_people import draw_face
 from msml.errors import MSMLError
 from msml.inference import FaceDetector
-from msml.inference.unaligned import warn_if_unaligned
+from msml.inference.photos.unaligned import warn_if_unaligned
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 
 from msml.images import find_images, read_image, resize
 from msml.inference import FaceDetector
-from msml.inference.yunet_passes import OnnxRuntimePass, OpenCvPass
+from msml.inference.photos.yunet_passes import OnnxRuntimePass, OpenCvPass
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from msml import MSMLError, Recognizer
 from msml.matching import calibrate, save_calibrated
 from msml.matching.fitting import people_needed
 from msml.matching.pairs import Pairs, error_rates
-from msml.models.calibration import calibration_from_metadata, calibration_to_metadata
+from msml.models.files.calibration import calibration_from_metadata, calibration_to_metadata
 from msml.models.weights import save_weights
 from tests.matching.toys import CALIBRATION, face, toy_model, write_people
 from tests.models.helpers import random_faces, tiny_network

@@ -5,9 +5,9 @@ import numpy as np
 
 from msml import Recognizer
 from msml.images import write_image
-from msml.inference.runner import Runner
-from msml.models.calibration import GRID, Calibration, CoverCurves
-from msml.models.model_input import ModelInput
+from msml.inference.runners.base import Runner
+from msml.models.files.calibration import GRID, Calibration, CoverCurves
+from msml.models.files.model_input import ModelInput
 
 SIDE = 28
 _SKIN = 85

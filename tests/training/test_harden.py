@@ -12,7 +12,6 @@ from masks.looks import Look
 from msml import MSMLError, Recognizer
 from msml.cli.harden import main
 from msml.config import load_config
-from msml.data.covered_copies import CoveredCopies
 from msml.data.input_faces import InputFaces
 from msml.data.sampler import Position
 from msml.drawn_people import draw_face
@@ -21,13 +20,14 @@ from msml.images import write_image
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden, plan_training
+from msml.training.hardening.doubtful import DoubtfulFaces
+from msml.training.hardening.samples import CoveredCopies
 from msml.training.learner import Learner
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
-from msml.training.tasks.harden.doubtful import DoubtfulFaces
 from tests.models.helpers import stirred, tiny_network
 from tests.training.tiny import assert_identical, metrics, people, run, torchrun
 
@@ -250,7 +250,7 @@ def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, 
 
 
 def test_copies_differ_from_their_bare_face_only_where_they_are_covered(drawn, monkeypatch):
-    monkeypatch.setattr("msml.data.covered_copies.draw_look", lambda *_: Look(None, True, 0))
+    monkeypatch.setattr("msml.training.hardening.samples.draw_look", lambda *_: Look(None, True, 0))
     batch = CoveredCopies(InputFaces([drawn]), load_config("harden"), 112, True)[0, np.arange(12)]
     changed = (batch.faces != batch.clean.repeat(4, 0)).any(3)
     assert not (changed & ~batch.covered).any() and changed[batch.covered].mean() > 0.8

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from msml.training.tasks.harden.figures import Embedded, Yardstick
+from msml.training.hardening.figures import Embedded, Yardstick
 from tests.models.helpers import unit
 
 RNG = np.random.default_rng(0)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from msml.models.interface import Interface
-from msml.models.model_input import ModelInput, Source
+from msml.models.files.interface import Interface
+from msml.models.files.model_input import ModelInput, Source
 from msml.models.preprocessing import InputSpec
 
 AfterStage = Callable[[int, Tensor], Tensor]

@@ -7,7 +7,7 @@ import platform
 import torch
 
 from msml.config.run import TrainConfig
-from msml.inference.devices import cpu_has_bfloat16
+from msml.inference.runners.devices import cpu_has_bfloat16
 from msml.training.storage.checkpoints import Record
 
 logger = logging.getLogger(__name__)

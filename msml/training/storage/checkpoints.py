@@ -17,7 +17,7 @@ from torch import Tensor
 
 from msml.errors import MSMLError
 from msml.models import Network
-from msml.models.formats import name_in_errors
+from msml.models.files.formats import name_in_errors
 from msml.models.weights import rebuild_network
 from msml.training.runtime.processes import Processes
 from msml.training.storage.state import State

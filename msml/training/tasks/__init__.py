@@ -1,10 +1,10 @@
 """The kinds of training. A new kind is a subclass of `Task`, and a line in `choose_task`."""
 
 from msml.config import Config
+from msml.training.hardening.task import Harden, HardenWithLabels
 from msml.training.tasks.base import Task
 from msml.training.tasks.classify import Classify
 from msml.training.tasks.distil import Distil
-from msml.training.tasks.harden import Harden, HardenWithLabels
 from msml.training.tasks.segment import Segment
 
 

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from msml.config import Config
 from msml.data.loader import Loader
 from msml.data.samples import Batch, Samples
-from msml.inference.quick_layers import use_quick_layers
-from msml.inference.runner import export_size
+from msml.inference.runners.base import export_size
+from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import PartialFC
 from msml.models import Network
 from msml.models.loading import LoadedModel

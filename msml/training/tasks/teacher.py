@@ -10,7 +10,7 @@ from msml.config import Config
 from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.models import Network
-from msml.models.formats import file_format, find_model_file
+from msml.models.files.formats import file_format, find_model_file
 from msml.models.loading import load_model
 from msml.models.network import Output
 from msml.training.opening import backbone_needed_by, open_stage_weights, permitted_backbone

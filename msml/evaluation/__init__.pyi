@@ -1,0 +1,17 @@
+from .comparison import paired_interval as paired_interval
+from .model_inputs import rank_model_inputs as rank_model_inputs
+from .pairs import PairEvaluator as PairEvaluator
+from .pairs import PairResult as PairResult
+from .pairs import evaluate_pairs as evaluate_pairs
+from .run import Evaluation as Evaluation
+from .run import evaluate_models as evaluate_models
+from .scores import PairScores as PairScores
+from .scores import check_pair_count as check_pair_count
+from .scores import is_collapsed as is_collapsed
+from .scores import rates_at as rates_at
+from .scores import score_pairs as score_pairs
+from .search import AllPairScores as AllPairScores
+from .search import score_all_pairs as score_all_pairs
+from .snapshot_run import SnapshotSummary as SnapshotSummary
+from .snapshot_run import snapshot_inputs as snapshot_inputs
+from .snapshots import write_snapshots as write_snapshots

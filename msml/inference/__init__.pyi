@@ -1,0 +1,13 @@
+from .embedding_file import Embeddings as Embeddings
+from .exporting.export import export as export
+from .input_embedding import embed_inputs as embed_inputs
+from .photos.aligner import AlignedFace as AlignedFace
+from .photos.aligner import Aligner as Aligner
+from .photos.aligner import NoFaceError as NoFaceError
+from .photos.alignment import align_face as align_face
+from .photos.detector import Detection as Detection
+from .photos.detector import FaceDetector as FaceDetector
+from .photos.folders import align_folder as align_folder
+from .recognizer import Comparison as Comparison
+from .recognizer import Recognizer as Recognizer
+from .recognizer import Verification as Verification

@@ -1,0 +1,175 @@
+"""A folder of photos to the same folders of aligned faces."""
+
+import errno
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from msml.errors import MSMLError
+from msml.files import UnusedNames, check_writable
+from msml.images import find_images, read_image
+from msml.inference.photos.aligner import Aligner, NoFaceError, check_size
+from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, check_landmarks
+from msml.inference.photos.crop_files import Stamp, read_stamp, write_crop
+from msml.inference.photos.detector import FaceDetector
+from msml.inference.photos.landmarks import read_landmarks
+from msml.parallel import map_in_threads
+from msml.progress import track
+
+_BYTES_IN_DIGEST = 1 << 20
+_STOPS_EVERY_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+
+
+@dataclass
+class AlignmentReport:
+    """Counts of photos, and the paths of those that need a look."""
+
+    photos: int
+    aligned: int = 0
+    no_face: list[str] = field(default_factory=list)
+    several_faces: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    turned: list[str] = field(default_factory=list)
+    doubtful: list[str] = field(default_factory=list)
+    """Those in which it is unclear which way is up."""
+    done_before: int = 0
+    """How many of the aligned ones an earlier run had finished."""
+
+
+def align_folder(
+    photos: str | Path,
+    out: str | Path,
+    *,
+    detector: FaceDetector | str | Path | None = None,
+    landmarks: str | Path | None = None,
+    choose: str = "largest",
+    size: int = TEMPLATE_SIZE,
+) -> AlignmentReport:
+    """Write the crops that `out` lacks, on all cores. A table of `landmarks` needs no detector."""
+    out = Path(out)
+    check_size(size)
+    if out.exists() and not out.is_dir():
+        raise MSMLError(f"{out} is a file. OUT must be a folder.")
+    folder, names = _list_photos(Path(photos), out)
+    report = AlignmentReport(len(names))
+    if landmarks is None:
+        job = _Job(folder, out, size, Aligner(detector, choose, size), {})
+    else:
+        job = _Job(folder, out, size, None, _read_table(Path(landmarks), folder, names, report))
+    check_writable(out / "crop.jpg")
+    unused = UnusedNames()
+    stems = ((name, unused.claim(str(PurePosixPath(name).with_suffix("")))) for name in names)
+    outcomes = track(map_in_threads(job.attempt, stems), "Aligning", len(names))
+    for name, outcome in zip(names, outcomes, strict=True):
+        _record(report, name, outcome)
+    return report
+
+
+class _Done(NamedTuple):
+    stamp: Stamp
+    before: bool
+
+
+class _Job(NamedTuple):
+    folder: Path
+    out: Path
+    size: int
+    aligner: Aligner | None
+    table: dict[str, np.ndarray]
+
+    def attempt(self, name_and_stem: tuple[str, str]) -> _Done | str | None:
+        """What was done, or why it failed, or None without a face."""
+        try:
+            return self._align(*name_and_stem)
+        except NoFaceError:
+            return None
+        except OSError as error:
+            return f"{error.filename}: {error.strerror}."
+        except MSMLError as error:
+            if getattr(error.__cause__, "errno", None) in _STOPS_EVERY_WRITE:
+                raise
+            return str(error)
+
+    def _align(self, name: str, stem: str) -> _Done:
+        source = self._digest(name)
+        stamp = read_stamp(self._target(stem, 0))
+        if stamp and stamp.source == source:
+            others = range(1, stamp.faces if self._takes_all else 1)
+            if all(read_stamp(self._target(stem, number)) == stamp for number in others):
+                return _Done(stamp, before=True)
+        crops, stamp = self._crops(name, source)
+        for number, crop in enumerate(crops):
+            write_crop(self._target(stem, number), crop, stamp)
+        return _Done(stamp, before=False)
+
+    def _crops(self, name: str, source: str) -> tuple[list[np.ndarray], Stamp]:
+        photo = read_image(self.folder / name)
+        if self.aligner:
+            first, *_ = faces = self.aligner.faces(photo)
+            stamp = Stamp(source, first.faces_in_photo, bool(first.turned), first.doubtful)
+            return [face.image for face in faces], stamp
+        if name not in self.table:
+            raise NoFaceError
+        check_landmarks(photo, self.table[name])
+        return [align_face(photo, self.table[name], self.size)], Stamp(source, 1, False, False)
+
+    @property
+    def _takes_all(self) -> bool:
+        return self.aligner is not None and self.aligner.choose == "all"
+
+    def _target(self, stem: str, number: int) -> Path:
+        return self.out / (f"{stem}_face{number + 1}.jpg" if self._takes_all else f"{stem}.jpg")
+
+    def _digest(self, name: str) -> str:
+        path = self.folder / name
+        which = self.aligner.choose if self.aligner else self.table.get(name, np.empty(0)).tolist()
+        digest = hashlib.sha256(repr((path.stat().st_size, self.size, which)).encode())
+        with path.open("rb") as file:
+            digest.update(file.read(_BYTES_IN_DIGEST))
+        return digest.hexdigest()[:16]
+
+
+def _record(report: AlignmentReport, name: str, outcome: _Done | str | None) -> None:
+    if outcome is None:
+        report.no_face.append(name)
+    elif isinstance(outcome, str):
+        report.failed[name] = outcome
+    else:
+        report.aligned += 1
+        report.done_before += outcome.before
+        if outcome.stamp.faces > 1:
+            report.several_faces.append(name)
+        if outcome.stamp.turned:
+            report.turned.append(name)
+        if outcome.stamp.doubtful:
+            report.doubtful.append(name)
+
+
+def _list_photos(path: Path, out: Path) -> tuple[Path, list[str]]:
+    """The folder, and the photos' paths within it. Crops that went into it are no photos."""
+    if path.is_file():
+        return path.parent, [path.name]
+    files = find_images(path, but_not=out)
+    if out.resolve() == path.resolve():
+        files = [file for file in files if read_stamp(file) is None]
+    if not files:
+        raise MSMLError(f"{path} holds no images.")
+    return path, [file.relative_to(path).as_posix() for file in files]
+
+
+def _read_table(
+    path: Path, folder: Path, names: list[str], report: AlignmentReport
+) -> dict[str, np.ndarray]:
+    table = read_landmarks(path, folder, names)
+    if table.keys().isdisjoint(names):
+        raise MSMLError(
+            f"{path} lists none of the photos: it starts with {next(iter(table))!r}, but paths "
+            f"must be relative to {folder}, such as {names[0]!r}."
+        )
+    for name in sorted(table.keys() - names):
+        if not (folder / name).is_file():
+            report.failed[name] = f"it is listed in {path.name}, but there is no such photo"
+    return table

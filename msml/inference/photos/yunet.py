@@ -1,0 +1,123 @@
+"""OpenCV's YuNet: its file, and one pass of it over one view."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from msml.errors import MSMLError
+from msml.hub import HubName, fetch
+from msml.inference.photos.views import View
+from msml.inference.photos.yunet_passes import STRIDE, OnnxRuntimePass, OpenCvPass
+
+_FILE = "face_detection_yunet_2023mar.onnx"
+_ON_THE_HUB = HubName(
+    "opencv/face_detection_yunet", _FILE, "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
+)
+_SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+_LARGEST_IN_OPENCV = 256  # A smaller view gains nothing from onnxruntime.
+
+
+@dataclass(frozen=True, eq=False)
+class Detection:
+    """One face, in pixels from the top left of the photo as a viewer shows it."""
+
+    box: tuple[float, float, float, float]
+    """Left, top, width and height. It may reach beyond the photo."""
+    score: float
+    """From 0 to 1."""
+    points: np.ndarray
+    """(5, 2), in the template's order."""
+    turned: int = field(default=0, kw_only=True)
+    """0, 90, 180 or 270: the degrees anticlockwise that bring the face upright."""
+    doubtful: bool = field(default=False, kw_only=True)
+    """Whether it looks nearly as much like a face another way up."""
+
+    @property
+    def centre(self) -> np.ndarray:
+        left, top, width, height = self.box
+        return np.array([left + width / 2, top + height / 2])
+
+    @property
+    def size(self) -> float:
+        """The side of a square with the box's area."""
+        return (self.box[2] * self.box[3]) ** 0.5
+
+
+class YuNet:
+    def __init__(self, path: Path) -> None:
+        try:
+            # From memory, since OpenCV cannot open every path on Windows.
+            self._content = path.read_bytes()
+            self._in_opencv = OpenCvPass(self._content)
+            self.scan(View(np.zeros((2 * STRIDE, 2 * STRIDE, 3), np.uint8), np.eye(3)))
+        except OSError as error:
+            raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
+        except cv2.error:
+            raise MSMLError(f"{path} is no YuNet face detector. Use {_FILE}.") from None
+        # Other releases of YuNet are left to OpenCV, which knows their outputs.
+        self._has_onnxruntime = _is_genuine(path) and OnnxRuntimePass.is_installed()
+
+    @cached_property
+    def _in_onnxruntime(self) -> OnnxRuntimePass:
+        return OnnxRuntimePass(self._content)
+
+    def scan(self, view: View, fixed_size: bool = False) -> list[Detection]:
+        """Whatever may be a face, the surest first. `fixed_size` says that its size comes often."""
+        height, width = view.pixels.shape[:2]
+        # OpenCV pads to the stride too, but gives nonsense for a view of a single stride.
+        padding = (0, max(0, 2 * STRIDE - height), 0, max(0, 2 * STRIDE - width))
+        pixels = cv2.copyMakeBorder(view.pixels, *padding, cv2.BORDER_CONSTANT)
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        if max(height, width) > _LARGEST_IN_OPENCV and self._has_onnxruntime:
+            rows = self._in_onnxruntime(pixels)
+        else:
+            rows = self._in_opencv(pixels, fixed_size)
+        faces = (_detection(row, view) for row in rows if min(row[2:4]) >= 1)
+        return sorted(faces, key=lambda face: -face.score)
+
+
+def _detection(row: np.ndarray, view: View) -> Detection:
+    corners = view.in_photo(np.array([row[:2], row[:2] + row[2:4]]) - 0.5) + 0.5
+    (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
+    points = view.in_photo(row[4:14].reshape(5, 2))
+    return Detection((left, top, right - left, bottom - top), float(row[14]), points)
+
+
+def cached_model() -> Path | None:
+    """The model's file, if it is in our own cache or the hub's. This never goes online."""
+    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml", _FILE)
+    if _is_genuine(own):
+        return own
+    from huggingface_hub import try_to_load_from_cache
+
+    for revision in (_ON_THE_HUB.revision, "main"):
+        found = try_to_load_from_cache(_ON_THE_HUB.repository, _FILE, revision=revision)
+        if isinstance(found, str) and _is_genuine(Path(found)):
+            return Path(found)
+    return None
+
+
+def fetch_model() -> Path:
+    """The model's file, downloaded unless it is cached."""
+    try:
+        path = cached_model() or fetch(_ON_THE_HUB)
+    except MSMLError as error:
+        raise MSMLError(f"{error} For the face detector, that is --detector FILE.") from error
+    if not _is_genuine(path):
+        raise MSMLError(
+            f"The face detector {path.resolve()} has the wrong SHA-256. Delete it to have it "
+            "downloaded again, or pass a sound copy with --detector FILE."
+        )
+    return path
+
+
+def _is_genuine(path: Path) -> bool:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest() == _SHA256
+    except OSError:
+        return False

@@ -1,0 +1,45 @@
+"""What `Recognizer` needs from whatever runs the model."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from msml.models.files.model_input import ModelInput
+
+# Eight faces of 112×112. More fall out of a CPU's caches.
+_PIXELS_IN_A_CPU_BATCH = 8 * 112 * 112
+_LARGEST_BATCH = 128
+
+
+def choose_batch_size(device: torch.device, input_size: int) -> int:
+    pixels = _PIXELS_IN_A_CPU_BATCH * (1 if device.type == "cpu" else 32)
+    return min(max(pixels // input_size**2, 1), _LARGEST_BATCH)
+
+
+def export_size(input_size: int) -> int:
+    """The side of an exported graph's input: InsightFace wants 112 or more, in steps of 16."""
+    return max(112, -(-input_size // 16) * 16)
+
+
+class Runner(ABC):
+    input_size: int
+    embedding_size: int
+    has_segmentation: bool
+    batch_size: int
+    sides: tuple[int, ...]
+    """Sides of the faces that `run` takes. Other faces are resized to the first."""
+    model_input: ModelInput
+
+    @property
+    @abstractmethod
+    def space(self) -> str:
+        """The identifier of its embedding space."""
+
+    @abstractmethod
+    def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """Contiguous uint8 RGB faces (N, side, side, 3) to float32 results.
+
+        These are the embeddings (N, D), not normalised, and with `with_mask` the probability
+        (N, H, W) that each pixel is covered, at a size of the runner's choosing.
+        """

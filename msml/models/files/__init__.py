@@ -1,0 +1,1 @@
+"""The opened model: its file, input, embedding space, threshold and calibration."""

@@ -1,0 +1,1 @@
+"""ONNX graphs: reading and running them, and rebuilding them as networks."""
