@@ -16,6 +16,14 @@ class Difference(NamedTuple):
     high: float
 
 
+class Rate(NamedTuple):
+    """A share, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
 def paired_interval(
     correct_a: ArrayLike, correct_b: ArrayLike, people: ArrayLike | None = None
 ) -> Difference:
@@ -41,6 +49,25 @@ def share_interval(share: float, count: float) -> tuple[float, float]:
     centre = (share + weight / 2) / (1 + weight)
     margin = (weight * share * (1 - share) + weight**2 / 4) ** 0.5 / (1 + weight)
     return max(0.0, centre - margin), min(1.0, centre + margin)
+
+
+def mean_rate(trials: ArrayLike, people: ArrayLike | None = None) -> Rate:
+    """The mean of trials from 0 to 1. With `people`, a person's trials count as one draw."""
+    trials = np.asarray(trials, np.float64)
+    share = float(trials.mean())
+    return Rate(share, *share_interval(share, effective_count(trials, people)))
+
+
+def resampled_rate(hits: np.ndarray, trials: np.ndarray, independent: int) -> Rate:
+    """A share from its counts: the sample's own first, then those of its resamples.
+
+    Resampling cannot show what never happened, so the rule of three for `independent` trials
+    bounds that.
+    """
+    shares = hits[trials > 0] / trials[trials > 0]
+    low, high = np.quantile(shares[1:], [0.025, 0.975])
+    unseen = min(3 / independent, 1)
+    return Rate(float(shares[0]), float(min(low, 1 - unseen)), float(max(high, unseen)))
 
 
 def effective_count(trials: np.ndarray, people: ArrayLike | None) -> float:
