@@ -1,14 +1,16 @@
 """From two faces' embeddings and covers to a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import cv2
 import numpy as np
 
+from msml.inference.coverage import covered_parts, covered_share
 from msml.models.files.calibration import GRID, Calibration, CoverCurves
 
-ThresholdSource = Literal["given", "calibrated", "calibrated_for_bare", "saved"]
+ThresholdSource = Literal["given", "calibrated", "calibrated_for_bare", "stated", "saved"]
 Parts = tuple[str, ...]
 
 
@@ -28,6 +30,39 @@ class Examined:
         if self.cover is None:
             return np.broadcast_to(np.float32(0), (len(self.embeddings), GRID**2))
         return self.cover
+
+
+class Examiner:
+    """Turns a model's passes over faces into what a decision needs.
+
+    `embed` takes a list of RGB faces, and gives their unit embeddings without mirror images.
+    """
+
+    def __init__(
+        self,
+        embed: Callable[[list[np.ndarray]], np.ndarray],
+        embedding_size: int,
+        has_segmentation: bool,
+    ) -> None:
+        self._embed, self._size, self._has_segmentation = embed, embedding_size, has_segmentation
+
+    def examine(
+        self, passes: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
+    ) -> Examined:
+        """Each pass is a batch of uint8 faces, its unit embeddings, and its masks or None."""
+        rows = [np.empty((0, self._size), np.float32)]
+        cover, shares, parts = [], [], []
+        for _, embeddings, masks in passes:
+            rows.append(embeddings)
+            for mask in () if masks is None else masks:
+                hidden = (mask > 0.5).astype(np.float32)
+                cover.append(cv2.resize(hidden, (GRID, GRID), interpolation=cv2.INTER_AREA))
+                shares.append(covered_share(mask))
+                parts.append(covered_parts(mask))
+        if not self._has_segmentation:
+            return Examined(np.concatenate(rows))
+        cells = np.array(cover, np.float32).reshape(-1, GRID**2).clip(0, 1)
+        return Examined(np.concatenate(rows), cells, np.array(shares), parts)
 
 
 @dataclass(frozen=True)
@@ -134,6 +169,26 @@ class Rule:
             too_covered=None if hopeless is None else np.logical_or.outer(*hopeless),
             too_covered_each=hopeless,
         )
+
+
+def choose_rule(
+    given: float | None,
+    stored: float | None,
+    is_stated: bool,
+    calibration: Calibration | None,
+    has_segmentation: bool,
+) -> Rule:
+    """A given threshold, else the calibration, else the file's own threshold.
+
+    That one `is_stated` if a user or the model's maker chose it, and not training's validation.
+    """
+    if given is not None:
+        return Rule(given, "given", calibration)
+    if calibration is None:
+        return Rule(stored, None if stored is None else "stated" if is_stated else "saved")
+    follows_cover = calibration.cover and has_segmentation
+    source: ThresholdSource = "calibrated" if follows_cover else "calibrated_for_bare"
+    return Rule(calibration.threshold, source, calibration)
 
 
 def _both(first: object, second: object) -> tuple | None:
