@@ -33,9 +33,20 @@ def surgical_mask(face: np.ndarray, rng: np.random.Generator) -> Occluded:
 
 @bank(224)
 def _face_masks(rng: np.random.Generator) -> Sprite:
+    return _mask(rng, (54, 61, 69), yaw_spread=6)
+
+
+@bank(320)
+def fitted_masks(rng: np.random.Generator) -> Sprite:
+    """Seen from straight ahead. Some have slipped down the nose."""
+    return _mask(rng, (55, 62, 76), yaw_spread=1.5)
+
+
+def _mask(rng: np.random.Generator, tops: tuple[int, int, int], yaw_spread: float) -> Sprite:
+    """`tops` are the highest, the usual and the lowest row of its upper edge."""
     style = rng.choice(["surgical", "cloth", "respirator"], p=[0.42, 0.42, 0.16])
     canvas, light = Canvas(), rng.normal(0, 0.8)
-    bridge = rng.triangular(54, 61, 69)
+    bridge = rng.triangular(*tops)
     outline, upper, lower = _cut(rng, bridge, cupped=style == "respirator")
     loop_ink = MAIN if style == "cloth" and rng.random() < 0.7 else LIGHT
     canvas.paint(_ear_loops(rng, upper, lower), 0.8 * loop_ink)
@@ -61,7 +72,7 @@ def _face_masks(rng: np.random.Generator) -> Sprite:
     canvas.shade(1.04 + noise(rng, 45) * rng.uniform(0, 0.09))
     canvas.shine((lit + 0.2) * rng.uniform(0.01, 0.07))
     palette = palettes.cloth if style == "cloth" else palettes.medical
-    return canvas.sprite(palette, softness=rng.uniform(0.3, 0.8), yaw=rng.normal(0, 6))
+    return canvas.sprite(palette, softness=rng.uniform(0.3, 0.8), yaw=rng.normal(0, yaw_spread))
 
 
 def _cut(

@@ -85,6 +85,20 @@ def eyewear(rng: np.random.Generator) -> np.ndarray:
 
 
 @bank(512)
+def tinted(rng: np.random.Generator) -> np.ndarray:
+    """Frames and lenses of sunglasses: mostly black or brown, and now and then a mirror."""
+    family, darkness = rng.random(), rng.uniform(0.03, 0.25)
+    frame = _neutral(rng, 0.02, 0.16) if rng.random() < 0.75 else _any_colour(rng)
+    if family < 0.55:
+        lens = _neutral(rng, 0.02, 0.18)
+    elif family < 0.88:
+        lens = colorsys.hsv_to_rgb(rng.choice([0.02, 0.07, 0.4, 0.65, 0.85]), 0.45, darkness)
+    else:
+        lens = np.multiply(_any_colour(rng), 0.75)
+    return _under_a_lamp(rng, frame, lens, _WHITE)
+
+
+@bank(512)
 def skin(rng: np.random.Generator) -> np.ndarray:
     """Skin and its flushed shade, or now and then a glove."""
     tone = _skin(rng) if rng.random() < 0.9 else np.array(_any_colour(rng))

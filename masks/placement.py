@@ -16,10 +16,19 @@ def wear(
 ) -> Occluded:
     """Put a sprite where it was drawn, give or take `play` pixels about the row `level`."""
     check_face(face)
-    entry, colours, side, x, y, wider, taller, tilt = rng.random(8).tolist()
+    entry, colours, *place = rng.random(8).tolist()
     sprite = sprites.pick(entry)
+    pose = worn_pose(sprite, face, level, play, place)
+    return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
+
+
+def worn_pose(
+    sprite: Sprite, face: np.ndarray, level: float, play: float, at: Sequence[float]
+) -> Pose:
+    """From six uniform random numbers. If the first is below a half, the sprite is mirrored."""
+    side, x, y, wider, taller, tilt = at
     across, down = face.shape[1] / TEMPLATE_SIDE, face.shape[0] / TEMPLATE_SIDE
-    pose = Pose(
+    return Pose(
         pivot=(CENTRE - sprite.left, level - sprite.top),
         target=((CENTRE + (2 * x - 1) * play) * across, (level + (2 * y - 1) * play) * down),
         scale=(
@@ -28,7 +37,6 @@ def wear(
         ),
         angle=(2 * tilt - 1) * play * 0.02,
     )
-    return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
 
 
 def loose_pose(pixels: np.ndarray, face: np.ndarray, scale: float, at: Sequence[float]) -> Pose:

@@ -6,6 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from masks.hands import hand
 from masks.objects import held_object
 from masks.scarves import scarf
 from masks.shapes import Block, ellipse, polygon, rectangle
+from masks.worn import GARMENTS, OUTFITS, Outfit
 
 _PUBLISHED_MIX = {
     "surgical_mask": 0.2,
@@ -59,6 +61,10 @@ class Mix:
         return self._occluders[self._pick(rng)](face, rng)
 
 
+def _worn(yaw: float | None = None) -> Occluder:
+    return Mix({Outfit(garments, yaw): share for garments, share in OUTFITS.items()})
+
+
 _FACTORIES: dict[str, Callable[..., Occluder]] = {
     "rectangle": lambda: rectangle,
     "ellipse": lambda: ellipse,
@@ -66,6 +72,8 @@ _FACTORIES: dict[str, Callable[..., Occluder]] = {
     "glasses": lambda: glasses,
     "scarf": lambda: scarf,
     "surgical_mask": lambda: surgical_mask,
+    **{name: partial(Outfit, [name]) for name in GARMENTS},
+    "worn": _worn,
     "hand": lambda: hand,
     "object": lambda: held_object,
     "cutouts": Cutouts,
@@ -80,8 +88,9 @@ KINDS = tuple(_FACTORIES)
 def occluder(name: str, **options: Any) -> Occluder:
     """The occluder of this kind, one of `KINDS`. A bad name or option raises `ValueError`.
 
-    Three kinds have options: `block` takes `share` (0 to 1) and `fill` (black, white or noise),
-    `cutouts` needs `folder`, and `mix` takes `weights`, a mapping from kinds to numbers.
+    `block` takes `share` (0 to 1) and `fill` (black, white or noise), `cutouts` needs `folder`,
+    and `mix` takes `weights`, a mapping from kinds to numbers. The kinds that follow a turned head
+    take its `yaw` in degrees, where that is known.
     """
     if name == "rendered":
         raise ValueError(

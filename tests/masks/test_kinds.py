@@ -103,7 +103,8 @@ def test_the_default_mix_is_the_published_one():
         ("mix", {"weights": ["scarf"]}, "must map kinds"),
         ("mix", {"weights": {"scarf": 0}}, "above 0"),
         ("mix", {"weights": {"scarf": -1, "hand": 2}}, "'scarf' must be 0 or more"),
-        ("mix", {"weights": {"hat": 1}}, "Unknown occluder 'hat'"),
+        ("mix", {"weights": {"wig": 1}}, "Unknown occluder 'wig'"),
+        ("cap", {"yaw": 120}, "-90 to 90"),
     ],
 )
 def test_mistakes_name_the_way_out(name, options, message):
