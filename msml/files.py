@@ -4,9 +4,10 @@ import os
 import platform
 import re
 import secrets
+import stat
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -35,26 +36,32 @@ def read_text(path: Path) -> str:
         raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def write_file(path: str | Path, content: bytes | str) -> None:
+def write_file(path: str | Path, content: bytes | str, private: bool = False) -> None:
     """Write bytes, or text as UTF-8, through `atomic_path`."""
     if isinstance(content, str):
         content = content.encode("utf-8", "backslashreplace")  # File names need not be UTF-8.
-    with atomic_path(path) as partial:
+    with atomic_path(path, private) as partial:
         partial.write_bytes(content)
 
 
 @contextmanager
-def atomic_path(path: str | Path) -> Iterator[Path]:
+def atomic_path(path: str | Path, private: bool = False) -> Iterator[Path]:
     """Yield a unique name beside `path` to write to, and move it to `path` once it is whole.
 
     The folder is created. Of writers that overlap, the last to finish wins. A failure leaves
     `path` as it was, and what a killed writer leaves is cleared by the next one in that folder.
+    A file that is replaced keeps its mode. A new one follows the umask or, if `private`, is
+    readable by its owner alone.
     """
     path = Path(path)
     with _partial_beside(path) as partial:
+        partial.touch(0o600 if private else 0o666, exist_ok=False)
+        mode = stat.S_IMODE((path if path.is_file() else partial).stat().st_mode)
+        _set_mode(partial, mode | 0o600)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        _set_mode(partial, mode)  # Some libraries put a private file of their own in its place.
         partial.replace(path)
 
 
@@ -65,6 +72,39 @@ def check_writable(path: str | Path) -> None:
         if path.is_dir():
             raise MSMLError(f"Cannot write {path}: it is a folder.")
         partial.touch()
+
+
+def check_replaceable(
+    path: str | Path, is_ours: Callable[[Path], object], overwrite: bool = False
+) -> None:
+    """Refuse to replace a file, unless it is the command's own earlier output or `overwrite`.
+
+    If `is_ours` raises, the file is someone else's. An empty one, as from `mktemp`, is nobody's.
+    """
+    path = Path(path)
+    if overwrite or not path.is_file() or not path.stat().st_size:
+        return
+    with suppress(Exception):
+        if is_ours(path):
+            return
+    raise MSMLError(
+        f"{path} exists, and is no earlier output of this command. "
+        "Choose another name, or add --overwrite."
+    )
+
+
+def check_outside(output: str | Path, inputs: Paths) -> None:
+    """Refuse an output that is an input, or lies in an input folder, to be read next time."""
+    target = Path(output).expanduser().resolve()
+    for source in filter(os.path.exists, as_paths(inputs)):
+        if source.is_file():
+            if target.exists() and target.samefile(source):
+                raise MSMLError(f"{output} is one of the inputs. Choose another name.")
+        elif target.is_relative_to(source.resolve()) and not (source / "train.rec").exists():
+            raise MSMLError(
+                f"{output} is inside the input {source}, where what is written would mix with "
+                "the images. Choose an output outside it."
+            )
 
 
 class UnusedNames:
@@ -85,6 +125,11 @@ class UnusedNames:
 def fold_name(name: str) -> str:
     """A name without the case and the way of writing accents, which file systems may ignore."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # FAT and some network shares have no modes.
+        path.chmod(mode)
 
 
 @contextmanager

@@ -1,36 +1,35 @@
 """Reading, writing and resizing images. In memory they are always uint8 RGB, (H, W, 3)."""
 
 import io
+import logging
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from msml.errors import MSMLError
-from msml.files import write_file
+from msml.files import check_replaceable, write_file
 
 __all__ = ["read_image", "write_image"]
 
-Picture = np.ndarray | str | Path | Image.Image
+logger = logging.getLogger(__name__)
+
+Picture = np.ndarray | str | Path | Image.Image | bytes | bytearray | memoryview
 
 MAX_FACE_PIXELS = 4096 * 4096
 MAX_PHOTO_PIXELS = 160_000_000
 MAX_PHOTO_BYTES = 1 << 30
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".gif", ".heic", ".heif", ".hif", ".avif"),
-)
-_STRAY_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MISSING_DATA_GREY = 128
 # For each EXIF orientation: whether to transpose, and then `cv2.flip`'s code.
@@ -43,7 +42,9 @@ _WARNING_FILTERS = threading.Lock()
 
 
 def decode_image(
-    data: bytes | bytearray | memoryview | np.ndarray, max_pixels: int = MAX_FACE_PIXELS
+    data: bytes | bytearray | memoryview | np.ndarray,
+    max_pixels: int = MAX_FACE_PIXELS,
+    name: str = "An image",
 ) -> np.ndarray:
     """Decode an image file's bytes, turned upright by its EXIF orientation.
 
@@ -53,7 +54,7 @@ def decode_image(
     data = bytes(data)
     image = _decode_sound_jpeg(data, max_pixels)
     if image is None:
-        image = _decode_with_pillow(data, max_pixels)
+        image = _decode_with_pillow(data, max_pixels, name)
         if _jpeg_ends_early(data, image, max_pixels):
             raise MSMLError("the image is cut short")
     return image
@@ -76,7 +77,7 @@ def read_image(path: str | Path) -> np.ndarray:
     try:
         if path.stat().st_size > MAX_PHOTO_BYTES:
             raise MSMLError(f"the file is over the limit of {MAX_PHOTO_BYTES >> 20} MiB")
-        return decode_image(path.read_bytes(), MAX_PHOTO_PIXELS)
+        return decode_image(path.read_bytes(), MAX_PHOTO_PIXELS, str(path))
     except OSError as error:
         raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
     except MSMLError as error:
@@ -84,9 +85,14 @@ def read_image(path: str | Path) -> np.ndarray:
 
 
 def as_rgb(face: Picture) -> np.ndarray:
-    """A path, a Pillow image or a uint8 array (grey, RGB or RGBA) as contiguous RGB."""
+    """A path, a file's bytes, a Pillow image or a uint8 array (grey, RGB or RGBA) as RGB."""
     if isinstance(face, str | os.PathLike):
         return read_image(face)
+    if isinstance(face, bytes | bytearray | memoryview):
+        try:
+            return decode_image(face, MAX_PHOTO_PIXELS)
+        except MSMLError as error:
+            raise MSMLError(f"Cannot read these {len(face):,} bytes: {error}.") from None
     if isinstance(face, Image.Image):
         try:
             with _explained():
@@ -96,7 +102,8 @@ def as_rgb(face: Picture) -> np.ndarray:
             raise MSMLError(f"Cannot read {name}: {error}.") from None
     if not isinstance(face, np.ndarray):
         raise MSMLError(
-            f"A face must be a NumPy array, a path or a Pillow image, not {type(face).__name__}."
+            "A face must be a NumPy array, a path, an image file's bytes or a Pillow image, "
+            f"not {type(face).__name__}."
         )
     if face.dtype != np.uint8:
         raise MSMLError(
@@ -111,15 +118,33 @@ def as_rgb(face: Picture) -> np.ndarray:
     return np.ascontiguousarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels[..., :3])
 
 
-def write_image(path: str | Path, image: np.ndarray) -> None:
-    """Write RGB or grey pixels in the format that the suffix names, creating the folder."""
+def write_image(path: str | Path, image: np.ndarray, made_by: str = "") -> None:
+    """Write RGB or grey pixels in the format that the suffix names, creating the folder.
+
+    A PNG or JPEG notes the command that it was `made_by`, for `check_own_pictures`.
+    """
     path = Path(path)
     kind = Image.registered_extensions().get(path.suffix.lower())
     if kind not in _FORMATS:
         raise MSMLError(f"Cannot write {path}: end the name with .png or .jpg.")
+    options: dict[str, Any] = {"quality": 95, "comment": made_by} if kind == "JPEG" else {}
+    if kind == "PNG" and made_by:
+        options["pnginfo"] = PngImagePlugin.PngInfo()
+        options["pnginfo"].add_text("comment", made_by)
     buffer = io.BytesIO()
-    Image.fromarray(image).save(buffer, kind, **({"quality": 95} if kind == "JPEG" else {}))
+    Image.fromarray(image).save(buffer, kind, **options)
     write_file(path, buffer.getvalue())
+
+
+def check_own_pictures(paths: Iterable[Path], made_by: str, overwrite: bool = False) -> None:
+    """Refuse to replace any file but a picture that this command wrote."""
+
+    def is_ours(path: Path) -> bool:
+        with _no_warnings(), Image.open(path, formats=["JPEG", "PNG"]) as image:
+            return image.info.get("comment") in (made_by, made_by.encode())
+
+    for path in paths:
+        check_replaceable(path, is_ours, overwrite)
 
 
 def encode_jpeg(rgb: np.ndarray, quality: int = 95, comment: str = "") -> bytes:
@@ -135,39 +160,6 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
         return image
     method = cv2.INTER_AREA if min(height, width) >= size else cv2.INTER_LINEAR
     return cv2.resize(image, (size, size), interpolation=method)
-
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
-
-
-def find_images(folder: str | Path, but_not: Path | None = None) -> list[Path]:
-    """Every image below `folder`, in the same order on all systems.
-
-    Hidden files are left out, and so is the subfolder `but_not`.
-    """
-    folder = Path(folder)
-    try:
-        closed = {but_not.resolve()} - {folder.resolve()} if but_not else set()
-        return list(_walk(folder, frozenset(closed)))
-    except OSError as error:
-        raise MSMLError(f"Cannot list {error.filename}: {error.strerror}.") from None
-
-
-def _walk(folder: Path, closed: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in closed:  # Such as a link back up the tree.
-        return
-    with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name in _STRAY_FOLDERS:
-            continue
-        # Unlike `entry.is_dir`, this takes a link that leads nowhere for a file, to fail when read.
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-            yield from _walk(folder / entry.name, closed | {real})
-        elif is_image_name(entry.name):
-            yield folder / entry.name
 
 
 def _may_be_turned(jpeg: bytes) -> bool:
@@ -186,13 +178,19 @@ def _decode_sound_jpeg(data: bytes, max_pixels: int) -> np.ndarray | None:
         return None
     if not _may_be_turned(data):
         return pixels
-    with _explained(), _open(data, max_pixels) as image:
+    with suppress(Exception), _open(data, max_pixels) as image:  # Pillow may refuse odd EXIF.
         return _upright(pixels, image)
+    return pixels
 
 
-def _decode_with_pillow(data: bytes, max_pixels: int) -> np.ndarray:
+def _decode_with_pillow(data: bytes, max_pixels: int, name: str = "") -> np.ndarray:
     with _explained(), _open(data, max_pixels) as image:
-        return _pillow_to_rgb(image)
+        pixels = _pillow_to_rgb(image)
+        with suppress(Exception):  # Later frames may be damaged.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                used = "main one" if image.format == "HEIF" else "first"
+                logger.warning("%s has several frames; using the %s.", name, used)
+        return pixels
 
 
 def _open(data: bytes, max_pixels: int) -> Image.Image:
@@ -273,9 +271,9 @@ def _grey_in_8_bits(image: Image.Image) -> np.ndarray:
 
 
 def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
-    with _no_warnings():
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    transpose, flip = _TO_UPRIGHT.get(orientation, (False, None))
+    transpose, flip = False, None
+    with _no_warnings(), suppress(Exception):  # Damaged EXIF says nothing about a sound picture.
+        transpose, flip = _TO_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]]
     pixels = cv2.transpose(pixels) if transpose else pixels
     return pixels if flip is None else cv2.flip(pixels, flip, pixels)
 

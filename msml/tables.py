@@ -36,9 +36,11 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def whole_number(cell: str) -> int | None:
-    """Spreadsheets may write 4 as 4.0, or as 4,0."""
-    match = re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", cell)
-    return int(match[1]) if match else None
+    """Spreadsheets may write 4 as 4.0 or 4,0, and NumPy as 4.000e+00."""
+    if not re.fullmatch(r"\d{1,9}([.,]0+|([.,]\d{0,30})?[eE][-+]?0{0,2}\d)?", cell):
+        return None
+    number = float(cell.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def person_in_name(stem: str) -> str | None:

@@ -10,9 +10,11 @@ from typing import Any
 
 from msml.errors import MSMLError
 from msml.log_levels import at_level
+from msml.printing import printable
 
 MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://OWNER/NAME[/FILE]"
-INPUT_HELP = "an image, a folder of images, a record set or a .bin pair file"
+INPUT_HELP = "an image, a folder, a pattern in quotes, a .txt list of images, a record set or a .bin"
+_OVERRULED = (argparse._StoreAction, argparse.BooleanOptionalAction)
 
 
 def run_command(
@@ -21,11 +23,13 @@ def run_command(
     argv: Sequence[str] | None,
 ) -> int:
     """Parse `argv`, run `action` with log lines on standard error, and give the exit code."""
+    _refuse_repeats(parser)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
     logger = logging.getLogger("msml")
     handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_AsText())
     logger.addHandler(handler)
     try:
         with at_level(logging.INFO, logger):
@@ -38,8 +42,51 @@ def run_command(
         return 130
     finally:
         logger.removeHandler(handler)
-    print(f"{parser.prog}: error: {message}", file=sys.stderr)
+    print(f"{parser.prog}: error: {_as_text(message)}", file=sys.stderr)
     return 1
+
+
+class _AsText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _as_text(super().format(record))
+
+
+def _as_text(message: str) -> str:
+    """Messages quote users' names, which may hold a terminal's escape codes."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
+class _Once(argparse.Action):
+    """An option that argparse would let a second mention overrule. Lists are joined instead."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        given = vars(namespace).setdefault("_given", {})
+        if self.dest in given and self.nargs in ("+", "*"):
+            values = [*given[self.dest], *values]
+        elif self.nargs == 0:
+            values = option_string is not None and not option_string.startswith("--no-")
+        if self.nargs not in ("+", "*") and given.get(self.dest, values) != values:
+            raise argparse.ArgumentError(self, "given twice, with different values. Keep one.")
+        given[self.dest] = values
+        setattr(namespace, self.dest, values)
+
+
+def _refuse_repeats(parser: argparse.ArgumentParser) -> None:
+    for action in parser._actions:
+        if action.option_strings and type(action) in _OVERRULED:
+            action.__class__ = _Once
+
+
+def add_overwrite_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files that this command did not write"
+    )
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._alignment import DETECTOR_HELP, add_face_flag
+from msml.cli._alignment import add_search_flags, refuse_search_flags
 from msml.cli._common import add_json_flag, positive_int, print_json, run_command
 from msml.errors import MSMLError
 
@@ -23,18 +23,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("photos", type=Path, metavar="PHOTOS", help="a photo, or a folder of them")
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder for the aligned JPEGs")
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
+    parser.add_argument(
         "--landmarks",
         type=Path,
         metavar="CSV",
         help="use these points and no detector: file,x1,y1,...,x5,y5 in the upright photo",
     )
-    source.add_argument("--detector", type=Path, metavar="FILE", help=DETECTOR_HELP)
     parser.add_argument(
         "--size", type=positive_int, default=112, metavar="N", help="side in pixels (default: 112)"
     )
-    add_face_flag(parser, every_face=True)
+    add_search_flags(parser, every_face=True)
     add_json_flag(parser)
     return run_command(parser, _align, argv)
 
@@ -42,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _align(args: argparse.Namespace) -> None:
     from msml.inference.photos.folders import align_folder
 
-    if args.face and args.landmarks:
-        raise MSMLError("--face has no effect with --landmarks, which give one face for a photo.")
+    if args.landmarks:
+        refuse_search_flags(args, "with --landmarks, which give one face for a photo")
     report = align_folder(
         args.photos,
         args.out,

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
-from msml.cli._common import INPUT_HELP, MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._alignment import add_alignment_flags, load_reader
+from msml.cli._common import INPUT_HELP, MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
 from msml.cli._model import add_model_flags, load_recognizer
 from msml.errors import MSMLError
-from msml.files import check_writable
+from msml.files import check_outside, check_replaceable, check_writable
+from msml.printing import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,28 +36,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add_alignment_flags(parser, every_face=True)
     add_model_flags(parser)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _embed, argv)
 
 
 def _embed(args: argparse.Namespace) -> None:
-    from msml.data.inputs import open_inputs
+    from msml.data.inputs import video_note
     from msml.inference.input_embedding import embed_inputs
-    from msml.inference.photos.unaligned import warn_if_unaligned
 
-    _check_output(args.output, [Path(args.model), *args.inputs])
-    inputs, aligner = open_inputs(args.inputs), load_aligner(args)
-    if aligner is None:
-        source = str(args.inputs[0]) if len(args.inputs) == 1 else "The input"
-        warn_if_unaligned(len(inputs), inputs.image, source, detector=args.detector)
+    _check_output(args.output, [Path(args.model), *args.inputs], args.overwrite)
+    reader = load_reader(args)
+    inputs = reader.open(args.inputs)
     skipped: dict[str, str] = {}
     result = embed_inputs(
         load_recognizer(args.model, args),
         inputs,
-        aligner=aligner,
+        aligner=reader,
         flip=args.flip,
         skipped=skipped if args.skip_failed else None,
     )
+    for video in inputs.videos:
+        skipped[video] = video_note(video)
     result.save(args.output)
     count, size = result.embeddings.shape
     if args.json:
@@ -71,15 +72,17 @@ def _embed(args: argparse.Namespace) -> None:
         )
         return
     for cause in skipped.values():
-        print(f"Left out: {cause}")
+        print(f"Left out: {printable(cause)}")
     print(f"Wrote {args.output}: embeddings of shape ({count}, {size}), and their names.")
 
 
-def _check_output(output: Path, sources: list[Path]) -> None:
+def _check_output(output: Path, sources: list[Path], overwrite: bool) -> None:
+    from msml.inference.embedding_file import is_embedding_file
+
     if output.suffix.lower() != ".npz" or output.is_dir():
         raise MSMLError(f"Cannot write {output}: name a file that ends in .npz.")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in sources):
-        raise MSMLError(f"{output} is one of the inputs. Choose another name.")
+    check_outside(output, [source for source in sources if source.is_file()])
+    check_replaceable(output, is_embedding_file, overwrite)
     check_writable(output)
 
 

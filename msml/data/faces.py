@@ -57,6 +57,12 @@ def even_sample(count: int, most: int = _SAMPLE_SIZE) -> list[int]:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
+def spread(count: int, limit: int) -> list[int]:
+    """Up to `limit` of `count` positions, in even steps from the first."""
+    kept = min(count, limit)
+    return [step * count // kept for step in range(kept)]
+
+
 class Subset(FaceSet):
     """Some of another set's faces."""
 

@@ -1,28 +1,38 @@
-"""The images that a command is given: files, folders, record sets and `.bin` pair files."""
+"""The images that a command is given: files, folders, patterns, lists, record sets and pairs."""
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from msml.data.formats import RecordSet, find_records
+from msml.data.faces import FaceSet
+from msml.data.formats import FolderSet, RecordSet, find_records
 from msml.data.packing import find_stream
-from msml.data.pairs import load_pairs
+from msml.data.pairs import PairSet, load_pairs
+from msml.data.selections import Selection, is_selection, select_files
 from msml.data.sources import open_faces
 from msml.errors import DamagedRecordError, MSMLError
 from msml.files import Paths, UnusedNames, as_paths
-from msml.images import find_images, is_image_name, read_image
+from msml.data.image_files import find_media, is_image_name, is_video_name
+from msml.images import Picture, as_rgb, read_image
 
 
-class _Source(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One INPUT. Its functions take an image's index within it."""
+
+    kind: Literal["file", "folder", "packed", "memory"]
+    label: str
     size: int
+    image: Callable[[int], np.ndarray]
     name: Callable[[int], str]
     path: Callable[[int], str]
-    person: Callable[[int], str]
-    image: Callable[[int], np.ndarray]
+    person: Callable[[int], str] = lambda _: ""
+    videos: Sequence[str] = ()
 
 
 class Inputs:
@@ -30,15 +40,26 @@ class Inputs:
 
     `names` are distinct, relative POSIX paths. `paths` say where each image is, as the user gave
     it, with `#KEY` for one within a file. `people` holds each image's folder or a record set's
-    name for its class, and "" where nothing says whose it is.
+    name for its class, and "" where nothing says whose it is. `videos` are not read.
     """
 
-    def __init__(self, sources: Sequence[_Source]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self._starts = [0, *itertools.accumulate(source.size for source in sources)]
         self.names: Sequence[str] = _Column(self, "name")
         self.paths: Sequence[str] = _Column(self, "path")
         self.people: Sequence[str] = _Column(self, "person")
+        self.videos = [video for source in sources for video in source.videos]
+
+    @classmethod
+    def of_pictures(cls, pictures: Iterable[Picture]) -> "Inputs":
+        """A program's own arrays, paths, Pillow images or bytes."""
+        given = list(pictures)
+
+        def path(i: int) -> str:
+            return str(given[i]) if isinstance(given[i], str | Path) else f"face {i}"
+
+        return cls([Source("memory", "", len(given), lambda i: as_rgb(given[i]), str, path)])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -47,7 +68,16 @@ class Inputs:
         source, within = self._locate(index)
         return source.image(within)
 
-    def _locate(self, index: int) -> tuple[_Source, int]:
+    def source_of(self, index: int) -> Source:
+        return self._locate(index)[0]
+
+    def by_source(self) -> Iterator[tuple[Source, range]]:
+        """Each INPUT that has images, and their indices."""
+        for source, start in zip(self._sources, self._starts, strict=False):
+            if source.size:
+                yield source, range(start, start + source.size)
+
+    def _locate(self, index: int) -> tuple[Source, int]:
         index = range(len(self))[index]
         number = bisect.bisect_right(self._starts, index) - 1
         return self._sources[number], index - self._starts[number]
@@ -69,76 +99,126 @@ class _Column(Sequence[str]):
         return getattr(source, self._field)(within)
 
 
-def open_inputs(paths: Paths) -> Inputs:
-    """Join `paths` in order. Among several, a folder's images are named with the folder."""
+AnyInput = Paths | Inputs | FaceSet | PairSet
+
+
+def open_inputs(paths: AnyInput, ignore: Sequence[str] = ()) -> Inputs:
+    """Join `paths` in order. Among several, a folder's images are named with the folder.
+
+    Within folders, whatever matches a pattern in `ignore` is passed over.
+    """
+    if isinstance(paths, Inputs):
+        return paths
+    if isinstance(paths, PairSet):
+        return Inputs([_of_pairs(paths, paths.name)])
+    if isinstance(paths, FaceSet):
+        return Inputs([_of_face_set(paths)])
     given, names = as_paths(paths), UnusedNames()
-    return Inputs([_open(path, names, alone=len(given) == 1) for path in given])
+    inputs = Inputs([_open(path, names, len(given) == 1, ignore) for path in given])
+    if inputs.videos and not len(inputs):
+        raise MSMLError(video_note(inputs.videos[0]))
+    return inputs
 
 
-def _open(path: Path, names: UnusedNames, alone: bool) -> _Source:
+def video_note(path: str) -> str:
+    return f"{path} is a video, and was not read. Save its frames as images."
+
+
+def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) -> Source:
+    if is_selection(path):
+        return _of_files(path, select_files(path, ignore), None if alone else names)
     if not path.exists():
         raise MSMLError(
             f"{path} does not exist. Give an image, a folder, a record set or a .bin pair file."
         )
     if (records_path := find_records(path)) is not None:
-        return _open_records(records_path, names.claim(_plain(records_path.stem)))
+        return _of_records(RecordSet(records_path), names.claim(_plain(records_path.stem)))
     if not is_image_name(path.name) and find_stream([path]) is not None:
         open_faces(path)  # Raises the message that says to pack it.
-    if path.is_dir():
-        return _open_folder(path, None if alone else names.claim(_plain(path.resolve().name)))
+    if path.is_dir() or is_video_name(path.name):
+        files = find_media(path, ignore=ignore) if path.is_dir() else [path]
+        if not files:
+            raise MSMLError(f"{path} holds no images, and no train.rec.")
+        return _of_files(path, Selection(path, files), None if alone else names)
     top = names.claim(_plain(path.stem))
     if path.suffix.lower() == ".bin":
-        pairs = load_pairs(path)
-        return _Source(
-            len(pairs.images),
-            name=lambda i: f"{top}/{i}",
-            path=lambda i: f"{path.as_posix()}#{i}",
-            person=lambda _: "",
-            image=pairs.image,
-        )
-    return _Source(
+        return _of_pairs(load_pairs(path), top)
+    return Source(
+        "file",
+        str(path),
         1,
+        image=lambda _: read_image(path),
         name=lambda _: top + path.suffix,
         path=lambda _: path.as_posix(),
         person=lambda _: path.parent.name.strip("."),
-        image=lambda _: read_image(path),
     )
 
 
-def _open_records(path: Path, top: str) -> _Source:
-    records = RecordSet(path)
-
-    def person(index: int) -> str:
-        try:
-            label = records.label(index)
-        except DamagedRecordError:  # Reported when the face is read.
-            return ""
-        if 0 <= label < len(records.people):
-            return records.people[label]
-        return "" if label < 0 else str(label)
-
-    return _Source(
-        len(records),
-        name=lambda i: f"{top}/{records.key(i)}",
-        path=lambda i: f"{path.as_posix()}#{records.key(i)}",
-        person=person,
-        image=lambda i: records.face(i)[0],
-    )
-
-
-def _open_folder(folder: Path, top: str | None) -> _Source:
-    files = find_images(folder)
-    if not files:
-        raise MSMLError(f"{folder} holds no images, and no train.rec.")
-    prefix, own_name = (f"{top}/", folder.resolve().name) if top else ("", "")
+def _of_files(given: Path, selection: Selection, names: UnusedNames | None) -> Source:
+    folder, files = selection.root, [f for f in selection.files if not is_video_name(f.name)]
+    own_name = folder.resolve().name if names else ""
+    prefix = f"{names.claim(_plain(own_name))}/" if names else ""
     depth = len(folder.parts)
-    return _Source(
+    return Source(
+        "folder",
+        str(given),
         len(files),
+        image=lambda i: read_image(files[i]),
         name=lambda i: prefix + "/".join(files[i].parts[depth:]),
         path=lambda i: files[i].as_posix(),
         person=lambda i: "/".join(files[i].parts[depth:-1]) or own_name,
-        image=lambda i: read_image(files[i]),
+        videos=[file.as_posix() for file in selection.files if is_video_name(file.name)],
     )
+
+
+def _of_pairs(pairs: PairSet, top: str) -> Source:
+    files = pairs.files
+    return Source(
+        "folder" if files else "packed",
+        str(pairs.path),
+        len(pairs.images),
+        image=pairs.image,
+        name=lambda i: f"{top}/{i}",
+        path=lambda i: files[i].as_posix() if files else f"{pairs.path.as_posix()}#{i}",
+    )
+
+
+def _of_records(records: RecordSet, top: str) -> Source:
+    def person(index: int) -> str:
+        try:
+            return _person(records.label(index), records.people)
+        except DamagedRecordError:  # Reported when the face is read.
+            return ""
+
+    return Source(
+        "packed",
+        str(records.path),
+        len(records),
+        image=lambda i: records.face(i)[0],
+        name=lambda i: f"{top}/{records.key(i)}",
+        path=lambda i: f"{records.path.as_posix()}#{records.key(i)}",
+        person=person,
+    )
+
+
+def _of_face_set(faces: FaceSet) -> Source:
+    if isinstance(faces, RecordSet):
+        return _of_records(faces, _plain(faces.path.stem))
+    is_folder = isinstance(faces, FolderSet)
+    label = getattr(faces, "label", lambda i: faces.face(i)[1])
+    return Source(
+        "folder" if is_folder else "packed",
+        str(getattr(faces, "path", "The set of faces")),
+        len(faces),
+        image=lambda i: faces.face(i)[0],
+        name=str,
+        path=faces.describe,
+        person=lambda i: _person(int(label(i)), getattr(faces, "people", ())),
+    )
+
+
+def _person(label: int, people: Sequence[str]) -> str:
+    return "" if label < 0 else people[label] if label < len(people) else str(label)
 
 
 def _plain(name: str) -> str:

@@ -13,6 +13,7 @@ from msml.files import atomic_path
 
 FORMAT_VERSION = 2
 _TEXT_COLUMNS = ("names", "paths", "people")
+_OPTIONAL_COLUMNS = ("boxes", "cover", "quality")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,44 +22,55 @@ class Embeddings:
 
     embeddings: np.ndarray
     """(N, D) float32, of unit length."""
-    names: Sequence[str]
-    """A distinct name for each face."""
-    paths: Sequence[str]
+    names: Sequence[str] = ()
+    """A distinct name for each face; by default its row's number."""
+    paths: Sequence[str] = ()
     """Where its image is; "" if unknown."""
-    people: Sequence[str]
+    people: Sequence[str] = ()
     """Whose it is; "" if unknown."""
-    space: str | None
+    space: str | None = None
     """The model's embedding space. None for a file of version 1, which does not say."""
-    mirrored: bool | None
+    mirrored: bool | None = None
     """Whether each mirror image's embedding was added. None likewise."""
     boxes: np.ndarray | None = None
-    """(N, 4) float32: left, top, width and height in the photo, where faces were detected."""
+    """(N, 4) float32: left, top, width and height in the photo, or NaN for a crop."""
     cover: np.ndarray | None = None
     """(N, 196) float32: the covered share of each cell of a 14×14 grid, where that is known."""
+    quality: np.ndarray | None = None
+    """(N,) float32: how well each face can be judged, where that is known."""
 
     def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "embeddings", np.asarray(self.embeddings))
+        except ValueError:
+            raise MSMLError("The rows of `embeddings` differ in length.") from None
         shape = self.embeddings.shape
         if len(shape) != 2 or self.embeddings.dtype.kind != "f":
             raise MSMLError(f"`embeddings` must be floats of shape (N, D), and is {shape}.")
-        for column in (*_TEXT_COLUMNS, "boxes", "cover"):
+        for column in _TEXT_COLUMNS:
+            if not len(getattr(self, column)):
+                filler = list(map(str, range(shape[0]))) if column == "names" else [""] * shape[0]
+                object.__setattr__(self, column, filler)
+        for column in (*_TEXT_COLUMNS, *_OPTIONAL_COLUMNS):
             values = getattr(self, column)
             if values is not None and len(values) != shape[0]:
                 raise MSMLError(f"There are {shape[0]} embeddings, but {len(values)} {column}.")
-        if not np.isfinite(self.embeddings.sum()):
-            raise MSMLError("Some embeddings are NaN or infinite.")
+        extremes = float(self.embeddings.min(initial=0)), float(self.embeddings.max(initial=0))
+        if not all(abs(value) <= float(np.finfo(np.float32).max) for value in extremes):
+            raise MSMLError("Some embeddings are NaN, infinite or too large for float32.")
 
     def save(self, path: str | Path) -> None:
+        """A new file is readable by its owner alone, since embeddings identify people."""
         arrays = {
             "format_version": FORMAT_VERSION,
             "embeddings": self.embeddings.astype(np.float32, copy=False),
             **{column: np.array(list(getattr(self, column)), str) for column in _TEXT_COLUMNS},
             "space": self.space,
             "mirrored": self.mirrored,
-            "boxes": self.boxes,
-            "cover": self.cover,
+            **{column: getattr(self, column) for column in _OPTIONAL_COLUMNS},
         }
         known = {key: np.asarray(value) for key, value in arrays.items() if value is not None}
-        with atomic_path(path) as partial, partial.open("wb") as file:
+        with atomic_path(path, private=True) as partial, partial.open("wb") as file:
             np.savez(file, **known)  # type: ignore[arg-type]
 
     @classmethod
@@ -69,6 +81,8 @@ class Embeddings:
                 return cls._from_arrays(arrays)
         except OSError as error:
             raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
+        except MemoryError:
+            raise MSMLError(f"{path} does not fit in memory. Split it into several.") from None
         except MSMLError as error:
             raise MSMLError(f"Cannot read {path}. {error}") from None
         except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -91,9 +105,15 @@ class Embeddings:
             _texts(arrays["people"]),
             str(arrays["space"]) if "space" in arrays else None,
             bool(arrays["mirrored"]) if "mirrored" in arrays else None,
-            arrays.get("boxes"),
-            arrays.get("cover"),
+            *map(arrays.get, _OPTIONAL_COLUMNS),
         )
+
+
+def is_embedding_file(path: Path) -> bool:
+    """Whether we wrote it, for `check_replaceable`. Others use `embeddings` and `names` too."""
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        known = {*_TEXT_COLUMNS, *_OPTIONAL_COLUMNS, "space", "mirrored"}
+        return set(arrays) - known == {"format_version", "embeddings"}
 
 
 def _texts(column: np.ndarray) -> list[str]:

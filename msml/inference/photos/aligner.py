@@ -1,9 +1,11 @@
 """From photos to the aligned faces that models take."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import TypeVar, cast
 
 import numpy as np
@@ -11,7 +13,9 @@ import numpy as np
 from msml.errors import MSMLError, choices_hint
 from msml.images import Picture, as_rgb
 from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face
-from msml.inference.photos.detector import Detection, FaceDetector
+from msml.inference.photos.detector import MIN_SCORE, Detection, FaceDetector, check_search
+from msml.inference.photos.yunet import NoDetectorError as NoDetectorError
+from msml.inference.photos.yunet import cached_model
 from msml.parallel import map_in_threads
 
 logger = logging.getLogger(__name__)
@@ -19,6 +23,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 CHOICES = ("largest", "central", "all")
 MAX_SIZE = 4096
+_LOADING = Lock()
 
 
 class NoFaceError(MSMLError):
@@ -38,7 +43,8 @@ class AlignedFace(Detection):
 class Aligner:
     """Finds and aligns the `largest` face, the most `central` one or `all`. Threads may share one.
 
-    `detector` is a `FaceDetector`, or its file.
+    `detector` is a `FaceDetector` or its file; without one, it is fetched when it is first needed.
+    `smallest_face` and `detector_score` are `FaceDetector`'s `smallest_face` and `score`.
     """
 
     def __init__(
@@ -46,12 +52,37 @@ class Aligner:
         detector: FaceDetector | str | Path | None = None,
         choose: str = "largest",
         size: int = TEMPLATE_SIZE,
+        *,
+        smallest_face: int | None = None,
+        detector_score: float | None = None,
     ) -> None:
-        if choose not in CHOICES:
-            raise MSMLError(f"Cannot choose the face {choose!r}. {choices_hint(choose, CHOICES)}")
         check_size(size)
-        self.detector = detector if isinstance(detector, FaceDetector) else FaceDetector(detector)
-        self.choose, self.size = choose, size
+        self.choose, self.size = _checked(choose), size
+        self._search = smallest_face, MIN_SCORE if detector_score is None else detector_score
+        check_search(*self._search)
+        if not isinstance(detector, FaceDetector):
+            detector = FaceDetector(detector, *self._search) if detector else None
+        elif (smallest_face, detector_score) != (None, None):
+            raise MSMLError("Give smallest_face and score to the FaceDetector itself.")
+        self._detector = detector
+
+    @property
+    def detector(self) -> FaceDetector:
+        """Downloaded if need be, or else `NoDetectorError`."""
+        with _LOADING:
+            if self._detector is None:
+                self._detector = FaceDetector(None, *self._search)
+        return self._detector
+
+    def detector_at_hand(self) -> FaceDetector | None:
+        """None where it would have to be downloaded."""
+        return self.detector if self._detector or cached_model() else None
+
+    def choosing(self, choose: str) -> "Aligner":
+        """An aligner like this one that takes another choice of faces."""
+        other = copy.copy(self)
+        other.choose = _checked(choose)
+        return other
 
     def faces(self, photo: Picture, name: str | None = None) -> list[AlignedFace]:
         """The chosen faces, largest first, or NoFaceError. `name` is for messages."""
@@ -83,12 +114,16 @@ class Aligner:
         return face.image
 
     def warn_about(self, face: AlignedFace, name: str) -> None:
-        """Log it if this may be the wrong person, or the wrong way up."""
+        if note := self.note_on(face, name):
+            logger.warning("%s", note)
+
+    def note_on(self, face: AlignedFace, name: str) -> str | None:
+        """What to tell the user, if this may be the wrong person or the wrong way up."""
+        notes = [f"{name}: cannot tell for sure which way up the face is."] * face.doubtful
         if face.faces_in_photo > 1 and self.choose != "all":
             which = "most central" if self.choose == "central" else "largest"
-            logger.warning("%s shows %d faces; using the %s.", name, face.faces_in_photo, which)
-        if face.doubtful:
-            logger.warning("%s: cannot tell for sure which way up the face is.", name)
+            notes.insert(0, f"{name} shows {face.faces_in_photo} faces; using the {which}.")
+        return " ".join(notes) or None
 
     def each(
         self,
@@ -106,6 +141,8 @@ class Aligner:
             try:
                 photo = read(item) if read else cast(Picture, item)
                 return self.faces(photo, name(item) if name else None)
+            except NoDetectorError:
+                raise
             except MSMLError as error:
                 return type(error)(*error.args)  # Without the traceback, which holds the photo.
 
@@ -115,6 +152,12 @@ class Aligner:
 def check_size(size: int) -> None:
     if not 1 <= size <= MAX_SIZE:
         raise MSMLError(f"A crop's size must be from 1 to the limit of {MAX_SIZE}, not {size}.")
+
+
+def _checked(choose: str) -> str:
+    if choose not in CHOICES:
+        raise MSMLError(f"Cannot choose the face {choose!r}. {choices_hint(choose, CHOICES)}")
+    return choose
 
 
 def _name_of(photo: Picture) -> str:

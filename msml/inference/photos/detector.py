@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from msml.errors import MSMLError
 from msml.images import Picture, as_rgb
 from msml.inference.photos.views import View, close_view, whole_view
 from msml.inference.photos.yunet import Detection, YuNet, cached_model, fetch_model
@@ -14,7 +15,7 @@ from msml.inference.photos.yunet import Detection, YuNet, cached_model, fetch_mo
 # close-up, the third a distant face and the last a distant face in a mask.
 _LONGEST_SIDES = (640, 256, 1600, 3072)
 _LARGEST_PASS = 1600  # A larger view is searched in tiles, to bound the memory.
-_MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
+MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
 # Each further look is another chance to take a thing for a face, so it must be more convincing.
 _MIN_SCORE_AFTER_HINT, _MIN_SCORE_TURNED = 0.8, 0.7
 _MOST_HINTS = 8
@@ -37,7 +38,11 @@ class FaceDetector:
     Threads may share one, and then run side by side.
     """
 
-    def __init__(self, model: str | Path | None = None) -> None:
+    def __init__(
+        self, model: str | Path | None = None, smallest_face: int | None = None, score: float = MIN_SCORE
+    ) -> None:
+        check_search(smallest_face, score)
+        self.smallest_face, self.score = smallest_face, score
         self._network = YuNet(Path(model) if model else fetch_model())
 
     @classmethod
@@ -52,6 +57,7 @@ class FaceDetector:
         for side in dict.fromkeys(min(side, max(photo.shape[:2])) for side in _LONGEST_SIDES):
             if faces := self._search(photo, whole_view(photo, side)):
                 break
+        faces = [f for f in faces if f.score >= self.score and f.box[2] >= (self.smallest_face or 0)]
         return sorted(faces, key=lambda face: -face.size)
 
     def find(self, photo: Picture) -> np.ndarray:
@@ -61,7 +67,7 @@ class FaceDetector:
     def glance(self, image: np.ndarray) -> list[Detection]:
         """The faces that one pass over a small RGB image shows, the surest first."""
         seen = self._network.scan(View(image, np.eye(3)))
-        return [face for face in seen if face.score >= _MIN_SCORE]
+        return [face for face in seen if face.score >= MIN_SCORE]
 
     def _search(self, photo: np.ndarray, view: View) -> list[Detection]:
         """The faces in a view, turned whichever way they look most like faces."""
@@ -97,7 +103,7 @@ class FaceDetector:
         not_sideways = _NOT_SIDEWAYS_IF_TALL if best.box[3] > 1.25 * best.box[2] else _NOT_SIDEWAYS
         possible = (2,) if best.score > not_sideways else (1, 2, 3)
         scores = {turns: self._score(close.turned(turns)) for turns in possible}
-        least = max(_MIN_SCORE, best.score - _CLEAR_LEAD)
+        least = max(MIN_SCORE, best.score - _CLEAR_LEAD)
         if max(scores.values()) > least:
             least = max(least, self._score(close) - _CLEAR_LEAD)
         return [turns for turns in possible if scores[turns] > least]
@@ -119,12 +125,12 @@ class FaceDetector:
     ) -> list[Detection]:
         """The hints that are faces, each with points from a view that suits its size."""
         faces: list[Detection] = []
-        sure = sum(hint.score >= _MIN_SCORE for hint in hints)
+        sure = sum(hint.score >= MIN_SCORE for hint in hints)
         for hint in hints[: sure + _MOST_HINTS]:
             face: Detection | None = hint
             if view.zoom < 1 and hint.size * view.zoom < _SMALL_FACE:
                 face = self._look_closer(photo, hint, turns)
-            elif hint.score < _MIN_SCORE:
+            elif hint.score < MIN_SCORE:
                 continue
             elif np.ptp(hint.points, axis=0).max() * view.zoom >= _LARGE_LANDMARK_SPAN:
                 face = self._look_closer(photo, hint, turns) or hint
@@ -135,8 +141,15 @@ class FaceDetector:
     def _look_closer(self, photo: np.ndarray, hint: Detection, turns: int) -> Detection | None:
         close = _view_of(photo, hint, *_FOR_LANDMARKS).turned(turns)
         seen = self._network.scan(close, fixed_size=True)
-        least = _MIN_SCORE if hint.score >= _MIN_SCORE else _MIN_SCORE_AFTER_HINT
+        least = MIN_SCORE if hint.score >= MIN_SCORE else _MIN_SCORE_AFTER_HINT
         return next((f for f in seen if f.score >= least and _is_same(f, hint)), None)
+
+
+def check_search(smallest_face: int | None, score: float) -> None:
+    if smallest_face is not None and not smallest_face >= 10:
+        raise MSMLError(f"The smallest face must be 10 pixels wide or more, not {smallest_face}.")
+    if not 0.3 <= score <= 1:
+        raise MSMLError(f"The detector's score must be from 0.3 to 1, such as 0.6, not {score}.")
 
 
 def _view_of(photo: np.ndarray, face: Detection, side: int, face_size: int) -> View:

@@ -10,7 +10,8 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.files import UnusedNames, check_writable
-from msml.images import find_images, read_image
+from msml.data.image_files import find_media, is_image_name
+from msml.images import read_image
 from msml.inference.photos.aligner import Aligner, NoFaceError, check_size
 from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, check_landmarks
 from msml.inference.photos.crop_files import Stamp, read_stamp, write_crop
@@ -152,7 +153,7 @@ def _list_photos(path: Path, out: Path) -> tuple[Path, list[str]]:
     """The folder, and the photos' paths within it. Crops that went into it are no photos."""
     if path.is_file():
         return path.parent, [path.name]
-    files = find_images(path, but_not=out)
+    files = [file for file in find_media(path, but_not=out) if is_image_name(file.name)]
     if out.resolve() == path.resolve():
         files = [file for file in files if read_stamp(file) is None]
     if not files:

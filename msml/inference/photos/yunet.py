@@ -22,6 +22,10 @@ _SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 _LARGEST_IN_OPENCV = 256  # A smaller view gains nothing from onnxruntime.
 
 
+class NoDetectorError(MSMLError):
+    """The face detector is needed, and is neither given, cached nor to be downloaded."""
+
+
 @dataclass(frozen=True, eq=False)
 class Detection:
     """One face, in pixels from the top left of the photo as a viewer shows it."""
@@ -90,8 +94,7 @@ def _detection(row: np.ndarray, view: View) -> Detection:
 
 def cached_model() -> Path | None:
     """The model's file, if it is in our own cache or the hub's. This never goes online."""
-    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml", _FILE)
-    if _is_genuine(own):
+    if _is_genuine(own := _own_copy()):
         return own
     from huggingface_hub import try_to_load_from_cache
 
@@ -107,13 +110,21 @@ def fetch_model() -> Path:
     try:
         path = cached_model() or fetch(_ON_THE_HUB)
     except MSMLError as error:
-        raise MSMLError(f"{error} For the face detector, that is --detector FILE.") from error
+        raise NoDetectorError(
+            f"Photos need the face detector. Get {_FILE} from https://huggingface.co/"
+            f"{_ON_THE_HUB.repository}, and put it in {_own_copy().parent} or give it as "
+            f"--detector FILE. {str(error).splitlines()[0]}"
+        ) from error
     if not _is_genuine(path):
-        raise MSMLError(
+        raise NoDetectorError(
             f"The face detector {path.resolve()} has the wrong SHA-256. Delete it to have it "
             "downloaded again, or pass a sound copy with --detector FILE."
         )
     return path
+
+
+def _own_copy() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml", _FILE)
 
 
 def _is_genuine(path: Path) -> bool:

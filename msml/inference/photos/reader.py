@@ -1,0 +1,244 @@
+"""The one reader of faces: any INPUT as a stream of aligned faces, and what was left out."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from msml.data.inputs import AnyInput, Inputs, Source, open_inputs, video_note
+from msml.errors import MSMLError
+from msml.inference.photos.aligner import Aligner, NoDetectorError, NoFaceError
+from msml.inference.photos.crops import CropSizes, shape_of
+from msml.inference.photos.framing import SAMPLE, Framing, is_photo, judge_framing, sample_of
+from msml.parallel import map_in_threads
+from msml.progress import track
+
+logger = logging.getLogger(__name__)
+
+Box = tuple[float, float, float, float]
+"""Left, top, width and height in the upright photo."""
+_TEMPLATE_CROPS = CropSizes()
+_MOST_NOTES = 5
+
+
+class Face(NamedTuple):
+    """An aligned face, and where it is from."""
+
+    image: np.ndarray
+    """A uint8 RGB square that a `Recognizer` takes as it is."""
+    row: int
+    """Its image's index in the inputs."""
+    name: str
+    """Distinct: several faces from one photo end in `#1`, `#2` and so on."""
+    path: str
+    person: str
+    """Whose its image is; "" if nothing says."""
+    box: Box | None = None
+    """None for an image that was taken as it is."""
+    faces_in_photo: int = 1
+    """How many were found, chosen or not."""
+
+
+class LeftOut(NamedTuple):
+    """A file that gave no face."""
+
+    row: int | None
+    """Its index in the inputs; None for a video."""
+    path: str
+    kind: Literal["no_face", "unreadable", "video"]
+    reason: str
+    """A sentence that names the file."""
+
+    def error(self, way_out: str = "") -> MSMLError:
+        kind = NoFaceError if self.kind == "no_face" else MSMLError
+        return kind(f"{self.reason} {way_out}".strip())
+
+
+@dataclass(frozen=True)
+class FaceReader:
+    """The choices of how to get faces: photos are aligned and crops are not, unless `align` says.
+
+    `ignore` holds patterns for the files and folders to pass over.
+    """
+
+    aligner: Aligner = field(default_factory=Aligner)
+    align: bool | None = None
+    ignore: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, aligner: "Aligner | FaceReader | None", choose: str = "largest") -> "FaceReader":
+        """For an `aligner=` keyword: an `Aligner` aligns every image, and None only photos."""
+        if isinstance(aligner, FaceReader):
+            return aligner
+        return cls(Aligner(choose=choose)) if aligner is None else cls(aligner, align=True)
+
+    def choosing(self, choose: str) -> "FaceReader":
+        """The same reader, taking the `largest` face, the most `central` one or `all`."""
+        return replace(self, aligner=self.aligner.choosing(choose))
+
+    def open(self, inputs: AnyInput) -> Inputs:
+        return open_inputs(inputs, self.ignore)
+
+    def read(
+        self,
+        inputs: AnyInput,
+        sizes: CropSizes = _TEMPLATE_CROPS,
+        rows: Sequence[int] | None = None,
+        description: str = "Reading",
+    ) -> "Reading":
+        """The faces of `inputs`, or of these `rows` of them, for a model with these crop `sizes`.
+
+        Folders and packed sets are judged at once, and a packed set of photos is refused.
+        """
+        return Reading(self, self.open(inputs), sizes, rows, description)
+
+    def require_crops(self, inputs: AnyInput, sizes: CropSizes, way_out: str) -> None:
+        """Refuse photos, for a job that cannot align them. `way_out` ends the message."""
+        opened = self.open(inputs)
+        for source, rows in opened.by_source() if self.align is not False else ():
+            with _detector_needed_for(source.label, way_out):
+                evidence = judge_framing(sample_of(rows, opened.image), sizes, self.aligner).evidence
+            if evidence:
+                raise MSMLError(f"{source.label} is not aligned: {evidence}. {way_out}")
+
+
+class Reading:
+    """Faces in the order of their images, read on all cores and in bounded memory."""
+
+    def __init__(
+        self,
+        reader: FaceReader,
+        inputs: Inputs,
+        sizes: CropSizes,
+        rows: Sequence[int] | None,
+        description: str,
+    ) -> None:
+        self.inputs = inputs
+        self.rows = range(len(inputs)) if rows is None else rows
+        self.left_out: list[LeftOut] = []
+        """Whole once the faces have been read."""
+        self._aligner, self._align = reader.aligner, reader.align
+        self._sizes, self._description = sizes, description
+        self._framings = self._judge_sets() if reader.align is None else {}
+        if reader.align:
+            with _detector_needed_for(None):
+                _ = self._aligner.detector  # Its absence should show before any long work.
+
+    @property
+    def holds_only_crops(self) -> bool:
+        """Whether the inputs are known to need no aligning, and so can be used where they lie."""
+        judged = [self._framings.get(source) for source, _ in self.inputs.by_source()]
+        return self._align is False or all(each and not each.evidence for each in judged)
+
+    def __iter__(self) -> Iterator[Face]:
+        for outcome in self.by_image():
+            if not isinstance(outcome, LeftOut):
+                yield from outcome
+
+    def by_image(self) -> Iterator[list[Face] | LeftOut]:
+        """For each of `rows` its chosen faces, the largest first, or why it has none."""
+        self.left_out = [LeftOut(None, at, "video", video_note(at)) for at in self.inputs.videos]
+        notes = 0
+        for outcome, note in track(self._outcomes(), self._description, len(self.rows)):
+            if isinstance(outcome, LeftOut):
+                self.left_out.append(outcome)
+            elif note and (notes := notes + 1) <= _MOST_NOTES:
+                logger.warning("%s", note)
+            yield outcome
+        if notes > _MOST_NOTES:
+            logger.warning("So it is with %d more. msml-align lists them.", notes - _MOST_NOTES)
+
+    def strictly(self, way_out: str = "") -> Iterator[Face]:
+        """The faces, but an image that gives none is an error."""
+        for outcome in self.by_image():
+            if isinstance(outcome, LeftOut):
+                raise outcome.error(way_out)
+            yield from outcome
+
+    def _judge_sets(self) -> dict[Source, Framing]:
+        framings = {}
+        loose: dict[Source, int] = {}
+        for source, rows in self.inputs.by_source():
+            if source.kind == "file":
+                loose[source] = rows[0]
+            elif source.kind != "memory":
+                with _detector_needed_for(source.label):
+                    framings[source] = framing = self._judge(sample_of(rows, self.inputs.image))
+                if framing.evidence and source.kind == "packed":
+                    raise MSMLError(
+                        f"{source.label} is not aligned: {framing.evidence}. Pack it again from "
+                        "msml-align's crops, or add --align, or --no-align to take it as it is."
+                    )
+        if len(loose) > SAMPLE:  # As from a shell's `*`. A few are judged one by one instead.
+            sample = sample_of(list(loose.values()), self.inputs.image)
+            first = next(sample, None)
+            if first is not None and shape_of(first) in self._sizes:
+                own = (image for image in sample if shape_of(image) in self._sizes)
+                framings.update(dict.fromkeys(loose, self._judge([first, *own])))
+        return framings
+
+    def _judge(self, sample: Iterable[np.ndarray]) -> Framing:
+        return judge_framing(sample, self._sizes, self._aligner)
+
+    def _outcomes(self) -> Iterator[tuple[list[Face] | LeftOut, str | None]]:
+        for are_crops, rows in groupby(self.rows, self._is_among_crops):
+            # A crop is decoded sooner than a thread is woken.
+            yield from (map if are_crops else map_in_threads)(self._read, rows)
+
+    def _is_among_crops(self, row: int) -> bool:
+        framing = self._framings.get(self.inputs.source_of(row))
+        return self._align is False or (framing is not None and not framing.evidence)
+
+    def _is_photo(self, image: np.ndarray, source: Source) -> bool:
+        if self._align is not None or source.kind == "packed":
+            return bool(self._align)
+        if source.kind == "memory":
+            return is_photo(image, self._sizes, self._aligner)
+        if source in self._framings:
+            return shape_of(image) not in self._framings[source].crops
+        return shape_of(image) not in self._sizes or self._judge([image]).evidence is not None
+
+    def _read(self, row: int) -> tuple[list[Face] | LeftOut, str | None]:
+        """The image's faces, and a note if they need a look."""
+        inputs = self.inputs
+        name, path, person = inputs.names[row], inputs.paths[row], inputs.people[row]
+        try:
+            image = inputs.image(row)
+            with _detector_needed_for(path):
+                if not self._is_photo(image, inputs.source_of(row)):
+                    return [Face(self._sizes.squared(image), row, name, path, person)], None
+                found = self._aligner.faces(image, path)
+        except NoDetectorError:
+            raise
+        except MSMLError as error:
+            is_empty = isinstance(error, NoFaceError)
+            return LeftOut(row, path, "no_face" if is_empty else "unreadable", str(error)), None
+        faces = [
+            Face(
+                self._sizes.squared(face.image),
+                row,
+                name if len(found) == 1 else f"{name}#{number}",
+                path,
+                person,
+                face.box,
+                face.faces_in_photo,
+            )
+            for number, face in enumerate(found, 1)
+        ]
+        return faces, self._aligner.note_on(found[0], path)
+
+
+@contextmanager
+def _detector_needed_for(
+    label: str | None, way_out: str = "If it is aligned already, add --no-align."
+) -> Iterator[None]:
+    try:
+        yield
+    except NoDetectorError as error:
+        if label is None:
+            raise
+        raise NoDetectorError(f"{label} is no crop of the model's size. {way_out} {error}") from None
