@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import cv2
@@ -15,9 +16,10 @@ from msml.config import Config
 from msml.data.faces import FaceSet
 from msml.data.sampler import Position, Sampler
 from msml.data.samples import Batch, Samples, build_occluders
+from msml.data.workers import starting_workers
 from msml.errors import MSMLError
 
-_ARRAYS = ("faces", "labels", "clean", "covered", "spots", "indices", "mirrored")
+_ARRAYS = ("faces", "labels", "clean", "covered", "spots")
 
 
 class Loader:
@@ -66,19 +68,19 @@ class Loader:
         workers = self._config.data.workers or 0
         samples = self._samples(self._faces, self._config, self._side, defer_light, self._occluders)
         others = set(multiprocessing.active_children())
-        batches = iter(
-            DataLoader(
-                _Tensors(samples),
-                batch_size=None,
-                sampler=self.sampler.batches(start, epochs),
-                num_workers=workers,
-                collate_fn=_as_it_is,
-                pin_memory=pin,
-                timeout=self._config.train.timeout if workers else 0,
-                worker_init_fn=_start_worker,
-                generator=torch.Generator(),  # Or starting would draw from the global one.
-            )
+        loader = DataLoader(
+            _Tensors(samples),
+            batch_size=None,
+            sampler=self.sampler.batches(start, epochs),
+            num_workers=workers,
+            collate_fn=_as_it_is,
+            pin_memory=pin,
+            timeout=self._config.train.timeout if workers else 0,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # Or starting would draw from the global one.
         )
+        with starting_workers(samples) if workers else nullcontext():
+            batches = iter(loader)
         ours = set(multiprocessing.active_children()) - others
         try:
             for batch in batches:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from msml.config import load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position, Sampler
 from msml.images import resize
+from msml.training.runtime.processes import Processes
 from msml.training.tasks.objective import apply_spots
 from tests.data.builders import decode, encode, jpeg, noise, record_set
 
@@ -154,3 +158,38 @@ def test_reframing_changes_only_margins_and_keeps_face_original_and_mask_togethe
         assert np.array_equal(clean[8:30, 3:29], noise(label)[8:30, 3:29])
     originals = np.stack([noise(label) for label in arrays["labels"]])
     assert (arrays["clean"] != originals)[:, 0].any((1, 2)).mean() > 0.7
+
+
+SCRIPT = """
+import multiprocessing
+import numpy as np
+from msml import MSMLError
+from msml.data.workers import starting_workers
+
+class Mine: ...
+
+print("started", flush=True)
+multiprocessing.set_start_method("spawn", force=True)
+for job in (np.zeros(100_000), [np.zeros(100_000), Mine()]):
+    try:
+        with starting_workers(job):
+            worker = multiprocessing.Process(target=id, args=[job])
+            worker.start()
+        worker.join()
+        print("worker ended with", worker.exitcode, flush=True)
+    except MSMLError as error:
+        print(error)
+"""
+
+
+def test_a_script_without_a_guard_spawns_workers_or_is_told_of_the_guard(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    printed = subprocess.check_output([sys.executable, tmp_path / "script.py"], timeout=120)
+    _, plain, _, own = printed.decode().splitlines()
+    assert plain == "worker ended with 0" and 'if __name__ == "__main__":' in own
+
+
+def test_workers_are_counted_from_the_cores_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 6}, raising=False)
+    assert Processes(torch.device("cuda")).usual_workers == 3

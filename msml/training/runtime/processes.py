@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from msml.config.run import TrainConfig
 from msml.errors import MSMLError
 from msml.losses.collectives import Group
+from msml.parallel import usable_cores
 
 _MOST_WORKERS = 8
 
@@ -39,7 +40,7 @@ class Processes:
     @property
     def usual_workers(self) -> int:
         """Loader workers for this process. On a CPU, the step needs the cores itself."""
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         return min(_MOST_WORKERS, cores) if self.device.type == "cuda" else 0
 
     def gather(self, value: Any, /) -> list[Any]:
@@ -116,6 +117,8 @@ def name_attempt(store: dist.Store, rank: int, size: int, patience: float) -> st
 
 
 def _choose_device(setting: str) -> torch.device:
+    if setting not in ("auto", "cpu", "cuda"):  # A program can set it past the config's checks.
+        raise MSMLError(f"train.device is {setting!r}, but should be 'auto', 'cpu' or 'cuda'.")
     if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
