@@ -47,6 +47,11 @@ class Sources:
     """Faces that a task keeps out of training, to be judged on."""
     occluders: dict[str, Occluder] = field(default_factory=dict)
 
+    @property
+    def is_made_up(self) -> bool:
+        """Whether nobody real is among the faces or in the pairs."""
+        return isinstance(self.faces, SyntheticSet) and (self.made_up_pairs or not self.pairs)
+
 
 def open_sources(
     config: Config, processes: Processes, occluders: dict[str, Occluder], own: FaceSet | None = None

@@ -150,10 +150,39 @@ def test_a_finished_run_is_never_overwritten_unasked(tmp_path, capsys):
     assert read_files(tmp_path)["model.safetensors"] == before["model.safetensors"]
 
 
-def test_somebody_elses_config_is_not_overwritten(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize(
+    "name", ["config.yaml", "plan.json", "metrics.jsonl", "teacher/config.yaml"]
+)
+def test_somebody_elses_file_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    (tmp_path / ".lock").touch()
+    before = read_files(tmp_path)
     assert run(tmp_path) == 1
-    assert read_files(tmp_path) == {"config.yaml": b"mine"}
+    assert read_files(tmp_path) == before
+
+
+def test_step_0_goes_once_there_is_a_later_checkpoint_and_a_labmate_can_read_that(tmp_path):
+    umask = os.umask(0o022)
+    try:
+        assert run(tmp_path, "train.max_steps=1") == 0
+    finally:
+        os.umask(umask)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000001"]
+    modes = {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.*") if path.is_file()}
+    assert modes == {0o644}
+
+
+def test_the_users_faces_leave_the_snapshots_when_the_run_is_finished(tmp_path):
+    settings = (f"data.root={people(tmp_path / 'data', range(8))}", "train.epochs=1")
+
+    def pictures():
+        return {path.stem.rpartition("_")[2] for path in (tmp_path / "run").rglob("*.png")}
+
+    assert run(tmp_path / "run", *settings, "train.max_steps=1") == 0
+    assert {"face", "sheet"} <= pictures()
+    assert resume(tmp_path / "run", *settings) == 0
+    assert pictures() == {"seg", "occ"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -60,9 +60,9 @@ def test_every_backbone_and_head_trains_saves_and_loads(tmp_path, backbone, head
 def test_a_run_folder_holds_what_the_manual_says(tmp_path):
     synthetic = "data.synthetic={kind: people, classes: 10, images: 40, size: 32}"
     assert run(tmp_path, synthetic, "train.validate_every=10") == 0
-    assert set(os.listdir(tmp_path)) == {
+    assert set(os.listdir(tmp_path)) - {".lock"} == {
         *("config.yaml", "model.safetensors", "best.safetensors", "checkpoints", "metrics.jsonl"),
-        *("train.log", "tensorboard", "snapshots", "pairs.bin", ".lock", "plan.json"),
+        *("train.log", "tensorboard", "snapshots", "pairs.bin", "plan.json"),
     }
     assert load_config(tmp_path / "config.yaml").data.num_classes == 10
     assert "synthetic" in (tmp_path / "train.log").read_text()

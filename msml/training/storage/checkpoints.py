@@ -110,7 +110,9 @@ def save_checkpoint(
             _write_tensors(partial / _shard_name(rank), rows)
         text = record.model_copy(update={"shards": spans}).model_dump_json(indent=1)
         (partial / _RECORD).write_text(text, encoding="utf-8")
-        _flush(partial / _RECORD)
+        for file in partial.iterdir():
+            shutil.copymode(partial / _RECORD, file)  # safetensors ignores the umask.
+            _flush(file)
         if path.exists():
             _remove(path)
         partial.rename(path)
@@ -121,8 +123,11 @@ def save_checkpoint(
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    for old in list_checkpoints(folder)[:-keep]:
-        _remove(old)
+    # Step 0 holds no training, and only lets a run that is killed at once be resumed.
+    found = list_checkpoints(folder)
+    for old in found[:-1]:
+        if old not in found[-keep:] or checkpoint_step(old) == 0:
+            _remove(old)
 
 
 class Checkpoint:
@@ -225,7 +230,6 @@ def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         plain[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     save_file(plain, path)
-    _flush(path)
 
 
 def _flush(path: Path) -> None:

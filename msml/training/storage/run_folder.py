@@ -1,15 +1,15 @@
 """The run folder: what is where, and the guards against overwriting a run."""
 
-import errno
+import json
 import logging
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from msml.errors import MSMLError
 from msml.files import UnusedNames, write_file
@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 MODEL_STAGE = "model"
 _EARLIER_STAGES = ("teacher", "segmentation")
 _LOCK = ".lock"
+# What a run writes over or into, in the folder of each stage.
+_WRITTEN = ("config.yaml", "plan.json", "pairs.bin", "metrics.jsonl", "snapshots/step-*")
+_SNAPSHOTS_OF_FACES = ("*_face.png", "*_overlay.png", "sheet.png")
 
 
 @dataclass(frozen=True)
@@ -80,23 +83,35 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to go on with it, "
                 "or choose another --output."
             )
-        names = ("config.yaml", "plan.json", "pairs.bin")
-        taken = [name for name in names if (self.path / name).exists()]
-        if taken and not (self.path / _LOCK).exists():
-            raise MSMLError(
-                f"A run would overwrite {self.path / taken[0]}. Choose another --output."
-            )
+        folders = [folder.path for folder in self.stages.values()]
+        taken = [path for folder in folders for name in _WRITTEN for path in folder.glob(name)]
+        if taken and not self._is_ours():
+            raise MSMLError(f"A run would overwrite {taken[0]}. Choose another --output.")
+
+    def _is_ours(self) -> bool:
+        with suppress(OSError, ValueError, TypeError):
+            return {"format_version", "recipe", "stages"} <= set(json.loads(self.plan.read_bytes()))
+        return self.has_begun
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / _LOCK).open("a") as file:
-            if not _lock(file):
-                raise MSMLError(
-                    f"Another process is training in {self.path}. "
-                    "Wait for it, or choose another --output."
-                )
+        try:
+            held = FileLock(self.path / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise MSMLError(
+                f"Another process is training in {self.path}. "
+                "Wait for it, or choose another --output."
+            ) from None
+        with held:
             yield
+
+    def remove_faces(self) -> None:
+        """Take the pictures of faces out of every stage's snapshots. The masks stay."""
+        for folder in self.stages.values():
+            for name in _SNAPSHOTS_OF_FACES:
+                for picture in folder.path.glob(f"snapshots/step-*/{name}"):
+                    picture.unlink()
 
     def write_config(self, settings: dict[str, Any]) -> None:
         write_file(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
@@ -125,20 +140,3 @@ def find_checkpoint(path: Path) -> Path:
             "folder under its checkpoints/. To start from a weight file, use --init."
         )
     return found[-1]
-
-
-def _lock(file: IO[str]) -> bool:
-    """A lock that ends with this process, and that loader workers do not inherit."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Any other error is a file system without locks.
-        return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True
