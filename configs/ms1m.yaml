@@ -1,4 +1,5 @@
-# The published design and recipe: IResNet-18 with ArcFace on MS1MV3, stated for 4 GPUs.
+# IResNet-18 with ArcFace on MS1MV3, on the published schedule, stated for 4 GPUs. Unlike the
+# published run, which is `paper-ms1m`, it adds a moving-average teacher and is not guided.
 data:
   root: data/ms1m-retinaface-t1
 model:

@@ -1,4 +1,5 @@
-# The published recipe for CASIA-WebFace with a trained LightCNN-29: add --init MODEL.
+# CASIA-WebFace on the published schedule, from a trained LightCNN-29: add --init MODEL. Unlike the
+# published run, which is `paper-lightcnn`, it adds a moving-average teacher.
 extends: webface
 model:
   backbone: lightcnn29

@@ -1,4 +1,6 @@
-# The published recipe for CASIA-WebFace. It starts from a trained IResNet-50: add --init MODEL.
+# CASIA-WebFace on the published schedule, from a trained IResNet-50: add --init MODEL. Unlike the
+# published run, which is `paper-webface`, it adds a moving-average teacher.
+needs_init: true
 data:
   root: data/webface
 occlusion:

@@ -1,7 +1,8 @@
 """msml-train: train, fine-tune or harden a recogniser."""
 
 import argparse
-import os
+import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ from msml.errors import MSMLError
 
 if TYPE_CHECKING:
     from msml.config import Config
+
+logger = logging.getLogger(__name__)
 
 
 def _truth(text: str) -> bool:
@@ -44,7 +47,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--plan", action="store_true", help="print the stages of the run, and train nothing")
     add_backbone_flag(parser)
     add_model_input_flag(parser)
-    add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
     return parser
 
 
@@ -82,14 +84,6 @@ def _declared_inputs(config: "Config", args: argparse.Namespace) -> dict[str, st
 def _train(args: argparse.Namespace) -> None:
     if args.config is None and args.resume is None:
         raise MSMLError("Give --config FILE or a recipe's name. Try: msml-train --config demo")
-    if args.resume and args.resume.isdecimal() and not Path(args.resume).exists():
-        raise MSMLError(
-            f"--resume takes no epoch number such as {args.resume}. Use --resume alone, or with a "
-            "run folder, to go on with a run of ours. Use --init backbone.pth to start from "
-            "weights of the published trainer."
-        )
-    if args.local_rank is not None:
-        os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     run = _run_folder(args)
     if args.config is None and not (run / "config.yaml").is_file():
         raise MSMLError(
@@ -98,10 +92,14 @@ def _train(args: argparse.Namespace) -> None:
 
     from msml.config import load_config
 
-    config = load_config(args.config or run / "config.yaml", args.set)
+    for key, count in Counter(setting.partition("=")[0] for setting in args.set).items():
+        if count > 1:
+            logger.warning(f"--set has {key} {count} times. Later values go over earlier ones.")
+    init = [] if args.init is None else [f"init={args.init}"]
+    config = load_config(args.config or run / "config.yaml", [*args.set, *init])
     if args.config is None and not any(key.startswith("train.max_steps=") for key in args.set):
         config.train.max_steps = None  # That stop belonged to the earlier command.
-    flags = {"occlusion.enabled": args.occ, "model.backbone": args.backbone, "init": args.init}
+    flags = {"occlusion.enabled": args.occ, "model.backbone": args.backbone}
     config = config.changed({key: value for key, value in flags.items() if value is not None})
     config = config.changed(_declared_inputs(config, args))
 

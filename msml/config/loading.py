@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msml.config.published import is_published, translate_published
 from msml.config.reading import parse_yaml, read_yaml
@@ -17,27 +17,35 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 _WHOLE_VALUES = {"mix", "options"}
 
 
+class _Layer(NamedTuple):
+    """One file's own values."""
+
+    values: dict[str, Any]
+    recipe: str | None = None
+    """The shipped recipe that they come from. None if the user stated them."""
+    not_followed: tuple[str, ...] = ()
+
+
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a shipped recipe, such as `demo`, and apply `KEY=VALUE` overrides."""
     path = _find(str(source), Path())
     values: dict[str, Any] = {}
     stated: dict[str, Any] = {}
-    recipe = None
-    for file, layer in _read_layers(path, ()):
-        if file.resolve().parent == RECIPES.resolve():
-            recipe = file.stem
-        else:
-            _merge(stated, copy.deepcopy(layer))
-        _merge(values, layer)
     changes = [_split(override) for override in overrides]
+    layers = _read_layers(path, (), has_init=bool(dict(changes).get("init")))
+    for layer in layers:
+        if layer.recipe is None:
+            _merge(stated, copy.deepcopy(layer.values))
+        _merge(values, layer.values)
     # A new kind of head goes first, since it drops the old kind's constants.
     for key, value in sorted(changes, key=lambda change: change[0] != "head.kind"):
         _assign(stated, key, copy.deepcopy(value))
         _assign(values, key, value)
     config = parse_section(Config, values, f"{path} with --set" if overrides else str(path))
-    if recipe is not None:
+    if recipes := [layer.recipe for layer in layers if layer.recipe]:
         inherited = {k: v for k, v in config.flat().items() if not _holds(stated, k)}
-        config._origin = Origin(recipe, copy.deepcopy(inherited))
+        not_followed = tuple(line for layer in layers for line in layer.not_followed)
+        config._origin = Origin(recipes[-1], copy.deepcopy(inherited), not_followed)
     return config
 
 
@@ -57,17 +65,21 @@ def _find(name: str, folder: Path) -> Path:
     raise MSMLError(f"'{name}' is no config file or recipe. {choices_hint(name, recipes)}")
 
 
-def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[Path, dict[str, Any]]]:
-    """Each file's own values, from the one that extends no other up to `path`."""
+def _read_layers(path: Path, extended_by: tuple[Path, ...], has_init: bool) -> list[_Layer]:
+    """From the file that extends no other up to `path`."""
     if path.resolve() in extended_by:
         raise MSMLError(f"{path} extends itself. Point `extends` at another config.")
     values = read_yaml(path)
+    has_init = has_init or bool(values.get("init"))
     if is_published(values):
-        values = translate_published(values, str(path))
+        recipe, implied, stated, not_followed = translate_published(values, str(path), has_init)
+        base = _read_layers(RECIPES / f"{recipe}.yaml", (), has_init)
+        return [*base, _Layer(implied, recipe), _Layer(stated, None, not_followed)]
+    own = _Layer(values, path.stem if path.resolve().parent == RECIPES.resolve() else None)
     if "extends" not in values:
-        return [(path, values)]
+        return [own]
     parent = _find(str(values.pop("extends")), path.parent)
-    return [*_read_layers(parent, (*extended_by, path.resolve())), (path, values)]
+    return [*_read_layers(parent, (*extended_by, path.resolve()), has_init), own]
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:

@@ -32,6 +32,8 @@ class MaskingConfig(Section):
     """The backbone stages that are followed by an operator."""
     sees_features: bool = True
     """Off, M comes from the segmentation map alone, for much less compute."""
+    sees_map: bool = True
+    """Off, M comes from the features alone."""
     kernel: Literal[1, 3] = 3
     """Side of the convolution that joins face features and segmentation map."""
     blocks: int = Field(default=2, ge=0, le=2)
@@ -40,6 +42,8 @@ class MaskingConfig(Section):
     """Turns their output into the mask M."""
     combine: Literal["mul", "add", "sub", "div"] = "mul"
     """The operator gives Y + combine(Y, M)."""
+    skip: bool = True
+    """Off, it gives combine(Y, M) alone."""
     guided: bool = False
     """Also add P1(m·Y)."""
     guide_mask: Literal["conv", "invert"] = "conv"
@@ -56,17 +60,21 @@ class MaskingConfig(Section):
     fifth of the backbone's multiply-accumulates, or two fifths if it has under 0.3 G."""
 
     @model_validator(mode="after")
-    def _can_start_as_identity(self) -> "MaskingConfig":
-        keeps_features = self.activation == "tanh" and self.combine != "div" and not self.guided
-        if self.identity_start and not keeps_features:
-            raise ValueError("identity_start needs activation tanh, and neither div nor guided")
+    def _settings_agree(self) -> "MaskingConfig":
+        adds_nothing = self.activation == "tanh" and self.combine != "div" and not self.guided
+        if self.identity_start and not (adds_nothing and self.skip):
+            raise ValueError(
+                "identity_start needs activation tanh and skip, and neither div nor guided"
+            )
+        if not (self.sees_features or self.sees_map):
+            raise ValueError("an operator needs sees_features or sees_map")
         return self
 
 
 class ModelConfig(Section):
     backbone: str = "iresnet18"
-    """`iresnet18`, `34`, `50` or `100`, AdaFace's `ir18`, `34`, `50` or `101`, `lightcnn29`,
-    `mobilefacenet`, `timm:NAME` or `module:Class`."""
+    """`iresnet18`, `34`, `50`, `100` or `200`, AdaFace's `ir18`, `34`, `50` or `101`,
+    `lightcnn29`, `mobilefacenet`, `timm:NAME` or `module:Class`."""
     input_size: int | None = Field(default=None, ge=16, le=1024)
     """Side to which faces are resized. Unset, the backbone's usual one."""
     width: float = Field(default=1.0, gt=0, le=16)

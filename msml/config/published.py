@@ -1,6 +1,7 @@
 """The published trainer's `config.yaml`, in our terms."""
 
-from typing import Any, Literal
+import copy
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict
 
@@ -8,6 +9,16 @@ from msml.config.model import ModelConfig
 from msml.config.section import Section, parse_section
 
 _HEADS = {"Softmax": "softmax", "AMArcFace": "arcface", "AMCosFace": "cosface"}
+_NO_TEACHER = {"distillation": {"teacher": "none"}}
+_FROM_SCRATCH = {"needs_init": False, "train": {"lr": 0.1}}
+_NOT_FOLLOWED = {
+    "fp16": "the precision follows the device. Set train.precision=float16 to insist",
+    "peer_params.use_ori": (
+        "the operators are guided, but no teacher runs, since the published one gives no "
+        "gradient. Set distillation.teacher=ema for one that does"
+    ),
+    "peer_params.use_decoder": "there is no face decoder, since the published one gets no gradient",
+}
 
 
 class _Peer(Section):
@@ -28,10 +39,22 @@ class _Network(Section):
 
 class _Training(_Network):
     dataset: Literal["ms1m-retinaface-t2", "webface"]
+    osb_type: Literal["unet"] = "unet"
     fp16: bool = True
     batch_size: int = 256
     header_type: Literal["Softmax", "AMArcFace", "AMCosFace"] = "AMArcFace"
     header_params: tuple[float, float, float, float] = (64.0, 0.48, 0.0, 0.0)
+
+
+class Translation(NamedTuple):
+    """A published config, as settings of ours."""
+
+    recipe: str
+    """The one for its data set."""
+    implied: dict[str, Any]
+    """Where the published trainer differs from that recipe, in what the file does not hold."""
+    stated: dict[str, Any]
+    not_followed: tuple[str, ...]
 
 
 def is_published(values: dict[str, Any]) -> bool:
@@ -58,16 +81,22 @@ def model_from_published(values: dict[str, Any], source: str = "config.yaml") ->
     return parse_section(ModelConfig, settings, source)
 
 
-def translate_published(values: dict[str, Any], source: str) -> dict[str, Any]:
-    """The same settings as a config of ours, on top of the recipe for its data set."""
+def translate_published(values: dict[str, Any], source: str, has_init: bool) -> Translation:
     published = parse_section(_Training, values, source)
-    recipe = "ms1m"
+    head = _HEADS[published.header_type]
+    recipe, implied, not_followed = "ms1m", dict(_NO_TEACHER), _not_followed(values, published)
     if published.dataset == "webface":
         recipe = "webface-lightcnn" if published.frb_type == "lightcnn" else "webface"
-    head = _HEADS[published.header_type]
+        # Only the two published WebFace runs are known to start from trained weights.
+        is_known = recipe != "webface" or (published.frb_type, head) == ("iresnet50", "cosface")
+        if not (is_known or has_init):
+            implied |= _FROM_SCRATCH
+            not_followed.append(
+                "dataset: the published WebFace rates are for a trained backbone. Without --init, "
+                "train.lr is 0.1, as for MS1MV3"
+            )
     constants = dict(zip("smak", published.header_params, strict=True))
-    return {
-        "extends": recipe,
+    stated = {
         "model": model_from_published(values, source).model_dump(exclude_unset=True),
         "head": {"kind": head, "options": {} if head == "softmax" else constants},
         "train": {
@@ -75,3 +104,18 @@ def translate_published(values: dict[str, Any], source: str) -> dict[str, Any]:
             "precision": "auto" if published.fp16 else "float32",
         },
     }
+    return Translation(recipe, copy.deepcopy(implied), stated, tuple(not_followed))
+
+
+def _not_followed(values: dict[str, Any], published: _Training) -> list[str]:
+    peer = {f"peer_params.{key}": value for key, value in values.get("peer_params", {}).items()}
+    given = values | peer | {"fp16": published.fp16}
+    lines = [f"{key}: {instead}" for key, instead in _NOT_FOLLOWED.items() if given.get(key)]
+    if any(published.fm_layers) and not published.use_osb:
+        lines.append("fm_layers: without use_osb, there are no masking operators")
+    naming = [key for key in ("exp_id", "output_prefix") if key in given]
+    if naming:
+        lines.append(f"{', '.join(naming)}: --output names the run folder")
+    known = {*_Training.model_fields, *(f"peer_params.{key}" for key in _Peer.model_fields)}
+    unknown = [str(key) for key in given if key not in {*known, *naming, *_NOT_FOLLOWED}]
+    return lines + [f"{key!r:.60}: unknown, and not used" for key in unknown]

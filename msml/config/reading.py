@@ -25,6 +25,13 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        # YAML 1.1 reads 010 as 8 and 1:30 as 90. As text, they are left to the setting's type.
+        is_number = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":int", ":float"))
+        if is_number and re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
+            return node.value
+        return super().construct_object(node, deep)
+
 
 # YAML 1.1 takes 1e-4 for text. Published configs hold Python tuples.
 _Loader.add_implicit_resolver(

@@ -1,7 +1,7 @@
 """Every setting of a training run, in the sections of its YAML file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Annotated, Any, Literal
 
@@ -99,12 +99,14 @@ class HeadConfig(Section):
 
 
 class ConsensusConfig(Section):
+    kind: Literal["consensus", "cross_entropy"] = "consensus"
+    """The segmentation branch's loss, by region or by pixel."""
     weight: NonNegative = 1.0
-    """Weight of the structure-consensus loss, which trains the segmentation branch."""
+    """Its weight."""
     alpha: NonNegative = 10.0
-    """Weight of its part that gets each region right on average."""
+    """`consensus`: weight of getting each region right on average."""
     beta: NonNegative = 5.0
-    """Weight of its part that makes a region's pixels agree."""
+    """`consensus`: weight of making a region's pixels agree."""
     offset: NonNegative = 0.0
     """Added to the log-odds of covered inside the loss, which makes predicted masks tighter."""
 
@@ -118,6 +120,8 @@ class PretrainingConfig(Section):
 
 
 class DistillationConfig(Section):
+    retired = ("cuda_graph",)
+
     teacher: str = "ema"
     """`ema` (a moving average of the student), `clean` (a plain model that the run trains first,
     on clean faces), `init` (the `--init` model), a MODEL, or `none`."""
@@ -129,8 +133,6 @@ class DistillationConfig(Section):
     """Weight of 1 − cosine between the student's and the teacher's embeddings."""
     stage_weight: NonNegative = 0.1
     """Weight of the mean squared difference between their stage outputs."""
-    cuda_graph: bool = False
-    """Replay the compiled teacher as one CUDA graph, for a GPU that outruns its host. Untried."""
 
     @property
     def teacher_file(self) -> str | None:
@@ -218,6 +220,8 @@ class Origin:
     """The shipped recipe that was named, or extended."""
     inherited: dict[str, Any] = field(default_factory=dict, compare=False)
     """The settings that the user left to it, with their values."""
+    not_followed: tuple[str, ...] = field(default=(), compare=False)
+    """For a config of the published trainer: each thing that a run does otherwise."""
 
 
 class Config(Section):
@@ -229,6 +233,8 @@ class Config(Section):
     """What `--init` sets: a MODEL to start from, whose architecture replaces the one given here."""
     init_input: str | None = None
     """What `--model-input` sets: what that model is fed, such as `imagenet` or `unit,bgr`."""
+    needs_init: bool = False
+    """Refuse to start without `init`, since the rates are for a trained backbone."""
     trusted_backbones: list[str] = []
     """Each `module:Class`, beside the student's, that a teacher or `data.skip_covered` may need."""
     data: DataConfig = DataConfig()
@@ -263,7 +269,7 @@ class Config(Section):
         """A copy with other values for these dotted keys. They are not checked."""
         copy, origin = self.model_copy(deep=True), self._origin
         inherited = {key: value for key, value in origin.inherited.items() if key not in changes}
-        copy._origin = Origin(origin.recipe, inherited)
+        copy._origin = replace(origin, inherited=inherited)
         for key, value in changes.items():
             *sections, name = key.split(".")
             setattr(reduce(getattr, sections, copy), name, value)

@@ -1,8 +1,15 @@
 """The base of every config section, and its errors in the user's terms."""
 
-from typing import Any, TypeVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from msml.errors import MSMLError, choices_hint
 
@@ -18,6 +25,16 @@ class Section(BaseModel):
         defer_build=True,
         protected_namespaces=(),  # Pydantic 2.9 warns of a field called `model_input`.
     )
+
+    retired: ClassVar[tuple[str, ...]] = ()
+    """Keys that stored files may hold, and that decide nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_retired(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if key not in cls.retired}
 
     @field_validator("*", mode="before")
     @classmethod

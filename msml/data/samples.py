@@ -23,7 +23,7 @@ _REPLACEMENT_TRIES = 50
 
 
 class Batch(NamedTuple):
-    """NumPy arrays or tensors. Without occlusion, `clean` and `covered` are None."""
+    """A training batch, of arrays or tensors. Without occlusion, `clean` and `covered` are None."""
 
     faces: Any
     """uint8 RGB (N, H, W, 3)."""
@@ -37,10 +37,6 @@ class Batch(NamedTuple):
     """float32 (N, 4): spots of light that are still to be applied to `faces`, or None."""
     skipped: Sequence[str] = ()
     """What was wrong with each damaged record that another face stands in for."""
-    indices: Any = None
-    """int64 (N,): each face's place in the set. For a damaged one, its stand-in's."""
-    mirrored: Any = None
-    """bool (N,)."""
 
 
 def build_occluders(
@@ -113,19 +109,17 @@ class Samples:
         clean = np.empty_like(faces) if occluding else None
         covered = np.empty(shape, bool) if occluding else None
         spots = np.full((len(indices), 4), NO_SPOT, np.float32)
-        read, mirrored = np.empty(len(indices), np.int64), np.zeros(len(indices), bool)
         skipped: list[str] = []
         varies = occluding or any(value for _, value in settings)
         originals = faces if clean is None else clean
         for row, index in enumerate(indices.tolist()):
             original = originals[row]
             index, labels[row] = self._read_or_replace(epoch, index, original, skipped)
-            read[row] = index
             if not varies:
                 continue
             rng = self._generator(epoch, index)
             movement = draw_movement(self._side, settings.mirror, settings.jitter, rng)
-            sample, mirrored[row] = self._vary(original, index, movement, rng), movement.mirrored
+            sample = self._vary(original, index, movement, rng)
             faces[row] = sample.face
             if clean is not None and covered is not None:
                 clean[row], covered[row] = sample.clean, sample.covered
@@ -134,7 +128,7 @@ class Samples:
                 if not self._defer_light:
                     faces[row] = apply_spot(faces[row], spot)
         deferred = spots if settings.lighting and self._defer_light else None
-        return Batch(faces, labels, clean, covered, deferred, skipped, read, mirrored)
+        return Batch(faces, labels, clean, covered, deferred, skipped)
 
     def _generator(self, epoch: int, index: int) -> np.random.Generator:
         # Moving a counter-based generator costs a fraction of seeding a new one.

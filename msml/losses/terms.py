@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from msml.losses.consensus import consensus_loss
 from msml.losses.distillation import embedding_distillation, stage_distillation
@@ -56,6 +57,21 @@ class Consensus(LossTerm):
         if self.offset:
             logits = torch.cat([logits[:, :1] + self.offset, logits[:, 1:]], 1)
         return consensus_loss(logits, inputs.covered, self.alpha, self.beta, inputs.covered_share)
+
+
+class PixelCrossEntropy(LossTerm):
+    name = "pixel_cross_entropy"
+
+    def __init__(self, weight: float, offset: float) -> None:
+        super().__init__()
+        self.weight, self.offset = weight, offset
+
+    def forward(self, inputs: TermInputs) -> Tensor | None:
+        if inputs.mask_logits is None or inputs.covered is None:
+            return None
+        covered, visible = inputs.mask_logits.float().unbind(1)
+        log_odds = covered - visible + self.offset
+        return F.binary_cross_entropy_with_logits(log_odds, inputs.covered.float())
 
 
 class EmbeddingDistillation(LossTerm):

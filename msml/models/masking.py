@@ -62,11 +62,12 @@ class Guide(nn.Module):
 class FeatureMasking(nn.Module):
     def __init__(self, channels: int, map_channels: int, config: MaskingConfig) -> None:
         super().__init__()
-        self.sees_features = config.sees_features
-        self.join = conv(channels * config.sees_features + map_channels, channels, config.kernel)
+        self.sees_features, self.sees_map = config.sees_features, config.sees_map
+        seen = channels * config.sees_features + map_channels * config.sees_map
+        self.join = conv(seen, channels, config.kernel)
         self.blocks = nn.Sequential(*(Bottleneck(channels) for _ in range(config.blocks)))
         self.activation = nn.Sigmoid() if config.activation == "sigmoid" else nn.Tanh()
-        self.combine = config.combine
+        self.combine, self.skip = config.combine, config.skip
         self.guide = Guide(channels, config) if config.guided else None
         draw_convolutions(self)
         if config.identity_start:
@@ -81,9 +82,11 @@ class FeatureMasking(nn.Module):
         """Correct `features` (N, C, H, W) by the segmentation map `occlusion`."""
         if occlusion.shape[-2:] != features.shape[-2:]:
             occlusion = F.interpolate(occlusion, features.shape[-2:], mode="bilinear")
-        seen = occlusion.to(features.dtype)
-        if self.sees_features:
+        seen = occlusion.to(features.dtype) if self.sees_map else features
+        if self.sees_features and self.sees_map:
             seen = torch.cat([features, seen], 1)
         mask = self.activation(self.blocks(self.join(seen)))
-        corrected = features + _COMBINE[self.combine](features, mask)
+        corrected = _COMBINE[self.combine](features, mask)
+        if self.skip:
+            corrected = features + corrected
         return corrected if self.guide is None else corrected + self.guide(features, mask)

@@ -92,6 +92,13 @@ def _open_run(
         past = None if folder is None else _past_run(folder, resume, processes)
         if past is not None:
             config = settings_to_resume_with(config, past)
+        elif config.needs_init and config.init is None:
+            raise MSMLError(
+                "This config's learning rates are for a trained backbone. Name one: --init MODEL. "
+                "To train from scratch, add --set needs_init=false and a train.lr such as 0.1."
+            )
+        if lines := config.origin.not_followed:
+            logger.warning("\n  ".join(["Not followed in this published config:", *lines]))
         choose_task(config).check(config)
         check_declarations(config)
         occluders = build_occluders(config.occlusion)
@@ -135,6 +142,11 @@ class _Run:
         assert self.output is not None
         return self.output
 
+    @property
+    def _snapshots_are_private(self) -> bool:
+        """Whether they show the user's faces. Hardening looks after its own."""
+        return not (self.sources.is_made_up or self.config.hardening.enabled)
+
     def train(self) -> TrainingResult:
         if self.processes.device.type == "cpu":
             keep_freed_memory()
@@ -148,6 +160,8 @@ class _Run:
                     self.processes.gather(None)  # Nobody reads the weights until they are written.
                 earlier[stage.name] = self.folder.stage(stage.name).latest_weights
             progress, finished = self._train_stage(self.plan.stages[-1], earlier)
+            if finished and self.processes.writes and self._snapshots_are_private:
+                self.folder.remove_faces()
         return TrainingResult(
             folder=self.folder.path,
             weights=self.folder.latest_weights,

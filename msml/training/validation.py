@@ -9,6 +9,7 @@ import masks
 from msml.evaluation import PairEvaluator, is_collapsed, rates_at, write_snapshots
 from msml.evaluation.snapshots import spread
 from msml.inference import Recognizer
+from msml.printing import format_table
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources, readable_faces
 from msml.training.storage.checkpoints import Scores
@@ -100,16 +101,13 @@ def fitted_threshold(scores: Scores) -> float | None:
 
 def table(columns: dict[str, Scores]) -> str:
     """A line for each figure, and a column for each set of scores."""
-    rows = [["", *columns]]
+    rows = []
     for name, figures in list(columns.values())[-1].items():
         for key, label in _LABELS.items():
             if figures.get(key) is not None:
                 values = (_show(key, scores.get(name, {}).get(key)) for scores in columns.values())
                 rows.append([f"{name.replace('/', ', ')}: {label}", *values])
-    width = max(len(row[0]) for row in rows)
-    return "\n".join(
-        f"  {row[0]:{width}}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows
-    )
+    return format_table(["", *columns], rows)
 
 
 def _show(key: str, value: float | None) -> str:

@@ -21,6 +21,16 @@ def test_numbers_in_scientific_notation_are_floats(tmp_path):
     assert load_config("demo", ["train.lr=3E-2"]).train.lr == 0.03
 
 
+def test_a_leading_zero_is_not_octal_and_stays_in_text(tmp_path):
+    config = load(tmp_path, "train: {epochs: 010, milestones: [08, 011]}\ndata: {root: 007}")
+    assert (config.train.epochs, config.train.milestones, config.data.root) == (10, [8, 11], "007")
+    assert load_config("demo", ["seed=010"]).seed == 10
+
+
+def test_a_stored_config_may_hold_a_retired_key(tmp_path):
+    assert load(tmp_path, "distillation: {cuda_graph: true}") == load(tmp_path, "seed: 0")
+
+
 def test_reads_the_same_however_it_was_saved(tmp_path):
     plain = load(tmp_path, "train:\n  optimizer: adamw\nhead:\n  kind: cosface\n")
     saved = "\ufeff\r\ntrain:\r\n\r\n  optimizer: AdamW \r\nhead:\r\n  kind: CosFace"
@@ -45,6 +55,10 @@ def test_reads_the_same_however_it_was_saved(tmp_path):
         ("format_version: 2", "format_version is 2"),
         ("head: {kind: none}", "distillation.teacher must be init or a MODEL"),
         ("model: {masking: {identity_start: true}}", "needs activation tanh"),
+        ("model: {masking: {identity_start: true, activation: tanh, skip: false}}", "and skip"),
+        ("model: {masking: {sees_map: false, sees_features: false}}", "sees_features or sees_map"),
+        ("train: {minutes: 1:30}", "train.minutes is '1:30'"),
+        ("train: {device: mps}", "train.device is 'mps'"),
         pytest.param("a: " + "[" * 5000, "nested over 32 levels", id="deep"),
         ("a: &a [*a]", "over 100,000 values"),
         pytest.param(

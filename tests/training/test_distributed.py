@@ -103,8 +103,7 @@ def test_when_a_rank_dies_the_other_exits_with_a_message(tmp_path):
     with ExitStack() as stack:
         jobs = []
         for rank in "01":
-            flags = ["--local_rank", rank, "--occ", "True"]
-            command = [*COMMAND, *arguments(tmp_path, "train.epochs=300", flags=flags)]
+            command = [*COMMAND, *arguments(tmp_path, "train.epochs=300")]
             environment = os.environ | place | {"RANK": rank}
             job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
             jobs.append(stack.enter_context(job))

@@ -7,14 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from msml import MSMLError
 from msml.cli.train import main
+from msml.config import load_config
 from msml.data.pairs import write_pairs
 from msml.data.samples import Samples
 from msml.images import resize, write_image
+from msml.training import plan_training
 from msml.training.learner import Learner
 from msml.training.storage import checkpoints as checkpoint_files
 from tests.data.builders import jpeg, noise, record_set
-from tests.training.tiny import checkpoints, metrics, people, resume, run
+from tests.training.tiny import TINY, checkpoints, metrics, people, resume, run
 
 
 def error(capsys):
@@ -214,6 +217,8 @@ def test_bad_pair_files_are_refused_before_training(tmp_path, formats, capsys):
         ("--config ms1m --set head.kind=arcfase", ["Did you mean 'arcface'"]),
         ("--config ms1m --set head.options.q=1", ["head.options", "'q'"]),
         ("--config ms1m --resume 13", ["--resume", "--init"]),
+        ("--config webface", ["trained backbone", "--init MODEL"]),
+        ("--config webface-lightcnn", ["trained backbone", "--init MODEL"]),
         ("--config harden", ["--init MODEL"]),
         ("--config demo --init gone.pth", ["gone.pth"]),
         ("--config demo --model-input imagenet", ["--model-input", "--init"]),
@@ -230,3 +235,8 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(
     message = error(capsys)
     assert all(part in message for part in expected), message
     assert not os.listdir(tmp_path)
+
+
+def test_a_device_that_a_program_sets_is_used_or_refused():
+    with pytest.raises(MSMLError, match=r"train\.device is 'mps'"):
+        plan_training(load_config(TINY).changed({"train.device": "mps"}))

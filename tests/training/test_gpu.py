@@ -44,12 +44,11 @@ def test_gpu_compiled_steps_follow_eager_ones_while_the_teacher_moves():
     def distillation_terms(compiled):
         learner, batches = learner_and_batches(
             *("model.dropout=0", "train.precision=float32", "distillation.decay=0.5"),
-            "distillation.cuda_graph=true",
             *("train.batch_size=16", "train.lr=0.1", "train.segmentation_lr=0.1"),
             processes=Processes(torch.device("cuda", 0)),
         )
         terms = []
-        for step in range(8):  # A CUDA graph is warmed up, recorded, and only then replayed.
+        for step in range(8):
             if compiled and step == 1:
                 learner.compile()
             figures = learner.step([next(batches), next(batches)], step)

@@ -36,6 +36,7 @@ CENTRED = f"losses={{{__name__}:Centred: {{weight: 3, options: {{size: 16}}}}}}"
     [
         ("cross_entropy", {*RECOGNITION, "head", "projection"}),
         ("consensus", {"segmentation"}),
+        ("pixel_cross_entropy", {"segmentation"}),
         ("embedding_distillation", RECOGNITION),
         ("stage_distillation", RECOGNITION),
         ("ring", {*RECOGNITION, "ring"}),
@@ -45,6 +46,7 @@ CENTRED = f"losses={{{__name__}:Centred: {{weight: 3, options: {{size: 16}}}}}}"
 @pytest.mark.parametrize("design", ["published", "lite", "separable"])
 def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, design):
     learner, batches = learner_and_batches(
+        f"consensus.kind={'cross_entropy' if term == 'pixel_cross_entropy' else 'consensus'}",
         *("head.ring_weight=1", "head.projection=8", "train.weight_decay=0"),
         *(f"model.segmentation.design={design}", "distillation.decay=0.5", CENTRED),
     )
@@ -68,6 +70,19 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
         if (old - new).abs().max() > 1e-7
     }
     assert changed == moved
+
+
+def test_cross_entropy_by_pixel_takes_the_place_of_the_consensus_loss():
+    learner, batches = learner_and_batches(
+        "consensus.kind=cross_entropy", "augmentation.lighting=false", "model.input_size=32"
+    )
+    network, batch = learner.task.network, next(batches)
+    batch = batch._replace(faces=batch.faces[:, :32, :32], covered=torch.rand(4, 32, 32) < 0.3)
+    logits = network(network.preprocess(batch.faces)).mask_logits
+    terms = learner.task.terms(batch)
+    expected = torch.nn.functional.cross_entropy(logits, (~batch.covered).long())
+    torch.testing.assert_close(terms["pixel_cross_entropy"], expected)
+    assert "consensus" not in terms
 
 
 def test_ones_own_term_enters_the_loss_at_its_weight():

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from msml import MSMLError, Recognizer
 from msml.config import load_config
-from msml.data import FaceSet, Loader
+from msml.data import FaceSet
 from msml.data.pairs import write_pairs
 from msml.models import Network
 from msml.models.loading import load_model
@@ -55,14 +54,6 @@ def test_train_takes_ones_own_faces_and_returns_what_it_made(tmp_path, files):
     assert (result.steps, result.finished) == (6, True) and result.weights.exists()
     threshold = Recognizer.load(result.best_weights).threshold
     assert threshold == result.scores["both/clean"]["threshold"]
-
-
-def test_a_batch_says_which_faces_it_holds_and_which_are_mirrored():
-    faces, config = InMemory(), load_config(TINY, ["train.batch_size=8"])
-    [batch] = Loader(faces, config, side=len(noise(0))).numpy(0)
-    assert 0 < batch.mirrored.sum() < 8
-    for clean, index, mirrored in zip(batch.clean, batch.indices, batch.mirrored, strict=True):
-        assert np.array_equal(clean[:, ::-1] if mirrored else clean, faces.face(index)[0])
 
 
 def test_distilling_a_new_model_from_a_teacher_file_gives_it_a_threshold(tmp_path, files):

@@ -22,8 +22,9 @@ DEPTHS = {
     "iresnet34": (3, 4, 6, 3),
     "iresnet50": (3, 4, 14, 3),
     "iresnet100": (3, 13, 30, 3),
+    "iresnet200": (6, 26, 60, 6),
 }
-ADAFACE_DEPTHS = dict(zip(("ir18", "ir34", "ir50", "ir101"), DEPTHS.values(), strict=True))
+ADAFACE_DEPTHS = dict(zip(("ir18", "ir34", "ir50", "ir101"), DEPTHS.values(), strict=False))
 CHANNELS = (64, 128, 256, 512)
 
 

@@ -11,7 +11,7 @@ from msml.data.samples import Batch
 from msml.errors import MSMLError
 from msml.losses import LossTerm, TermInputs
 from msml.losses.collectives import summed
-from msml.losses.terms import Consensus
+from msml.losses.terms import Consensus, PixelCrossEntropy
 from msml.models import Network
 from msml.models.network import Output
 from msml.plugins import is_plugin, load_plugin
@@ -21,17 +21,8 @@ from msml.training.runtime.processes import Processes
 _TAKEN_NAMES = {
     *("cross_entropy", "consensus", "embedding_distillation", "stage_distillation", "ring"),
     *("kind", "step", "epoch", "samples", "loss", "gradient_norm", "faces_per_second"),
-    *(
-        "mask",
-        "features",
-        "neighbours",
-        "strangers",
-        "recent",
-        "doubtful",
-        "network",
-        "projection",
-        "terms",
-    ),
+    *("pixel_cross_entropy", "mask", "features", "neighbours", "strangers", "recent", "doubtful"),
+    *("network", "projection", "terms"),
 }
 
 
@@ -60,8 +51,12 @@ def covered_share(batches: Sequence[Batch], network: Network, processes: Process
     return covered / (masks[0].numel() * len(masks) * processes.size)
 
 
-def consensus_term(config: Config) -> Consensus:
-    return Consensus(**config.consensus.model_dump())
+def consensus_term(config: Config) -> LossTerm:
+    """The term that trains the segmentation branch."""
+    settings = config.consensus
+    if settings.kind == "cross_entropy":
+        return PixelCrossEntropy(settings.weight, settings.offset)
+    return Consensus(settings.weight, settings.alpha, settings.beta, settings.offset)
 
 
 def own_terms(config: Config) -> list[LossTerm]:

@@ -129,8 +129,7 @@ class Recognise(Task):
     def compile(self) -> None:
         super().compile()
         if self.teacher is not None:
-            replayed = self.config.distillation.cuda_graph and self.processes.device.type == "cuda"
-            self.teacher.compile(dynamic=False, mode="reduce-overhead" if replayed else None)
+            self.teacher.compile(dynamic=False)
 
     def before_step(self, batches: Sequence[Batch], step: int) -> None:
         if step == 0 and self._average is not None:

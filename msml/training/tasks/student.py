@@ -10,6 +10,7 @@ from torch import nn
 
 from msml.config import Config
 from msml.data.faces import FaceSet
+from msml.errors import MSMLError
 from msml.evaluation.snapshots import spread
 from msml.images import resize
 from msml.models import Network
@@ -58,6 +59,7 @@ def build_student(config: Config, original: Network | None) -> Network:
             layer.p = config.model.dropout
     loaded = "backbone"
     if student.segmentation is not None:
+        _check_own_branches(config, student)
         loaded = "backbone, segmentation branch and masking operators"
     elif segmentation.enabled:
         branches = {"segmentation": segmentation, "masking": config.model.masking}
@@ -65,6 +67,19 @@ def build_student(config: Config, original: Network | None) -> Network:
     anew = "The optimiser starts" if config.head.kind == "none" else "The head and optimiser start"
     logger.info(f"Loaded the {loaded} of {config.init}. {anew} anew.")
     return student
+
+
+def _check_own_branches(config: Config, student: Network) -> None:
+    """Or an ablation would quietly train the design that the `--init` model brings."""
+    if config.origin.recipe is None:  # Then every setting counts as stated.
+        return
+    asked, own = config.flat(), config.changed({"model": student.config}).flat()
+    for key in config.stated_keys():
+        if key.startswith(("model.masking.", "model.segmentation.")) and asked[key] != own[key]:
+            raise MSMLError(
+                f"{config.init} brings its own branches, whose {key} is {own[key]!r}, and not "
+                f"{asked[key]!r}. Leave that setting out, or start from a plain recogniser."
+            )
 
 
 def take_pretrained_branch(network: Network, weights: Path, config: Config) -> None:
