@@ -1,11 +1,29 @@
-"""Users' own backbones, occluders and heads, named in a config as `module:Class`."""
+"""Code that may be absent: users' own parts, named as `module:Class`, and optional libraries."""
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from msml.errors import MSMLError
+
+_ONLY_IN_THE_FULL_INSTALL = {"albumentations", "jinja2", "onnxscript", "tensorboard", "thop", "torch"}
+
+
+class UntrustedBackboneError(MSMLError):
+    """A weight file needs code that only its user may permit."""
+
+    def __init__(self, backbone: str, description: dict[str, Any] | None = None) -> None:
+        super().__init__(
+            f"it needs the backbone '{backbone}', and a file may not import or fetch anything by "
+            f"itself. If you trust that backbone, pass --backbone {backbone} "
+            f'(in Python, backbone="{backbone}").'
+        )
+        self.backbone = backbone
+        self.description = {"backbone": backbone} | (description or {})
+        """What is known of the model without it."""
 
 
 def is_plugin(name: str) -> bool:
@@ -35,3 +53,16 @@ def require_extra(module: str, extra: str) -> Any:
             f"This needs {module}, which comes with the '{extra}' extra: "
             f"run `pip install '.[{extra}]'` in MSML's checkout."
         ) from error
+
+
+@contextmanager
+def needs_full_install(what: str = "This") -> Iterator[None]:
+    """Say in one line why an import fails in the light install. It also works as a decorator."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _ONLY_IN_THE_FULL_INSTALL:
+            raise
+        raise MSMLError(
+            f"{what} needs the full install, with PyTorch: run `pip install .` in MSML's checkout."
+        ) from None

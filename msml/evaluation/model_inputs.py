@@ -1,7 +1,6 @@
 """Finding out what a model should be fed, by scoring each usual kind of input on real pairs."""
 
 import logging
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,11 @@ from msml.data.pairs import PairSet
 from msml.errors import MSMLError
 from msml.evaluation.scores import check_pair_count, score_pairs
 from msml.inference import Recognizer
+from msml.inference.runners import open_runner
 from msml.log_levels import at_level
-from msml.models.description import read_model_input
-from msml.models.files import model_input as declarations
-from msml.models.files.formats import find_model_file
+from msml.models.files import facts
 from msml.models.files.model_input import SCALINGS, ModelInput
+from msml.models.files.opening import Model, OpenedModel, open_model
 from msml.progress import track
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class InputScore(NamedTuple):
 
 
 def rank_model_inputs(
-    model: str | Path,
+    model: Model,
     pairs: PairSet,
     *,
     model_input: str | None = None,
@@ -46,14 +45,12 @@ def rank_model_inputs(
     if len(chosen) < _ENOUGH_PAIRS:
         logger.warning(f"{len(chosen)} pairs are too few to rank inputs that score alike.")
     faces = [pairs.image(2 * pair + side) for side in (0, 1) for pair in chosen]
-    same, file, scores = pairs.same[chosen], find_model_file(model), []
-    with at_level(logging.ERROR, declarations.logger):  # Contradicting the file is the point.
-        in_use, takes_bytes = read_model_input(file, model_input=model_input, backbone=backbone)
-        kinds = _kinds(in_use, takes_bytes)
-        for kind in track(kinds, "Trying inputs", len(kinds)):
-            order = "" if kind.endswith("bgr") else "rgb"
-            declared = f"{kind} {order} {in_use.layout} {in_use.height}x{in_use.width}"
-            loaded = Recognizer.load(file, device=device, backbone=backbone, model_input=declared)
+    same, scores = pairs.same[chosen], []
+    model = open_model(model, model_input=model_input, backbone=backbone)
+    kinds = _kinds(model)
+    with at_level(logging.ERROR, facts.logger):  # Leaving the threshold's input is the point.
+        for kind, fed in track(kinds.items(), "Trying inputs", len(kinds)):
+            loaded = Recognizer(open_runner(model.fed(fed), device=device))
             first, second = np.split(loaded.embed(faces), 2)
             separation = _separation((first * second).sum(1), same)
             accuracy = score_pairs(first, second, same).accuracy
@@ -71,7 +68,9 @@ def _sample(pairs: PairSet) -> np.ndarray:
     return rng.permutation(np.concatenate([kind[:_MOST_PAIRS_OF_A_KIND] for kind in kinds]))
 
 
-def _kinds(in_use: ModelInput, takes_bytes: bool) -> list[str]:
+def _kinds(model: OpenedModel) -> dict[str, ModelInput]:
+    in_use = model.facts.model_input
+    takes_bytes = model.onnx is not None and model.onnx.interface.input.type == "uint8"
     is_grey = len(in_use.mean) == 1
     scalings = (
         ["raw"] if takes_bytes else [n for n in SCALINGS if not (is_grey and n == "imagenet")]
@@ -81,7 +80,8 @@ def _kinds(in_use: ModelInput, takes_bytes: bool) -> list[str]:
         for order in ("RGB", "BGR")
         for scaling in scalings
     ]
-    return list(dict.fromkeys(each.pixels for each in (in_use, *usual)))
+    in_use = in_use.model_copy(update={"source": "declared"})  # Even a wrong guess is scored.
+    return {each.pixels: each for each in (in_use, *usual)}
 
 
 def _separation(cosines: np.ndarray, same: np.ndarray) -> float:

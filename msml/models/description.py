@@ -1,63 +1,38 @@
 """What a model file holds, for people and for `--json`."""
 
-from pathlib import Path
 from typing import Any
 
 from msml.errors import MSMLError
-from msml.models.files.formats import file_format, find_model_file, looks_like_model, name_in_errors
+from msml.models.files.formats import find_model_file
 from msml.models.files.model_input import ModelInput
-from msml.models.files.scaling_check import check_scaling
-from msml.models.importers.tensors import read_safetensors
-from msml.models.loading import load_model, read_calibration
-from msml.models.onnx.session import OnnxFile
-from msml.models.spaces import embedding_space
-from msml.models.weights import METADATA_KEY, needs_permission, parse_description, parse_header
-
-__all__ = ["describe_model", "looks_like_model"]
+from msml.models.files.opening import Model, OpenedGraph, OpenedModel, open_model
+from msml.plugins import UntrustedBackboneError
 
 
 def describe_model(
-    path: str | Path, *, model_input: str | None = None, backbone: str | None = None
+    path: Model, *, model_input: str | None = None, backbone: str | None = None
 ) -> dict[str, Any]:
-    """Loads the whole model, so that a damaged one is refused.
+    """The facts of a model, which is read whole, so that a damaged one is refused.
 
     A user's backbone is loaded only if `backbone` permits it. Where the assumed pixel scaling
     proves wrong, `input_fault` says so.
     """
-    file = find_model_file(path)
-    kind = file_format(file)
-    known: dict[str, Any] = {"file": str(file), "format": kind}
-    if calibration := read_calibration(file):
-        known["calibrated_far"] = calibration.far
-    with name_in_errors(file):
-        if kind == "onnx":
-            return known | _describe_onnx(file, OnnxFile(file, model_input=model_input))
-        if kind == "safetensors" and not backbone and (header := _describe_without_backbone(file)):
-            return known | header
-    network, threshold = load_model(file, backbone=backbone, model_input=model_input)
-    return known | {
-        "backbone": network.config.backbone,
-        **_describe_input(network.backbone.model_input),
-        "input_size": network.backbone.input.size,
-        "embedding_size": network.backbone.embedding_size,
-        "embedding_space": embedding_space(network),
-        "segmentation": network.segmentation is not None,
-        "masking_stages": [int(stage) for stage in network.masking],
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "cosine_threshold": threshold,
+    model = path if isinstance(path, OpenedModel) else find_model_file(path)
+    try:
+        model = open_model(model, model_input=model_input, backbone=backbone)
+    except UntrustedBackboneError as error:
+        return {"file": str(model), "format": "safetensors"} | error.description
+    facts = model.facts
+    known: dict[str, Any] = {"file": str(model.file), "format": model.format}
+    if facts.calibration:
+        known["calibrated_far"] = facts.calibration.far
+    known |= _describe_input(facts.model_input) | {
+        "embedding_size": model.embedding_size,
+        "embedding_space": facts.space,
+        "segmentation": model.has_segmentation,
+        "cosine_threshold": facts.threshold,
     }
-
-
-def read_model_input(
-    file: Path, *, model_input: str | None = None, backbone: str | None = None
-) -> tuple[ModelInput, bool]:
-    """What the model would be fed, rightly or not, and whether it can take only bytes."""
-    if file_format(file) != "onnx":
-        network, _ = load_model(file, backbone=backbone, model_input=model_input)
-        return network.backbone.model_input, False
-    with name_in_errors(file):
-        interface = OnnxFile(file, model_input=model_input).interface
-    return interface.model_input, interface.input.type == "uint8"
+    return known | (_describe_graph(model) if isinstance(model, OpenedGraph) else _describe(model))
 
 
 def _describe_input(fed: ModelInput) -> dict[str, Any]:
@@ -67,42 +42,28 @@ def _describe_input(fed: ModelInput) -> dict[str, Any]:
         "input_size": fed.height,
         "input_width": fed.width,
         "layout": fed.layout,
-        "pixel_mean": mean,
-        "pixel_std": std,
+        "pixel_mean": None if fed.per_image else mean,
+        "pixel_std": None if fed.per_image else std,
         "scaling_source": fed.source,
         "channel_order": fed.channel_order if len(fed.mean) == 3 else "grey",
         "channel_order_source": fed.order_source,
     }
 
 
-def _describe_without_backbone(file: Path) -> dict[str, Any] | None:
-    """What the header says, if the file needs a backbone that only its user may permit."""
-    _, metadata = read_safetensors(file)
-    if METADATA_KEY not in metadata:
-        return None
-    description, threshold = parse_header(metadata[METADATA_KEY])
-    described = parse_description(description)
-    if not needs_permission(described.model.backbone):
-        return None
+def _describe(model: OpenedModel) -> dict[str, Any]:
+    network = model.network()
     return {
-        "backbone": described.model.backbone,
-        "input_size": described.preprocessing.size,
-        "segmentation": described.model.segmentation.enabled,
-        "cosine_threshold": threshold,
+        "backbone": network.config.backbone,
+        "input_size": network.backbone.input.size,
+        "masking_stages": [int(stage) for stage in network.masking],
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
     }
 
 
-def _describe_onnx(file: Path, model: OnnxFile) -> dict[str, Any]:
-    description = {
-        "backbone": model.metadata.get("backbone"),
-        **_describe_input(model.model_input),
-        "embedding_size": model.embedding_size,
-        "embedding_space": model.space,
-        "segmentation": model.has_mask,
-        "cosine_threshold": model.threshold,
-    }
+def _describe_graph(model: OpenedGraph) -> dict[str, Any]:
+    description = {"backbone": model.onnx.metadata.get("backbone")}
     try:
-        check_scaling(file, model)
+        model.check_scaling()
     except MSMLError as error:
         description["input_fault"] = str(error)
     return description

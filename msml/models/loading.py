@@ -1,31 +1,26 @@
-"""Any model that a user may name, as a network that can be run or trained."""
+"""Weight files and checkpoints as opened models, and any model as a network."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from msml.errors import MSMLError
-from msml.models.files.calibration import Calibration, calibration_from_metadata
-from msml.models.files.formats import file_format, find_model_file, name_in_errors
-from msml.models.files.interface import Interface
-from msml.models.files.model_input import Declaration, overrule, parse_declaration
+from msml.models.files.calibration import Calibration, parse_calibration
+from msml.models.files.facts import THRESHOLD_KEY, ModelFacts, check_threshold, facts_in_header, space_of
+from msml.models.files.formats import Format, find_model_file, name_in_errors
+from msml.models.files.model_input import ModelInput
+from msml.models.files.opening import Model, OpenedModel, open_model
 from msml.models.files.scaling_check import check_scaling
 from msml.models.importers.checkpoints import import_checkpoint
-from msml.models.importers.tensors import (
-    read_checkpoint,
-    read_safetensors,
-    read_safetensors_metadata,
-)
+from msml.models.importers.tensors import read_checkpoint, read_safetensors
 from msml.models.network import Network
-from msml.models.onnx.graph import read_graph
-from msml.models.onnx.rebuild import rebuild_onnx
 from msml.models.onnx.session import OnnxFile
 from msml.models.preprocessing import Preprocess
-from msml.models.spaces import keep_space_until_trained, space_of
-from msml.models.weights import METADATA_KEY, calibration_in_header, parse_header, rebuild_network
+from msml.models.spaces import embedding_space, keep_space_until_trained
+from msml.models.weights import METADATA_KEY, parse_header, rebuild_network, write_weights
+from msml.plugins import UntrustedBackboneError
 
 
 class LoadedModel(NamedTuple):
@@ -36,72 +31,70 @@ class LoadedModel(NamedTuple):
 
 
 def load_model(
-    path: str | Path, *, backbone: str | None = None, model_input: str | None = None
+    path: Model, *, backbone: str | None = None, model_input: str | None = None
 ) -> LoadedModel:
-    """`backbone` permits the `module:Class` that a weight file may need.
+    """Any MODEL as a network that can be run or trained. The keywords are `open_model`'s."""
+    model = open_model(path, backbone=backbone, model_input=model_input)
+    return LoadedModel(model.network(), model.facts.threshold)
 
-    `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
-    """
-    declaration, file = parse_declaration(model_input), find_model_file(path)
-    kind = file_format(file)
+
+def open_onnx(file: Path, device: None = None, model_input: str | None = None) -> OnnxFile:
+    model = OnnxFile(file, model_input=model_input)
     with name_in_errors(file):
-        if kind == "onnx":
-            original = open_onnx(file, model_input=model_input)
-            loaded = LoadedModel(rebuild_onnx(file, original), original.threshold)
-        else:
-            loaded = _load_tensors(file, kind, backbone)
-            if declaration:
-                _declare(loaded.network, declaration, file)
-    keep_space_until_trained(loaded.network)
-    return loaded
-
-
-def open_onnx(
-    file: Path, device: torch.device | None = None, model_input: str | None = None
-) -> OnnxFile:
-    """The file in onnxruntime, unless its assumed pixel scaling proves wrong."""
-    model = OnnxFile(file, device, model_input)
-    check_scaling(file, model)
+        check_scaling(file, model)
     return model
 
 
-def read_interface(path: str | Path, *, model_input: str | None = None) -> Interface:
-    """How an ONNX recogniser is called."""
-    file = find_model_file(path)
-    if file_format(file) != "onnx":
-        raise MSMLError(f"{file} is no ONNX file, so it has no inputs and outputs to match.")
-    with name_in_errors(file):
-        return open_onnx(file, model_input=model_input).interface
-
-
 def read_calibration(path: str | Path) -> Calibration | None:
-    """What `msml-calibrate` stored in a model, if anything."""
     file = find_model_file(path)
-    kind = file_format(file)
-    with name_in_errors(file):
-        if kind == "onnx":
-            entries = read_graph(file)[0].metadata_props
-            return calibration_from_metadata({each.key: each.value for each in entries})
-        metadata = read_safetensors_metadata(file) if kind == "safetensors" else {}
-        return calibration_in_header(metadata.get(METADATA_KEY, "{}"))
+    metadata = read_safetensors(file)[1] if file.suffix == ".safetensors" else {}
+    if METADATA_KEY in metadata:
+        return parse_calibration(parse_header(metadata[METADATA_KEY])[1].get("calibration"))
+    return open_model(path).facts.calibration
 
 
-def _load_tensors(file: Path, kind: str, backbone: str | None) -> LoadedModel:
+class OpenedWeights(OpenedModel):
+    """One of our weight files, or someone's checkpoint."""
+
+    def __init__(self, file: Path, kind: Format, network: Network, facts: ModelFacts) -> None:
+        self.file, self.format, self.facts, self._network = file, kind, facts, network
+        self.embedding_size = network.backbone.embedding_size
+        self.has_segmentation = network.segmentation is not None
+
+    def network(self) -> Network:
+        return copy.deepcopy(self._network)
+
+    def fed(self, model_input: ModelInput) -> "OpenedWeights":
+        network = self.network()
+        _feed(network, model_input)
+        facts = self.facts.moved_to(network.backbone.model_input, embedding_space(network), self)
+        return OpenedWeights(self.file, self.format, network, facts)
+
+    def save(self, output: str | Path, facts: ModelFacts) -> None:
+        write_weights(output, self._network, facts)
+
+
+def read_weights(file: Path, kind: Format, backbone: str | None) -> OpenedWeights:
     tensors, metadata = (read_checkpoint(file), {}) if kind == "pytorch" else read_safetensors(file)
     if METADATA_KEY in metadata:
-        description, threshold = parse_header(metadata[METADATA_KEY])
-        return LoadedModel(rebuild_network(description, tensors, backbone=backbone), threshold)
-    network = import_checkpoint(file, tensors)
-    vars(network.backbone).setdefault("input_source", "assumed")  # Unless the importer knew.
-    return LoadedModel(network, None)
+        description, header = parse_header(metadata[METADATA_KEY])
+        try:
+            network = rebuild_network(description, tensors, backbone=backbone)
+        except UntrustedBackboneError as error:
+            error.description[THRESHOLD_KEY] = check_threshold(header.get(THRESHOLD_KEY))
+            raise
+    else:
+        network, header = import_checkpoint(file, tensors), {}
+        vars(network.backbone).setdefault("input_source", "assumed")  # Unless the importer knew.
+    keep_space_until_trained(network)
+    fed, space = network.backbone.model_input, embedding_space(network)
+    facts = facts_in_header(header, fed, space).moved_to(fed, space, file)
+    return OpenedWeights(file, kind, network, facts)
 
 
-def _declare(network: Network, declaration: Declaration, file: Path) -> None:
+def _feed(network: Network, new: ModelInput) -> None:
     backbone = network.backbone
     old, spec = backbone.model_input, backbone.input
-    new = overrule(old, declaration, file)
-    if (new.height, new.width, new.layout) != (old.height, old.width, old.layout):
-        raise MSMLError(f"its input is {old.height}x{old.width} {old.layout}, and not as declared.")
     if "declared" in (new.source, new.order_source):
         backbone.input_source = "declared"
     if backbone.interface is not None:
@@ -118,6 +111,7 @@ def _declare(network: Network, declaration: Declaration, file: Path) -> None:
         mean=tuple(mean.tolist()),
         std=tuple((gain * spec.std).tolist()),
         channel_order="BGR" if (new.channel_order == "BGR") != swaps else "RGB",
+        per_image=new.per_image,
     )
     network.preprocess = Preprocess(backbone.input).eval()
     backbone.space = backbone.space and space_of(backbone.space, new)

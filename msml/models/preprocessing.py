@@ -1,5 +1,6 @@
 """From RGB pixels to what a backbone expects, the same in training, inference and export."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,8 @@ class InputSpec:
     std: tuple[float, ...] = (127.5, 127.5, 127.5)
     channel_order: ChannelOrder = "RGB"
     """`mean` and `std` are in this order too."""
+    per_image: bool = False
+    """Each image is first scaled by its own mean and spread, as FaceNet's are."""
 
     @property
     def channels(self) -> int:
@@ -45,7 +48,8 @@ class Preprocess(nn.Module):
             images = (images * self.luma).sum(1, keepdim=True)
         elif self.spec.channel_order == "BGR":
             images = images.flip(1)
-        return (self.resize(images) - self.mean) / self.std
+        images = self.resize(images)
+        return ((standardise(images) if self.spec.per_image else images) - self.mean) / self.std
 
     def resize(self, images: Tensor) -> Tensor:
         """Images (N, C, H, W) at the backbone's size."""
@@ -54,3 +58,10 @@ class Preprocess(nn.Module):
             return images
         # In floats and without antialiasing, so that an exported graph can do just the same.
         return F.interpolate(images.float(), size, mode="bilinear")
+
+
+def standardise(images: Tensor) -> Tensor:
+    """Each of the images (N, C, H, W) less its own mean, over its own spread."""
+    centred = images - images.mean((1, 2, 3), keepdim=True)
+    variance = (centred * centred).mean((1, 2, 3), keepdim=True)
+    return centred / variance.clamp(min=1 / math.prod(images.shape[1:])).sqrt()

@@ -1,13 +1,12 @@
 """Embedding spaces: embeddings may be compared only if their models have the same identifier."""
 
-import hashlib
 from collections.abc import Iterable
 
 import numpy as np
 from torch import nn
 
 from msml.models.backbones import Backbone
-from msml.models.files.model_input import ModelInput
+from msml.models.files.facts import hash_arrays, space_of
 from msml.models.network import Network
 
 _SAMPLED_NUMBERS = 64
@@ -34,18 +33,6 @@ def keep_space(network: Network) -> None:
 def keep_space_until_trained(network: Network) -> None:
     keep_space(network)
     network.backbone.loaded_weights = _fingerprint(network.backbone)
-
-
-def space_of(origin: str, model_input: ModelInput) -> str:
-    """The same weights give other embeddings when they are fed otherwise."""
-    return hashlib.sha256(f"{origin} {model_input.pixels}".encode()).hexdigest()[:32]
-
-
-def hash_arrays(arrays: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(array.ravel().view(np.uint8).data)
-    return digest.hexdigest()
 
 
 def _fingerprint(backbone: Backbone) -> str:

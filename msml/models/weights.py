@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,20 +14,20 @@ from torch import Tensor
 from msml.config import ModelConfig
 from msml.config.section import Section, parse_section
 from msml.errors import MSMLError
-from msml.files import atomic_path
+from msml.files import write_file
 from msml.models.assembly import assemble, require_finite
 from msml.models.backbones import build_backbone
 from msml.models.backbones.graph import Graph, GraphBackbone
-from msml.models.files.calibration import METADATA_KEY as CALIBRATION_KEY
-from msml.models.files.calibration import Calibration, parse_calibration
+from msml.models.files.calibration import Calibration
+from msml.models.files.facts import HEADER_KEYS, ModelFacts, check_threshold
 from msml.models.files.interface import Interface
-from msml.models.files.model_input import ChannelOrder
+from msml.models.files.model_input import ChannelOrder, Source
 from msml.models.network import Network
 from msml.models.preprocessing import InputSpec
-from msml.models.spaces import inherited_space
-from msml.plugins import is_plugin
+from msml.models.spaces import embedding_space, inherited_space
+from msml.plugins import UntrustedBackboneError, is_plugin
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # One key, because safetensors writes several in a random order.
 METADATA_KEY = "msml"
 
@@ -37,6 +37,7 @@ class _Preprocessing(Section):
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
     channel_order: ChannelOrder = "RGB"
+    per_image: bool = False
 
 
 class Description(Section):
@@ -46,33 +47,21 @@ class Description(Section):
     graph: Graph | None = None
     space: str | None = None
     interface: Interface | None = None
-
-
-def check_threshold(threshold: object) -> float | None:
-    if threshold is None:
-        return None
-    try:
-        cosine = float(threshold)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        raise MSMLError(f"The threshold {threshold!r:.40} is not a number.") from None
-    if not -1 <= cosine <= 1:
-        hint = f" A squared distance of {cosine:g} is a cosine of {1 - cosine / 2:.3f}."
-        raise MSMLError(
-            f"The threshold is a cosine similarity, from -1 to 1, and {cosine:g} is not one."
-            + (hint if 1 < cosine <= 4 else "")
-        )
-    return cosine
+    input_source: Source = "metadata"
 
 
 def describe_network(network: Network) -> dict[str, Any]:
     """Plain JSON values from which `rebuild_network` makes the same network."""
+    space = inherited_space(network.backbone)
+    is_guess = space is not None and network.backbone.input_source == "assumed"
     description = Description(
         format_version=FORMAT_VERSION,
         model=network.config,
         preprocessing=_Preprocessing(**asdict(network.backbone.input)),
         graph=network.backbone.graph if isinstance(network.backbone, GraphBackbone) else None,
-        space=inherited_space(network.backbone),
+        space=space,
         interface=network.backbone.interface,
+        input_source="assumed" if is_guess else "metadata",  # Training makes a guess true.
     )
     return description.model_dump(mode="json")
 
@@ -96,7 +85,7 @@ def rebuild_network(
     the caller must name it too, in `backbone`. Otherwise `backbone` is ignored.
     """
     described = parse_description(description)
-    name = _permitted_backbone(described.model.backbone, backbone)
+    name = _permitted_backbone(described, backbone)
     config = described.model.model_copy(update={"backbone": name, "pretrained": False})
     spec = InputSpec(**described.preprocessing.model_dump())
 
@@ -114,6 +103,7 @@ def rebuild_network(
 
     network = assemble(build, state_dict, check_first=not is_plugin(name))
     network.backbone.space, network.backbone.interface = described.space, described.interface
+    network.backbone.input_source = described.input_source
     return network
 
 
@@ -122,15 +112,13 @@ def needs_permission(backbone: str) -> bool:
     return any(mark in backbone.removeprefix("timm:") for mark in ":/")
 
 
-def _permitted_backbone(saved: str, given: str | None) -> str:
-    if not needs_permission(saved):
-        return saved
+def _permitted_backbone(described: Description, given: str | None) -> str:
+    if not needs_permission(described.model.backbone):
+        return described.model.backbone
     if given is None:
-        raise MSMLError(
-            f"it needs the backbone '{saved}', and a file may not import or fetch anything by "
-            f"itself. If you trust that backbone, pass --backbone {saved} "
-            f'(in Python, backbone="{saved}").'
-        )
+        size, segments = described.preprocessing.size, described.model.segmentation.enabled
+        known = {"input_size": size, "segmentation": segments}
+        raise UntrustedBackboneError(described.model.backbone, known)
     return given
 
 
@@ -142,11 +130,17 @@ def save_weights(
     calibration: Calibration | None = None,
 ) -> None:
     """Write `network`, its cosine threshold and its calibration, or leave `path` as it was."""
-    header = describe_network(network) | {"cosine_threshold": check_threshold(threshold)}
+    facts = ModelFacts(network.backbone.model_input, embedding_space(network))
     if calibration is not None:
-        header[CALIBRATION_KEY] = calibration.model_dump(mode="json")
-        if threshold is None:
-            header["cosine_threshold"] = calibration.threshold
+        facts = facts.with_calibration(calibration)
+    if threshold is not None:
+        facts = replace(facts, threshold=check_threshold(threshold))
+    write_weights(path, network, facts)
+
+
+def write_weights(path: str | Path, network: Network, facts: ModelFacts) -> None:
+    """Write a weight file. Its input and space are the network's, and the rest is from `facts`."""
+    header = describe_network(network) | facts.as_header()
     tensors = {
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in network.state_dict().items()
@@ -156,26 +150,15 @@ def save_weights(
     except MSMLError as error:
         raise MSMLError(f"{path} was not written, because {error}") from None
     content = safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(header, sort_keys=True)})
-    with atomic_path(Path(path)) as partial:
-        partial.write_bytes(content)
+    write_file(path, content)
 
 
-def parse_header(text: str) -> tuple[dict[str, Any], float | None]:
-    """The description and the threshold that `save_weights` stored."""
-    header = _header_values(text)
-    header.pop(CALIBRATION_KEY, None)
-    return header, check_threshold(header.pop("cosine_threshold", None))
-
-
-def calibration_in_header(text: str) -> Calibration | None:
-    return parse_calibration(_header_values(text).get(CALIBRATION_KEY))
-
-
-def _header_values(text: str) -> dict[str, Any]:
+def parse_header(text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A weight file's description of its network, and the entries that hold its facts."""
     try:
         header = json.loads(text)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
         raise MSMLError("its description is damaged. Copy the file again.")
-    return header
+    return header, {key: header.pop(key) for key in HEADER_KEYS if key in header}

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
-import torch
 
+from msml.models.files.facts import ModelFacts
 from msml.models.files.model_input import ModelInput
 
 # Eight faces of 112×112. More fall out of a CPU's caches.
@@ -12,8 +12,8 @@ _PIXELS_IN_A_CPU_BATCH = 8 * 112 * 112
 _LARGEST_BATCH = 128
 
 
-def choose_batch_size(device: torch.device, input_size: int) -> int:
-    pixels = _PIXELS_IN_A_CPU_BATCH * (1 if device.type == "cpu" else 32)
+def choose_batch_size(is_on_cpu: bool, input_size: int) -> int:
+    pixels = _PIXELS_IN_A_CPU_BATCH * (1 if is_on_cpu else 32)
     return min(max(pixels // input_size**2, 1), _LARGEST_BATCH)
 
 
@@ -23,6 +23,8 @@ def export_size(input_size: int) -> int:
 
 
 class Runner(ABC):
+    """A model that is ready to embed faces on some device."""
+
     input_size: int
     embedding_size: int
     has_segmentation: bool
@@ -30,6 +32,9 @@ class Runner(ABC):
     sides: tuple[int, ...]
     """Sides of the faces that `run` takes. Other faces are resized to the first."""
     model_input: ModelInput
+    is_on_cpu: bool = True
+    facts: ModelFacts | None = None
+    """Those of the file that it was opened from."""
 
     @property
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import logging
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,8 +22,8 @@ from msml.inference.runners.pytorch import (
 )
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.models import Network
+from msml.models.files.opening import OpenedModel
 from msml.models.layers import in_float32
-from msml.models.loading import load_model
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +34,15 @@ _EXACT_CONVOLUTIONS = 3
 _LARGEST_EXACT_FILTER = 64
 
 
-def in_bfloat16(exact: Runner, file: Path, model_input: str | None) -> Runner:
-    """A faster runner for the same `file`, or else `exact` and a line that says why."""
+def in_bfloat16(exact: Runner, model: OpenedModel) -> Runner:
+    """A faster runner for the same `model`, or else `exact` and a line that says why."""
     if not cpu_has_bfloat16():
         logger.warning("Running in float32, since this CPU has no bfloat16.")
         return exact
     if isinstance(exact, FoldedRunner):
         return Bfloat16Runner(exact, exact)
     try:
-        network = load_model(file, model_input=model_input).network
+        network = model.network()
     except MSMLError as error:
         logger.warning("Running in float32, since bfloat16 needs PyTorch. %s", error)
         return exact

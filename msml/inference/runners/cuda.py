@@ -2,6 +2,8 @@
 
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +80,7 @@ class CudaRunner(FoldedRunner):
         return self._forward_in_float32(faces, with_mask)
 
     def _forward_in_float32(self, faces: Tensor, with_mask: bool) -> Results:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with without_tf32():
             return forward(self.network, faces, with_mask)
 
     def _record(self, shape: _Shape) -> None:
@@ -114,6 +116,23 @@ class CudaRunner(FoldedRunner):
         logger.warning("Running in float32, since half precision fails this model: %s.", reason)
         self._half = None
         self._recordings.clear()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Full float32 in convolutions and linear layers, whatever the host program has chosen."""
+    # Once a program has set `fp32_precision`, PyTorch refuses even to read `allow_tf32`.
+    is_new = hasattr(torch.backends.cudnn, "conv")
+    name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+    owners = [getattr(torch.backends.cudnn, "conv", torch.backends.cudnn), torch.backends.cuda.matmul]
+    before = [getattr(owner, name) for owner in owners]
+    try:
+        for owner in owners:
+            setattr(owner, name, off)
+        yield
+    finally:
+        for owner, value in zip(owners, before, strict=True):
+            setattr(owner, name, value)
 
 
 def _padded(count: int) -> int:

@@ -1,29 +1,33 @@
 """Running an ONNX recogniser in onnxruntime."""
 
-from pathlib import Path
+import copy
+import logging
 
 import numpy as np
-import torch
 
+from msml.errors import MSMLError
 from msml.inference.runners.base import Runner, choose_batch_size
-from msml.models.files.calibration import calibration_from_metadata
-from msml.models.loading import open_onnx
+from msml.models.onnx.runtime import has_cuda
+from msml.models.onnx.session import OnnxFile
+from msml.plugins import needs_full_install
+
+logger = logging.getLogger(__name__)
 
 _FACES_IN_A_LOOP = 32
 
 
 class OnnxRunner(Runner):
-    def __init__(self, file: Path, device: torch.device, model_input: str | None = None) -> None:
-        self._file = open_onnx(file, device, model_input)
-        self._file.tune()
-        self.model_input = self._file.model_input
-        self.threshold = self._file.threshold
-        self.calibration = calibration_from_metadata(self._file.metadata)
-        self.input_size = self.model_input.height
-        self.embedding_size = self._file.embedding_size
-        self.has_segmentation = self._file.has_mask
+    def __init__(self, file: OnnxFile, device: str, exact: bool, tune: bool) -> None:
+        on_gpu = _on_gpu(file, device, exact)
+        self.is_on_cpu = on_gpu is None
+        self._file = copy.copy(on_gpu or (file.tuned() if tune else file))
+        self._file.graph = None  # The session has its own weights.
+        self.model_input = file.model_input
+        self.input_size = file.model_input.height
+        self.embedding_size = file.embedding_size
+        self.has_segmentation = file.has_mask
         self.sides = (self.input_size,)
-        self.batch_size = choose_batch_size(device, self.input_size)
+        self.batch_size = choose_batch_size(self.is_on_cpu, self.input_size)
         if self._file.loops_over_faces:
             self.batch_size = _FACES_IN_A_LOOP
 
@@ -34,3 +38,24 @@ class OnnxRunner(Runner):
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
         results = self._file.run(faces, with_mask)
         return results[0], results[1] if with_mask else None
+
+
+def _on_gpu(file: OnnxFile, device: str, exact: bool) -> OnnxFile | None:
+    kind, _, number = device.partition(":")
+    if device == "cpu" or (device == "auto" and not has_cuda()):
+        return None
+    if device != "auto" and not (kind == "cuda" and (number or "0").isdecimal()):
+        raise MSMLError(
+            f"There is no device '{device}' for an ONNX file. Choose from: cpu, cuda, cuda:N."
+        )
+    if has_cuda():
+        on_gpu = file.on_gpu(int(number or 0), exact)
+        if on_gpu is None and device != "auto":
+            raise MSMLError(f"onnxruntime cannot use '{device}' here. Check CUDA, or choose cpu.")
+        return on_gpu
+    with needs_full_install(f"Without onnxruntime-gpu, the device '{device}'"):
+        from msml.inference.runners.devices import choose_device
+
+    choose_device(device)
+    logger.warning("An ONNX file runs on the CPU: the GPU needs onnxruntime-gpu.")
+    return None

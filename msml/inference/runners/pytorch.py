@@ -42,7 +42,8 @@ class TorchRunner(Runner):
         self.embedding_size = network.backbone.embedding_size
         self.has_segmentation = network.segmentation is not None
         self.sides = (export_size(self.input_size), self.input_size)
-        self.batch_size = choose_batch_size(self.device, self.input_size)
+        self.is_on_cpu = self.device.type == "cpu"
+        self.batch_size = choose_batch_size(self.is_on_cpu, self.input_size)
 
     @property
     def space(self) -> str:

@@ -46,6 +46,7 @@ class Backbone(nn.Module):
             channel_order=spec.channel_order,
             mean=spec.mean,
             std=spec.std,
+            per_image=spec.per_image,
             source=self.input_source,
             order_source=self.input_source,
         )

@@ -7,9 +7,10 @@ from typing import Literal
 
 from msml import hub
 from msml.errors import MSMLError
-from msml.models.importers.adaface import CONFIG_FILES
-from msml.models.onnx.session import NoRecognizerError, OnnxFile
 
+Format = Literal["safetensors", "pytorch", "onnx"]
+CONFIG_FILES = ("model.yaml", "config.yaml", "config.json", "pretrained_model/model.yaml")
+"""Where a checkpoint's settings may lie: in a run, and in CVLface's repositories on the hub."""
 # In order of preference: our run folder, the published trainer's, arcface_torch's.
 _NAMES_IN_FOLDER = ("best.safetensors", "model.safetensors", "backbone.pth", "model.pt")
 _SUFFIXES = (".safetensors", ".onnx", ".pth", ".pt", ".ckpt", ".pth.tar")
@@ -65,6 +66,8 @@ def _recogniser_in_pack(folder: Path, files: list[Path]) -> Path:
 
 
 def _is_recogniser(file: Path) -> bool:
+    from msml.models.onnx.session import NoRecognizerError, OnnxFile
+
     with name_in_errors(file):
         try:
             OnnxFile(file)
@@ -110,10 +113,11 @@ def name_in_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except MSMLError as error:
-        raise MSMLError(f"Cannot load {file}: {error}") from None
+        error.args = (f"Cannot load {file}: {error}",)
+        raise
 
 
-def file_format(file: Path) -> Literal["safetensors", "pytorch", "onnx"]:
+def file_format(file: Path) -> Format:
     try:
         with file.open("rb") as stream:
             start = stream.read(32)

@@ -14,21 +14,26 @@ from msml.errors import MSMLError, choices_hint
 
 logger = logging.getLogger(__name__)
 
+PER_IMAGE = "per-image"
 # Mean and spread of red, green and blue, on pixels of 0 to 255.
 SCALINGS = {
     "insightface": ((127.5,) * 3, (127.5,) * 3),
     "raw": ((0.0,) * 3, (1.0,) * 3),
     "unit": ((0.0,) * 3, (255.0,) * 3),
     "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    PER_IMAGE: ((0.0,) * 3, (1.0,) * 3),
 }
 ChannelOrder = Literal["RGB", "BGR"]
-Source = Literal["declared", "metadata", "graph", "assumed"]
+Source = Literal["declared", "metadata", "graph", "tested", "assumed"]
 Declaration = dict[str, Any]
 """Some fields of a `ModelInput`, and perhaps `scaling`, a key of `SCALINGS`."""
 
 _CHOICES = {"channel_order": ("RGB", "BGR"), "layout": ("NCHW", "NHWC")}
 _WORD = re.compile(r"(?:mean|std)=(?:(?!\d+[x×])(?:\de-?)?[^a-z])*|[^\s,;+]+")
 LARGEST_SIDE = 1024
+_ASSUMED_KEY = "assumed_input"
+INPUT_KEYS = (*_CHOICES, "pixel_mean", "pixel_std", _ASSUMED_KEY)
+"""The ONNX metadata that describes an input."""
 
 
 class ModelInput(Section):
@@ -42,8 +47,10 @@ class ModelInput(Section):
     mean: tuple[float, ...] = SCALINGS["insightface"][0]
     """In the model's own channel order, like `std`. One number means grey."""
     std: tuple[Annotated[float, Field(gt=0)], ...] = SCALINGS["insightface"][1]
+    per_image: bool = False
+    """Whether the mean and spread are each image's own, as FaceNet's are."""
     source: Source = "assumed"
-    """Where the scaling came from: the user, the file's metadata, its first nodes, or nowhere."""
+    """Where the scaling came from: the user, the metadata, the first nodes, a test, or nowhere."""
     order_source: Source = "assumed"
     """Where the channel order came from."""
 
@@ -70,7 +77,7 @@ class ModelInput(Section):
                 update=changes | {"mean": self.mean[::-1], "std": self.std[::-1]}
             )
         if "mean" in changes:
-            changes["source"] = source
+            changes["source"], changes["per_image"] = source, scaling == PER_IMAGE
             for key in ("mean", "std"):
                 if channels == 1 and len(set(changes[key])) > 1:
                     raise MSMLError(f"it takes grey faces, so its {key} is one number.")
@@ -79,28 +86,45 @@ class ModelInput(Section):
 
     def has_pixels_of(self, other: "ModelInput") -> bool:
         """Whether both get the same numbers for a pixel."""
-        return (self.channel_order, len(self.mean)) == (
-            other.channel_order,
-            len(other.mean),
-        ) and np.allclose([self.mean, self.std], [other.mean, other.std], rtol=1e-4)
+        kinds = [(each.channel_order, len(each.mean), each.per_image) for each in (self, other)]
+        return kinds[0] == kinds[1] and np.allclose(
+            [self.mean, self.std], [other.mean, other.std], rtol=1e-4
+        )
+
+    def contradicts(self, other: "ModelInput") -> bool:
+        """Whether `other` differs in something that is known, and not only assumed."""
+        is_reordered = other.channel_order != self.channel_order
+        is_rescaled = not other.has_pixels_of(self.declared({"channel_order": other.channel_order}))
+        return (is_rescaled and self.source != "assumed") or (
+            is_reordered and self.order_source != "assumed"
+        )
 
     @property
     def pixels(self) -> str:
         """The scaling and channel order, as a user would declare them."""
         words = f"mean={_listed(self.mean)} std={_listed(self.std)}"
-        if len(self.mean) == 3:
-            named = (n for n in SCALINGS if self.has_pixels_of(self.declared({"scaling": n})))
+        if len(self.mean) == 3 or self.per_image:
+            kinds = [PER_IMAGE] if self.per_image else SCALINGS
+            named = (n for n in kinds if self.has_pixels_of(self.declared({"scaling": n})))
             words = next(named, words)
         return words + ",bgr" * (self.channel_order == "BGR")
 
     def as_metadata(self) -> dict[str, str]:
-        """The entries by which an ONNX file declares this input."""
-        return {
-            "layout": self.layout,
-            "channel_order": self.channel_order,
-            "pixel_mean": _listed(self.mean),
-            "pixel_std": _listed(self.std),
-        }
+        """The entries by which an ONNX file declares this input, and says what is a guess."""
+        entries = {"layout": self.layout, "channel_order": self.channel_order}
+        for key, numbers in {"pixel_mean": self.mean, "pixel_std": self.std}.items():
+            entries[key] = PER_IMAGE if self.per_image else _listed(numbers)
+        sources = {"scaling": self.source, "channel_order": self.order_source}
+        guesses = ",".join(part for part, source in sources.items() if source == "assumed")
+        return entries | ({_ASSUMED_KEY: guesses} if guesses else {})
+
+    def as_in(self, metadata: Mapping[str, str], found: Declaration) -> "ModelInput":
+        """This input with what `read_declaration` has `found` in a file's metadata."""
+        guesses = metadata.get(_ASSUMED_KEY, "").split(",")
+        sources = {"scaling": "source", "channel_order": "order_source"}
+        return self.declared(found, "metadata").model_copy(
+            update={field: "assumed" for part, field in sources.items() if part in guesses}
+        )
 
     def feed(self, faces: np.ndarray) -> np.ndarray:
         """uint8 RGB faces (N, height, height, 3) as the float32 array that the model takes."""
@@ -108,6 +132,9 @@ class ModelInput(Section):
         step = -1 if self.channel_order == "BGR" else 1
         images = faces[:, :, margin : margin + self.width, ::step].transpose(0, 3, 1, 2)
         images = images.astype(np.float32, order="C")
+        if self.per_image:
+            images -= images.mean((1, 2, 3), keepdims=True)
+            images /= images.std((1, 2, 3), keepdims=True).clip(min=images[0].size ** -0.5)
         images -= np.array(self.mean, np.float32)[:, None, None]
         images /= np.array(self.std, np.float32)[:, None, None]
         return images if self.layout == "NCHW" else images.transpose(0, 2, 3, 1).copy()
@@ -141,6 +168,8 @@ def read_declaration(metadata: Mapping[str, str], declared: Declaration) -> Decl
             elif value and key not in declared:
                 raise MSMLError(f"{key} is '{value:.40}', and not {' or '.join(choices)}.")
         numbers = {key: metadata.get(f"pixel_{key}") for key in ("mean", "std")}
+        if set(numbers.values()) == {PER_IMAGE}:
+            return found | {"scaling": PER_IMAGE}
         try:
             found |= _checked({key: _numbers(text) for key, text in numbers.items() if text})
         except MSMLError:
@@ -156,11 +185,7 @@ def read_declaration(metadata: Mapping[str, str], declared: Declaration) -> Decl
 def overrule(stated: ModelInput, declaration: Declaration, file: object) -> ModelInput:
     """`stated` as the user declares it, with a warning where the file knows otherwise."""
     result = stated.declared(declaration)
-    is_reordered = result.channel_order != stated.channel_order
-    is_rescaled = not result.has_pixels_of(stated.declared({"channel_order": result.channel_order}))
-    if (is_rescaled and stated.source != "assumed") or (
-        is_reordered and stated.order_source != "assumed"
-    ):
+    if stated.contradicts(result):
         logger.warning(
             f"{file} is fed '{result.pixels}' as declared, though the file itself indicates "
             f"'{stated.pixels}'."

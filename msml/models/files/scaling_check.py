@@ -3,14 +3,13 @@
 import hashlib
 import json
 import logging
-import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
-from msml.drawn_people import draw_face
 from msml.errors import MSMLError
 from msml.files import write_file
 from msml.images import resize
@@ -24,14 +23,14 @@ _PEOPLE, _PICTURES = 12, 3
 # 0.93 when fed so that strangers match. Untrained networks stay below 0.96 whatever they are fed.
 _SOUND, _CONVINCING = 0.96, 0.985
 _CHANCE = 0.5
-_CACHE_FOLDER = "msml/scaling-checks-1"
+_CACHE_FOLDER = "scaling-checks-2"
 
 
 def check_scaling(file: Path, model: OnnxFile) -> None:
     """Refuse a model whose scaling is only assumed, if another usual one does far better."""
     if model.model_input.source != "assumed":
         return
-    scores, assumed = _remembered_scores(file, model), model.model_input.pixels
+    scores, assumed = _remembered_scores(model), model.model_input.pixels
     best = max(scores, key=scores.__getitem__)
     if scores[assumed] < _SOUND and scores[best] >= _CONVINCING:
         raise MSMLError(
@@ -41,21 +40,19 @@ def check_scaling(file: Path, model: OnnxFile) -> None:
             f'takes, as in --model-input {best} (in Python, model_input="{best}"). '
             "`msml-inspect MODEL --pairs FILE` compares the usual kinds on real faces."
         )
+    logger.info(
+        f"{file} does not say what it takes, so '{assumed}' pixels are assumed. "
+        "msml-calibrate tests that on your faces, and stores the answer."
+    )
 
 
-def _remembered_scores(file: Path, model: OnnxFile) -> dict[str, float]:
-    key = hashlib.sha256(file.read_bytes())
-    fed = model.model_input
-    # The space covers the pixels, and weights that lie outside the file.
-    key.update(f"{model.space} {fed.layout} {fed.height}x{fed.width}".encode())
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    record = Path(home, _CACHE_FOLDER, f"{key.hexdigest()}.json")
+def _remembered_scores(model: OnnxFile) -> dict[str, float]:
+    fed, operators = model.model_input, [node.op_type for node in model.graph.graph.node]
+    # The space covers the weights and the pixels.
+    key = hashlib.sha256(f"{model.space} {fed.layout} {fed.height}x{fed.width} {operators}".encode())
+    record = platformdirs.user_cache_path("msml") / _CACHE_FOLDER / f"{key.hexdigest()}.json"
     with suppress(OSError, ValueError):
         return json.loads(record.read_bytes())
-    logger.info(
-        f"{file} does not say what it takes, so '{fed.pixels}' pixels are assumed. "
-        "`msml-inspect MODEL --pairs FILE` checks that on real faces."
-    )
     scores = _scores(model)
     with suppress(MSMLError):  # With a read-only home, the check is made each time.
         write_file(record, json.dumps(scores))
@@ -65,17 +62,20 @@ def _remembered_scores(file: Path, model: OnnxFile) -> dict[str, float]:
 def _scores(model: OnnxFile) -> dict[str, float]:
     """The assumed scaling's AUC and, only if that is poor, the others'."""
     scores = {}
-    for scaling in SCALINGS:
-        fed = model.model_input.declared({"scaling": scaling})
+    for fed in [model.model_input, *(model.model_input.declared({"scaling": n}) for n in SCALINGS)]:
+        if fed.pixels in scores:
+            continue
         people = ([resize(face, fed.height) for face in person] for person in _drawn_people())
-        scores[fed.pixels] = _auc([model.run(np.stack(own), model_input=fed)[0] for own in people])
-        if scores.get(model.model_input.pixels, 0) >= _SOUND:
+        scores[fed.pixels] = _auc([model.fed(fed).run(np.stack(own))[0] for own in people])
+        if scores[model.model_input.pixels] >= _SOUND:
             break
     return scores
 
 
 @cache
 def _drawn_people() -> list[list[np.ndarray]]:
+    from msml.drawn_people import draw_face  # Most runs never draw, and it is slow to import.
+
     return [[draw_face(person, each) for each in range(_PICTURES)] for person in range(_PEOPLE)]
 
 

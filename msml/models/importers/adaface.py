@@ -1,4 +1,4 @@
-"""AdaFace's Lightning checkpoints and CVLface's state dicts, which hold the same network."""
+"""The checkpoints of AdaFace, CVLface and TFace, which hold the same network."""
 
 import json
 import re
@@ -17,23 +17,21 @@ from msml.errors import MSMLError
 from msml.files import read_text
 from msml.models.assembly import assemble
 from msml.models.backbones.iresnet import ADAFACE_DEPTHS, AdaFaceIResNet
+from msml.models.files.formats import CONFIG_FILES
 from msml.models.importers.names import Rules, respell
 from msml.models.network import Network
 
-# Where CVLface leaves a model's settings: in a run, and in a repository on the hub.
-CONFIG_FILES = ("model.yaml", "config.yaml", "config.json", "pretrained_model/model.yaml")
 _CONFIG_SECTIONS = ("conf", "models")
-_FIRST_WEIGHT = "input_layer.0.weight"
-# AdaFace's; CVLface's; CVLface's within its wrapper for the hub; the network saved alone.
-_PREFIXES = ("model.", "net.", "model.net.", "")
+# AdaFace's is `model.`. CVLface's is `net.` within any wrappers, and TFace's is empty.
+_PREFIX = re.compile(r"((?:\w+\.)*)input_layer\.0\.weight")
 
 
 def holds_adaface(tensors: Mapping[str, Tensor]) -> bool:
-    return any(prefix + _FIRST_WEIGHT in tensors for prefix in _PREFIXES)
+    return any(map(_PREFIX.fullmatch, tensors))
 
 
 def import_adaface(file: Path, tensors: Mapping[str, Tensor]) -> Network:
-    prefix = next(prefix for prefix in _PREFIXES if prefix + _FIRST_WEIGHT in tensors)
+    prefix = next(match[1] for match in map(_PREFIX.fullmatch, tensors) if match)
     used = {name: tensor for name, tensor in tensors.items() if not name.startswith("head.")}
     settings: dict[str, Any] = {"backbone": _backbone(used), "segmentation": {"enabled": False}}
     bias = used.get(f"{prefix}output_layer.3.bias")
@@ -43,9 +41,9 @@ def import_adaface(file: Path, tensors: Mapping[str, Tensor]) -> Network:
         used.setdefault(f"{prefix}output_layer.4.weight", torch.ones(bias.numel()))
         used.setdefault(f"{prefix}output_layer.4.bias", torch.zeros(bias.numel()))
     config = parse_section(ModelConfig, settings, "its last layer")
-    is_cvlface = prefix.endswith("net.")
-    stated = _configured_order(file.parent) if is_cvlface else None
-    order = stated or ("RGB" if is_cvlface else "BGR")
+    is_adaface = prefix == "model."
+    stated = None if is_adaface else _configured_order(file.parent)
+    order = stated or ("BGR" if is_adaface else "RGB")
     rules = _rules(ADAFACE_DEPTHS[config.backbone])
 
     def build() -> Network:

@@ -3,8 +3,8 @@
 import pickle
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +23,11 @@ _INDEX_TYPES = (torch.int64, torch.int32, torch.uint8, torch.bool)
 
 def read_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata."""
-    with _opened(file) as opened:
-        names = opened.keys()
-        return _checked({name: opened.get_tensor(name) for name in names}), opened.metadata() or {}
-
-
-def read_safetensors_metadata(file: Path) -> dict[str, str]:
-    with _opened(file) as opened:
-        return opened.metadata() or {}
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, "pt") as opened:
-            yield opened
+            names = opened.keys()
+            tensors = {name: opened.get_tensor(name) for name in names}
+            return _checked(tensors), opened.metadata() or {}
     except (SafetensorError, OSError, RuntimeError, ValueError) as error:
         raise MSMLError(f"it is cut short or damaged ({error}). Copy it again.") from None
 

@@ -1,39 +1,131 @@
 """Reading an ONNX file's graph, and mending the faults that converters leave in it."""
 
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from msml.errors import MSMLError
-from msml.models.files.interface import Port
-from msml.plugins import require_extra
 
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
-_KEEP_PIXEL_VALUES = {"Cast", "Identity", "QuantizeLinear", "DequantizeLinear"}
-_MOVE_PIXELS = {"Resize", "Transpose", "Gather", "Slice", "Split", "Concat", "Pad"}
+_KEEP_AXES = {"Add", "AveragePool", "BatchNormalization", "Identity", "MaxPool", "Mul", "Sum"}
+
+
+def load_graph(file: Path) -> Any:
+    """The ONNX model as it is written, with any weights that lie in files beside it."""
+    model = _parse(file)
+    for tensor in _outside_tensors(model):
+        # onnx's own loader refuses links, of which the hub's cache consists.
+        place, name = ExternalDataInfo(tensor), _location(tensor)
+        path = file.parent / name
+        if not path.exists():
+            path = file.resolve().parent / name
+        try:
+            with path.open("rb") as stream:
+                stream.seek(place.offset or 0)
+                tensor.raw_data = stream.read(min(place.length or 2**62, path.stat().st_size))
+        except OSError as error:
+            raise MSMLError(
+                f"its weights are in {name}, which has to lie beside it ({error.strerror})."
+            ) from None
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return model
+
+
+def weight_files(file: Path) -> list[str]:
+    """The files beside a graph that hold its weights."""
+    return sorted(set(map(_location, _outside_tensors(_parse(file)))))
 
 
 def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
     """The mended ONNX model, and its constants by name."""
-    onnx = require_extra("onnx", "onnx")
-    try:
-        model = onnx.load(file, format="protobuf")
-        tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-        for node in model.graph.node:
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
-                tensors[node.output[0]] = node.attribute[0].t
-        constants = {name: onnx.numpy_helper.to_array(each) for name, each in tensors.items()}
-    except Exception as error:  # protobuf and onnx raise many types.
-        raise MSMLError(f"it is damaged ({error!s:.200}). Copy it again.") from None
+    model = load_graph(file)
+    constants = constants_of(model)
+    _put_in_order(model.graph)
     _drop_false_inputs(model, constants)
     _make_batch_norms_spatial(model, constants)
+    _give_slopes_their_axis(model, constants)
     return model, constants
+
+
+def constants_of(model: Any) -> dict[str, np.ndarray]:
+    try:
+        return {name: onnx.numpy_helper.to_array(each) for name, each in _tensors(model).items()}
+    except Exception as error:  # onnx raises many types.
+        raise _damaged(error) from None
+
+
+def _parse(file: Path) -> Any:
+    try:
+        return onnx.load(file, format="protobuf", load_external_data=False)
+    except Exception as error:  # protobuf raises many types.
+        raise _damaged(error) from None
+
+
+def _damaged(error: object) -> MSMLError:
+    return MSMLError(f"it is damaged ({error!s:.200}). Copy it again.")
+
+
+def _tensors(model: Any) -> dict[str, Any]:
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Constant" and [each.name for each in node.attribute] == ["value"]:
+            tensors.update(dict.fromkeys(node.output, node.attribute[0].t))
+    return tensors
+
+
+def _outside_tensors(model: Any) -> Iterable[Any]:
+    def within(graph: Any) -> Iterator[Any]:
+        yield from graph.initializer
+        for attribute in (each for node in graph.node for each in node.attribute):
+            yield attribute.t
+            if attribute.HasField("g"):
+                yield from within(attribute.g)
+
+    return filter(uses_external_data, within(model.graph))
+
+
+def _location(tensor: Any) -> str:
+    try:
+        name = ExternalDataInfo(tensor).location
+    except ValueError as error:
+        raise _damaged(error) from None
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in name or "\0" in name:
+        raise MSMLError(f"it asks for weights in {name!r:.80}, which is outside its folder.")
+    return str(path)
+
+
+def inputs_of(node: Any) -> Iterator[str]:
+    """What a node reads, also within its branches or its loop."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from inputs_of(inner)
+
+
+def _put_in_order(graph: Any) -> None:
+    """Converting to float16 appends its casts, wherever they belong."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needs = [{makers[name] for name in inputs_of(node) if name in makers} for node in graph.node]
+    if all(max(needed, default=-1) < index for index, needed in enumerate(needs)):
+        return
+    try:
+        order = list(TopologicalSorter(dict(enumerate(needs))).static_order())
+    except CycleError:
+        raise _damaged("its nodes form a circle") from None
+    graph.node.extend([graph.node[index] for index in order])
+    del graph.node[: len(order)]
 
 
 def _drop_false_inputs(model: Any, constants: dict[str, np.ndarray]) -> None:
     """onnxruntime demands inputs that nothing uses, and cannot fold weights listed as inputs."""
-    used = {name for node in model.graph.node for name in node.input}
+    used = {name for node in model.graph.node for name in inputs_of(node)}
     for index, declared in reversed(list(enumerate(model.graph.input))):
         if declared.name in constants or declared.name not in used:
             del model.graph.input[index]
@@ -50,61 +142,30 @@ def _make_batch_norms_spatial(model: Any, constants: dict[str, np.ndarray]) -> N
                 node.attribute.remove(spatial)
 
 
+def _give_slopes_their_axis(model: Any, constants: dict[str, np.ndarray]) -> None:
+    """MXNet's exporter wrote a PRelu's slopes as [C], which onnxruntime lays along the width."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    tensors = _tensors(model)
+    for node in model.graph.node:
+        name = node.input[-1] if node.op_type == "PRelu" and node.input else ""
+        if name not in constants or constants[name].ndim != 1:
+            continue
+        maker = makers.get(node.input[0])
+        while maker is not None and maker.op_type in _KEEP_AXES and maker.input:
+            maker = makers.get(maker.input[0])
+        if maker is None or maker.op_type != "Conv":
+            continue
+        filters = constants.get(maker.input[1] if len(maker.input) > 1 else "")
+        if filters is None or (filters.ndim == 4 and len(filters) == constants[name].size):
+            constants[name] = constants[name].reshape(-1, 1, 1)
+            tensors[name].dims.extend([1, 1])
+
+
 def nodes_behind(model: Any, outputs: list[str]) -> list[Any]:
     """The nodes that `outputs` depend on, in order."""
     needed, nodes = set(filter(None, outputs)), []
     for node in reversed(model.graph.node):
         if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
+            needed.update(inputs_of(node))
             nodes.append(node)
     return nodes[::-1]
-
-
-def read_port(declared: Any) -> Port:
-    from onnx.helper import tensor_dtype_to_np_dtype
-
-    tensor = declared.type.tensor_type
-    try:
-        kind = tensor_dtype_to_np_dtype(tensor.elem_type).name
-    except KeyError:
-        kind = "no tensor"
-    sizes = [
-        axis.dim_value if axis.dim_value > 0 else str(axis.dim_param) or None
-        for axis in tensor.shape.dim
-    ]
-    return Port(
-        name=str(declared.name), type=kind, shape=sizes if tensor.HasField("shape") else None
-    )
-
-
-def _with_dequantised(model: Any, constants: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Also the few numbers by which a quantised graph scales its pixels."""
-    known = dict(constants)
-    for node in model.graph.node:
-        arrays = [constants[name].ravel() for name in node.input if name in constants]
-        is_small = 1 < len(arrays) == len(node.input) and all(each.size <= 3 for each in arrays)
-        if node.op_type == "DequantizeLinear" and is_small:
-            steps, scale, zero, *_ = (*(each.astype(np.float64) for each in arrays), 0)
-            known[node.output[0]] = (steps - zero) * scale
-    return known
-
-
-def scales_pixels(model: Any, constants: dict[str, np.ndarray]) -> bool:
-    """Whether the graph starts with arithmetic that only makes sense on pixels of 0 to 255."""
-    name, gain, constants = model.graph.input[0].name, 1.0, _with_dequantised(model, constants)
-    for node in model.graph.node:
-        if name not in node.input or node.op_type == "Shape":
-            continue
-        operands = [constants[each] for each in node.input if each in constants]
-        sizes = [float(np.abs(each).mean()) for each in operands if each.size]
-        if node.op_type in ("Add", "Sub") and sizes:
-            if sizes[0] > 10 * gain:
-                return True
-        elif node.op_type in ("Mul", "Div") and sizes and sizes[0]:
-            gain *= sizes[0] if node.op_type == "Mul" else 1 / sizes[0]
-        elif node.op_type == "BatchNormalization" and len(sizes) == 4:
-            return sizes[2] > 10 * gain
-        elif node.op_type not in _KEEP_PIXEL_VALUES | _MOVE_PIXELS:
-            break
-        name = node.output[0]
-    return gain < 0.05

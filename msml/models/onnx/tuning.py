@@ -5,8 +5,9 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from onnx import helper, numpy_helper
 
-from msml.models.onnx.graph import nodes_behind
+from msml.models.onnx.graph import inputs_of, nodes_behind
 
 # onnxruntime keeps maps in blocks of channels only on x86, and only for such widths.
 _MACHINES_WITH_BLOCKS = ("x86_64", "amd64")
@@ -23,16 +24,12 @@ class _Writer:
         self._graph, self._prefix = graph, f"msml.{prefix}"
 
     def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        from onnx import helper
-
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         result = f"{self._prefix}.{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, names, [result], **attributes))
         return result
 
     def _constant(self, array: np.ndarray) -> str:
-        from onnx import numpy_helper
-
         name = f"{self._prefix}.constant{len(self._graph.initializer)}"
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
@@ -48,7 +45,7 @@ def replace_prelus(model: Any, constants: dict[str, np.ndarray]) -> bool:
     if platform.machine().lower() not in _MACHINES_WITH_BLOCKS:
         return False
     makers = {name: node for node in graph.node for name in node.output}
-    uses = Counter(name for node in graph.node for name in node.input)
+    uses = Counter(name for node in graph.node for name in inputs_of(node))
     uses.update(output.name for output in graph.output)
 
     def follows_a_convolution(name: str) -> bool:
@@ -107,12 +104,12 @@ def loop_over_faces(model: Any, face_shape: list[int], outputs: list[str]) -> bo
     Each face still passes the convolutions alone, which keeps its maps in the cache. A last linear
     layer takes all faces together, since reading its weights is most of its time.
     """
-    from onnx import helper
-
     graph = model.graph
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     if opset < _FIRST_OPSET_WITH_SCAN:
         return False
+    if any(each.HasField("g") for node in graph.node for each in node.attribute):
+        return False  # Its branches would still read the names from before.
     tail = _linear_tail(graph, outputs[0])
     looped = [tail[0].input[0] if tail else outputs[0], *outputs[1:]]
     inside = nodes_behind(model, looped)

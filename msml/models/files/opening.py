@@ -1,0 +1,138 @@
+"""The opened model: a MODEL that is resolved, downloaded and read once."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msml.errors import MSMLError
+from msml.files import write_file
+from msml.models.files.facts import FORMAT_KEY, SPACE_KEY, ModelFacts, facts_in_metadata, stamp
+from msml.models.files.formats import Format, file_format, find_model_file, name_in_errors
+from msml.models.files.model_input import ModelInput, overrule, parse_declaration
+from msml.models.files.scaling_check import check_scaling
+from msml.models.onnx.graph import load_graph
+from msml.models.onnx.session import OnnxFile
+from msml.plugins import needs_full_install
+
+if TYPE_CHECKING:
+    from msml.models.network import Network
+
+
+class OpenedModel(ABC):
+    """A model's graph or weights, and its facts. Nothing changes it, so it can be shared."""
+
+    file: Path
+    format: Format
+    facts: ModelFacts
+    embedding_size: int
+    has_segmentation: bool
+    onnx: OnnxFile | None = None
+    """The graph in onnxruntime, if the file is ONNX."""
+
+    @abstractmethod
+    def network(self) -> Network:
+        """A network of the caller's own, on the CPU and in eval mode. ONNX is rebuilt for it."""
+
+    @abstractmethod
+    def fed(self, model_input: ModelInput) -> OpenedModel:
+        """The same model, fed other pixels. That changes its space, and drops its thresholds."""
+
+    @abstractmethod
+    def save(self, output: str | Path, facts: ModelFacts) -> None:
+        """Copy the model with `facts`, which stem from its own. Of ONNX, only metadata changes."""
+
+    @property
+    def copy_suffix(self) -> str:
+        """What the name that is given to `save` has to end in."""
+        return ".onnx" if self.format == "onnx" else ".safetensors"
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+
+Model = str | Path | OpenedModel
+"""A MODEL, as the user names it or already opened."""
+
+
+def open_model(
+    model: Model, *, model_input: str | None = None, backbone: str | None = None
+) -> OpenedModel:
+    """Read a MODEL, unless it is open already. Only weight files and checkpoints need PyTorch.
+
+    `model_input` declares what it is fed, such as `imagenet` or `unit,bgr`. `backbone` permits
+    the `module:Class` that a weight file may need.
+    """
+    declaration = parse_declaration(model_input)
+    if not isinstance(model, OpenedModel):
+        file = find_model_file(model)
+        kind = file_format(file)
+        if kind == "onnx":
+            with name_in_errors(file):
+                return OpenedGraph(file, OnnxFile(file, model_input=model_input))
+        with needs_full_install(f"{file} is no ONNX file. Reading it"):
+            from msml.models.loading import read_weights
+        with name_in_errors(file):
+            model = read_weights(file, kind, backbone)
+    if not declaration:
+        return model
+    with name_in_errors(model.file):
+        old = model.facts.model_input
+        new = overrule(old, declaration, model.file)
+        if (new.height, new.width, new.layout) != (old.height, old.width, old.layout):
+            raise MSMLError(
+                f"its input is {old.height}x{old.width} {old.layout}, and not as declared."
+            )
+        return model.fed(new)
+
+
+class OpenedGraph(OpenedModel):
+    """An ONNX recogniser."""
+
+    format = "onnx"
+    onnx: OnnxFile
+
+    def __init__(self, file: Path, onnx: OnnxFile) -> None:
+        self.file, self.onnx = file, onnx
+        self.embedding_size, self.has_segmentation = onnx.embedding_size, onnx.has_mask
+        self.facts = self._moved(
+            facts_in_metadata(onnx.metadata, onnx.stated_input, onnx.stated_space)
+        )
+
+    def check_scaling(self) -> None:
+        """Refuse to go on with an assumed pixel scaling under which strangers would match."""
+        with name_in_errors(self.file):
+            check_scaling(self.file, self.onnx)
+
+    def network(self) -> Network:
+        with needs_full_install(f"Rebuilding {self.file}"):
+            from msml.models.onnx.rebuild import rebuild_onnx
+            from msml.models.spaces import keep_space_until_trained
+
+        self.check_scaling()
+        with name_in_errors(self.file):
+            network = rebuild_onnx(self.file, self.onnx)
+        keep_space_until_trained(network)
+        return network
+
+    def fed(self, model_input: ModelInput) -> OpenedGraph:
+        other = copy.copy(self)
+        other.onnx = self.onnx.fed(model_input)
+        other.facts = other._moved(self.facts)
+        return other
+
+    def save(self, output: str | Path, facts: ModelFacts) -> None:
+        unmended = load_graph(self.file)
+        stamp(unmended, facts)
+        write_file(output, unmended.SerializeToString())
+
+    def _moved(self, facts: ModelFacts) -> ModelFacts:
+        fed, stated = self.onnx.model_input, self.onnx.stated_input
+        is_foreign = not {FORMAT_KEY, SPACE_KEY} & self.onnx.metadata.keys()
+        if is_foreign and not facts.calibration and not stated.contradicts(fed):
+            # Its maker fitted the threshold with the right input, whatever we had assumed.
+            return replace(facts, model_input=fed, space=self.onnx.space)
+        return facts.moved_to(fed, self.onnx.space, self.file)
