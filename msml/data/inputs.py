@@ -17,7 +17,7 @@ from msml.data.selections import Selection, is_selection, select_files
 from msml.data.sources import open_faces
 from msml.errors import DamagedRecordError, MSMLError
 from msml.files import Paths, UnusedNames, as_paths
-from msml.data.image_files import find_media, is_image_name, is_video_name
+from msml.image_files import find_media, is_image_name, is_video_name
 from msml.images import Picture, as_rgb, read_image
 
 

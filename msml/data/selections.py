@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msml.errors import MSMLError
 from msml.files import fold_name, read_text
-from msml.data.image_files import find_media, is_image_name, is_video_name
+from msml.image_files import find_media, is_image_name, is_video_name
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _WILDCARD = re.compile(r"[*?[]")

@@ -10,7 +10,7 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.files import UnusedNames, check_writable
-from msml.data.image_files import find_media, is_image_name
+from msml.image_files import find_media, is_image_name
 from msml.images import read_image
 from msml.inference.photos.aligner import Aligner, NoFaceError, check_size
 from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, check_landmarks
