@@ -3,15 +3,24 @@
 Weight files store these kinds and their settings by name, so neither may be renamed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from msml.config.section import Section
 from msml.models.layers import in_float32
+
+
+class Layer(Section):
+    kind: str
+    inputs: list[NonNegativeInt]
+    """Values are numbered: 0 is the image, and n is the result of the nth layer."""
+    settings: dict[str, bool | int | float | str | list[int] | None]
 
 
 class Function(nn.Module):
@@ -46,20 +55,26 @@ def _reshape(features: Tensor, shape: list[int]) -> Tensor:
     return features.reshape(-1, *shape)
 
 
-def _join(*inputs: Tensor) -> Tensor:
-    return torch.cat(inputs, 1)
+def _join(*inputs: Tensor, axis: int) -> Tensor:
+    """A constant among them, such as a class token, is repeated for each face."""
+    faces = next((each.shape[0] for each in inputs if each.shape[0] != 1), 1)
+    return torch.cat([each.expand(faces, *each.shape[1:]) for each in inputs], axis)
 
 
-def _slice(features: Tensor, start: int, end: int) -> Tensor:
-    return features[:, start:end]
+def _slice(features: Tensor, start: int, end: int, axis: int) -> Tensor:
+    return features.narrow(axis, start, end - start)
 
 
-def _columns(features: Tensor, start: int, end: int) -> Tensor:
-    return features[:, :, :, start:end]
+def _take(features: Tensor, axis: int, indices: list[int]) -> Tensor:
+    return features.index_select(axis, torch.tensor(indices, device=features.device))
 
 
-def _resize(features: Tensor, size: list[int]) -> Tensor:
-    return F.interpolate(features, size, mode="bilinear")
+def _where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    return torch.where(condition.bool(), chosen, otherwise)
+
+
+def _reduction(function: Callable[..., Tensor], axes: Sequence[int]) -> nn.Module:
+    return Function(function, dim=axes, keepdim=True)
 
 
 def _hard_sigmoid(features: Tensor, slope: float, offset: float) -> Tensor:
@@ -72,6 +87,10 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
         inputs, outputs, tuple(kernel), tuple(stride), tuple(padding), tuple(dilation), groups, bias
     ),
     "linear": lambda inputs, outputs, bias: Float32Linear(inputs, outputs, bias),
+    "dense": lambda inputs, outputs, bias: nn.Linear(inputs, outputs, bias),
+    "matmul": lambda: Function(torch.matmul),
+    "softmax": lambda axis: nn.Softmax(axis),
+    "layer_norm": lambda shape, eps: nn.LayerNorm(shape, eps),
     "batch_norm_1d": lambda channels, eps: nn.BatchNorm1d(channels, eps),
     "batch_norm_2d": lambda channels, eps: nn.BatchNorm2d(channels, eps),
     "prelu": lambda channels: nn.PReLU(channels),
@@ -80,6 +99,10 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
     "leaky_relu": lambda slope: nn.LeakyReLU(slope),
     "sigmoid": lambda: nn.Sigmoid(),
     "tanh": lambda: nn.Tanh(),
+    "gelu": lambda approximate: nn.GELU(approximate),
+    "elu": lambda scale: nn.ELU(scale),
+    "mish": lambda: nn.Mish(),
+    "softplus": lambda: nn.Softplus(),
     "hard_swish": lambda: nn.Hardswish(),
     "hard_sigmoid": lambda slope, offset: Function(_hard_sigmoid, slope=slope, offset=offset),
     "clip": lambda low, high: Function(torch.clamp, min=low, max=high),
@@ -88,21 +111,38 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
     "mul": lambda: Function(torch.mul),
     "div": lambda: Function(torch.div),
     "max": lambda: Function(torch.maximum),
+    "min": lambda: Function(torch.minimum),
+    "greater": lambda: Function(torch.gt),
+    "where": lambda: Function(_where),
+    "power": lambda exponent: Function(torch.pow, exponent=exponent),
+    "abs": lambda: Function(torch.abs),
+    "erf": lambda: Function(torch.erf),
+    "exp": lambda: Function(torch.exp),
+    "log": lambda: Function(torch.log),
+    "negate": lambda: Function(torch.neg),
+    "reciprocal": lambda: Function(torch.reciprocal),
+    "sqrt": lambda: Function(torch.sqrt),
     "max_pool": lambda kernel, stride, padding, round_up: nn.MaxPool2d(
         kernel, stride, padding, ceil_mode=round_up
     ),
     "mean_pool": lambda kernel, stride, padding, round_up, count_padding: nn.AvgPool2d(
         kernel, stride, padding, round_up, count_padding
     ),
-    "global_pool": lambda: nn.AdaptiveAvgPool2d(1),
+    "global_pool": lambda: _reduction(torch.mean, (2, 3)),
     "pad": lambda sides, mode="constant", value=None: Function(
         F.pad, pad=sides, mode=mode, value=value
     ),
-    "columns": lambda start, end: Function(_columns, start=start, end=end),
+    "columns": lambda start, end: Function(_slice, start=start, end=end, axis=3),
     "permute": lambda axes: Function(torch.permute, dims=axes),
-    "resize": lambda size: Function(_resize, size=size),
+    "resize": lambda size, mode="bilinear", align_corners=None: Function(
+        F.interpolate, size=size, mode=mode, align_corners=align_corners
+    ),
     "reshape": lambda shape: Function(_reshape, shape=shape),
-    "join": lambda: Function(_join),
-    "slice": lambda start, end: Function(_slice, start=start, end=end),
-    "length": lambda: Function(torch.linalg.vector_norm, dim=1, keepdim=True),
+    "join": lambda axis=1: Function(_join, axis=axis),
+    "slice": lambda start, end, axis=1: Function(_slice, start=start, end=end, axis=axis),
+    "take": lambda axis, indices: Function(_take, axis=axis, indices=indices),
+    "length": lambda axes=(1,): _reduction(torch.linalg.vector_norm, axes),
+    "mean": lambda axes: _reduction(torch.mean, axes),
+    "sum": lambda axes: _reduction(torch.sum, axes),
+    "largest": lambda axes: _reduction(torch.amax, axes),
 }

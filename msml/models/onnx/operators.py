@@ -2,24 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from msml.models.onnx import shape_operators as shapes
 from msml.models.onnx.tracing import Trace, Value, require
 
+_BELOW_ANY_FEATURE = -6e4  # Float16 holds it.
+_FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
 
-def _window(x: Value, attributes: dict[str, Any]) -> tuple[list[int], list[int]]:
+
+def _window(x: Value, kernel: Any, attributes: dict[str, Any]) -> tuple[list[int], list[int]]:
     """Strides, and padding as top, left, bottom, right."""
-    require(len(x.shape) == 4, "it is not two-dimensional")
-    require(attributes.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID"), "it uses auto_pad")
-    return attributes.get("strides", [1, 1]), attributes.get("pads", [0, 0, 0, 0])
+    require(len(x.shape) == 4 and x.shape[0] == 1, "it does not take one map a face")
+    strides, rule = attributes.get("strides", [1, 1]), attributes.get("auto_pad", b"")
+    if not rule.startswith(b"SAME"):
+        return strides, attributes.get("pads", [0, 0, 0, 0])
+    reach = (np.array(kernel) - 1) * attributes.get("dilations", 1)
+    total = (reach - (np.array(x.shape[2:]) - 1) % strides).clip(0)
+    before = (total + (rule == b"SAME_LOWER")) // 2
+    return strides, [*before.tolist(), *(total - before).tolist()]
 
 
 def _conv(trace: Trace, x: Value, weight: Any, bias: Any = None, **attributes: Any) -> Value:
-    stride, (top, left, bottom, right) = _window(x, attributes)
+    stride, (top, left, bottom, right) = _window(x, weight.shape[2:], attributes)
     if (top, left) != (bottom, right):
         x, top, left = trace.add("pad", x, sides=[left, right, top, bottom]), 0, 0
     return trace.add(
@@ -38,35 +46,121 @@ def _conv(trace: Trace, x: Value, weight: Any, bias: Any = None, **attributes: A
 
 
 def _pool(kind: str, trace: Trace, x: Value, kernel_shape: Any, **attributes: Any) -> Value:
-    stride, pads = _window(x, attributes)
-    require(pads[:2] == pads[2:], "its padding is uneven")
-    settings: dict[str, Any] = {"round_up": bool(attributes.get("ceil_mode"))}
+    stride, (top, left, bottom, right) = _window(x, kernel_shape, attributes)
+    settings = {"kernel": kernel_shape, "stride": stride}
+    settings["round_up"] = bool(attributes.get("ceil_mode"))
     if kind == "mean_pool":
         settings["count_padding"] = bool(attributes.get("count_include_pad"))
-    return trace.add(kind, x, kernel=kernel_shape, stride=stride, padding=pads[:2], **settings)
+    if (top, left) == (bottom, right):
+        return trace.add(kind, x, padding=[top, left], **settings)
+
+    def pooled(maps: Any) -> Value:
+        value = _BELOW_ANY_FEATURE if kind == "max_pool" else None
+        padded = trace.add("pad", maps, sides=[left, right, top, bottom], value=value)
+        return trace.add(kind, padded, padding=[0, 0], **settings)
+
+    if settings.get("count_padding", True):
+        return pooled(x)
+    share_inside = pooled(np.ones((1, 1, *x.shape[2:]))).example.numpy()
+    return trace.add("div", pooled(x), share_inside)
 
 
-def _gemm(trace: Trace, x: Value, weight: Any, bias: Any = None, **attributes: Any) -> Value:
-    require(isinstance(weight, np.ndarray), "it multiplies two feature maps")
-    require(len(x.shape) == 2 and not attributes.get("transA"), "it does not take one row a face")
-    weight = attributes.get("alpha", 1) * (weight if attributes.get("transB") else weight.T)
+def _linear(trace: Trace, x: Value, weight: Any, bias: Any) -> Value:
+    [x], _ = trace.arrange([x], [-1])
     outputs, inputs = weight.shape
     if bias is not None:
-        bias = attributes.get("beta", 1) * np.broadcast_to(bias.ravel(), outputs)
-    weights = {"weight": weight, "bias": bias}
+        bias = np.broadcast_to(np.ravel(bias), outputs)
+    kind, weights = "linear" if len(x.shape) == 2 else "dense", {"weight": weight, "bias": bias}
     return trace.add(
-        "linear", x, weights=weights, inputs=inputs, outputs=outputs, bias=bias is not None
+        kind, x, weights=weights, inputs=inputs, outputs=outputs, bias=bias is not None
     )
 
 
+def _gemm(trace: Trace, x: Value, weight: Any, bias: Any = None, **attributes: Any) -> Value:
+    require(isinstance(weight, np.ndarray), "its weights are computed from the image")
+    require(not attributes.get("transA"), "it takes columns, and not rows")
+    weight = attributes.get("alpha", 1) * (weight if attributes.get("transB") else weight.T)
+    return _linear(trace, x, weight, None if bias is None else attributes.get("beta", 1) * bias)
+
+
+def _matmul(trace: Trace, a: Any, b: Any) -> Value:
+    if isinstance(b, np.ndarray) and b.ndim == 2:
+        return _linear(trace, a, b.T, None)
+    require(len(b.shape) > 1, "it multiplies by a vector")
+    return trace.add("matmul", *trace.arrange([a, b], [-2, -1])[0])
+
+
+def _einsum(trace: Trace, *operands: Any, equation: bytes) -> Value:
+    """Only a product of two, each axis of which is shared, summed over or kept."""
+    left, right, result = equation.decode().replace(" ", "").replace("->", ",").split(",")
+    shared = [axis for axis in result if axis in left and axis in right]
+    rows, columns = ([a for a in result if a not in other] for other in (right, left))
+    summed = [axis for axis in left if axis not in result]
+    sizes = dict(zip(left + right, operands[0].shape + operands[1].shape, strict=True))
+
+    def ordered(x: Any, axes: Any, *groups: Any) -> Any:
+        order = [axes.index(axis) for group in groups for axis in group]
+        x = shapes.transpose(trace, x, order) if isinstance(x, Value) else x.transpose(order)
+        return trace.view(x, (1, *(int(np.prod([sizes[a] for a in group])) for group in groups)))
+
+    a = ordered(operands[0], left, shared, rows, summed)
+    product = trace.add("matmul", a, ordered(operands[1], right, shared, summed, columns))
+    axes = shared + rows + columns
+    product = trace.view(product, (1, *(sizes[axis] for axis in axes)))
+    return trace.add("permute", product, axes=[0, *(axes.index(axis) + 1 for axis in result)])
+
+
+def _softmax(trace: Trace, x: Value, axis: int | None = None) -> Value:
+    if trace.opset < _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS:
+        first = 1 if axis is None else axis
+        x, axis = replace(x, shape=(*x.shape[:first], int(np.prod(x.shape[first:])))), -1
+    [x], [axis] = trace.arrange([x], [-1 if axis is None else axis])
+    return trace.add("softmax", x, axis=axis)
+
+
+def _attention(
+    trace: Trace, query: Value, key: Value, value: Value, bias: Any = None, **attributes: Any
+) -> Value:
+    require(len(query.shape) == 4 and query.shape[0] == 1, "its heads are not on an axis")
+    query = trace.add("mul", query, np.array(attributes.get("scale", query.shape[-1] ** -0.5)))
+    scores = trace.add("matmul", query, trace.add("permute", key, axes=[0, 1, 3, 2]))
+    scores = scores if bias is None else trace.add("add", scores, bias)
+    return trace.add("matmul", trace.add("softmax", scores, axis=3), value)
+
+
 def _batch_norm(trace: Trace, x: Value, *arrays: Any, epsilon: float = 1e-5, **_: Any) -> Value:
+    require(x.shape[0] == 1, "it does not take one row or map a face")
     weights = dict(zip(("weight", "bias", "running_mean", "running_var"), arrays, strict=True))
     kind = "batch_norm_2d" if len(x.shape) == 4 else "batch_norm_1d"
     return trace.add(kind, x, weights=weights, channels=x.shape[1], eps=epsilon)
 
 
+def _layer_norm(
+    trace: Trace, x: Value, scale: Any, bias: Any = None, axis: int = -1, **attributes: Any
+) -> Value:
+    shape, eps = x.shape[axis:], attributes.get("epsilon", 1e-5)
+    [x], _ = trace.arrange([x], range(-len(shape), 0))
+    weights = {
+        "weight": np.ones(shape) * scale,
+        "bias": np.zeros(shape) + (0 if bias is None else bias),
+    }
+    weights = {name: array.reshape(shape) for name, array in weights.items()}
+    return trace.add("layer_norm", x, weights=weights, shape=list(shape), eps=eps)
+
+
+def _instance_norm(trace: Trace, x: Value, scale: Any, bias: Any, epsilon: float = 1e-5) -> Value:
+    rows = trace.view(x, (*x.shape[:2], int(np.prod(x.shape[2:]))))
+    standard = _layer_norm(trace, rows, 1, epsilon=epsilon)
+    return trace.add("add", trace.add("mul", standard, scale[:, None]), bias[:, None])
+
+
 def _prelu(trace: Trace, x: Value, slope: Any) -> Value:
-    return trace.add("prelu", x, weights={"weight": slope.ravel()}, channels=slope.size)
+    by_channel = (slope.size,) + (1,) * (len(x.shape) - 2)
+    if slope.size == 1 or (x.shape[0] == 1 and slope.shape[-len(by_channel) :] == by_channel):
+        return trace.add("prelu", x, weights={"weight": slope.ravel()}, channels=slope.size)
+    [x, slope], _ = trace.arrange([x, slope])
+    positive = trace.add("relu", x)
+    return trace.add("add", positive, trace.add("mul", trace.add("sub", x, positive), slope))
 
 
 def _arithmetic(kind: str, trace: Trace, a: Any, b: Any) -> Value:
@@ -76,9 +170,18 @@ def _arithmetic(kind: str, trace: Trace, a: Any, b: Any) -> Value:
     is_per_channel = isinstance(b, np.ndarray) and (
         b.size == 1 or (b.size == 3 and b.shape[-len(per_channel) :] == per_channel)
     )
-    if not (trace.is_at_start(a) and is_per_channel and (kind in ("add", "sub") or b.min() > 0)):
-        return trace.add(kind, a, b)
-    mean, std, operand = np.array(trace.spec.mean), np.array(trace.spec.std), b.ravel()
+    if trace.is_at_start(a) and is_per_channel and (kind in ("add", "sub") or b.min() > 0):
+        return _rescale_input(kind, trace, b.ravel())
+    if kind == "add" and isinstance(b, np.ndarray) and b.shape == a.shape[-1:]:
+        step = trace.step_of(a)
+        if step and step.layer.kind == "dense" and b.shape == step.weights["weight"].shape[:1]:
+            bias = b + np.asarray(step.weights.get("bias", 0))
+            return _linear(trace, step.operands[0], step.weights["weight"], bias)
+    return _elementwise(kind, trace, a, b)
+
+
+def _rescale_input(kind: str, trace: Trace, operand: np.ndarray) -> Value:
+    mean, std = np.array(trace.spec.mean), np.array(trace.spec.std)
     if kind in ("add", "sub"):
         mean = mean + std * operand * (1 if kind == "sub" else -1)
     else:
@@ -86,156 +189,106 @@ def _arithmetic(kind: str, trace: Trace, a: Any, b: Any) -> Value:
     return trace.restart(replace(trace.spec, mean=tuple(mean.tolist()), std=tuple(std.tolist())))
 
 
-def _resize(
-    trace: Trace, x: Value, _: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
-) -> Value:
-    require(attributes.get("mode") == b"linear", "it is not bilinear")
-    shape = [int(size) for size in (scales * x.shape if sizes is None else sizes)]
-    require(shape[-3:-2] in ([], [x.shape[1]]), "it resizes the channels")
-    if trace.is_at_start(x) and not trace.spare_columns and shape[-1] == shape[-2]:
-        return trace.restart(replace(trace.spec, size=shape[-1]))
-    return trace.add("resize", x, size=shape[-2:])
+def _elementwise(kind: str, trace: Trace, *inputs: Any, **settings: Any) -> Value:
+    shape = np.broadcast_shapes(*(each.shape for each in inputs))
+    return replace(trace.add(kind, *trace.arrange(inputs)[0], **settings), shape=shape)
 
 
-def _transpose(trace: Trace, x: Value, perm: list[int]) -> Value:
-    require(perm[0] == 0, "it mixes the faces of a batch")
-    if trace.is_at_start(x) and perm == ([0, 3, 1, 2] if trace.is_channels_last else [0, 2, 3, 1]):
-        trace.is_channels_last = not trace.is_channels_last
-        return trace.restart(trace.spec)
-    return trace.add("permute", x, axes=perm)
+def _across(kind: str, trace: Trace, *inputs: Any) -> Value:
+    return reduce(partial(_elementwise, kind, trace), inputs)
 
 
-def _gather(trace: Trace, x: Value, indices: Any, axis: int = 0) -> Value:
-    colours = 3 if trace.is_channels_last else 1
-    if trace.is_at_start(x) and axis % 4 == colours and indices.tolist() == [2, 1, 0]:
-        spec, is_rgb = trace.spec, trace.spec.channel_order == "RGB"
-        swapped = replace(spec, mean=spec.mean[::-1], std=spec.std[::-1])
-        return trace.restart(replace(swapped, channel_order="BGR" if is_rgb else "RGB"))
-    require(axis == 1 and indices.shape == (3,), "it does not reorder the colours")
-    starts = indices % x.shape[1]
-    return trace.add("join", *(_slice(trace, x, [start], [start + 1], [1]) for start in starts))
-
-
-def _reshaped(trace: Trace, x: Value, shape: tuple[int, ...]) -> Value:
-    require(shape[0] == 1, "it mixes the faces of a batch")
-    return x if shape == x.shape else trace.add("reshape", x, shape=list(shape[1:]))
-
-
-def _reshape(trace: Trace, x: Value, shape: Any, **_: Any) -> Value:
-    # The first entry is the batch size, whatever number the file was traced with.
-    rest = [int(size) or x.shape[axis] for axis, size in enumerate(shape)][1:]
-    return _reshaped(trace, x, np.empty(x.shape, bool).reshape(1, *rest).shape)
-
-
-def _flatten(trace: Trace, x: Value, axis: int = 1) -> Value:
-    require(axis == 1, "it does not keep one row a face")
-    return _reshaped(trace, x, (1, x.example.numel()))
-
-
-def _change_axes(change: Any, trace: Trace, x: Value, axes: Any) -> Value:
-    return _reshaped(trace, x, change(np.empty(x.shape, bool), tuple(axes)).shape)
-
-
-def _mean(trace: Trace, x: Value, axes: Any, keepdims: int = 1, **_: Any) -> Value:
-    require(sorted(axis % 4 for axis in axes) == [2, 3], "it is no mean over rows and columns")
-    pooled = trace.add("global_pool", x)
-    return pooled if keepdims else _flatten(trace, pooled)
-
-
-def _length(trace: Trace, x: Value, axes: Any, keepdims: int = 1, **_: Any) -> Value:
-    require([axis % len(x.shape) for axis in axes] == [1] and keepdims, "it is not per face")
-    return trace.add("length", x)
+def _reduce(kind: str, trace: Trace, x: Value, axes: Any = None, **_: Any) -> Value:
+    [x], axes = trace.arrange([x], range(len(x.shape)) if axes is None else axes)
+    if kind == "mean" and len(x.shape) == 4 and sorted(axes) == [2, 3]:
+        return trace.add("global_pool", x)
+    return trace.add(kind, x, **{} if kind == "length" and axes == [1] else {"axes": axes})
 
 
 def _normalise(trace: Trace, x: Value, axis: int = -1, p: int = 2) -> Value:
     require(p == 2, "it is no Euclidean norm")
-    return trace.add("div", x, _length(trace, x, [axis]))
+    [x], axes = trace.arrange([x], [axis])
+    return trace.add("div", x, _reduce("length", trace, x, axes))
 
 
 def _clip(trace: Trace, x: Value, min: Any = None, max: Any = None) -> Value:
-    low, high = (None if v is None or not np.isfinite(v) else float(v) for v in (min, max))
+    low, high = (
+        None if v is None or not np.isfinite(v) else np.ravel(v).item() for v in (min, max)
+    )
     return trace.add("clip", x, low=low, high=high)
 
 
-def _concat(trace: Trace, *inputs: Value, axis: int) -> Value:
-    require(axis % len(inputs[0].shape) == 1, "it does not join channels")
-    return trace.add("join", *inputs)
+def _power(trace: Trace, x: Value, exponent: Any) -> Value:
+    return trace.add("power", x, exponent=float(np.ravel(exponent).item()))
 
 
-def _slice(trace: Trace, x: Value, starts: Any, ends: Any, axes: Any, steps: Any = (1,)) -> Value:
-    if list(steps) == [-1]:
-        indices = np.arange(x.shape[axes[0]])[int(starts[0]) : int(ends[0]) : -1]
-        return _gather(trace, x, indices, axes[0])
-    require(list(axes) == [1] and list(steps) == [1], "it does not take a run of channels")
-    start, end, _ = slice(int(starts[0]), int(ends[0])).indices(x.shape[1])
-    return trace.add("slice", x, start=start, end=end)
-
-
-def _split(
-    trace: Trace, x: Value, split: Any = None, axis: int = 0, num_outputs: int = 2
-) -> list[Value]:
-    sizes = [x.shape[1] // num_outputs] * num_outputs if split is None else split
-    spans = zip(accumulate(sizes), sizes, strict=True)
-    return [_slice(trace, x, [end - size], [end], [axis]) for end, size in spans]
-
-
-def _pad(trace: Trace, x: Value, pads: Any, value: Any = None, mode: bytes = b"constant") -> Value:
-    sides = [int(pads[index]) for index in (3, 7, 2, 6)]
-    if mode != b"constant":
-        return trace.add("pad", x, sides=sides, mode=mode.decode().replace("edge", "replicate"))
-    if pads[1] or pads[5]:
-        sides += [int(pads[1]), int(pads[5])]
-    return trace.add("pad", x, sides=sides, **{"value": np.ravel(value).item()} if value else {})
-
-
-def _unchanged(trace: Trace, x: Value, *_: Any, **__: Any) -> Value:
-    return x
-
-
-def _plain(kind: str, trace: Trace, *inputs: Value) -> Value:
-    return trace.add(kind, *inputs)
-
+_OF_EACH_NUMBER = {
+    "Abs": "abs",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Greater": "greater",
+    "HardSwish": "hard_swish",
+    "Log": "log",
+    "Mish": "mish",
+    "Neg": "negate",
+    "Reciprocal": "reciprocal",
+    "Relu": "relu",
+    "Sigmoid": "sigmoid",
+    "Softplus": "softplus",
+    "Sqrt": "sqrt",
+    "Tanh": "tanh",
+    "Where": "where",
+}
+_KEEP_NUMBERS = ("Cast", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "Add": partial(_arithmetic, "add"),
+    **{name: partial(_elementwise, kind) for name, kind in _OF_EACH_NUMBER.items()},
+    **{name: partial(_arithmetic, name.lower()) for name in ("Add", "Sub", "Mul", "Div")},
+    **dict.fromkeys(_KEEP_NUMBERS, shapes.unchanged),
+    "Attention": _attention,
     "AveragePool": partial(_pool, "mean_pool"),
     "BatchNormalization": _batch_norm,
-    "Cast": _unchanged,
     "Clip": _clip,
-    "Concat": _concat,
+    "Concat": shapes.concat,
     "Conv": _conv,
-    "Div": partial(_arithmetic, "div"),
-    "Dropout": _unchanged,
-    "Expand": _unchanged,  # The arithmetic that follows broadcasts by itself.
-    "Flatten": _flatten,
-    "Gather": _gather,
+    "Einsum": _einsum,
+    "Elu": lambda trace, x, alpha=1.0: trace.add("elu", x, scale=alpha),
+    "Expand": shapes.tile,
+    "Gather": shapes.gather,
+    "Gelu": lambda trace, x, approximate=b"none": trace.add(
+        "gelu", x, approximate=approximate.decode()
+    ),
     "Gemm": _gemm,
-    "GlobalAveragePool": partial(_plain, "global_pool"),
+    "GlobalAveragePool": lambda trace, x: _reduce("mean", trace, x, range(2, len(x.shape))),
+    "GlobalMaxPool": lambda trace, x: _reduce("largest", trace, x, range(2, len(x.shape))),
     "HardSigmoid": lambda trace, x, alpha=0.2, beta=0.5: trace.add(
         "hard_sigmoid", x, slope=alpha, offset=beta
     ),
-    "HardSwish": partial(_plain, "hard_swish"),
-    "Identity": _unchanged,
+    "InstanceNormalization": _instance_norm,
+    "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda trace, x, alpha=0.01: trace.add("leaky_relu", x, slope=alpha),
+    "Less": lambda trace, a, b: _elementwise("greater", trace, b, a),
     "LpNormalization": _normalise,
-    "MatMul": _gemm,
-    "Max": partial(_plain, "max"),
+    "MatMul": _matmul,
+    "Max": partial(_across, "max"),
     "MaxPool": partial(_pool, "max_pool"),
-    "Mul": partial(_arithmetic, "mul"),
-    "Pad": _pad,
+    "Min": partial(_across, "min"),
+    "Pad": shapes.pad,
+    "Pow": _power,
     "PRelu": _prelu,
-    "ReduceL2": _length,
-    "ReduceMean": _mean,
-    "Relu": partial(_plain, "relu"),
-    "Reshape": _reshape,
-    "Resize": _resize,
-    "Shape": lambda trace, x, start=0, end=None: np.array(x.shape[start:end], np.int64),
-    "Sigmoid": partial(_plain, "sigmoid"),
-    "Slice": _slice,
-    "Split": _split,
-    "Squeeze": partial(_change_axes, np.squeeze),
-    "Sub": partial(_arithmetic, "sub"),
-    "Tanh": partial(_plain, "tanh"),
-    "Transpose": _transpose,
-    "Unsqueeze": partial(_change_axes, np.expand_dims),
+    "ReduceL2": partial(_reduce, "length"),
+    "ReduceMax": partial(_reduce, "largest"),
+    "ReduceMean": partial(_reduce, "mean"),
+    "ReduceSum": partial(_reduce, "sum"),
+    "ReduceSumSquare": lambda trace, x, *axes, **attributes: _reduce(
+        "sum", trace, _elementwise("mul", trace, x, x), *axes, **attributes
+    ),
+    "Resize": shapes.resize,
+    "Slice": shapes.slice_,
+    "Softmax": _softmax,
+    "SpaceToDepth": shapes.space_to_depth,
+    "Split": shapes.split,
+    "Sum": partial(_across, "add"),
+    "Tile": shapes.tile,
+    "Transpose": shapes.transpose,
 }

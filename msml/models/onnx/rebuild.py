@@ -11,17 +11,34 @@ from msml.config.section import parse_section
 from msml.errors import MSMLError
 from msml.models.assembly import assemble
 from msml.models.backbones.graph import GRAPH_BACKBONE, Graph, GraphBackbone
+from msml.models.backbones.graph_maps import find_maps, find_stage_ends
 from msml.models.files.probing import probe_faces
 from msml.models.network import Network
 from msml.models.onnx.graph import nodes_behind, read_graph
 from msml.models.onnx.operators import OPERATORS
-from msml.models.onnx.session import MASKING_KEY, OnnxFile
-from msml.models.onnx.tracing import Trace, Unsupported, Value, require
+from msml.models.onnx.session import MASKING_KEY, OnnxFile, open_session
+from msml.models.onnx.tracing import Shape, Trace, Value
 
 # Relative to the embedding's length. A float16 file is itself no more exact than this.
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 3e-2
-_BLOCK_QUANTISATION_OPSET = 21
-_FOR_QUANTISED = "the float file that it was made from, and quantise the result."
+_READ_ONLY_SHAPES = {"Shape", "Size"}
+_BRANCHING = {"If", "Loop", "Scan"}
+_BROADCASTING = {"Add", "Sub", "Mul", "Div"}
+_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear"}
+
+
+class CannotRebuildError(MSMLError):
+    """A sound ONNX recogniser that cannot be made into a trainable network."""
+
+    def __init__(self, reason: str, operator: str | None = None) -> None:
+        self.reason, self.operator = reason, operator
+        source = "its PyTorch checkpoint."
+        if operator in _QUANTISING:
+            source = "the float file that it was made from, and quantise the result."
+        super().__init__(
+            f"it cannot be rebuilt as a trainable network: {reason}. It still embeds, and "
+            f"msml-harden hardens around it. To train or export it, use {source}"
+        )
 
 
 def rebuild_onnx(file: Path, original: OnnxFile) -> Network:
@@ -32,99 +49,156 @@ def rebuild_onnx(file: Path, original: OnnxFile) -> Network:
         )
     model, constants = read_graph(file)
     is_half = any(array.dtype == np.float16 for array in constants.values())
-    try:
-        network = _to_network(_trace(model, constants, original))
-        _compare(network, original, _FLOAT16_TOLERANCE if is_half else _TOLERANCE)
-    except Unsupported as reason:
-        raise MSMLError(
-            f"it cannot be rebuilt as a trainable network: {reason}. It still works for "
-            "embedding and evaluation. To harden or train it, use "
-            + (_FOR_QUANTISED if _quantises_activations(model) else "its PyTorch checkpoint.")
-        ) from None
+    tolerance = _FLOAT16_TOLERANCE if is_half else _TOLERANCE
+    with torch.no_grad():
+        trace, embedding, suspect = _walk(_flattened(model), constants, original, tolerance)
+    network = _to_network(trace, embedding)
+    if not (error := _error(network, original)) <= tolerance:
+        reason = f"the copy's embeddings differ from onnxruntime's by {error:.1%}"
+        raise CannotRebuildError(
+            f"{reason}, from the operator {suspect} on" if suspect else reason, suspect
+        )
     network.backbone.space, network.backbone.interface = original.space, original.interface
     return network
 
 
-def _quantises_activations(model: Any) -> bool:
-    return any(
-        node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") for node in model.graph.node
-    )
+def _flattened(model: Any) -> Any:
+    """Without functions, and without the branches that PyTorch writes for `squeeze`."""
+    if not (model.functions or any(node.op_type == "If" for node in model.graph.node)):
+        return model
+    from onnxscript import optimizer
+
+    return optimizer.optimize(model)
 
 
-def _trace(model: Any, constants: dict[str, np.ndarray], original: OnnxFile) -> Trace:
+def _walk(
+    model: Any, constants: dict[str, np.ndarray], original: OnnxFile, tolerance: float
+) -> tuple[Trace, Value, str | None]:
+    """The trace, its embedding, and the first operator whose copy is not within `tolerance`."""
     from onnx.helper import get_attribute_value
 
-    trace = Trace(original.model_input)
-    known: dict[str, Any] = constants | {"": None, original.interface.input.name: trace.image}
-    for node in nodes_behind(model, [original.interface.embedding]):
-        if node.output[0] in constants:
+    port = original.interface.input
+    nodes = _nodes_on_the_image(model, port.name, original.interface.embedding)
+    batch = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
+    face = original.model_input.feed(probe_faces(1, original.model_input.height)).astype(port.type)
+    found = _evaluate(model, nodes, {port.name: face.repeat(batch, 0)})
+    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    trace, suspect = Trace(original.model_input, face, opset), None
+    known: dict[str, Any] = {name: _one_row(array, batch) for name, array in found.items()}
+    known |= {"": None, port.name: trace.image}
+    not_broadcast = {name for n in nodes if n.op_type not in _BROADCASTING for name in n.input}
+    for node in nodes:
+        inputs = [known[name] if name in known else constants[name] for name in node.input]
+        if node.op_type == "Expand" and node.output[0] not in not_broadcast:
+            known[node.output[0]] = inputs[0]
             continue
-        inputs = [known.get(name) for name in node.input]
-        is_constant = not any(isinstance(each, Value) for each in inputs)
-        require(is_constant or node.op_type in OPERATORS, f"it uses the operator {node.op_type}")
+        names = node.output if node.op_type == "Split" else node.output[:1]
+        attributes = {each.name: get_attribute_value(each) for each in node.attribute}
         try:
-            if is_constant:
-                results = _compute(node, inputs, model)
-            else:
-                attributes = {each.name: get_attribute_value(each) for each in node.attribute}
-                if node.op_type == "Split":  # Early opsets leave it to the number of outputs.
-                    attributes["num_outputs"] = len(node.output)
-                results = OPERATORS[node.op_type](trace, *inputs, **attributes)
+            trace.result_shapes = [_for_one_face(found[name].shape, batch) for name in names]
+            results = OPERATORS[node.op_type](trace, *inputs, **attributes)
+            results = results if isinstance(results, list) else [results]
+            for name, result, shape in zip(names, results, trace.result_shapes, strict=True):
+                known[name] = trace.settle(result, found[name], shape)
         except Exception as error:  # Whatever an unusual form of the operator trips over.
-            raise Unsupported(f"at {node.op_type} '{node.name}', {error!s:.200}") from None
-        results = results if isinstance(results, list) else [results]
-        known.update(zip(node.output, results, strict=False))
-    embedding = known.get(original.interface.embedding)
-    is_last = isinstance(embedding, Value) and 0 < embedding.number == len(trace.layers)
-    require(is_last, "its last layer does not give the embedding")
-    OPERATORS["Flatten"](trace, embedding)
-    return trace
-
-
-def _compute(node: Any, inputs: list[Any], model: Any) -> list[np.ndarray]:
-    """The results of a node that does not depend on the image, such as a reshaped weight."""
-    if node.op_type == "Identity":
-        return inputs
-    from onnx import helper
-    from onnx.reference import ReferenceEvaluator
-
-    feeds = {name: array for name, array in zip(node.input, inputs, strict=True) if name}
-    takes = [helper.make_empty_tensor_value_info(name) for name in feeds]
-    gives = [helper.make_empty_tensor_value_info(name) for name in node.output]
-    opsets = model.opset_import
-    if node.op_type == "DequantizeLinear":
-        # The evaluator lacks its early versions, which this one includes.
-        opsets = [helper.make_opsetid("", _BLOCK_QUANTISATION_OPSET)]
-    alone = helper.make_model(
-        helper.make_graph([node], "constant", takes, gives), opset_imports=opsets
+            reason = f"at the operator {node.op_type} '{node.name}', {error!s:.200}"
+            raise CannotRebuildError(reason, node.op_type) from None
+        if batch == 1 and not suspect:
+            error_here = _distance(known[names[0]].example.numpy(), found[names[0]])
+            suspect = node.op_type if error_here > tolerance else None
+    return (
+        trace,
+        trace.view(known[original.interface.embedding], (1, original.embedding_size)),
+        suspect,
     )
-    return [np.asarray(result) for result in ReferenceEvaluator(alone).run(None, feeds)]
 
 
-def _to_network(trace: Trace) -> Network:
-    stage_ends = trace.stage_ends()
-    require(stage_ends, "it has no feature map that a masking operator could correct")
-    graph = parse_section(Graph, {"layers": trace.layers, "stage_ends": stage_ends}, "its graph")
+def _nodes_on_the_image(model: Any, image: str, embedding: str) -> list[Any]:
+    """Those between the two that depend on the pixels, and not merely on their shape."""
+    changing, nodes = {image}, []
+    for node in nodes_behind(model, [embedding]):
+        reads_pixels = changing.intersection(node.input) and node.op_type not in _READ_ONLY_SHAPES
+        if reads_pixels or node.op_type in _BRANCHING:
+            if node.op_type not in OPERATORS:
+                raise CannotRebuildError(f"it uses the operator {node.op_type}", node.op_type)
+            changing.update(filter(None, node.output))
+            nodes.append(node)
+    if embedding not in changing:
+        raise CannotRebuildError("its embedding does not depend on the face")
+    return nodes
+
+
+def _evaluate(model: Any, nodes: list[Any], feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """All that `nodes` read and give, from one run of onnxruntime, which so folds the constants."""
+    names = {name for node in nodes for name in node.input}
+    names.update(
+        name for n in nodes for name in (n.output if n.op_type == "Split" else n.output[:1])
+    )
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    wanted = sorted(names - {"", *feed, *stored})
+    for field in ("output", "value_info"):
+        model.graph.ClearField(field)
+    for name in wanted:
+        model.graph.output.add(name=name)
+    try:
+        found = dict(zip(wanted, open_session(model).run(wanted, feed), strict=True))
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise CannotRebuildError(f"its inner values cannot be read ({error!s:.200})") from None
+    from onnx.numpy_helper import to_array
+
+    return found | {name: to_array(stored[name]) for name in names & stored.keys()}
+
+
+def _for_one_face(shape: Shape, batch: int) -> Shape:
+    """Without the `batch` at which the file is fixed. It may be merged with another axis."""
+    if batch == 1:
+        return shape
+    axis = min(range(len(shape)), key=lambda at: (shape[at] != batch, shape[at] % batch > 0))
+    return (*shape[:axis], shape[axis] // batch, *shape[axis + 1 :])
+
+
+def _one_row(array: np.ndarray, batch: int) -> np.ndarray:
+    """A constant such as a class token, which a file with a fixed `batch` repeats for each face."""
+    is_repeated = array.ndim > 2 and len(array) == batch > 1 and (array == array[:1]).all()
+    return array[:1] if is_repeated else array
+
+
+def _to_network(trace: Trace, embedding: Value) -> Network:
+    layers, tensors = trace.layers_behind(embedding)
+    if not any(name.endswith("weight") for name in tensors):
+        raise CannotRebuildError("it has no layer with weights")
+    graph = parse_section(Graph, {"layers": layers, "stage_ends": []}, "its graph")
+    with torch.device("meta"):
+        shapes = GraphBackbone(graph, trace.spec).shapes
+    graph.stage_ends.extend(find_stage_ends(layers, shapes, find_maps(layers, shapes)))
+    if not graph.stage_ends:
+        raise CannotRebuildError("it has no feature map that a masking operator could correct")
     settings = {
         "backbone": GRAPH_BACKBONE,
         "input_size": trace.spec.size,
-        "embedding_size": trace.shapes[len(trace.layers)][1],
+        "embedding_size": embedding.shape[1],
         "segmentation": {"enabled": False},
     }
     config = parse_section(ModelConfig, settings, "its graph")
     return assemble(
         lambda: Network(config, GraphBackbone(graph, trace.spec)),
-        {f"backbone.{name}": tensor for name, tensor in trace.tensors.items()},
+        {f"backbone.{name}": tensor for name, tensor in tensors.items()},
         check_first=False,
     )
 
 
-def _compare(network: Network, original: OnnxFile, tolerance: float) -> None:
+def _error(network: Network, original: OnnxFile) -> float:
     faces = probe_faces(2, original.model_input.height)
-    expected = original.run(faces)[0].astype(np.float64)
+    expected = original.run(faces)[0]
+    if not (np.isfinite(expected).all() and expected.any()):
+        raise MSMLError("its embeddings are zero or not finite, so its weights may be damaged.")
     with torch.no_grad():
         found = network(network.preprocess(torch.from_numpy(faces))).embedding.numpy()
-    require(found.shape == expected.shape, "the copy's embeddings have another shape")
-    require(np.isfinite(expected).all() and expected.any(), "its embeddings are zero or not finite")
-    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    require(error <= tolerance, f"the copy's embeddings differ from onnxruntime's by {error:.1%}")
+    return _distance(found, expected)
+
+
+def _distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """Relative to the size of `expected`."""
+    expected = expected.ravel().astype(np.float64)
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(found.ravel() - expected) / np.linalg.norm(expected))
