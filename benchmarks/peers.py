@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from msml.models.files.model_input import ModelInput
-from msml.models.onnx.graph import read_graph, read_port
+from msml.models.onnx.graph import read_graph
+from msml.models.onnx.ports import read_port
 
 Embed = Callable[[np.ndarray], np.ndarray]
 """From uint8 RGB faces (N, 112, 112, 3) to embeddings of unit length."""

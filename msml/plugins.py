@@ -9,7 +9,14 @@ from typing import Any
 
 from msml.errors import MSMLError
 
-_ONLY_IN_THE_FULL_INSTALL = {"albumentations", "jinja2", "onnxscript", "tensorboard", "thop", "torch"}
+_ONLY_IN_THE_FULL_INSTALL = {
+    "albumentations",
+    "jinja2",
+    "onnxscript",
+    "tensorboard",
+    "thop",
+    "torch",
+}
 
 
 class UntrustedBackboneError(MSMLError):

@@ -8,7 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from msml.models.files.calibration import Calibration, parse_calibration
-from msml.models.files.facts import THRESHOLD_KEY, ModelFacts, check_threshold, facts_in_header, space_of
+from msml.models.files.facts import (
+    THRESHOLD_KEY,
+    ModelFacts,
+    check_threshold,
+    facts_in_header,
+    space_of,
+)
 from msml.models.files.formats import Format, find_model_file, name_in_errors
 from msml.models.files.model_input import ModelInput
 from msml.models.files.opening import Model, OpenedModel, open_model

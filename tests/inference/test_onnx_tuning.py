@@ -6,7 +6,7 @@ import pytest
 from onnx.helper import make_node
 
 from msml import Recognizer
-from msml.images import find_images, read_image
+from msml.images import read_image
 from msml.models.files.probing import probe_faces
 from msml.models.onnx import session as onnx_file
 from msml.models.onnx import tuning as onnx_tuning
@@ -31,10 +31,10 @@ def opened(monkeypatch):
     """The operators of each graph that is handed to onnxruntime."""
     graphs, open_session = [], onnx_file.open_session
 
-    def record(model, device=None):
+    def record(model):
         bodies = [each.g for node in model.graph.node for each in node.attribute]
         graphs.append({node.op_type for graph in (model.graph, *bodies) for node in graph.node})
-        return open_session(model, device)
+        return open_session(model)
 
     monkeypatch.setattr(onnx_file, "open_session", record)
     return graphs
@@ -72,7 +72,7 @@ def test_embeddings_and_masks_stay_the_same(tmp_path, opened, caplog, slopes, ba
     file = recogniser(tmp_path / "m.onnx", SLOPES[slopes], batch, last)
     model = OnnxFile(file)
     before = model.run(FACES, with_mask=True)
-    model.tune()
+    model = model.tuned()
     assert "PRelu" not in opened[-1] and not caplog.records
     assert model.loops_over_faces == (batch == 1)
     for found, expected in zip(model.run(FACES, with_mask=True), before, strict=True):
@@ -89,15 +89,15 @@ def test_a_faulty_rewrite_is_not_used(tmp_path, monkeypatch, operator):
 
 def test_other_processors_keep_their_prelu(tmp_path, monkeypatch, opened):
     monkeypatch.setattr(onnx_tuning.platform, "machine", lambda: "aarch64")
-    OnnxFile(recogniser(tmp_path / "m.onnx", SLOPES["below one"], 1)).tune()
+    OnnxFile(recogniser(tmp_path / "m.onnx", SLOPES["below one"], 1)).tuned()
     assert {"PRelu", "Scan"} <= opened[-1]
 
 
 @pytest.mark.parametrize("name", ["sface.onnx", "face_recognition_sface_2021dec_int8bq.onnx"])
 def test_sface_is_tuned_and_embeds_as_before(models, faces, opened, name):
-    images = np.stack([read_image(file) for file in find_images(faces / "cfp/gallery")[:3]])
+    images = np.stack([read_image(file) for file in sorted(faces.glob("cfp/gallery/*/*.jpg"))[:3]])
     model = OnnxFile(models / name)
     [expected] = model.run(images)
-    model.tune()
+    model = model.tuned()
     assert model.loops_over_faces and "PRelu" not in opened[-1]
     np.testing.assert_allclose(model.run(images)[0], expected, atol=2e-5 * np.abs(expected).max())

@@ -14,7 +14,8 @@ from msml.cli import inspect
 from msml.data.pairs import load_pairs, write_pairs
 from msml.images import read_image
 from msml.models.files import scaling_check
-from msml.models.loading import load_model, read_interface
+from msml.models.files.opening import open_model
+from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.models.helpers import eager, harden, unit
 from tests.models.onnx_helpers import edit, step, write_graph
@@ -102,7 +103,7 @@ def test_described_inputs(raw, people, expected, tmp_path, steps, metadata, decl
 def test_channels_last(raw, people, expected, tmp_path, first):
     file = edit(raw, tmp_path / "m.onnx", *first, FROM_NHWC, shape=["N", 112, 112, 3])
     assert assert_embeds(file, people, expected).model_input.layout == "NHWC"
-    assert read_interface(file).input.shape == ["N", 112, 112, 3]
+    assert open_model(file).onnx.interface.input.shape == ["N", 112, 112, 3]
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge"])
@@ -175,7 +176,7 @@ def test_real_pairs_name_the_best_input(raw, faces, tmp_path, capsys):
     out, err = capsys.readouterr()
     report = json.loads(out)
     assert report["model_input"] == "unit" and report["best_model_input"] in ("raw", "raw,bgr")
-    assert len(report["input_scores"]) == 8 and "indicates" not in err and "too few" in err
+    assert len(report["input_scores"]) == 10 and "indicates" not in err and "too few" in err
 
 
 @pytest.fixture

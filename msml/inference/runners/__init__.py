@@ -2,7 +2,7 @@
 
 from msml.errors import MSMLError
 from msml.inference.runners.base import Runner
-from msml.inference.runners.onnx import OnnxRunner
+from msml.inference.runners.onnx import SessionRunner
 from msml.models.files.opening import OpenedGraph, OpenedModel
 from msml.plugins import needs_full_install
 
@@ -26,7 +26,7 @@ def open_runner(
     runner: Runner
     if isinstance(model, OpenedGraph):
         model.check_scaling()
-        runner = OnnxRunner(model.onnx, name, exact, tune=not few_faces)
+        runner = SessionRunner(model.onnx, name, exact, tune=not few_faces)
     else:
         runner = _in_pytorch(model, name, exact)
     if bfloat16 and runner.is_on_cpu:

@@ -124,7 +124,10 @@ def without_tf32() -> Iterator[None]:
     # Once a program has set `fp32_precision`, PyTorch refuses even to read `allow_tf32`.
     is_new = hasattr(torch.backends.cudnn, "conv")
     name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
-    owners = [getattr(torch.backends.cudnn, "conv", torch.backends.cudnn), torch.backends.cuda.matmul]
+    owners = [
+        getattr(torch.backends.cudnn, "conv", torch.backends.cudnn),
+        torch.backends.cuda.matmul,
+    ]
     before = [getattr(owner, name) for owner in owners]
     try:
         for owner in owners:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,17 @@ logger = logging.getLogger(__name__)
 _FACES_IN_A_LOOP = 32
 
 
-class OnnxRunner(Runner):
+def OnnxRunner(file: Any, device: Any, model_input: str | None) -> Any:
+    """Until `Recognizer.load` calls `open_runner`."""
+    from msml.inference.runners import open_runner
+    from msml.models.files.opening import open_model
+
+    runner: Any = open_runner(open_model(file, model_input=model_input), device=device)
+    runner.threshold, runner.calibration = runner.facts.threshold, runner.facts.calibration
+    return runner
+
+
+class SessionRunner(Runner):
     def __init__(self, file: OnnxFile, device: str, exact: bool, tune: bool) -> None:
         on_gpu = _on_gpu(file, device, exact)
         self.is_on_cpu = on_gpu is None

@@ -49,7 +49,9 @@ def check_scaling(file: Path, model: OnnxFile) -> None:
 def _remembered_scores(model: OnnxFile) -> dict[str, float]:
     fed, operators = model.model_input, [node.op_type for node in model.graph.graph.node]
     # The space covers the weights and the pixels.
-    key = hashlib.sha256(f"{model.space} {fed.layout} {fed.height}x{fed.width} {operators}".encode())
+    key = hashlib.sha256(
+        f"{model.space} {fed.layout} {fed.height}x{fed.width} {operators}".encode()
+    )
     record = platformdirs.user_cache_path("msml") / _CACHE_FOLDER / f"{key.hexdigest()}.json"
     with suppress(OSError, ValueError):
         return json.loads(record.read_bytes())

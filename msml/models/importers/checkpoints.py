@@ -15,12 +15,12 @@ from msml.models.assembly import assemble
 from msml.models.backbones.iresnet import DEPTHS
 from msml.models.importers import names
 from msml.models.importers.adaface import holds_adaface, import_adaface
+from msml.models.importers.lightcnn import holds_lightcnn, import_lightcnn
 from msml.models.network import Network
 
 # The head, the teacher, the face decoder and the teacher's projection P2.
 _TRAINING_ONLY = re.compile(r"classification\.|frb\.(peer|decoder|fm_ops\.\d\.conv2)\.")
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
-_IRESNET200_BLOCKS = (6, 26, 60, 6)
 
 
 def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
@@ -28,6 +28,8 @@ def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
     parts = {name.partition(".")[0] for name in tensors}
     if holds_adaface(tensors):
         return import_adaface(file, tensors)
+    if holds_lightcnn(tensors):
+        return import_lightcnn(tensors)
     if parts & {"frb", "osb"}:
         return _import_published(file.with_name("config.yaml"), tensors)
     if parts & {"layer1", "layer2", "layer3", "layer4"} and any("prelu" in n for n in tensors):
@@ -39,8 +41,8 @@ def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
         )
     raise MSMLError(
         f"its keys ({', '.join(list(tensors)[:3]) or 'none'}, ...) are not those of an MSML model, "
-        "of InsightFace's IResNet or MobileFaceNet, or of AdaFace's or CVLface's IResNet. "
-        "Export other networks to ONNX first."
+        "of InsightFace's IResNet or MobileFaceNet, of AdaFace's or CVLface's IResNet, or of "
+        "LightCNN-29 v2. Export other networks to ONNX first."
     )
 
 
@@ -79,7 +81,7 @@ def _iresnet_settings(tensors: Mapping[str, Tensor]) -> dict[str, object]:
     for name, blocks in DEPTHS.items():
         if all(int(match[2]) < blocks[int(match[1]) - 1] for match in found if match):
             return {"backbone": name}
-    return {"backbone": "iresnet100", "blocks": _IRESNET200_BLOCKS}
+    return {"backbone": "iresnet200"}
 
 
 def _import_insightface(

@@ -64,9 +64,13 @@ class OnnxFile:
             raise MSMLError("it was exported in a newer format than this MSML reads. Upgrade MSML.")
         self._outputs = [read_port(output) for output in model.graph.output]
         names = [output.name for output in self._outputs]
-        mask = MASK_OUTPUT if is_ours and MASK_OUTPUT in names else self.metadata.get(INNER_MASK_KEY)
+        mask = (
+            MASK_OUTPUT if is_ours and MASK_OUTPUT in names else self.metadata.get(INNER_MASK_KEY)
+        )
         # Another tool may since have renamed or removed an inner mask.
-        self._mask = mask if mask and any(mask in node.output for node in model.graph.node) else None
+        self._mask = (
+            mask if mask and any(mask in node.output for node in model.graph.node) else None
+        )
         self.has_mask, self.loops_over_faces = self._mask is not None, False
         with _exposed(model, self._mask):
             self._session = open_session(model)
@@ -89,7 +93,9 @@ class OnnxFile:
         self.embedding_size = lengths[self._embedding]
         weights = (array for array in constants.values() if array.dtype != object)
         self._origin = self.metadata.get(SPACE_KEY) or hash_arrays(weights)
-        self.stated_space = self.metadata.get(SPACE_KEY) or space_of(self._origin, self.stated_input)
+        self.stated_space = self.metadata.get(SPACE_KEY) or space_of(
+            self._origin, self.stated_input
+        )
         self._take(overrule(self.stated_input, declaration, file))
 
     def fed(self, model_input: ModelInput) -> "OnnxFile":
