@@ -76,6 +76,8 @@ def find_media(
                 yield here / entry.name
 
     try:
-        return list(walk(folder, "", {but_not.resolve()} - {folder.resolve()} if but_not else set()))
+        return list(
+            walk(folder, "", {but_not.resolve()} - {folder.resolve()} if but_not else set())
+        )
     except OSError as error:
         raise MSMLError(f"Cannot list {error.filename}: {error.strerror}.") from None

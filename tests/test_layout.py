@@ -26,6 +26,7 @@ ROWS = [
         "drawn_people",
         "files",
         "hub",
+        "image_files",
         "log_levels",
         "parallel",
         "plugins",

@@ -13,7 +13,9 @@ from msml.log_levels import at_level
 from msml.printing import printable
 
 MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://OWNER/NAME[/FILE]"
-INPUT_HELP = "an image, a folder, a pattern in quotes, a .txt list of images, a record set or a .bin"
+INPUT_HELP = (
+    "an image, a folder, a pattern in quotes, a .txt list of images, a record set or a .bin"
+)
 _OVERRULED = (argparse._StoreAction, argparse.BooleanOptionalAction)
 
 

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msml.cli._alignment import add_alignment_flags, load_reader
-from msml.cli._common import INPUT_HELP, MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
+from msml.cli._common import (
+    INPUT_HELP,
+    MODEL_HELP,
+    add_json_flag,
+    add_overwrite_flag,
+    print_json,
+    run_command,
+)
 from msml.cli._model import add_model_flags, load_recognizer
 from msml.errors import MSMLError
 from msml.files import check_outside, check_replaceable, check_writable

@@ -49,7 +49,9 @@ def _matching(pattern: Path, ignore: Sequence[str]) -> Selection:
     found = find_media(root, ignore=ignore) if root.is_dir() else []
     files = [file for file in found if _matches(file.parts[depth:], wanted)]
     if not files:
-        raise MSMLError(f"No image matches {pattern}. `*` stays within a folder, and `**` does not.")
+        raise MSMLError(
+            f"No image matches {pattern}. `*` stays within a folder, and `**` does not."
+        )
     return Selection(root, files)
 
 

@@ -1,19 +1,20 @@
 """A trained model behind a few calls: embed, segment, verify and compare."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from PIL import Image
 
 from msml.errors import MSMLError
-from msml.images import as_rgb, resize
-from msml.inference.coverage import covered_parts, covered_share
-from msml.inference.decisions import Comparison, Examined, Rule, Verification
+from msml.images import Picture, as_rgb, resize
+from msml.inference.decisions import Comparison, Examined, Examiner, Rule, Verification, choose_rule
+from msml.inference.photos.aligner import Aligner, NoDetectorError
+from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.framing import are_photos
 from msml.inference.runners.base import Runner
 from msml.inference.runners.bfloat16 import in_bfloat16
 from msml.inference.runners.cuda import CudaRunner
@@ -21,19 +22,21 @@ from msml.inference.runners.devices import choose_device
 from msml.inference.runners.onnx import OnnxRunner
 from msml.inference.runners.pytorch import FoldedRunner, LiveRunner
 from msml.models import Network
-from msml.models.files.calibration import GRID, Calibration
+from msml.models.files.calibration import Calibration
 from msml.models.files.formats import file_format, find_model_file, name_in_errors
 from msml.models.loading import load_model, read_calibration
 from msml.models.weights import check_threshold
 
 logger = logging.getLogger(__name__)
 
-Face = np.ndarray | str | Path | Image.Image
-Faces = np.ndarray | Iterable[Face]
+Faces = np.ndarray | Iterable[Picture]
 
 
 class Recognizer:
-    """Works on aligned faces: uint8 RGB (N, H, W, 3), or a list of arrays, paths or Pillow images.
+    """A model that takes faces: uint8 RGB (N, H, W, 3), or a list of arrays, paths, bytes or images.
+
+    Crops are taken as they are, and photos go through `aligner`. Set `align` to True or False to
+    have that done for every image, or for none.
 
     `Recognizer.load` reads a file. `Recognizer(network)` follows a network that is still in
     training, on its own device, and never changes it.
@@ -45,6 +48,7 @@ class Recognizer:
         threshold: float | None = None,
         *,
         calibration: Calibration | None = None,
+        is_stated: bool = True,
     ) -> None:
         if not isinstance(network, torch.nn.Module | Runner):
             raise MSMLError(
@@ -57,12 +61,17 @@ class Recognizer:
         self._given_threshold: float | None = None
         if calibration and threshold not in (None, calibration.threshold):
             self.threshold = threshold
-        self._has_warned = False
+        self._is_stated = is_stated
         self.input_size = self._runner.input_size
         self.face_size = self._runner.sides[0]
         self.model_input = self._runner.model_input
         self.embedding_size = self._runner.embedding_size
         self.has_segmentation = self._runner.has_segmentation
+        seen = self.model_input.height, self.model_input.width
+        self.crop_sizes = CropSizes(self._runner.sides, seen if seen[1] < seen[0] else None)
+        self.aligner = Aligner()
+        self.align: bool | None = None
+        self._examiner = Examiner(self._embed_crops, self.embedding_size, self.has_segmentation)
 
     @classmethod
     def load(
@@ -105,7 +114,7 @@ class Recognizer:
                 file,
             )
             threshold = calibration = None
-        return cls(runner, threshold, calibration=calibration)
+        return cls(runner, threshold, calibration=calibration, is_stated=False)
 
     @property
     def space(self) -> str:
@@ -118,9 +127,7 @@ class Recognizer:
 
         Setting it overrules a calibration, until it is set to None.
         """
-        if self._given_threshold is not None:
-            return self._given_threshold
-        return self.calibration.threshold if self.calibration else self._saved_threshold
+        return self.rule().threshold
 
     @threshold.setter
     def threshold(self, cosine: float | None) -> None:
@@ -129,34 +136,15 @@ class Recognizer:
     def rule(self, threshold: float | None = None) -> Rule:
         """What decides: a given threshold, else the calibration, else the saved threshold."""
         given = self._given_threshold if threshold is None else check_threshold(threshold)
-        calibration = self.calibration
-        if given is not None:
-            return Rule(given, "given", calibration)
-        if calibration is None:
-            return Rule(self.threshold, None if self.threshold is None else "saved")
-        if calibration.cover and self.has_segmentation:
-            return Rule(calibration.threshold, "calibrated", calibration)
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "This model's threshold cannot follow what is covered, %s. %s",
-                "since this file has no mask output: export it with --mask"
-                if calibration.cover
-                else "since it was calibrated without masks",
-                calibration.describe_blindness(),
-            )
-        return Rule(calibration.threshold, "calibrated_for_bare", calibration)
+        stored = self._saved_threshold, self._is_stated, self.calibration
+        return choose_rule(given, *stored, self.has_segmentation)
 
     def embed(self, faces: Faces, flip: bool = False, normalize: bool = True) -> np.ndarray:
         """Float32 embeddings (N, D). `flip` adds the mirror image's.
 
         They have unit length, or without `normalize` the length that the model gives them.
         """
-        rows = [np.empty((0, self.embedding_size), np.float32)]
-        for batch in self._batches_of(faces):
-            embeddings, _ = self._run(batch, flip, with_mask=False)
-            rows.append(_unit_length(embeddings) if normalize else embeddings)
-        return np.concatenate(rows)
+        return self._embed(self._batches_of(faces), flip, normalize)
 
     def segment(self, faces: Faces) -> np.ndarray:
         """The probability (N, H, W) that each pixel is covered, for faces of one size."""
@@ -165,7 +153,7 @@ class Recognizer:
                 "This model gives no masks. Add a segmentation branch with `msml-harden`. "
                 "An ONNX export needs `msml-export --mask`."
             )
-        images = list(_images(faces))
+        images = list(map(as_rgb, check_faces(faces)))
         sizes = sorted({image.shape[:2] for image in images})
         if isinstance(faces, np.ndarray) and faces.ndim == 4:
             sizes = [faces.shape[1:3]]  # An empty array has a size too.
@@ -174,39 +162,42 @@ class Recognizer:
                 f"segment needs faces of one size, and got {sizes[0]} and {sizes[1]}. "
                 "Call it once for each size."
             )
+        if self.align is not False and self._are_photos(images):
+            raise MSMLError(
+                "segment gives masks of aligned crops, and these are photos. Pass it the crops "
+                "from Aligner().face(photo), or set model.align = False."
+            )
         height, width = sizes[0] if sizes else (self.input_size, self.input_size)
         result = np.empty((len(images), height, width), np.float32)
-        left, right = self._missing_columns(height, width)
+        left, right = self.crop_sizes.missing_columns(height, width)
         for index, mask in enumerate(self._masks(images)):
             result[index] = cv2.resize(mask, (left + width + right, height))[:, left : left + width]
         return result.clip(0, 1, out=result)
 
     def examine(self, faces: Faces, flip: bool = True) -> Examined:
         """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""
-        rows = [np.empty((0, self.embedding_size), np.float32)]
-        cover, shares, parts = [], [], []
-        for batch in self._batches_of(faces):
-            embeddings, masks = self._run(batch, flip, with_mask=self.has_segmentation)
-            rows.append(_unit_length(embeddings))
-            for mask in () if masks is None else masks:
-                hidden = (mask > 0.5).astype(np.float32)
-                cover.append(cv2.resize(hidden, (GRID, GRID), interpolation=cv2.INTER_AREA))
-                shares.append(covered_share(mask))
-                parts.append(covered_parts(mask))
-        if not self.has_segmentation:
-            return Examined(np.concatenate(rows))
-        cells = np.array(cover, np.float32).reshape(-1, GRID**2).clip(0, 1)
-        return Examined(np.concatenate(rows), cells, np.array(shares), parts)
+        runs = ((b, *self._run(b, flip, self.has_segmentation)) for b in self._batches_of(faces))
+        return self._examiner.examine((b, _unit_length(rows), masks) for b, rows, masks in runs)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
         """Every face against every other. `threshold`, a cosine, replaces the model's own."""
         rule, first = self.rule(threshold), self.examine(faces)
         return rule.compare(first, first if others is faces else self.examine(others))
 
-    def verify(self, a: Face, b: Face, threshold: float | None = None) -> Verification:
+    def verify(self, a: Picture, b: Picture, threshold: float | None = None) -> Verification:
         """Compare two faces. `threshold`, a cosine, replaces the model's own."""
         rule, both = self.rule(threshold), self.examine([a, b])
         return rule.compare(both, both).pair(0, 1)
+
+    def _embed(self, batches: Iterable[np.ndarray], flip: bool, normalize: bool) -> np.ndarray:
+        rows = [np.empty((0, self.embedding_size), np.float32)]
+        for batch in batches:
+            embeddings, _ = self._run(batch, flip, with_mask=False)
+            rows.append(_unit_length(embeddings) if normalize else embeddings)
+        return np.concatenate(rows)
+
+    def _embed_crops(self, crops: list[np.ndarray]) -> np.ndarray:
+        return self._embed(self._batches(crops), flip=False, normalize=True)
 
     def _run(
         self, batch: np.ndarray, flip: bool, with_mask: bool
@@ -230,32 +221,37 @@ class Recognizer:
     def _batches_of(self, faces: Faces) -> Iterable[np.ndarray]:
         side, step = self.face_size, self._runner.batch_size
         ready = (np.uint8, (side, side, 3))
-        if isinstance(faces, np.ndarray) and (faces.dtype, faces.shape[1:]) == ready:
+        if not isinstance(check_faces(faces), np.ndarray) or self.align:
+            return self._batches(map(self._crop_of, faces))
+        assert isinstance(faces, np.ndarray)
+        if (faces.dtype, faces.shape[1:]) == ready:
             return (faces[start : start + step].copy() for start in range(0, len(faces), step))
-        return self._batches(_images(faces))
+        are_photos = self.align is None and self._are_photos(faces)
+        return self._batches(map(self.aligner.face if are_photos else as_rgb, faces))
 
-    def _batches(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def _crop_of(self, face: Picture) -> np.ndarray:
+        image = as_rgb(face)
+        if self.align or (self.align is None and self._are_photos([image])):
+            return self.aligner.face(image, str(face) if isinstance(face, str | Path) else None)
+        return image
+
+    def _are_photos(self, images: Sequence[np.ndarray] | np.ndarray) -> bool:
+        """For images of one size."""
+        try:
+            return are_photos(images, self.crop_sizes, self.aligner)
+        except NoDetectorError as error:
+            raise NoDetectorError(
+                f"An image of {images[0].shape[1]}×{images[0].shape[0]} pixels is no crop of the "
+                f"model's size. If it is aligned already, set model.align = False. {error}"
+            ) from None
+
+    def _batches(self, crops: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         sides = self._runner.sides
-        shapes = [(side, side, 3) for side in sides]
-        widened = map(self._widened, images)
-        fitted = (image if image.shape in shapes else resize(image, sides[0]) for image in widened)
+        squares = map(self.crop_sizes.squared, crops)
+        fitted = (image if len(image) in sides else resize(image, sides[0]) for image in squares)
         for _, alike in groupby(fitted, key=len):
             while batch := list(islice(alike, self._runner.batch_size)):
                 yield np.stack(batch)
-
-    def _widened(self, image: np.ndarray) -> np.ndarray:
-        missing = self._missing_columns(*image.shape[:2])
-        return np.pad(image, [(0, 0), missing, (0, 0)], "edge") if any(missing) else image
-
-    def _missing_columns(self, height: int, width: int) -> tuple[int, int]:
-        """At the left and right of a face that is already cropped for a narrow model."""
-        is_cropped = height * self.model_input.width == width * self.model_input.height
-        spare = height - width if is_cropped else 0
-        return spare // 2, spare - spare // 2
-
-
-def _images(faces: Faces) -> Iterator[np.ndarray]:
-    return map(as_rgb, check_faces(faces))
 
 
 def check_faces(faces: Faces) -> Faces:
@@ -265,10 +261,12 @@ def check_faces(faces: Faces) -> Faces:
                 f"Faces must be an array (N, H, W, 3), and this one is {faces.shape}. "
                 "Put a single face in a list."
             )
-    elif isinstance(faces, str | torch.Tensor) or not isinstance(faces, Iterable):
+    elif (
+        isinstance(faces, str | bytes) or hasattr(faces, "dtype") or not isinstance(faces, Iterable)
+    ):
         raise MSMLError(
-            "Faces must be a uint8 array (N, H, W, 3), or a list of arrays, paths or Pillow "
-            f"images, and not a {type(faces).__name__}. Put a single face in a list."
+            "Faces must be a uint8 array (N, H, W, 3), or a list of arrays, paths, bytes or "
+            f"Pillow images, and not a {type(faces).__name__}. Put a single face in a list."
         )
     return faces
 

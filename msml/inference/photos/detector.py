@@ -39,7 +39,10 @@ class FaceDetector:
     """
 
     def __init__(
-        self, model: str | Path | None = None, smallest_face: int | None = None, score: float = MIN_SCORE
+        self,
+        model: str | Path | None = None,
+        smallest_face: int | None = None,
+        score: float = MIN_SCORE,
     ) -> None:
         check_search(smallest_face, score)
         self.smallest_face, self.score = smallest_face, score
@@ -57,7 +60,9 @@ class FaceDetector:
         for side in dict.fromkeys(min(side, max(photo.shape[:2])) for side in _LONGEST_SIDES):
             if faces := self._search(photo, whole_view(photo, side)):
                 break
-        faces = [f for f in faces if f.score >= self.score and f.box[2] >= (self.smallest_face or 0)]
+        faces = [
+            f for f in faces if f.score >= self.score and f.box[2] >= (self.smallest_face or 0)
+        ]
         return sorted(faces, key=lambda face: -face.size)
 
     def find(self, photo: Picture) -> np.ndarray:

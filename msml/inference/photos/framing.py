@@ -9,7 +9,7 @@ import numpy as np
 
 from masks import TEMPLATE
 from msml.errors import MSMLError
-from msml.images import resize
+from msml.images import as_rgb, resize
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.alignment import TEMPLATE_SIZE, similarity_transform
 from msml.inference.photos.crops import CropSizes, Shape, shape_of
@@ -17,6 +17,7 @@ from msml.inference.photos.detector import FaceDetector
 
 SAMPLE = 32
 _DOUBLED = (2 * TEMPLATE_SIZE, 2 * TEMPLATE_SIZE)
+_NARROW_CROPS = ((112, 96), (224, 192))
 _ALIGNED_BOX_HEIGHT = 100
 _MARGIN = 24  # The detector places its points better with some room around the face.
 
@@ -63,12 +64,17 @@ def judge_framing(sample: Iterable[np.ndarray], sizes: CropSizes, aligner: Align
     return Framing(frozenset(shapes | squares | ({sizes.narrow} if sizes.narrow else set())))
 
 
-def is_photo(image: np.ndarray, sizes: CropSizes, aligner: Aligner) -> bool:
-    """For an image that a program hands over, which may be a crop of any size."""
-    height, width = shape = shape_of(image)
-    if sizes.is_surely_crop(shape) or shape in ((112, 96), (224, 192)):
+def are_photos(
+    images: Sequence[np.ndarray] | np.ndarray, sizes: CropSizes, aligner: Aligner
+) -> bool:
+    """For images of one size that a program hands over, which may be crops of any size."""
+    if not len(images):
         return False
-    return height != width or judge_framing([image], sizes, aligner).evidence is not None
+    shape = shape_of(as_rgb(images[0]))
+    if sizes.is_surely_crop(shape) or shape in _NARROW_CROPS:
+        return False
+    sample = sample_of(range(len(images)), lambda at: as_rgb(images[at]))
+    return judge_framing(sample, sizes, aligner).evidence is not None
 
 
 def _against_other_squares(

@@ -13,7 +13,7 @@ from msml.data.inputs import AnyInput, Inputs, Source, open_inputs, video_note
 from msml.errors import MSMLError
 from msml.inference.photos.aligner import Aligner, NoDetectorError, NoFaceError
 from msml.inference.photos.crops import CropSizes, shape_of
-from msml.inference.photos.framing import SAMPLE, Framing, is_photo, judge_framing, sample_of
+from msml.inference.photos.framing import SAMPLE, Framing, are_photos, judge_framing, sample_of
 from msml.parallel import map_in_threads
 from msml.progress import track
 
@@ -101,7 +101,9 @@ class FaceReader:
         opened = self.open(inputs)
         for source, rows in opened.by_source() if self.align is not False else ():
             with _detector_needed_for(source.label, way_out):
-                evidence = judge_framing(sample_of(rows, opened.image), sizes, self.aligner).evidence
+                evidence = judge_framing(
+                    sample_of(rows, opened.image), sizes, self.aligner
+                ).evidence
             if evidence:
                 raise MSMLError(f"{source.label} is not aligned: {evidence}. {way_out}")
 
@@ -197,7 +199,7 @@ class Reading:
         if self._align is not None or source.kind == "packed":
             return bool(self._align)
         if source.kind == "memory":
-            return is_photo(image, self._sizes, self._aligner)
+            return are_photos([image], self._sizes, self._aligner)
         if source in self._framings:
             return shape_of(image) not in self._framings[source].crops
         return shape_of(image) not in self._sizes or self._judge([image]).evidence is not None
@@ -241,4 +243,6 @@ def _detector_needed_for(
     except NoDetectorError as error:
         if label is None:
             raise
-        raise NoDetectorError(f"{label} is no crop of the model's size. {way_out} {error}") from None
+        raise NoDetectorError(
+            f"{label} is no crop of the model's size. {way_out} {error}"
+        ) from None
