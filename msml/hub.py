@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub, named `hf://OWNER/NAME[/FILE][@REVISION]`.
+"""Files on the Hugging Face hub, named `hf://OWNER/NAME[@REVISION][/PATH]`.
 
 `huggingface_hub` brings the cache, proxies, tokens and offline mode. Nothing fetched is ever run.
 """
@@ -8,22 +8,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from msml.errors import MSMLError
 
 # One slash is enough, since `Path` makes one of two.
 _PREFIX = "hf:/"
-_NAME = re.compile(r"hf://?([^/@]+/[^/@]+)(?:/([^@]*))?(?:@(.+))?")
+_NAME = re.compile(
+    r"hf://?(?:(?P<kind>model|dataset|space)s/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?:/(?P<file>.*))?"
+    r"|(?:/(?P<file_first>[^@]*)(?:@(?P<revision_last>.+))?)?)"
+)
 
 
 class HubName(NamedTuple):
     repository: str
     file: str | None = None
     revision: str | None = None
+    kind: str = "model"
 
     def __str__(self) -> str:
-        file = f"/{self.file}" if self.file else ""
-        return f"hf://{self.repository}{file}" + (f"@{self.revision}" if self.revision else "")
+        kind = "" if self.kind == "model" else f"{self.kind}s/"
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"hf://{kind}{self.repository}{revision}" + (f"/{self.file}" if self.file else "")
 
 
 def is_hub_name(name: str | PurePath) -> bool:
@@ -31,10 +38,13 @@ def is_hub_name(name: str | PurePath) -> bool:
 
 
 def parse_hub_name(name: str | PurePath) -> HubName:
+    """As `huggingface_hub` reads it. The revision may also come last, after the path."""
     match = _NAME.fullmatch(_as_text(name))
-    if match is None or ".." in (match[2] or "").split("/"):
-        raise MSMLError(f"'{name}' is no hub name. Write hf://OWNER/NAME[/FILE][@REVISION].")
-    return HubName(match[1], match[2] or None, match[3])
+    file = (match["file"] or match["file_first"] or "").strip("/") if match else ""
+    if match is None or ".." in file.split("/"):
+        raise MSMLError(f"'{name}' is no hub name. Write hf://OWNER/NAME[@REVISION][/PATH].")
+    revision = unquote(match["revision"] or match["revision_last"] or "")
+    return HubName(match["repository"], file or None, revision or None, match["kind"] or "model")
 
 
 def fetch(name: str | HubName) -> Path:
@@ -43,9 +53,13 @@ def fetch(name: str | HubName) -> Path:
 
     place = name if isinstance(name, HubName) else parse_hub_name(name)
     if place.file is None:
-        raise MSMLError(f"{place} names no file. Write hf://{place.repository}/FILE.")
+        raise MSMLError(f"{place} names no file. Write {place}/FILE.")
     with _explained(place):
-        return Path(hf_hub_download(place.repository, place.file, revision=place.revision))
+        return Path(
+            hf_hub_download(
+                place.repository, place.file, repo_type=place.kind, revision=place.revision
+            )
+        )
 
 
 def list_files(place: HubName) -> list[str]:
@@ -54,7 +68,7 @@ def list_files(place: HubName) -> list[str]:
 
     try:
         with _explained(place):
-            return list_repo_files(place.repository, revision=place.revision)
+            return list_repo_files(place.repository, repo_type=place.kind, revision=place.revision)
     except MSMLError:
         if cached := _cached_files(place):
             return cached
@@ -71,7 +85,7 @@ def _cached_files(place: HubName) -> list[str]:
     return [
         file.file_path.relative_to(revision.snapshot_path).as_posix()
         for repository in repositories
-        if (repository.repo_type, repository.repo_id) == ("model", place.repository)
+        if (repository.repo_type, repository.repo_id) == (place.kind, place.repository)
         for revision in repository.revisions
         if (place.revision or "main") in (revision.commit_hash, *revision.refs)
         for file in revision.files

@@ -34,13 +34,20 @@ def repository(tmp_path, monkeypatch):
         ("hf://a/b/", ("a/b", None, None)),
         ("hf://a/b@v1", ("a/b", None, "v1")),
         (Path("hf://a/b/c/d.onnx@refs/pr/2"), ("a/b", "c/d.onnx", "refs/pr/2")),
+        ("hf://a/b@v1/c/d.onnx", ("a/b", "c/d.onnx", "v1")),
+        ("hf://models/a/b@refs/pr/2/d.onnx", ("a/b", "d.onnx", "refs/pr/2")),
+        ("hf://a/b@fix%2Fone/c/", ("a/b", "c", "fix/one")),
+        ("hf://models/b", ("models/b", None, None)),
     ],
 )
 def test_names(name, parts):
-    assert hub.is_hub_name(name) and hub.parse_hub_name(name) == parts
+    assert hub.is_hub_name(name) and hub.parse_hub_name(name) == (*parts, "model")
+    assert hub.parse_hub_name(str(hub.HubName(*parts)))[:3] == parts
 
 
-@pytest.mark.parametrize("name", ["hf://", "hf://a", "hf://a/b@", "hf://a/b/../c"])
+@pytest.mark.parametrize(
+    "name", ["hf://", "hf://a", "hf://a/b@", "hf://a/b@v1/..", "hf://a/b/../c"]
+)
 def test_bad_names(name):
     with pytest.raises(MSMLError, match="OWNER/NAME"):
         find_model_file(name)

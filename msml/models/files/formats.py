@@ -1,7 +1,8 @@
 """Finding a model's file and telling its format."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -15,6 +16,11 @@ CONFIG_FILES = ("model.yaml", "config.yaml", "config.json", "pretrained_model/mo
 _NAMES_IN_FOLDER = ("best.safetensors", "model.safetensors", "backbone.pth", "model.pt")
 _SUFFIXES = (".safetensors", ".onnx", ".pth", ".pt", ".ckpt", ".pth.tar")
 _PRECISIONS = ("int8", "uint8", "fp16", "quant")
+# How InsightFace, OpenCV and Immich name the other members of a pack.
+_OTHER_JOBS = re.compile(
+    r"(?<![a-z])(det|detect(ion|or)|scrfd|yunet|landmarks?|genderage|1k3d68|2d106det)(?![a-z])"
+)
+_MOST_DOWNLOADS_TO_COMPARE = 5
 _PYTORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
 
@@ -52,11 +58,13 @@ def find_model_file(path: str | Path) -> Path:
 
 def _onnx_files(folder: Path) -> list[Path]:
     # macOS leaves a hidden twin beside each file in an archive.
-    return sorted(folder.glob("[!.]*.[oO][nN][nN][xX]"))
+    pattern = "[!.]*.[oO][nN][nN][xX]"
+    return sorted(folder.glob(pattern)) or sorted(folder.glob(f"recognition/{pattern}"))
 
 
 def _recogniser_in_pack(folder: Path, files: list[Path]) -> Path:
-    found = files if len(files) == 1 else [file for file in files if _is_recogniser(file)]
+    likely = [file for file in files if not _OTHER_JOBS.search(file.name.lower())] or files
+    found = likely if len(likely) == 1 else list(filter(_is_recogniser, likely))
     if len(found) == 1:
         return found[0]
     names = ", ".join(file.name for file in found or files)
@@ -66,7 +74,8 @@ def _recogniser_in_pack(folder: Path, files: list[Path]) -> Path:
 
 
 def _is_recogniser(file: Path) -> bool:
-    from msml.models.onnx.session import NoRecognizerError, OnnxFile
+    from msml.models.onnx.ports import NoRecognizerError
+    from msml.models.onnx.session import OnnxFile
 
     with name_in_errors(file):
         try:
@@ -77,34 +86,59 @@ def _is_recogniser(file: Path) -> bool:
 
 
 def _fetch_model(place: hub.HubName) -> Path:
-    if place.file is None:
-        place = place._replace(file=_choose_file(place, hub.list_files(place)))
-    file = hub.fetch(place)
-    if file.suffix.lower() != ".onnx":
-        # A checkpoint's neighbours may say how its network is built, and what it is fed.
-        folder, present = PurePosixPath(str(place.file)).parent, hub.list_files(place)
-        for config in (str(folder / name) for name in CONFIG_FILES):
-            if config in present:
-                hub.fetch(place._replace(file=config))
-    return file
+    if (place.file or "").lower().endswith(_SUFFIXES):
+        return _fetch_whole(place)
+    files = hub.list_files(place)
+    if place.file in files:
+        return _fetch_whole(place)
+    names = _likely_models(place, files)
+    if len(names) == 1:
+        return _fetch_whole(place._replace(file=names[0]))
+    if len(names) <= _MOST_DOWNLOADS_TO_COMPARE and all(map(_is_onnx, names)):
+        with suppress(MSMLError):  # Then the user chooses.
+            pack = [_fetch_whole(place._replace(file=name)) for name in names]
+            return _recogniser_in_pack(pack[0].parent, pack)
+    raise MSMLError(
+        f"{place} holds several models. Write {place._replace(file='FILE')}, with one of: "
+        f"{', '.join(names[:20])}."
+    )
 
 
-def _choose_file(place: hub.HubName, files: list[str]) -> str:
+def _likely_models(place: hub.HubName, files: list[str]) -> list[str]:
+    """Those files of a repository, or of a folder in it, whose names could be the recogniser's."""
+    folder = f"{place.file}/" if place.file else ""
     for name in _NAMES_IN_FOLDER:
-        if name in files:
-            return name
-    models = sorted(name for name in files if name.lower().endswith(_SUFFIXES))
+        if folder + name in files:
+            return [folder + name]
+    models = sorted(n for n in files if n.startswith(folder) and n.lower().endswith(_SUFFIXES))
+    if not models:
+        raise MSMLError(f"{place} holds no file that ends in {', '.join(_SUFFIXES)}.")
     # `NAME_int8.onnx` and its like are made from `NAME.onnx`.
     derived = tuple(f"{name.rpartition('.')[0]}_{mark}" for name in models for mark in _PRECISIONS)
     originals = [name for name in models if not name.startswith(derived)]
-    if len(originals) == 1:
-        return originals[0]
-    if not models:
-        raise MSMLError(f"{place} holds no file that ends in {', '.join(_SUFFIXES)}.")
-    raise MSMLError(
-        f"{place} holds several models. Write {place._replace(file='FILE')}, with one of: "
-        f"{', '.join(models[:20])}."
-    )
+    return [name for name in originals if not _OTHER_JOBS.search(name.lower())] or originals
+
+
+def _fetch_whole(place: hub.HubName) -> Path:
+    """A model's file, with the weights or the settings that lie beside it."""
+    file, folder = hub.fetch(place), PurePosixPath(str(place.file)).parent
+    if _is_onnx(file.name):
+        from msml.models.onnx.graph import weight_files
+
+        try:
+            beside = weight_files(file)
+        except MSMLError:  # Opening the file will say what is wrong.
+            beside = []
+    else:
+        present = hub.list_files(place)
+        beside = [name for name in CONFIG_FILES if str(folder / name) in present]
+    for name in beside:
+        hub.fetch(place._replace(file=str(folder / name)))
+    return file
+
+
+def _is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
 
 
 @contextmanager
@@ -129,7 +163,7 @@ def file_format(file: Path) -> Format:
         return "safetensors"
     if start.startswith(b"version https://git-lfs"):
         raise MSMLError(f"{file} is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if file.suffix.lower() == ".onnx":
+    if _is_onnx(file.name):
         return "onnx"
     raise MSMLError(
         f"{file} is damaged or is no model. A model is a run folder, a .safetensors weight file, "
