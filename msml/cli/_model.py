@@ -12,6 +12,7 @@ from msml.hub import is_hub_name
 
 if TYPE_CHECKING:
     from msml.inference import Recognizer
+    from msml.models.files.opening import Model, OpenedModel
 
 
 def add_backbone_flag(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +30,8 @@ def add_model_input_flag(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="KIND",
         help="what the model is fed, where its file does not say: insightface, raw, unit, "
-        "imagenet or 'mean=M std=S', and perhaps bgr, as in unit,bgr. For one of several models, "
-        "write MODEL=KIND",
+        "imagenet, per-image or 'mean=M std=S', and perhaps bgr, as in unit,bgr. For one of "
+        "several models, write MODEL=KIND",
     )
 
 
@@ -70,13 +71,19 @@ def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_recognizer(path: str | Path, args: argparse.Namespace) -> Recognizer:
-    from msml.inference import Recognizer
+def open_from_flags(model: Model, args: argparse.Namespace) -> OpenedModel:
+    from msml.models.files.opening import OpenedModel, open_model
 
-    return Recognizer.load(
-        path,
-        device=args.device,
-        backbone=args.backbone,
-        bfloat16=args.bfloat16,
-        model_input=declared_input(path, args),
-    )
+    if isinstance(model, OpenedModel):
+        return model
+    return open_model(model, model_input=declared_input(model, args), backbone=args.backbone)
+
+
+def load_recognizer(model: Model, args: argparse.Namespace, **options: bool) -> Recognizer:
+    """`options` are `open_runner`'s, such as `few_faces`."""
+    from msml.inference import Recognizer
+    from msml.inference.runners import open_runner
+
+    opened = open_from_flags(model, args)
+    runner = open_runner(opened, device=args.device, bfloat16=args.bfloat16, **options)
+    return Recognizer(runner)

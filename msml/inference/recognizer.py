@@ -1,13 +1,15 @@
 """A trained model behind a few calls: embed, segment, verify and compare."""
 
-import logging
+from __future__ import annotations
+
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
-import torch
 
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
@@ -15,25 +17,21 @@ from msml.inference.decisions import Comparison, Examined, Examiner, Rule, Verif
 from msml.inference.photos.aligner import Aligner, NoDetectorError
 from msml.inference.photos.crops import CropSizes
 from msml.inference.photos.framing import are_photos
-from msml.inference.runners.base import Runner
-from msml.inference.runners.bfloat16 import in_bfloat16
-from msml.inference.runners.cuda import CudaRunner
-from msml.inference.runners.devices import choose_device
-from msml.inference.runners.onnx import OnnxRunner
-from msml.inference.runners.pytorch import FoldedRunner, LiveRunner
-from msml.models import Network
+from msml.inference.runners import Runner, open_runner
 from msml.models.files.calibration import Calibration
-from msml.models.files.formats import file_format, find_model_file, name_in_errors
-from msml.models.loading import load_model, read_calibration
-from msml.models.weights import check_threshold
+from msml.models.files.facts import check_threshold
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import torch
+
+    from msml.models import Network
+    from msml.models.files.opening import Model
 
 Faces = np.ndarray | Iterable[Picture]
 
 
 class Recognizer:
-    """A model that takes faces: uint8 RGB (N, H, W, 3), or a list of arrays, paths, bytes or images.
+    """A model that takes uint8 RGB (N, H, W, 3), or a list of arrays, paths, bytes or images.
 
     Crops are taken as they are, and photos go through `aligner`. Set `align` to True or False to
     have that done for every image, or for none.
@@ -50,12 +48,10 @@ class Recognizer:
         calibration: Calibration | None = None,
         is_stated: bool = True,
     ) -> None:
-        if not isinstance(network, torch.nn.Module | Runner):
-            raise MSMLError(
-                f"Recognizer takes a network, and not a {type(network).__name__}. "
-                "To read a file, call Recognizer.load(path)."
-            )
-        self._runner = network if isinstance(network, Runner) else LiveRunner(network)
+        self._runner = network if isinstance(network, Runner) else _follow(network)
+        if (facts := self._runner.facts) and threshold is None and calibration is None:
+            threshold, calibration = facts.threshold, facts.calibration
+            is_stated = facts.threshold_is_stated
         self.calibration = calibration
         self._saved_threshold = check_threshold(threshold)
         self._given_threshold: float | None = None
@@ -76,14 +72,14 @@ class Recognizer:
     @classmethod
     def load(
         cls,
-        path: str | Path,
+        path: Model,
         *,
         device: str | torch.device | None = None,
         backbone: str | None = None,
         exact: bool = False,
         bfloat16: bool = False,
         model_input: str | None = None,
-    ) -> "Recognizer":
+    ) -> Recognizer:
         """Load a run folder, a weight file, a checkpoint, ONNX, or an `hf://` name for one.
 
         `device` defaults to the GPU where there is one. A GPU works in half precision unless
@@ -91,30 +87,23 @@ class Recognizer:
         has it. `backbone` permits the `module:Class` that the file needs.
         `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
         """
-        if exact and bfloat16:
-            raise MSMLError("exact=True asks for float32, so leave out bfloat16=True.")
-        file, device = find_model_file(path), choose_device(device)
-        if file_format(file) == "onnx":
-            with name_in_errors(file):
-                runner: Runner = (onnx := OnnxRunner(file, device, model_input))
-                threshold, calibration = onnx.threshold, onnx.calibration
-        else:
-            network, threshold = load_model(file, backbone=backbone, model_input=model_input)
-            calibration = read_calibration(file)
-            is_cuda = device.type == "cuda"
-            runner = (
-                CudaRunner(network, device, exact) if is_cuda else FoldedRunner(network, device)
-            )
-        if bfloat16 and device.type == "cpu":
-            runner = in_bfloat16(runner, file, model_input)
-        if calibration and calibration.space not in (None, runner.space):
-            logger.warning(
-                "%s: its calibration was fitted to other weights or another input, and is ignored. "
-                "Run msml-calibrate again.",
-                file,
-            )
-            threshold = calibration = None
-        return cls(runner, threshold, calibration=calibration, is_stated=False)
+        from msml.models.files.opening import open_model
+
+        model = open_model(path, model_input=model_input, backbone=backbone)
+        return cls(open_runner(model, device=device, exact=exact, bfloat16=bfloat16))
+
+    def settled(self, faces: Any, people: Any = None) -> Recognizer:
+        """This model or, if its pixel scaling is assumed, one that is fed what suits `faces`.
+
+        They are a sequence of aligned arrays, and `people` has a label for each.
+        """
+        runner = self._runner.settle(faces, people) if self._runner.settle else None
+        if runner is None:
+            return self
+        other = Recognizer(runner)
+        other.aligner, other.align = self.aligner, self.align
+        other._given_threshold = self._given_threshold
+        return other
 
     @property
     def space(self) -> str:
@@ -280,3 +269,15 @@ def _unit_length(embeddings: np.ndarray) -> np.ndarray:
     # In float64, where the squares of an untrained network's outputs cannot overflow.
     lengths = np.linalg.norm(embeddings.astype(np.float64), axis=1, keepdims=True)
     return (embeddings / np.maximum(lengths, 1e-30)).astype(np.float32)
+
+
+def _follow(network: Network) -> Runner:
+    # Whoever has a network has imported PyTorch.
+    if "torch" not in sys.modules or not isinstance(network, sys.modules["torch"].nn.Module):
+        raise MSMLError(
+            f"Recognizer takes a network, and not a {type(network).__name__}. "
+            "To read a file, call Recognizer.load(path)."
+        )
+    from msml.inference.runners.pytorch import LiveRunner
+
+    return LiveRunner(network)

@@ -163,6 +163,6 @@ def test_covered_parts(side, top, bottom, right, parts):
 def test_inference_imports_neither_training_nor_extras():
     code = (
         "import sys; from msml import Recognizer; "
-        "print(*{'msml.training', 'msml.data', 'onnx', 'onnxruntime', 'timm'} & set(sys.modules))"
+        "print(*{'msml.training', 'torch', 'onnx', 'onnxruntime', 'timm'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -1,10 +1,15 @@
 """The ways to run a model: onnxruntime, PyTorch, bfloat16 and CUDA."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
 from msml.errors import MSMLError
 from msml.inference.runners.base import Runner
-from msml.inference.runners.onnx import SessionRunner
-from msml.models.files.opening import OpenedGraph, OpenedModel
 from msml.plugins import needs_full_install
+
+if TYPE_CHECKING:
+    from msml.models.files.opening import OpenedModel
 
 
 def open_runner(
@@ -14,19 +19,26 @@ def open_runner(
     exact: bool = False,
     bfloat16: bool = False,
     few_faces: bool = False,
+    may_settle: bool = False,
 ) -> Runner:
     """The fastest runner of `model` on `device`, which is a name or a `torch.device`.
 
     `exact` and `bfloat16` are as in `Recognizer.load`. `few_faces` skips preparations that pay
-    only after dozens of faces. For ONNX, only `bfloat16` imports PyTorch.
+    only after dozens of faces. `may_settle` lets a wrongly assumed scaling pass until the first
+    run, since `settle` may mend it. For ONNX, only `bfloat16` imports PyTorch.
     """
     if exact and bfloat16:
         raise MSMLError("exact=True asks for float32, so leave out bfloat16=True.")
     name = "auto" if device is None else str(device).lower()
     runner: Runner
-    if isinstance(model, OpenedGraph):
-        model.check_scaling()
-        runner = SessionRunner(model.onnx, name, exact, tune=not few_faces)
+    if model.onnx is not None:
+        from msml.inference.runners.onnx import OnnxRunner
+
+        is_put_off = may_settle and model.can_be_settled
+        if not is_put_off:
+            model.check_scaling()
+        runner = OnnxRunner(model.onnx, name, exact, tune=not few_faces)
+        runner.before_first_run = model.check_scaling if is_put_off else None
     else:
         runner = _in_pytorch(model, name, exact)
     if bfloat16 and runner.is_on_cpu:
@@ -34,6 +46,16 @@ def open_runner(
             from msml.inference.runners.bfloat16 import in_bfloat16
         runner = in_bfloat16(runner, model)
     runner.facts = model.facts
+
+    def settle(faces: Any, people: Any) -> Runner | None:
+        from msml.models.files.settling import settle_scaling
+
+        settled = settle_scaling(model, faces, people)
+        if settled is model:
+            return None
+        return open_runner(settled, device=device, exact=exact, bfloat16=bfloat16)
+
+    runner.settle = settle if model.can_be_settled else None
     return runner
 
 

@@ -1,6 +1,8 @@
 """What `Recognizer` needs from whatever runs the model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +37,8 @@ class Runner(ABC):
     is_on_cpu: bool = True
     facts: ModelFacts | None = None
     """Those of the file that it was opened from."""
+    settle: Callable[[Any, Any], "Runner | None"] | None = None
+    """If its scaling is a guess: takes faces and people, and gives a runner that knows better."""
 
     @property
     @abstractmethod

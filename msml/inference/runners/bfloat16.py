@@ -22,7 +22,7 @@ from msml.inference.runners.pytorch import (
 )
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.models import Network
-from msml.models.files.opening import Model, open_model
+from msml.models.files.opening import OpenedModel
 from msml.models.layers import in_float32
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _EXACT_CONVOLUTIONS = 3
 _LARGEST_EXACT_FILTER = 64
 
 
-def in_bfloat16(exact: Runner, model: Model, model_input: str | None = None) -> Runner:
+def in_bfloat16(exact: Runner, model: OpenedModel) -> Runner:
     """A faster runner for the same `model`, or else `exact` and a line that says why."""
     if not cpu_has_bfloat16():
         logger.warning("Running in float32, since this CPU has no bfloat16.")
@@ -42,7 +42,7 @@ def in_bfloat16(exact: Runner, model: Model, model_input: str | None = None) -> 
     if isinstance(exact, FoldedRunner):
         return Bfloat16Runner(exact, exact)
     try:
-        network = open_model(model, model_input=model_input).network()
+        network = model.network()
     except MSMLError as error:
         logger.warning("Running in float32, since bfloat16 needs PyTorch. %s", error)
         return exact

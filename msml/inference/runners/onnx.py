@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,17 +17,11 @@ logger = logging.getLogger(__name__)
 _FACES_IN_A_LOOP = 32
 
 
-def OnnxRunner(file: Any, device: Any, model_input: str | None) -> Any:
-    """Until `Recognizer.load` calls `open_runner`."""
-    from msml.inference.runners import open_runner
-    from msml.models.files.opening import open_model
+class OnnxRunner(Runner):
+    """A graph on a GPU or, unless `tune` is off, in its fastest form on the CPU."""
 
-    runner: Any = open_runner(open_model(file, model_input=model_input), device=device)
-    runner.threshold, runner.calibration = runner.facts.threshold, runner.facts.calibration
-    return runner
+    before_first_run: Callable[[], None] | None = None
 
-
-class SessionRunner(Runner):
     def __init__(self, file: OnnxFile, device: str, exact: bool, tune: bool) -> None:
         on_gpu = _on_gpu(file, device, exact)
         self.is_on_cpu = on_gpu is None
@@ -47,6 +41,9 @@ class SessionRunner(Runner):
         return self._file.space
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        if self.before_first_run:
+            self.before_first_run()
+            self.before_first_run = None
         results = self._file.run(faces, with_mask)
         return results[0], results[1] if with_mask else None
 

@@ -45,6 +45,19 @@ class OpenedModel(ABC):
     def save(self, output: str | Path, facts: ModelFacts) -> None:
         """Copy the model with `facts`, which stem from its own. Of ONNX, only metadata changes."""
 
+    def check_scaling(self) -> None:
+        """Refuse to go on with an assumed pixel scaling under which strangers would match."""
+        if self.onnx is not None:
+            with name_in_errors(self.file):
+                check_scaling(self.file, self.onnx)
+
+    @property
+    def can_be_settled(self) -> bool:
+        """Whether its scaling is a guess, under which no mask or threshold has been fitted."""
+        is_fitted = self.has_segmentation or self.facts.calibration is not None
+        is_guess = self.onnx is not None and self.facts.model_input.source == "assumed"
+        return is_guess and not is_fitted
+
     @property
     def copy_suffix(self) -> str:
         """What the name that is given to `save` has to end in."""
@@ -101,11 +114,6 @@ class OpenedGraph(OpenedModel):
         self.facts = self._moved(
             facts_in_metadata(onnx.metadata, onnx.stated_input, onnx.stated_space)
         )
-
-    def check_scaling(self) -> None:
-        """Refuse to go on with an assumed pixel scaling under which strangers would match."""
-        with name_in_errors(self.file):
-            check_scaling(self.file, self.onnx)
 
     def network(self) -> Network:
         with needs_full_install(f"Rebuilding {self.file}"):
