@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,44 +12,48 @@ import numpy as np
 
 from msml.data.faces import UNLABELLED, FaceSet, even_sample
 from msml.data.sharing import SharedArray
-from msml.errors import DamagedRecordError, MSMLError
-from msml.images import find_images, read_image
+from msml.errors import DamagedRecordError, MSMLError, choices_hint
+from msml.image_files import find_images
+from msml.images import read_image
 
 logger = logging.getLogger(__name__)
 
+PEOPLE_LEVELS = ("top", "deepest")
 _PART_NAME = re.compile(
     r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|query|probes?|gallery|part|split|fold"
-    r"|shard|chunk|batch)([-_ ]?(set|data))?[-_ ]?\d*",
+    r"|shard|chunk|batch)([-_ ]?(set|data))?[-_ ]?\d*|[a-z]-[a-z]",
     re.IGNORECASE,
 )
 
 
 class FolderSet(FaceSet):
-    """Images below `root`. Each top folder is a person, and classes follow their sorted names."""
+    """Images below `root`, in a folder for each person. Classes follow the people's sorted names.
 
-    def __init__(self, root: str | Path) -> None:
+    `people` says whether they are the `top` folders or the `deepest` ones. Without it, they are
+    the top ones, and a layout that leaves this in doubt is refused.
+    """
+
+    def __init__(
+        self, root: str | Path, people: str | None = None, ignore: Sequence[str] = ()
+    ) -> None:
+        if people not in (None, *PEOPLE_LEVELS):
+            raise MSMLError(f"People cannot be '{people}'. {choices_hint(people, PEOPLE_LEVELS)}")
         self.path = Path(root)
         depth = len(self.path.parts)
-        files = [file.parts[depth:] for file in find_images(self.path)]
+        files = [file.parts[depth:] for file in find_images(self.path, ignore)]
         if not files:
             raise missing_data_error(self.path)
-        files, self.people = _find_people(self.path, files)
+        owners = [""] * len(files)
+        if in_folders := _in_folders(self.path, files):
+            files = in_folders
+            if people is None:
+                _refuse_deeper_people(self.path, files)
+            owners = ["/".join(parts[: -1 if people == "deepest" else 1]) for parts in files]
+        self.people = list(dict.fromkeys(filter(None, owners)))
         self.num_classes = len(self.people) or None
-        self.holds_parts = False
-        """Whether the top folders are plainly parts of a set, such as `train` and `val`."""
-        if self.people and (example := _deeper_person(files)):
-            self.holds_parts = all(map(_PART_NAME.fullmatch, self.people))
-            logger.warning(
-                "Each top folder of %s counts as one person, which makes %d. If %s is a person, "
-                "give %s instead, or move all the people's folders into one.",
-                self.path,
-                len(self.people),
-                self.path.joinpath(*example),
-                self.path.joinpath(*example[:-1]),
-            )
         classes = {person: label for label, person in enumerate(self.people)}
         # Arrays, since reading a list of strings would copy its pages into each forked worker.
-        labels = [classes.get(parts[0], UNLABELLED) for parts in files]
+        labels = [classes.get(owner, UNLABELLED) for owner in owners]
         names = [os.fsencode("/".join(parts)) for parts in files]
         self._labels = SharedArray(np.array(labels, np.int32))
         self._names = SharedArray(np.frombuffer(b"".join(names), np.uint8))
@@ -94,6 +99,15 @@ def missing_data_error(root: Path) -> MSMLError:
     )
 
 
+def _refuse_deeper_people(root: Path, files: list[tuple[str, ...]]) -> None:
+    if example := _deeper_person(files):
+        raise MSMLError(
+            f"Cannot tell whether {root / example[0]} is a person, or {root.joinpath(*example)}. "
+            "Say which, with msml-pack --people top or --people deepest, or move all the people's "
+            "folders into one."
+        )
+
+
 def _deeper_person(files: list[tuple[str, ...]]) -> tuple[str, ...] | None:
     """A folder below the top ones that may be the real person, as in `part/person/image`."""
     deep = [parts[:-1] for parts in files if len(parts) > 2]
@@ -101,21 +115,20 @@ def _deeper_person(files: list[tuple[str, ...]]) -> tuple[str, ...] | None:
     part_names = set(filter(_PART_NAME.fullmatch, tops))
     if in_part := next((folder for folder in deep if folder[0] in part_names), None):
         return in_part
-    return deep[0] if 2 * len(deep) > len(files) and len(set(deep)) > len(tops) else None
+    # As in `sales/ana` and `legal/bob`, and unlike `ana/aligned` and `bob/aligned`.
+    is_varied = len(set(deep)) > len(tops) or len({folder[-1] for folder in deep}) == len(tops) > 1
+    return deep[0] if 2 * len(deep) > len(files) and is_varied else None
 
 
-def _find_people(
-    root: Path, files: list[tuple[str, ...]]
-) -> tuple[list[tuple[str, ...]], list[str]]:
-    """The files to use and the people's names; no names if most images are in no folder."""
+def _in_folders(root: Path, files: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """The files that lie in a folder; none if most do not, and so the set has no labels."""
     loose = [parts[0] for parts in files if len(parts) == 1]
     if 2 * len(loose) >= len(files):
-        return files, []
+        return []
     if loose:
         logger.warning(
             "Leaving out %d image(s) in no person's folder, such as %s.",
             len(loose),
             root / loose[0],
         )
-    sorted_by_person = [parts for parts in files if len(parts) > 1]
-    return sorted_by_person, list(dict.fromkeys(parts[0] for parts in sorted_by_person))
+    return [parts for parts in files if len(parts) > 1]

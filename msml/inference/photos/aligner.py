@@ -87,7 +87,7 @@ class Aligner:
     def faces(self, photo: Picture, name: str | None = None) -> list[AlignedFace]:
         """The chosen faces, largest first, or NoFaceError. `name` is for messages."""
         pixels = as_rgb(photo)
-        chosen = found = self.detector.detect(pixels)
+        chosen = found = self.detector.detect(pixels, wanted=self.choose)
         if not found:
             raise NoFaceError(
                 f"No face found in {name or _name_of(photo)}. Leave it out, or give its landmarks "

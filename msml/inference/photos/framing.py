@@ -89,7 +89,7 @@ def _against_other_squares(
     if not is_usual and 2 * len(faces) < len(images):
         return f"its pictures of {largest[0]}×{largest[0]} pixels are not filled by a face"
     # Aligning a crop again costs little, and scoring a photo costs everything.
-    return _misfit(faces, doubt=0.25)
+    return _misfit(faces, doubt=0.25 if is_usual or len(faces) >= SAMPLE // 4 else 0)
 
 
 def _measure_all(images: list[np.ndarray], detector: FaceDetector) -> list[tuple[float, ...]]:

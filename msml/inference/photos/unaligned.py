@@ -10,6 +10,7 @@ import numpy as np
 from masks import TEMPLATE
 from msml.errors import MSMLError
 from msml.images import resize
+from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.alignment import TEMPLATE_SIZE
 from msml.inference.photos.detector import FaceDetector
 
@@ -35,7 +36,7 @@ def warn_if_unaligned(
     Images that cannot be read are passed over.
     """
     if not isinstance(detector, FaceDetector):
-        detector = FaceDetector(detector) if detector else FaceDetector.at_hand()
+        detector = Aligner(detector).detector_at_hand()
     evidence = _evidence(count, image, detector)
     if evidence:
         logger.warning(

@@ -30,6 +30,10 @@ class View(NamedTuple):
             pixels = cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE)
         return View(pixels, to_photo)
 
+    def shrunk(self, longest_side: int) -> "View":
+        pixels, to_self = whole_view(self.pixels, longest_side)
+        return View(pixels, self.to_photo @ to_self)
+
     def tiles(self, side: int) -> Iterator["View"]:
         """Overlapping parts of at most `side` pixels; only the view itself if it is that small."""
         height, width = self.pixels.shape[:2]
@@ -39,8 +43,8 @@ class View(NamedTuple):
 
 
 def whole_view(photo: np.ndarray, longest_side: int) -> View:
-    """The photo, shrunk if it is larger."""
-    zoom = min(1, longest_side / max(photo.shape[:2]))
+    """The photo, shrunk or enlarged."""
+    zoom = longest_side / max(photo.shape[:2])
     width, height = (max(1, round(side * zoom)) for side in photo.shape[1::-1])
     return _resized(photo, width, height)
 
@@ -73,7 +77,8 @@ def _resized(image: np.ndarray, width: int, height: int) -> View:
         halvings += 1
     across, down = image.shape[1] / width * 2**halvings, image.shape[0] / height * 2**halvings
     if image.shape[:2] != (height, width):
-        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+        method = cv2.INTER_AREA if width <= image.shape[1] else cv2.INTER_LINEAR
+        image = cv2.resize(image, (width, height), interpolation=method)
     return View(
         image, np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
     )

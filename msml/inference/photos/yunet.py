@@ -12,8 +12,10 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.hub import HubName, fetch
 from msml.inference.photos.views import View
+from msml.inference.photos.yunet_passes import LOWEST_SCORE as LOWEST_SCORE
 from msml.inference.photos.yunet_passes import STRIDE, OnnxRuntimePass, OpenCvPass
 
+MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
 _FILE = "face_detection_yunet_2023mar.onnx"
 _ON_THE_HUB = HubName(
     "opencv/face_detection_yunet", _FILE, "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
@@ -64,7 +66,7 @@ class YuNet:
         except cv2.error:
             raise MSMLError(f"{path} is no YuNet face detector. Use {_FILE}.") from None
         # Other releases of YuNet are left to OpenCV, which knows their outputs.
-        self._has_onnxruntime = _is_genuine(path) and OnnxRuntimePass.is_installed()
+        self._is_known = _is_genuine(path)
 
     @cached_property
     def _in_onnxruntime(self) -> OnnxRuntimePass:
@@ -77,7 +79,7 @@ class YuNet:
         padding = (0, max(0, 2 * STRIDE - height), 0, max(0, 2 * STRIDE - width))
         pixels = cv2.copyMakeBorder(view.pixels, *padding, cv2.BORDER_CONSTANT)
         pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-        if max(height, width) > _LARGEST_IN_OPENCV and self._has_onnxruntime:
+        if max(height, width) > _LARGEST_IN_OPENCV and self._is_known:
             rows = self._in_onnxruntime(pixels)
         else:
             rows = self._in_opencv(pixels, fixed_size)

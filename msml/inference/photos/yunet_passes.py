@@ -5,7 +5,6 @@ Each gives a row for a face: left, top, width, height, five points and the score
 
 import threading
 from collections import defaultdict
-from importlib.util import find_spec
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -15,7 +14,7 @@ import numpy as np
 STRIDE = 32
 _STRIDES = (8, 16, STRIDE)
 _OUTPUTS = [f"{part}_{stride}" for stride in _STRIDES for part in ("cls", "obj", "bbox", "kps")]
-_LOWEST_SCORE = 0.3  # No face yet, but worth a closer look.
+LOWEST_SCORE = 0.3  # No face yet, but worth a closer look.
 _MOST_OVERLAP, _MOST_FACES = 0.3, 5000  # As in OpenCV.
 _CREATING = threading.Lock()
 
@@ -47,18 +46,14 @@ class OpenCvPass:
             log_level = opencv_log.setLogLevel(0)
             try:
                 return cv2.FaceDetectorYN.create(
-                    "onnx", self._weights, np.empty(0, np.uint8), (STRIDE, STRIDE), _LOWEST_SCORE
+                    "onnx", self._weights, np.empty(0, np.uint8), (STRIDE, STRIDE), LOWEST_SCORE
                 )
             finally:
                 opencv_log.setLogLevel(log_level)
 
 
 class OnnxRuntimePass:
-    """Twice as fast on a whole photo, but it needs the `onnx` extra, and a second to start."""
-
-    @staticmethod
-    def is_installed() -> bool:
-        return bool(find_spec("onnx") and find_spec("onnxruntime"))
+    """Faster on a whole photo, but its libraries take a while to import."""
 
     def __init__(self, content: bytes) -> None:
         import onnx
@@ -89,7 +84,7 @@ class OnnxRuntimePass:
             ]
         )
         boxes, scores = rows[:, :4].astype(int).tolist(), rows[:, 14].tolist()
-        kept = cv2.dnn.NMSBoxes(boxes, scores, _LOWEST_SCORE, _MOST_OVERLAP, top_k=_MOST_FACES)
+        kept = cv2.dnn.NMSBoxes(boxes, scores, LOWEST_SCORE, _MOST_OVERLAP, top_k=_MOST_FACES)
         return rows[list(kept)]
 
 
@@ -103,7 +98,7 @@ def _candidates(
 ) -> np.ndarray:
     """The maps have a row for each cell, and measure from that cell, in strides."""
     scores = np.sqrt(is_face.clip(0, 1) * is_object.clip(0, 1))
-    cells = np.flatnonzero(scores >= _LOWEST_SCORE)
+    cells = np.flatnonzero(scores >= LOWEST_SCORE)
     places = np.stack([cells % columns, cells // columns], 1).astype(np.float32)
     sizes = np.exp(boxes[cells, 2:])
     measures = [places + boxes[cells, :2] - sizes / 2, sizes, np.tile(places, 5) + points[cells]]
