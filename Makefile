@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 DEMO := runs/demo
 DETECTOR := .venv-tools/face_detection_yunet_2023mar.onnx
 
-.PHONY: demo test test-oldest lint install judges benchmarks
+.PHONY: demo test test-light test-oldest lint install judges benchmarks
 
 demo: $(READY)
 	$(BIN)/msml-train --occ --config demo --output $(DEMO) $(if $(wildcard $(DEMO)/checkpoints/step-*),--resume)
@@ -20,6 +20,14 @@ demo: $(READY)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# The light install, from its wheel, in an environment of its own outside the checkout.
+test-light: $(READY) $(DETECTOR)
+	light=$$(mktemp -d) && trap 'rm -rf "$$light" light/build' EXIT && \
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$$light" ./light && \
+	$(PYTHON) -m venv "$$light/env" && \
+	"$$light/env/bin/pip" install --quiet "$$light"/*.whl && \
+	MSML_LIGHT="$$light/env" $(BIN)/python -m pytest tests/test_light.py -k installed
 
 # The same tests, on the oldest version of each library that pyproject.toml allows.
 test-oldest: $(OLDEST)/ready
@@ -45,7 +53,7 @@ $(READY): pyproject.toml
 
 $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet uv hypothesis pytest pytest-xdist 'setuptools>=77'
+	$(@D)/bin/pip install --quiet uv flask hypothesis pytest pytest-xdist 'setuptools>=77'
 	$(@D)/bin/uv pip install --python $(@D) --resolution lowest-direct --editable '.[all]'
 	touch $@
 

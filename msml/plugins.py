@@ -11,8 +11,10 @@ from msml.errors import MSMLError
 
 _ONLY_IN_THE_FULL_INSTALL = {
     "albumentations",
+    "filelock",
     "jinja2",
     "onnxscript",
+    "scipy",
     "tensorboard",
     "thop",
     "torch",
