@@ -22,8 +22,10 @@ def _tables(section: type[Section], prefix: str) -> Iterator[str]:
         if isinstance(field.default, Section):
             continue
         text = " ".join(str(field.description).split())
-        if get_origin(field.annotation) is Literal and len(kinds) > 2:
-            text += f" One of {', '.join(f'`{choice}`' for choice in kinds[1:])}."
+        choices = [f"`{choice}`" for choice in kinds[1:]]
+        is_choice = get_origin(field.annotation) is Literal and len(choices) > 1
+        if is_choice and not all(choice in text for choice in choices):
+            text += f" One of {', '.join(choices)}."
         default = json.dumps(field.default).replace('"', "")
         lines.append(f"| `{prefix}{name}` | `{default}` | {text} |")
     title = prefix.rstrip(".") or "Top level"

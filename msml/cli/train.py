@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msml.cli._alignment import add_detector_flag, refuse_search_flags
 from msml.cli._common import MODEL_HELP, run_command
 from msml.cli._model import add_backbone_flag, add_model_input_flag, declared_input
 from msml.errors import MSMLError
@@ -31,8 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--config", metavar="FILE", help="a YAML file, or a recipe such as demo, lite or harden")
-    add("--occ", nargs="?", const=True, type=_truth, metavar="BOOL", help="train on covered faces")
-    add("--no-occ", dest="occ", action="store_const", const=False, help="train on clean faces")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--occ", nargs="?", const=True, type=_truth, metavar="BOOL", help="cover the faces")
+    either("--no-occ", dest="occ", action="store_const", const=False, help="train on clean faces")
     add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/CONFIG)")
     add("--resume", nargs="?", const="", metavar="PATH", help="go on with a run or a checkpoint")
     add("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
@@ -45,6 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         help="change settings, such as train.lr=0.05",
     )
     add("--plan", action="store_true", help="print the stages of the run, and train nothing")
+    add("--no-align", action="store_true", help="take the images as they are, even if unaligned")
+    add_detector_flag(parser)
     add_backbone_flag(parser)
     add_model_input_flag(parser)
     return parser
@@ -84,6 +88,8 @@ def _declared_inputs(config: "Config", args: argparse.Namespace) -> dict[str, st
 def _train(args: argparse.Namespace) -> None:
     if args.config is None and args.resume is None:
         raise MSMLError("Give --config FILE or a recipe's name. Try: msml-train --config demo")
+    if args.no_align:
+        refuse_search_flags(args, "with --no-align")
     run = _run_folder(args)
     if args.config is None and not (run / "config.yaml").is_file():
         raise MSMLError(
@@ -99,7 +105,12 @@ def _train(args: argparse.Namespace) -> None:
     config = load_config(args.config or run / "config.yaml", [*args.set, *init])
     if args.config is None and not any(key.startswith("train.max_steps=") for key in args.set):
         config.train.max_steps = None  # That stop belonged to the earlier command.
-    flags = {"occlusion.enabled": args.occ, "model.backbone": args.backbone}
+    flags = {
+        "occlusion.enabled": args.occ,
+        "model.backbone": args.backbone,
+        "data.check_alignment": False if args.no_align else None,
+        "data.detector": args.detector and str(args.detector),
+    }
     config = config.changed({key: value for key, value in flags.items() if value is not None})
     config = config.changed(_declared_inputs(config, args))
 

@@ -15,6 +15,7 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the recipes inside the package, and a checkout beside it.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 _WHOLE_VALUES = {"mix", "options"}
+_PATHS = {"init", "data.root", "data.detector", "data.skip_covered", "distillation.teacher"}
 
 
 class _Layer(NamedTuple):
@@ -96,8 +97,7 @@ def _split(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise MSMLError(f"--set takes KEY=VALUE, such as train.lr=0.05, but got '{override}'.")
-    is_path = key in ("init", "data.root", "data.skip_covered", "distillation.teacher")
-    if is_path and text not in ("", "null"):
+    if key in _PATHS and text not in ("", "null"):
         return key, text  # YAML would read `007` as a number, and cut `a #1` short.
     return key, parse_yaml(text, f"--set {override}")
 

@@ -23,17 +23,16 @@ class SyntheticConfig(Section):
     kind: Literal["people", "noise"] = "noise"
     """Drawn `people`, who can be learned, or `noise`, to measure a machine."""
     images: int = Field(default=100_000, ge=2)
-    """How many images an epoch has."""
+    """Images in an epoch."""
     classes: int = Field(default=1000, ge=2)
-    """How many people they show."""
+    """People among them."""
     size: int = Field(default=112, ge=16, le=1024)
     """Their side in pixels."""
 
 
 class DataConfig(Section):
     root: str | None = None
-    """A folder with `train.rec` and `train.idx`, or a folder per person. Hardening takes any
-    folder of aligned faces."""
+    """A record set, or a folder per person."""
     synthetic: SyntheticConfig | None = None
     """Made-up input, used when `root` is unset."""
     num_classes: int | None = Field(default=None, ge=2)
@@ -41,7 +40,11 @@ class DataConfig(Section):
     validation: list[str] | None = None
     """Pair files, looked for as given and then in `root`. Unset, every `.bin` in `root`."""
     workers: int | None = Field(default=None, ge=0, le=256)
-    """Loader processes for each training process. Unset, up to 8 on a GPU and none on a CPU."""
+    """For each process. Unset, up to 8 on a GPU and none on a CPU."""
+    check_alignment: bool = True
+    """Refuse photos that are not aligned. `--no-align` turns it off."""
+    detector: str | None = None
+    """`--detector`: YuNet's file, for that check."""
     skip_damaged: bool = False
     """Replace and count unreadable images, instead of stopping."""
     skip_covered: str | None = None
@@ -57,7 +60,7 @@ class DataConfig(Section):
 
 class OcclusionConfig(Section):
     enabled: bool = True
-    """What `--occ` and `--no-occ` set. Off, a new model is a plain recogniser."""
+    """`--occ` or `--no-occ`."""
     mix: dict[str, NonNegative] = PUBLISHED_MIX
     """Relative weights of the occluders, `none` among them. Yours go in as `module:Class`."""
     options: dict[str, dict[str, Any]] = {}
@@ -70,9 +73,9 @@ class AugmentationConfig(Section):
     lighting: bool = True
     """A soft spot of light scales brightness by 0.7 to 1.4."""
     jitter: float = Field(default=0.0, ge=0, le=0.25)
-    """The largest random shift and zoom, as shares of the side, and turn, in radians."""
+    """The largest shift and zoom, in sides, and turn, in radians."""
     reframe: float = Field(default=0.0, ge=0, le=1)
-    """The share of faces whose margins are replaced by a reflection, so that borders vary."""
+    """The share of faces whose margins are replaced by a reflection."""
     transforms: list[str | dict[str, dict[str, Any]]] = []
     """Albumentations transforms, such as `[ToGray, {GaussianBlur: {p: 0.1}}]`."""
 
@@ -82,7 +85,7 @@ class HeadConfig(Section):
     """`softmax`, `arcface`, `cosface`, `sphereface`, `combined`, `curricularface`, `adacos`,
     `cadface`, `adaface` or `module:Class`. `none` trains without labels."""
     options: dict[str, Any] = {}
-    """The head's constants, such as `{s: 64, m: 0.5}`. Unset ones take their usual values."""
+    """Constants other than the usual ones, such as `{s: 64, m: 0.5}`."""
     projection: int | None = Field(default=None, ge=2)
     """Width of a linear layer between the embedding and the head."""
     ring_weight: NonNegative = 0.0
@@ -100,7 +103,7 @@ class HeadConfig(Section):
 
 class ConsensusConfig(Section):
     kind: Literal["consensus", "cross_entropy"] = "consensus"
-    """The segmentation branch's loss, by region or by pixel."""
+    """The segmentation branch's loss: `consensus`, or `cross_entropy` by pixel."""
     weight: NonNegative = 1.0
     """Its weight."""
     alpha: NonNegative = 10.0
@@ -108,13 +111,12 @@ class ConsensusConfig(Section):
     beta: NonNegative = 5.0
     """`consensus`: weight of making a region's pixels agree."""
     offset: NonNegative = 0.0
-    """Added to the log-odds of covered inside the loss, which makes predicted masks tighter."""
+    """Added to the log-odds of covered inside the loss, for tighter masks."""
 
 
 class PretrainingConfig(Section):
     length: NonNegative = 0.0
-    """Above 0, the segmentation branch first trains alone, for this many times `train.epochs`, and
-    is then frozen."""
+    """The segmentation branch first trains alone for this many times `train.epochs`, then freezes."""
     lr: NonNegative = 0.24
     """Its rate, for AdamW."""
 
@@ -130,9 +132,9 @@ class DistillationConfig(Section):
     decay: float = Field(default=0.999, ge=0, lt=1)
     """The moving average's decay, reached after a warm-up."""
     embedding_weight: NonNegative = 5.0
-    """Weight of 1 − cosine between the student's and the teacher's embeddings."""
+    """Weight of 1 − cosine to the teacher's embedding."""
     stage_weight: NonNegative = 0.1
-    """Weight of the mean squared difference between their stage outputs."""
+    """Weight of the squared difference between their stage outputs. Keep it low for `ema`."""
 
     @property
     def teacher_file(self) -> str | None:
@@ -150,19 +152,20 @@ class TrainConfig(Section):
     epochs: int = Field(default=25, ge=1)
     """Length of the schedule."""
     steps: int | None = Field(default=None, ge=1)
-    """The length in steps instead. The schedule of `epochs` is stretched to fit them."""
+    """The length in steps instead, over which that schedule is stretched."""
     minutes: float | None = Field(default=None, gt=0, le=1e6)
-    """Sets `steps`, once, by timing a few. Validation and earlier stages come on top."""
+    """Sets `steps` by timing a few, uncompiled. Validation and earlier stages come on top."""
     max_steps: int | None = Field(default=None, ge=0)
     """Stop and save here, leaving the schedule as it is."""
     batch_size: int = Field(default=256, ge=2)
     """Faces in each process at a time."""
     accumulate: int = Field(default=1, ge=1)
-    """Batches whose gradients are added up into one step."""
+    """Batches in one step."""
     optimizer: Literal["sgd", "adam", "adamw", "soap"] = "sgd"
-    """The update rule. `soap` is Adam in each layer's own eigenbasis."""
+    """`sgd`, `adam`, `adamw`, or `soap`, which is Adam in each layer's eigenbasis."""
     lr: NonNegative = 0.1
-    """The backbone's learning rate. All rates are for a total batch of 512, and scale with it."""
+    """The backbone's learning rate. Rates are for a total batch of 512, and scale in proportion,
+    except in hardening."""
     head_lr: NonNegative | None = None
     """Unset, `lr`, or 10 × `lr` with `--init`."""
     masking_lr: NonNegative | None = None
@@ -176,11 +179,11 @@ class TrainConfig(Section):
     weight_decay: NonNegative = 5e-4
     """Applies to every trained weight."""
     clip_norm: float = Field(default=5.0, gt=0)
-    """Gradients are clipped to this norm, taken over all branches and processes."""
+    """The largest gradient norm, over all branches and processes."""
     schedule: Literal["steps", "cosine", "polynomial", "exponential"] = "steps"
     """How the rates fall."""
     milestones: list[NonNegative] = [10, 16, 21]
-    """`steps`: the numbers of full epochs after which the rates are multiplied by `gamma`."""
+    """`steps`: the full epochs after which the rates fall."""
     gamma: float = Field(default=0.1, gt=0, le=1)
     """The factor at each milestone, or over each epoch for `exponential`."""
     power: float = Field(default=2.0, gt=0)
@@ -188,16 +191,16 @@ class TrainConfig(Section):
     warmup_epochs: NonNegative = 0.0
     """The rates rise from zero over this many epochs."""
     segmentation_only: bool = False
-    """Train the segmentation branch and nothing else, as pretraining does."""
+    """Train the segmentation branch alone."""
     freeze_backbone: bool = False
-    """Keep the backbone's weights as they are."""
+    """Keep the backbone's weights."""
     freeze_batch_norm: bool = False
-    """Keep the backbone's BN statistics as they are."""
+    """Keep its BN statistics."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes the GPU where there is one."""
+    """`cpu`, `cuda`, or `auto` for a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU.
-    A resumed run keeps what it had."""
+    """`auto` is `bfloat16` where the hardware has it, else `float16` on a GPU and `float32` on a
+    CPU. A resumed run keeps its own on that kind of device."""
     compile: bool | None = None
     """Use `torch.compile`. Unset, long runs turn it on after their first steps."""
     log_every: int = Field(default=50, ge=1)
@@ -207,9 +210,9 @@ class TrainConfig(Section):
     checkpoint_every: int = Field(default=2000, ge=1)
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=3, ge=1)
-    """How many of the latest checkpoints stay."""
+    """How many of the latest stay."""
     timeout: float = Field(default=600.0, gt=0)
-    """Seconds to wait for a silent process or loader worker before giving up."""
+    """Seconds to wait for a silent process or worker."""
 
 
 @dataclass(frozen=True)
@@ -226,15 +229,15 @@ class Origin:
 
 class Config(Section):
     format_version: Literal[1] = 1
-    """The version of this file's format, and of the run folder around it."""
+    """Of this file, and the run folder around it."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides every random choice."""
     init: str | None = None
-    """What `--init` sets: a MODEL to start from, whose architecture replaces the one given here."""
+    """`--init`: a MODEL to start from. Its architecture replaces `model`'s."""
     init_input: str | None = None
-    """What `--model-input` sets: what that model is fed, such as `imagenet` or `unit,bgr`."""
+    """`--model-input`: what that model is fed, such as `imagenet` or `unit,bgr`."""
     needs_init: bool = False
-    """Refuse to start without `init`, since the rates are for a trained backbone."""
+    """Refuse to start without `init`."""
     trusted_backbones: list[str] = []
     """Each `module:Class`, beside the student's, that a teacher or `data.skip_covered` may need."""
     data: DataConfig = DataConfig()

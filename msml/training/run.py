@@ -14,11 +14,11 @@ from msml.data.pairs import write_pairs
 from msml.data.samples import build_occluders
 from msml.errors import MSMLError
 from msml.files import write_file
-from msml.models.loading import LoadedModel
+from msml.models.backbones import input_side
 from msml.models.weights import describe_network
 from msml.training.learner import Learner
 from msml.training.loop import Loop
-from msml.training.opening import check_declarations, open_start
+from msml.training.opening import StartModel, check_declarations, open_init
 from msml.training.plan import Plan, Stage, make_plan
 from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.faults import explaining_failures
@@ -102,8 +102,11 @@ def _open_run(
         choose_task(config).check(config)
         check_declarations(config)
         occluders = build_occluders(config.occlusion)
-        start = None if past is not None and MODEL_STAGE in past.checkpoints else open_start(config)
-        sources = open_sources(config, processes, occluders, faces)
+        init = None if past is not None and MODEL_STAGE in past.checkpoints else open_init(config)
+        resumed = None if past is None else past.settings
+        side = init.facts.model_input.height if init else input_side((resumed or config).model)
+        sources = open_sources(config, processes, occluders, faces, side, resumed)
+        start = None if init is None else StartModel(init)
         plan = make_plan(config, sources, start, processes, past)
         yield _Run(config, plan, sources, start, past, folder, processes, log)
 
@@ -131,7 +134,7 @@ class _Run:
     config: Config
     plan: Plan
     sources: Sources
-    start: LoadedModel | None
+    start: StartModel | None
     past: PastRun | None
     output: RunFolder | None
     processes: Processes
@@ -185,6 +188,8 @@ class _Run:
         progress = Progress() if checkpoint is None else checkpoint.record.progress
         if checkpoint is None:
             task.begin(progress)
+            if self.start is not None and progress.threshold == self.start.threshold:
+                progress.threshold_is_stated = self.start.opened.facts.threshold_is_stated
         else:
             learner.restore(checkpoint)
             logger.info(f"Resuming from {checkpoint.path}.")

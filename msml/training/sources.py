@@ -9,21 +9,22 @@ import numpy as np
 
 from masks import Occluder
 from msml.config import Config
-from msml.data.faces import FaceSet, Subset
+from msml.data.faces import FaceSet, Subset, spread
 from msml.data.pairs import PairSet, load_pairs
 from msml.data.samples import check_label
 from msml.data.sources import open_faces
 from msml.data.synthetic import SyntheticSet
 from msml.errors import DamagedRecordError, MSMLError
 from msml.evaluation import check_pair_count
-from msml.evaluation.snapshots import spread
 from msml.files import UnusedNames
 from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
-from msml.inference.photos.unaligned import warn_if_unaligned
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.reader import FaceReader
 from msml.progress import track
-from msml.training.opening import backbone_needed_by
+from msml.training.opening import open_other
 from msml.training.runtime.processes import Processes
 
 logger = logging.getLogger(__name__)
@@ -54,9 +55,17 @@ class Sources:
 
 
 def open_sources(
-    config: Config, processes: Processes, occluders: dict[str, Occluder], own: FaceSet | None = None
+    config: Config,
+    processes: Processes,
+    occluders: dict[str, Occluder],
+    own: FaceSet | None,
+    side: int,
+    resumed: Config | None = None,
 ) -> Sources:
-    """`own` takes the place of `data.root`."""
+    """`own` takes the place of `data.root`, and `side` is the model's.
+
+    `resumed` holds the settings of a run that goes on, whose data was accepted when it began.
+    """
     if own is not None and not isinstance(own, FaceSet):
         raise MSMLError(f"`faces` must be a msml.data.FaceSet, and is a {type(own).__name__}.")
     faces = _open_faces(config) if own is None else own
@@ -72,8 +81,10 @@ def open_sources(
             check_label(faces, index, faces.face(index)[1], num_classes)
     synthetic = isinstance(faces, SyntheticSet)
     made_up_pairs = synthetic and config.data.validation is None and bool(pairs)
-    if processes.writes:
-        _warn_of_photos(None if synthetic else faces, name, [] if made_up_pairs else pairs)
+    if config.data.check_alignment:
+        new_pairs = resumed is None or resumed.data.validation != config.data.validation
+        sets: list[FaceSet | PairSet] = [faces] if resumed is None and not synthetic else []
+        _require_crops([*sets, *(pairs if new_pairs and not made_up_pairs else [])], side, config)
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
     return Sources(faces, name, num_classes, pairs, made_up_pairs, occluders=occluders)
@@ -86,12 +97,15 @@ def hold_out(sources: Sources, count: int) -> Sources:
     return replace(sources, faces=rest, held_out=list(readable_faces(faces, indices).values()))
 
 
-def _warn_of_photos(faces: FaceSet | None, name: str, pairs: list[PairSet]) -> None:
-    way_out = "Run msml-align on them first."
-    if faces is not None:
-        warn_if_unaligned(len(faces), lambda index: faces.face(index)[0], name, way_out)
-    for pair_set in pairs:
-        warn_if_unaligned(len(pair_set.images), pair_set.image, str(pair_set.path), way_out)
+def _require_crops(sets: list[FaceSet | PairSet], side: int, config: Config) -> None:
+    """Training reads each face many times, so photos are aligned once, beforehand."""
+    reader = FaceReader(Aligner(config.data.detector))
+    way_out = (
+        "Cut the faces out with `msml-align PHOTOS OUT`, and train on those. If they are as your "
+        "model should see them, add --no-align."
+    )
+    for images in sets:
+        reader.require_crops(images, CropSizes((side,)), way_out)
 
 
 def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
@@ -152,13 +166,9 @@ def _open_pairs(faces: FaceSet, source: str | None, names: list[str] | None) -> 
 
 def _without_covered(faces: FaceSet, config: Config, processes: Processes) -> FaceSet:
     """Faces that are covered already would teach that a mask is skin."""
-    model = Recognizer.load(
-        str(config.data.skip_covered),
-        device=processes.device,
-        backbone=backbone_needed_by(str(config.data.skip_covered), config),
-        model_input=config.data.skip_covered_input,
-        exact=True,
-    )
+    opened = open_other(str(config.data.skip_covered), config.data.skip_covered_input, config)
+    model = Recognizer.load(opened, device=processes.device, exact=True)
+    model.align = False
     if not model.has_segmentation:
         raise MSMLError(
             f"data.skip_covered needs a model with a segmentation branch, and "

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 import masks
+from msml.data.faces import spread
 from msml.evaluation import PairEvaluator, is_collapsed, rates_at, write_snapshots
-from msml.evaluation.snapshots import spread
 from msml.inference import Recognizer
+from msml.models import Network
 from msml.printing import format_table
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources, readable_faces
@@ -27,8 +28,15 @@ _LABELS = {
 }
 
 
+def crop_recognizer(network: Network) -> Recognizer:
+    """One that takes images as they are, as training does. They were checked when it began."""
+    model = Recognizer(network)
+    model.align = False
+    return model
+
+
 class Validator:
-    """With `gallery`, the model that is being hardened, second images go through that model."""
+    """Scores a model on the run's pair files. A `gallery` model embeds each pair's second image."""
 
     def __init__(self, sources: Sources, processes: Processes, gallery: Recognizer | None) -> None:
         self._sources, self._processes, self._gallery = sources, processes, gallery

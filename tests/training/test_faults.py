@@ -3,6 +3,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,11 +13,11 @@ from msml.cli.train import main
 from msml.config import load_config
 from msml.data.pairs import write_pairs
 from msml.data.samples import Samples
-from msml.images import resize, write_image
+from msml.images import read_image, resize, write_image
 from msml.training import plan_training
 from msml.training.learner import Learner
 from msml.training.storage import checkpoints as checkpoint_files
-from tests.data.builders import jpeg, noise, record_set
+from tests.data.builders import encode, jpeg, record_set
 from tests.training.tiny import TINY, checkpoints, metrics, people, resume, run
 
 
@@ -194,11 +195,24 @@ def test_nine_images_at_batch_four_never_train_on_one(tmp_path):
     assert [line["samples"] for line in metrics(tmp_path / "run")] == [4, 8, 12, 16, 20, 24]
 
 
-def test_photos_that_are_not_aligned_are_warned_of(tmp_path, capsys):
-    for index in range(4):
-        write_image(tmp_path / f"{index % 2}/{index}.png", resize(noise(index), 250))
-    assert run(tmp_path / "run", f"data.root={tmp_path}", flags=["--plan"]) == 0
-    assert "Run msml-align on them first." in capsys.readouterr().err
+@pytest.mark.parametrize("kind", ["folder", "packed", "pairs"])
+def test_photos_are_refused_unless_taken_as_they_are(tmp_path, capsys, faces, detector, kind):
+    crops = map(read_image, sorted((faces / "mfr2/photos").rglob("*.jpg"))[:20])
+    photos = [np.pad(resize(crop, 130), [(60, 60), (60, 60), (0, 0)]) for crop in crops]
+    data = tmp_path / ("data.bin" if kind == "pairs" else "data")
+    if kind == "pairs":
+        write_pairs(data, map(encode, photos), [True, False] * 5)
+    elif kind == "packed":
+        record_set(data, {key: (key % 2, encode(photo)) for key, photo in enumerate(photos)})
+    for index, photo in enumerate(photos if kind == "folder" else ()):
+        write_image(data / f"{index % 2}/{index}.jpg", photo)
+    setting = f"data.{'validation' if kind == 'pairs' else 'root'}={data}"
+    assert run(tmp_path / "run", setting, flags=["--detector", detector]) == 1
+    message = error(capsys)
+    assert str(data) in message and "not aligned" in message and "msml-align" in message
+    assert not (tmp_path / "run").exists()
+    assert run(tmp_path / "run", setting, "train.max_steps=1", flags=["--no-align"]) == 0
+    assert resume(tmp_path / "run", setting, "train.max_steps=2") == 0
 
 
 def test_bad_pair_files_are_refused_before_training(tmp_path, formats, capsys):

@@ -10,7 +10,9 @@ from msml.config import load_config
 from msml.data import FaceSet
 from msml.data.pairs import write_pairs
 from msml.models import Network
+from msml.models.files.opening import OpenedGraph, open_model
 from msml.models.loading import load_model
+from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.weights import save_weights
 from msml.training import train
 from msml.training.tasks import teacher
@@ -110,17 +112,53 @@ def test_a_teacher_is_built_as_the_backbone_that_it_needs_or_refused(tmp_path, m
     assert type(learner.task.teacher.network.backbone).__name__ == "PlainConvNet"
 
 
-def test_an_onnx_teacher_runs_on_its_own_process_device(monkeypatch, models):
-    def refuse(*_, **__):
-        raise MSMLError("it cannot be rebuilt")
+def test_a_teacher_that_cannot_be_rebuilt_says_why_and_runs_on_its_own_device(
+    monkeypatch, models, caplog
+):
+    def refuse(_):
+        raise fault
 
-    asked, real = [], Recognizer.load
-    monkeypatch.setattr(teacher, "load_model", refuse)
-    monkeypatch.setattr(
-        Recognizer, "load", lambda name, device, **_: asked.append(device) or real(name)
-    )
-    teacher._load(str(models / "sface.onnx"), load_config(TINY), torch.device("cuda", 3))
-    assert asked == [torch.device("cuda", 3)]
+    def load(*settings):
+        file, config = str(models / "mobilefacenet.onnx"), load_config(TINY, settings)
+        return teacher._load(file, config, torch.device("cuda", 3))
+
+    asked, real, fault = [], Recognizer.load, CannotRebuildError("it has a Loop")
+    monkeypatch.setattr(OpenedGraph, "network", refuse)
+    monkeypatch.setattr(Recognizer, "load", lambda m, device: asked.append(device) or real(m))
+    with caplog.at_level("INFO", "msml"):
+        load()
+    assert asked == [torch.device("cuda", 3)] and "it has a Loop" in caplog.text
+    with pytest.raises(MSMLError, match="it has a Loop"):
+        load("distillation.embedding_weight=0")
+    fault = MSMLError("some weights are NaN")
+    with pytest.raises(MSMLError, match="some weights are NaN"):
+        load()
+
+
+def test_a_teacher_that_fails_to_load_shows_its_own_error(tmp_path, files, capsys):
+    cut = tmp_path / "cut.safetensors"
+    cut.write_bytes((files / "model.safetensors").read_bytes()[:-9])
+    assert run(tmp_path / "run", f"distillation.teacher={cut}") == 1
+    assert f"{cut}: it is cut short" in capsys.readouterr().err
+
+
+def test_a_fitted_threshold_is_not_stated_and_stays_with_the_weights_it_fits(tmp_path, files):
+    settings = (*BRIEF, f"data.validation={files / 'both.bin'}", "train.validate_every=1")
+    assert run(tmp_path, *settings, "train.max_steps=1") == 0
+    facts = open_model(tmp_path).facts
+    assert facts.threshold is not None and not facts.threshold_is_stated
+    assert resume(tmp_path, *BRIEF, "data.validation=[]") == 0
+    assert open_model(tmp_path / "model.safetensors").facts.threshold is None
+
+
+def test_a_stand_in_keeps_a_stated_threshold_stated(tmp_path, files):
+    original, stated = open_model(files / "model.safetensors"), tmp_path / "stated.safetensors"
+    original.save(stated, original.facts.with_threshold(0.4))
+    settings = (*BRIEF, "head.kind=none", "distillation.teacher=init")
+    assert run(tmp_path / "run", *settings, "train.max_steps=1", flags=["--init", stated]) == 0
+    assert resume(tmp_path / "run", *settings) == 0
+    facts = open_model(tmp_path / "run/model.safetensors").facts
+    assert (facts.threshold, facts.threshold_is_stated) == (0.4, True)
 
 
 class CountingDescent(torch.optim.Optimizer):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
@@ -13,7 +14,6 @@ from msml.cli.train import main
 from msml.config import load_config
 from msml.data.sampler import Position
 from msml.data.synthetic import SyntheticSet
-from msml.models.loading import LoadedModel
 from msml.training.learner import Learner
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
@@ -87,7 +87,7 @@ def learner_and_batches(*settings, processes=None, original=None):
     torch.manual_seed(0)
     sources = Sources(SyntheticSet(config.data.synthetic))
     precision = getattr(torch, choose_precision(config.train, processes.device, None))
-    start = original and LoadedModel(original, None)
+    start = original and SimpleNamespace(network=original, threshold=None)
     task = choose_task(config)(
         Setup(config, sources, processes, RunFolder(Path()), precision, start)
     )

@@ -5,7 +5,7 @@ from msml.errors import MSMLError, choices_hint
 from msml.models.backbones.base import Backbone
 from msml.models.backbones.graph import GRAPH_BACKBONE
 from msml.models.backbones.iresnet import ADAFACE_DEPTHS, DEPTHS, AdaFaceIResNet, IResNet
-from msml.models.backbones.lightcnn import LightCNN
+from msml.models.backbones.lightcnn import USUAL_SIDE, LightCNN
 from msml.models.backbones.mobilefacenet import MobileFaceNet
 from msml.models.backbones.timm_model import TimmBackbone
 from msml.models.preprocessing import InputSpec
@@ -31,6 +31,11 @@ def build_backbone(config: ModelConfig) -> Backbone:
         hint = choices_hint(name, [*BACKBONES, "timm:NAME", "module:Class"])
         raise MSMLError(f"model.backbone '{name}' is unknown. {hint}")
     return BACKBONES[name](config)
+
+
+def input_side(config: ModelConfig) -> int:
+    """The side of the crops that the backbone takes, as far as is known before it is built."""
+    return config.input_size or (USUAL_SIDE if config.backbone == "lightcnn29" else 112)
 
 
 def _build_plugin(config: ModelConfig) -> Backbone:

@@ -9,6 +9,8 @@ from msml.models.backbones.base import Backbone
 from msml.models.layers import halved, scaled
 from msml.models.preprocessing import InputSpec
 
+USUAL_SIDE = 128
+
 
 class MaxFeatureMap(nn.Module):
     """A convolution to twice the width, then the larger of its two halves."""
@@ -49,7 +51,7 @@ class LightCNN(Backbone):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.input = InputSpec(config.input_size or 128, mean=(0.0,), std=(255.0,))
+        self.input = InputSpec(config.input_size or USUAL_SIDE, mean=(0.0,), std=(255.0,))
         self.stage_channels = [scaled(channels, config.width) for channels in (48, 96, 192, 128)]
         self.embedding_size = config.embedding_size or 256
         first, second, third, last = self.stage_channels

@@ -38,6 +38,10 @@ class Progress(BaseModel):
     samples: int = 0
     skipped_records: int = 0
     threshold: float | None = None
+    threshold_is_stated: bool = False
+    """Whether it is kept from an `--init` model whose maker or user chose it."""
+    threshold_step: int | None = None
+    """The step to whose weights it was fitted. None if it holds for the whole run."""
     best: float | None = None
     best_scores: Scores = {}
     original_scores: Scores = {}

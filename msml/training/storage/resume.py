@@ -21,6 +21,7 @@ _LENGTH = {"train.epochs", "train.steps", "train.minutes"}
 _MAY_CHANGE = {
     *_LENGTH,
     *(f"data.{key}" for key in ("root", "num_classes", "validation", "workers", "skip_damaged")),
+    *("data.check_alignment", "data.detector"),
     *(f"train.{key}" for key in ("max_steps", "batch_size", "accumulate", "timeout")),
     *(f"train.{key}" for key in ("device", "precision", "compile")),
     *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
@@ -44,6 +45,10 @@ class PastRun:
     """The same, as the model's own stage last trained with it."""
     plan: dict[str, Any] | None
     """None for a checkpoint away from its run folder, or a run from before plans were stored."""
+
+    @property
+    def settings(self) -> Config:
+        return parse_section(Config, self.resolved, str(self.path))
 
 
 def find_past_run(resume: Path, output: RunFolder) -> PastRun:

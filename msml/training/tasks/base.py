@@ -21,8 +21,10 @@ from msml.inference.runners.base import export_size
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import PartialFC
 from msml.models import Network
-from msml.models.loading import LoadedModel
-from msml.models.weights import save_weights
+from msml.models.files.facts import ModelFacts
+from msml.models.spaces import embedding_space
+from msml.models.weights import write_weights
+from msml.training.opening import StartModel
 from msml.training.optimization.statistics import StatisticsKeeper
 from msml.training.optimization.updater import branch_rates, build_optimizer
 from msml.training.runtime.processes import Processes, replicate
@@ -45,8 +47,8 @@ class Setup:
     processes: Processes
     folder: RunFolder
     precision: torch.dtype = torch.float32
-    start: LoadedModel | None = None
-    """The `--init` model, unless the stage is resumed. Stages share it, so train a copy."""
+    start: StartModel | None = None
+    """The `--init` model, unless the stage is resumed."""
     checkpoint: Checkpoint | None = None
     """Where the stage is resumed from. Once the task is built, its modules are filled from it."""
     earlier: Mapping[str, Path] = field(default_factory=dict)
@@ -188,7 +190,11 @@ class Task(ABC):
         return table(columns)
 
     def save_weights(self, path: Path, progress: Progress) -> None:
-        save_weights(path, self.network, threshold=progress.threshold)
+        """With the threshold, unless that was fitted to the weights of an earlier step."""
+        threshold = progress.threshold if progress.threshold_step in (None, progress.step) else None
+        fed, space = self.network.backbone.model_input, embedding_space(self.network)
+        facts = ModelFacts(fed, space, threshold, progress.threshold_is_stated)
+        write_weights(path, self.network, facts)
 
     def describe_teacher(self) -> dict[str, Any] | None:
         """How to rebuild the network of the module "teacher" from a checkpoint."""

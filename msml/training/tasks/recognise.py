@@ -32,7 +32,7 @@ from msml.training.tasks.teacher import (
     obtain_teacher,
     teacher_in_effect,
 )
-from msml.training.validation import Validator, fitted_threshold, mean_quality
+from msml.training.validation import Validator, crop_recognizer, fitted_threshold, mean_quality
 
 logger = logging.getLogger(__name__)
 
@@ -167,16 +167,17 @@ class Recognise(Task):
                 "Set data.validation; `msml-pack --holdout` makes a pair file."
             )
         if (start := self.setup.start) is not None:
-            model = Recognizer(start.network.to(self.processes.device))
+            model = crop_recognizer(start.network.to(self.processes.device))
             progress.original_scores = self.validator.score(model, start.threshold)
 
     def validate(self, progress: Progress) -> Verdict | None:
-        model = Recognizer(self.network)
+        model = crop_recognizer(self.network)
         self.validator.snapshot(model, self.setup.folder.snapshots(progress.step))
         if not self.validation_images:
             return None
         kept = self._kept_threshold(progress)
         scores = self.validator.score(model, kept)
+        progress.threshold_step = progress.step if kept is None else None
         quality = mean_quality(scores, with_covered=self.config.occlusion.enabled)
         return Verdict(scores, quality, fitted_threshold(scores) if kept is None else kept)
 

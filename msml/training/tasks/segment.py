@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from msml.config import Config
 from msml.data.samples import Batch
 from msml.errors import MSMLError
-from msml.inference import Recognizer
 from msml.training.sources import Sources
 from msml.training.storage.checkpoints import Progress
 from msml.training.tasks.base import Setup, Task, Verdict
 from msml.training.tasks.objective import MaskObjective, consensus_term, covered_share
 from msml.training.tasks.student import has_masks_to_learn, obtain_student
-from msml.training.validation import Validator, fitted_threshold, mean_quality
+from msml.training.validation import Validator, crop_recognizer, fitted_threshold, mean_quality
 
 
 class Segment(Task):
@@ -60,9 +59,10 @@ class Segment(Task):
             )
 
     def validate(self, progress: Progress) -> Verdict | None:
-        model = Recognizer(self.network)
+        model = crop_recognizer(self.network)
         self._validator.snapshot(model, self.setup.folder.snapshots(progress.step))
         if not self.validation_images:
             return None
         scores = self._validator.score(model, None)
+        progress.threshold_step = progress.step
         return Verdict(scores, mean_quality(scores, with_covered=True), fitted_threshold(scores))

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from msml.config import Config
-from msml.data.faces import FaceSet
+from msml.data.faces import FaceSet, spread
 from msml.errors import MSMLError
-from msml.evaluation.snapshots import spread
 from msml.images import resize
 from msml.models import Network
 from msml.models.hardening.parts import measure_features

@@ -10,11 +10,11 @@ from msml.config import Config
 from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.models import Network
-from msml.models.files.formats import file_format, find_model_file
-from msml.models.loading import load_model
 from msml.models.network import Output
-from msml.training.opening import backbone_needed_by, open_stage_weights, permitted_backbone
+from msml.models.onnx.rebuild import CannotRebuildError
+from msml.training.opening import open_other, open_stage_weights, permitted_backbone
 from msml.training.tasks.base import Setup
+from msml.training.validation import crop_recognizer
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Teacher(nn.Module):
 
     @property
     def recognizer(self) -> Recognizer:
-        return Recognizer(self.network)
+        return crop_recognizer(self.network)
 
     def forward(self, clean: Tensor) -> Output:
         return self.network(self.network.preprocess(clean), with_mask=False)
@@ -38,7 +38,7 @@ class OnnxTeacher(nn.Module):
 
     def __init__(self, recognizer: Recognizer) -> None:
         super().__init__()
-        self.recognizer = recognizer
+        self.recognizer, recognizer.align = recognizer, False
         self.embedding_size = recognizer.embedding_size
 
     @torch.compiler.disable
@@ -101,12 +101,13 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
 
 
 def _load(name: str, config: Config, device: torch.device) -> Teacher | OnnxTeacher:
-    backbone, declared = backbone_needed_by(name, config), config.distillation.teacher_input
+    opened = open_other(name, config.distillation.teacher_input, config)
     try:
-        return Teacher(load_model(name, backbone=backbone, model_input=declared).network)
-    except MSMLError:
-        if file_format(find_model_file(name)) != "onnx":
+        return Teacher(opened.network())
+    except CannotRebuildError as error:
+        if not config.distillation.embedding_weight:
             raise
-    teacher = OnnxTeacher(Recognizer.load(name, device=device, model_input=declared))
-    logger.info(f"The teacher {name} runs in onnxruntime, and teaches only its embeddings.")
-    return teacher
+        logger.info(
+            f"{error}\nSo this teacher runs in onnxruntime, and teaches only its embeddings."
+        )
+    return OnnxTeacher(Recognizer.load(opened, device=device))
