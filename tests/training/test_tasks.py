@@ -99,6 +99,13 @@ def test_the_input_of_the_starting_model_and_of_the_teacher_can_be_declared(tmp_
     assert load_config(tmp_path / "config.yaml").distillation.teacher_input == "imagenet"
 
 
+def test_the_faces_settle_what_an_undeclared_starting_model_is_fed(tmp_path, models, faces):
+    settings = (f"data.root={faces / 'lfw'}", "data.validation=[]", "train.max_steps=0")
+    flags = ["--no-occ", "--init", models / "mobilefacenet.onnx"]
+    assert run(tmp_path, *settings, flags=flags) == 0
+    assert open_model(tmp_path).facts.model_input.pixels.startswith("imagenet")
+
+
 def test_a_teacher_is_built_as_the_backbone_that_it_needs_or_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples")
     own, file = "own_parts:PlainConvNet", tmp_path / "teacher.safetensors"
@@ -119,8 +126,8 @@ def test_a_teacher_that_cannot_be_rebuilt_says_why_and_runs_on_its_own_device(
         raise fault
 
     def load(*settings):
-        file, config = str(models / "mobilefacenet.onnx"), load_config(TINY, settings)
-        return teacher._load(file, config, torch.device("cuda", 3))
+        opened, config = open_model(models / "mobilefacenet.onnx"), load_config(TINY, settings)
+        return teacher._build(opened, config, torch.device("cuda", 3))
 
     asked, real, fault = [], Recognizer.load, CannotRebuildError("it has a Loop")
     monkeypatch.setattr(OpenedGraph, "network", refuse)

@@ -10,9 +10,11 @@ from msml.config import Config
 from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.models import Network
+from msml.models.files.opening import OpenedModel
 from msml.models.network import Output
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.training.opening import open_other, open_stage_weights, permitted_backbone
+from msml.training.sources import with_settled_scaling
 from msml.training.tasks.base import Setup
 from msml.training.validation import crop_recognizer
 
@@ -91,7 +93,9 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
     if name == "init":
         assert setup.start is not None
         return Teacher(setup.start.network)
-    teacher, size = _load(name, config, setup.processes.device), student.backbone.embedding_size
+    opened = open_other(name, config.distillation.teacher_input, config)
+    teacher = _build(with_settled_scaling(opened, setup.sources), config, setup.processes.device)
+    size = student.backbone.embedding_size
     if config.distillation.embedding_weight and teacher.embedding_size != size:
         raise MSMLError(
             f"The teacher {name} gives {teacher.embedding_size} numbers for a face, "
@@ -100,12 +104,14 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
     return teacher
 
 
-def _load(name: str, config: Config, device: torch.device) -> Teacher | OnnxTeacher:
-    opened = open_other(name, config.distillation.teacher_input, config)
+def _build(opened: OpenedModel, config: Config, device: torch.device) -> Teacher | OnnxTeacher:
     try:
         return Teacher(opened.network())
-    except CannotRebuildError as error:
-        if not config.distillation.embedding_weight:
+    except MSMLError as error:
+        still_runs = isinstance(error, CannotRebuildError) or (
+            opened.onnx and opened.has_segmentation
+        )
+        if not (still_runs and config.distillation.embedding_weight):
             raise
         logger.info(
             f"{error}\nSo this teacher runs in onnxruntime, and teaches only its embeddings."
