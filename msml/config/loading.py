@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msml.config.published import is_published, translate_published
+from msml.config.published import Departure, is_published, translate_published
 from msml.config.reading import parse_yaml, read_yaml
 from msml.config.run import Config, Origin
 from msml.config.section import parse_section
@@ -24,7 +24,7 @@ class _Layer(NamedTuple):
     values: dict[str, Any]
     recipe: str | None = None
     """The shipped recipe that they come from. None if the user stated them."""
-    not_followed: tuple[str, ...] = ()
+    departures: tuple[Departure, ...] = ()
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -44,8 +44,14 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         _assign(values, key, value)
     config = parse_section(Config, values, f"{path} with --set" if overrides else str(path))
     if recipes := [layer.recipe for layer in layers if layer.recipe]:
-        inherited = {k: v for k, v in config.flat().items() if not _holds(stated, k)}
-        not_followed = tuple(line for layer in layers for line in layer.not_followed)
+        flat = config.flat()
+        inherited = {key: value for key, value in flat.items() if not _holds(stated, key)}
+        not_followed = tuple(
+            line
+            for layer in layers
+            for line, setting in layer.departures
+            if setting is None or setting in flat.items()
+        )
         config._origin = Origin(recipes[-1], copy.deepcopy(inherited), not_followed)
     return config
 
@@ -73,9 +79,9 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...], has_init: bool) -> l
     values = read_yaml(path)
     has_init = has_init or bool(values.get("init"))
     if is_published(values):
-        recipe, implied, stated, not_followed = translate_published(values, str(path), has_init)
+        recipe, implied, stated, departures = translate_published(values, str(path), has_init)
         base = _read_layers(RECIPES / f"{recipe}.yaml", (), has_init)
-        return [*base, _Layer(implied, recipe), _Layer(stated, None, not_followed)]
+        return [*base, _Layer(implied, recipe), _Layer(stated, None, departures)]
     own = _Layer(values, path.stem if path.resolve().parent == RECIPES.resolve() else None)
     if "extends" not in values:
         return [own]

@@ -1,6 +1,5 @@
 """The published trainer's `config.yaml`, in our terms."""
 
-import copy
 from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict
@@ -9,16 +8,36 @@ from msml.config.model import ModelConfig
 from msml.config.section import Section, parse_section
 
 _HEADS = {"Softmax": "softmax", "AMArcFace": "arcface", "AMCosFace": "cosface"}
-_NO_TEACHER = {"distillation": {"teacher": "none"}}
-_FROM_SCRATCH = {"needs_init": False, "train": {"lr": 0.1}}
-_NOT_FOLLOWED = {
-    "fp16": "the precision follows the device. Set train.precision=float16 to insist",
-    "peer_params.use_ori": (
-        "the operators are guided, but no teacher runs, since the published one gives no "
-        "gradient. Set distillation.teacher=ema for one that does"
+
+
+class Departure(NamedTuple):
+    """Something in a published config that a run does otherwise."""
+
+    line: str
+    unless_changed: tuple[str, Any] | None = None
+    """The setting of ours, and its value, under which that is so."""
+
+
+_DEPARTURES = {
+    "fp16": Departure(
+        "fp16: the precision follows the device. Set train.precision=float16 to insist",
+        ("train.precision", "auto"),
     ),
-    "peer_params.use_decoder": "there is no face decoder, since the published one gets no gradient",
+    "peer_params.use_ori": Departure(
+        "peer_params.use_ori: the operators are guided, but no teacher runs, since the published "
+        "one gives no gradient. Set distillation.teacher=ema for one that does",
+        ("distillation.teacher", "none"),
+    ),
+    "peer_params.use_decoder": Departure(
+        "peer_params.use_decoder: there is no face decoder, as the published one gets no gradient"
+    ),
 }
+_SCRATCH_RATE = 0.1
+_FROM_SCRATCH = Departure(
+    "dataset: the published WebFace rates are for a trained backbone. Without --init, train.lr is "
+    f"{_SCRATCH_RATE}, as for MS1MV3",
+    ("train.lr", _SCRATCH_RATE),
+)
 
 
 class _Peer(Section):
@@ -54,7 +73,7 @@ class Translation(NamedTuple):
     implied: dict[str, Any]
     """Where the published trainer differs from that recipe, in what the file does not hold."""
     stated: dict[str, Any]
-    not_followed: tuple[str, ...]
+    departures: tuple[Departure, ...]
 
 
 def is_published(values: dict[str, Any]) -> bool:
@@ -84,17 +103,15 @@ def model_from_published(values: dict[str, Any], source: str = "config.yaml") ->
 def translate_published(values: dict[str, Any], source: str, has_init: bool) -> Translation:
     published = parse_section(_Training, values, source)
     head = _HEADS[published.header_type]
-    recipe, implied, not_followed = "ms1m", dict(_NO_TEACHER), _not_followed(values, published)
+    recipe, departures = "ms1m", _departures(values, published)
+    implied: dict[str, Any] = {"distillation": {"teacher": "none"}}
     if published.dataset == "webface":
         recipe = "webface-lightcnn" if published.frb_type == "lightcnn" else "webface"
         # Only the two published WebFace runs are known to start from trained weights.
         is_known = recipe != "webface" or (published.frb_type, head) == ("iresnet50", "cosface")
         if not (is_known or has_init):
-            implied |= _FROM_SCRATCH
-            not_followed.append(
-                "dataset: the published WebFace rates are for a trained backbone. Without --init, "
-                "train.lr is 0.1, as for MS1MV3"
-            )
+            implied |= {"needs_init": False, "train": {"lr": _SCRATCH_RATE}}
+            departures.append(_FROM_SCRATCH)
     constants = dict(zip("smak", published.header_params, strict=True))
     stated = {
         "model": model_from_published(values, source).model_dump(exclude_unset=True),
@@ -104,18 +121,17 @@ def translate_published(values: dict[str, Any], source: str, has_init: bool) -> 
             "precision": "auto" if published.fp16 else "float32",
         },
     }
-    return Translation(recipe, copy.deepcopy(implied), stated, tuple(not_followed))
+    return Translation(recipe, implied, stated, tuple(departures))
 
 
-def _not_followed(values: dict[str, Any], published: _Training) -> list[str]:
+def _departures(values: dict[str, Any], published: _Training) -> list[Departure]:
     peer = {f"peer_params.{key}": value for key, value in values.get("peer_params", {}).items()}
     given = values | peer | {"fp16": published.fp16}
-    lines = [f"{key}: {instead}" for key, instead in _NOT_FOLLOWED.items() if given.get(key)]
+    found = [departure for key, departure in _DEPARTURES.items() if given.get(key)]
     if any(published.fm_layers) and not published.use_osb:
-        lines.append("fm_layers: without use_osb, there are no masking operators")
-    naming = [key for key in ("exp_id", "output_prefix") if key in given]
-    if naming:
-        lines.append(f"{', '.join(naming)}: --output names the run folder")
+        found.append(Departure("fm_layers: without use_osb, there are no masking operators"))
+    if naming := [key for key in ("exp_id", "output_prefix") if key in given]:
+        found.append(Departure(f"{', '.join(naming)}: --output names the run folder"))
     known = {*_Training.model_fields, *(f"peer_params.{key}" for key in _Peer.model_fields)}
-    unknown = [str(key) for key in given if key not in {*known, *naming, *_NOT_FOLLOWED}]
-    return lines + [f"{key!r:.60}: unknown, and not used" for key in unknown]
+    unknown = [key for key in given if key not in {*known, *naming, *_DEPARTURES}]
+    return found + [Departure(f"{key!r:.60}: unknown, and not used") for key in unknown]

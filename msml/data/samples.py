@@ -72,7 +72,7 @@ def check_label(faces: FaceSet, index: int, label: int, classes: int | None) -> 
 
 
 class Samples:
-    """`samples[epoch, indices]` is a batch that depends only on these and on the seed."""
+    """The maker of batches: `samples[epoch, indices]` depends only on these and on the seed."""
 
     def __init__(
         self,

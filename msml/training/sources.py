@@ -37,7 +37,7 @@ _CHUNK = 256
 
 @dataclass(frozen=True)
 class Sources:
-    """Opened once, and shared by all the stages of a run."""
+    """The faces, pair files and occluders that all the stages of a run share."""
 
     faces: FaceSet
     name: str = "The set of faces"

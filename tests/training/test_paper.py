@@ -107,9 +107,10 @@ def test_a_published_config_starts_by_listing_what_is_not_followed(downloads, tm
     assert train_narrowed(["--config", str(file)], tmp_path / "run", data) == 0
     listed = re.findall(r"^  (.+?): ", capsys.readouterr().err.partition("Training")[0], re.M)
     assert listed == [
-        *("fp16", "peer_params.use_ori", "peer_params.use_decoder"),
+        *("peer_params.use_ori", "peer_params.use_decoder"),
         *("exp_id, output_prefix", "'warmup'", "dataset"),
     ]
+    assert load_config(file).origin.not_followed[0].startswith("fp16")  # NARROW sets a precision.
     assert "peer_params.use_decoder" in (tmp_path / "run/train.log").read_text()
     assert load_model(tmp_path / "run").network.config.masking.guided
 

@@ -72,8 +72,10 @@ def test_a_damaged_checkpoint_is_named_and_never_a_fresh_start(stopped, capsys, 
 def test_resuming_from_an_earlier_checkpoint_keeps_the_later_one(stopped):
     *_, earlier, latest = checkpoints(stopped)
     later_files = read_files(latest)
+    (stopped / "best.safetensors").write_bytes(b"best")
     assert main(["--resume", str(earlier), "--set", "train.max_steps=13"]) == 0
     assert read_files(latest.with_suffix(".superseded")) == later_files
+    assert (stopped / "checkpoints/best.superseded.safetensors").read_bytes() == b"best"
     assert [line["step"] for line in metrics(stopped)] == list(range(1, 14))
 
 
@@ -205,6 +207,17 @@ def test_a_signal_to_the_whole_job_saves_and_exits(tmp_path, number, capsys):
     assert resume(stopped, *settings, f"train.max_steps={step + 2}") == 0
     assert run(whole, *settings, f"train.max_steps={step + 2}") == 0
     assert_identical(stopped, whole)
+
+
+def test_a_run_that_holds_a_retired_key_resumes(stopped):
+    file = checkpoints(stopped)[-1] / "checkpoint.json"
+    record = json.loads(file.read_text())
+    for settings in ("requested", "resolved"):
+        record[settings]["distillation"]["cuda_graph"] = True
+    file.write_text(json.dumps(record))
+    (stopped / "config.yaml").write_text(json.dumps(record["resolved"]))
+    assert main(["--resume", str(stopped), "--set", "train.max_steps=13"]) == 0
+    assert metrics(stopped)[-1]["step"] == 13
 
 
 def test_a_run_folder_of_format_1_still_resumes(tmp_path, formats):

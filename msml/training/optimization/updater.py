@@ -44,7 +44,7 @@ def rate_tolerance(backbone: nn.Module) -> float:
 
 
 class Updater:
-    """`shard` is the head, if its centres are split across `group`."""
+    """The optimiser's step. `shard` is the head, if its centres are split across `group`."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ _BAD_STEPS_ALLOWED_WHEN_SCALING = 20
 
 
 class Health:
-    """Collects figures on the device. Only `check` and `means` wait for it."""
+    """The steps' figures, kept on the device. Only `check` and `means` wait for it."""
 
     def __init__(self, processes: Processes, scaling: bool) -> None:
         self._processes = processes

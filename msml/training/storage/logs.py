@@ -30,7 +30,7 @@ class _FileLog(logging.FileHandler):
 
 
 class Log:
-    """While entered, it silences a process that does not write, and keeps the other's lines."""
+    """A run's log. It silences the processes that do not write, and keeps the writer's lines."""
 
     def __init__(self, writes: bool) -> None:
         self._writes = writes

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -117,14 +118,19 @@ class RunFolder:
         write_file(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     def set_aside_after(self, step: int) -> None:
-        """Rename the checkpoints that a resume from an earlier one leaves behind."""
+        """Keep what a resume from an earlier checkpoint would write over."""
+        later = [
+            path for path in list_checkpoints(self.checkpoints) if checkpoint_step(path) > step
+        ]
         unused = UnusedNames()
         for path in self.checkpoints.glob("*.superseded*"):
-            unused.claim(path.name)
-        for later in list_checkpoints(self.checkpoints):
-            if checkpoint_step(later) > step:
-                aside = later.with_name(unused.claim(f"{later.name}.superseded"))
-                logger.warning(f"Kept the later checkpoint as {later.rename(aside)}.")
+            unused.claim(path.name.removesuffix(".safetensors"))
+        for path in later:
+            aside = path.rename(path.with_name(unused.claim(f"{path.name}.superseded")))
+            logger.warning(f"Kept the later checkpoint as {aside}.")
+        if later and self.best_weights.exists():
+            copy = self.checkpoints / f"{unused.claim('best.superseded')}.safetensors"
+            shutil.copyfile(self.best_weights, copy)
 
 
 def find_checkpoint(path: Path) -> Path:

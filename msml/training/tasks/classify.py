@@ -13,7 +13,7 @@ from msml.training.tasks.recognise import Recognise
 
 
 class Classify(Recognise):
-    """The best model has the highest mean accuracy on the pair files."""
+    """Training with a head. The best model has the highest mean accuracy on the pair files."""
 
     name = "classify"
     purpose = "a recogniser, on labelled people"

@@ -16,7 +16,7 @@ _MOST_HELD_OUT = 512
 
 
 class Distil(Recognise):
-    """Judged against a gallery that the teacher embeds, or by the cosine on held-out faces."""
+    """Training without a head, judged against the teacher on pair files or held-out faces."""
 
     name = "distil"
     purpose = "a recogniser, from its teacher's embeddings"

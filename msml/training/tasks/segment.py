@@ -17,7 +17,7 @@ from msml.training.validation import Validator, crop_recognizer, fitted_threshol
 
 
 class Segment(Task):
-    """As an earlier stage it has no pair files, and only its snapshots show how it does."""
+    """Training of the branch alone. As an earlier stage, only its snapshots show how it does."""
 
     name = "segment"
     purpose = "the segmentation branch alone"
