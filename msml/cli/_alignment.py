@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from msml.inference.photos.aligner import Aligner
     from msml.inference.photos.reader import FaceReader
 
-_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score")
+_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template")
 
 
 def add_alignment_flags(parser: argparse.ArgumentParser, every_face: bool = False) -> None:
@@ -43,6 +43,11 @@ def add_search_flags(parser: argparse.ArgumentParser, every_face: bool) -> None:
         type=float,
         metavar="SCORE",
         help="how sure the detector must be of a face, from 0.3 to 1 (default: 0.6)",
+    )
+    parser.add_argument(
+        "--template",
+        choices=["scaled", "insightface"],
+        help="insightface cuts crops of 128 pixels as InsightFace does (default: scaled)",
     )
     add_detector_flag(parser)
     add_ignore_flag(parser)
@@ -80,14 +85,15 @@ def load_reader(args: argparse.Namespace, default: str = "largest") -> FaceReade
         getattr(args, "face", None) or default,
         smallest_face=getattr(args, "smallest_face", None),
         detector_score=getattr(args, "detector_score", None),
+        template=getattr(args, "template", None) or "scaled",
     )
     return FaceReader(aligner, align, getattr(args, "ignore", ()))
 
 
-def refuse_search_flags(args: argparse.Namespace, when: str) -> None:
+def refuse_search_flags(args: argparse.Namespace, when: str, but: str = "") -> None:
     """For a use of the command that looks for no faces."""
     for flag in _SEARCH_FLAGS:
-        if getattr(args, flag, None) is not None:
+        if flag != but and getattr(args, flag, None) is not None:
             raise MSMLError(f"--{flag.replace('_', '-')} has no effect {when}. Leave it out.")
 
 

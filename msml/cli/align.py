@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msml.cli._alignment import add_search_flags, refuse_search_flags
-from msml.cli._common import add_json_flag, positive_int, print_json, run_command
+from msml.cli._common import add_json_flag, add_overwrite_flag, positive_int, print_json, run_command
 from msml.errors import MSMLError
+from msml.printing import printable
 
 if TYPE_CHECKING:
     from msml.inference.photos.folders import AlignmentReport
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--size", type=positive_int, default=112, metavar="N", help="side in pixels (default: 112)"
     )
     add_search_flags(parser, every_face=True)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _align, argv)
 
@@ -41,7 +43,7 @@ def _align(args: argparse.Namespace) -> None:
     from msml.inference.photos.folders import align_folder
 
     if args.landmarks:
-        refuse_search_flags(args, "with --landmarks, which give one face for a photo")
+        refuse_search_flags(args, "with --landmarks, which give one face for a photo", but="template")
     report = align_folder(
         args.photos,
         args.out,
@@ -49,6 +51,11 @@ def _align(args: argparse.Namespace) -> None:
         landmarks=args.landmarks,
         choose=args.face or "largest",
         size=args.size,
+        template=args.template or "scaled",
+        smallest_face=args.smallest_face,
+        detector_score=args.detector_score,
+        ignore=args.ignore,
+        overwrite=args.overwrite,
     )
     if args.json:
         print_json(asdict(report))
@@ -70,7 +77,7 @@ def _print_report(report: AlignmentReport, args: argparse.Namespace) -> None:
     }
     for note, names in notes.items():
         for name in names:
-            print(f"{note}: {name}")
+            print(f"{note}: {printable(name)}")
     before = f" ({report.done_before:,} were there already)" if report.done_before else ""
     print(f"Aligned {report.aligned:,} of {report.photos:,} photos into {args.out}{before}")
 

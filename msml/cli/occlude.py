@@ -1,23 +1,29 @@
-"""`msml-occlude`: covered copies of aligned faces, with their masks."""
+"""`msml-occlude`: covered copies of faces, with their masks."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._common import INPUT_HELP, positive_int, run_command
+from msml.cli._alignment import add_alignment_flags, load_reader
+from msml.cli._common import INPUT_HELP, add_overwrite_flag, positive_int, run_command
 from msml.errors import MSMLError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from masks import Occluder
+
+logger = logging.getLogger("msml")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-occlude",
-        description="Cover aligned faces. Each gives NAME_face.png, and NAME_gt_occ.png, "
+        description="Cover faces. Each gives NAME_face.png, and NAME_gt_occ.png, "
         "which is black where the face is covered.",
     )
     parser.add_argument("input", type=Path, metavar="INPUT", help=INPUT_HELP)
@@ -33,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--share", type=float, help="a block's area, from 0 to 1 (default: 0.4)")
     parser.add_argument("--fill", help="a block's fill: black (default), white or noise")
     parser.add_argument("--cutouts", type=Path, metavar="DIR", help="RGBA pictures to paste")
+    add_alignment_flags(parser)
+    add_overwrite_flag(parser)
     return run_command(parser, _occlude, argv)
 
 
@@ -44,8 +52,23 @@ def _seed(text: str) -> int:
 
 def _occlude(args: argparse.Namespace) -> None:
     from msml.data.covering import occlude_files
+    from msml.inference.photos.crops import ANY_MODEL
 
-    count = occlude_files(args.input, args.out, _chosen_occluder(args), args.seed, args.limit)
+    occluder, reader = _chosen_occluder(args), load_reader(args)
+    inputs = reader.open(args.input)
+
+    def read(rows: range) -> Iterator[tuple[int, np.ndarray]]:
+        reading = reader.read(inputs, ANY_MODEL, rows, "Covering")
+        for face in reading:  # A crop keeps its size.
+            yield face.row, face.image if face.box else inputs.image(face.row)
+        if sum(each.row is not None for each in reading.left_out) == len(rows):
+            raise reading.left_out[-1].error("No image could be used.")
+        for each in reading.left_out:
+            logger.warning("Left out: %s", each.reason)
+
+    count = occlude_files(
+        inputs, args.out, occluder, args.seed, args.limit, overwrite=args.overwrite, read=read
+    )
     print(f"Covered {count:,} {'face' if count == 1 else 'faces'} in {args.out}")
 
 

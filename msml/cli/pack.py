@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from msml.cli._alignment import add_detector_flag, add_ignore_flag, load_reader, refuse_search_flags
 from msml.cli._common import add_json_flag, print_json, run_command
 
 
@@ -28,21 +29,36 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="SHARE",
         help="leave out this share of the people, such as 0.1, and make pairs.bin from them",
     )
+    parser.add_argument(
+        "--people",
+        choices=["top", "deepest"],
+        help="which folders are people, where there are several levels",
+    )
+    parser.add_argument(
+        "--no-align",
+        dest="align",
+        action="store_false",
+        default=None,
+        help="pack the images as they are, even if they look like photos",
+    )
+    add_detector_flag(parser)
+    add_ignore_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _pack, argv)
 
 
 def _pack(args: argparse.Namespace) -> None:
-    from msml.data.packing import find_stream, pack
-    from msml.data.sources import open_faces
-    from msml.inference.photos.unaligned import warn_if_unaligned
+    from msml.data.packing import find_stream, open_people, pack, pack_folders
+    from msml.inference.photos.crops import ANY_MODEL
 
-    packed = pack(args.sources, args.out, args.holdout)
-    if find_stream(args.sources) is None:
-        faces = open_faces(args.out)
-        warn_if_unaligned(
-            len(faces), lambda i: faces.face(i)[0], str(args.sources[0]), "Run msml-align first."
-        )
+    if len(args.sources) > 1 or find_stream(args.sources) is not None:
+        refuse_search_flags(args, "on parts or shards")
+        packed = pack(args.sources, args.out, args.holdout, people=args.people, ignore=args.ignore)
+    else:
+        faces = open_people(args.sources[0].expanduser(), args.people, args.ignore)
+        way_out = "Run msml-align first, or add --no-align to pack the images as they are."
+        load_reader(args).require_crops(faces, ANY_MODEL, way_out)
+        packed = pack_folders(faces, args.out, args.holdout, any_size=args.align is False)
     if args.json:
         print_json(asdict(packed))
         return

@@ -1,5 +1,6 @@
 """Checking every image of a data set, and summing it up."""
 
+import logging
 import statistics
 from collections import Counter
 from pathlib import Path
@@ -16,6 +17,8 @@ from msml.data.unpacking import unpack_pairs, unpack_records
 from msml.errors import DamagedRecordError, MSMLError
 from msml.images import decode_image
 from msml.progress import track
+
+logger = logging.getLogger(__name__)
 
 
 def inspect_data(path: str | Path, *, unpack: str | Path | None = None) -> dict[str, Any]:
@@ -74,17 +77,18 @@ def inspect_faces(faces: FaceSet) -> dict[str, Any]:
 
 
 def _inspect_stream(stream: FaceStream) -> dict[str, Any]:
-    stream.warn_of_odd_files()
+    if oddity := stream.oddity():
+        logger.warning("%s", oddity)
     sizes: Counter[str] = Counter()
     images_per_class: Counter[int] = Counter()
     damaged = []
-    for batch in stream.batches("Checking"):
-        images_per_class.update(label for label in batch.labels if label >= 0)
-        for index, image in enumerate(batch.images):
+    for chunk in stream.chunks("Checking"):
+        images_per_class.update(label for label in chunk.labels if label >= 0)
+        for index, image in enumerate(chunk.images):
             try:
                 sizes[_size(decode_image(image))] += 1
             except MSMLError as error:
-                damaged.append(f"{batch.describe(index)}: {error}.")
+                damaged.append(f"{chunk.describe(index)}: {error}.")
     return {
         "files": len(stream.files),
         "images": sizes.total() + len(damaged),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from msml.data.formats.recordio import MAX_RECORD_BYTES
-from msml.data.formats.streams import CHUNK_BYTES, Batch, FaceStream, cut_short, damaged, no_class
+from msml.data.formats.streams import CHUNK_BYTES, Chunk, FaceStream, cut_short, damaged, no_class
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class OFRecordParts(FaceStream):
     file_name = re.compile(r"part-\d+")
     subfolders = ("", "train", "ofrecord/train")
 
-    def read(self, file: Path) -> Iterator[Batch]:
+    def read(self, file: Path) -> Iterator[Chunk]:
         from google.protobuf.message import DecodeError
 
         for offsets, records in _split_records(file):
@@ -32,7 +32,7 @@ class OFRecordParts(FaceStream):
             if samples is None:
                 parsed = [_parse(file, *each) for each in zip(offsets, records, strict=True)]
                 samples = [image for image, _ in parsed], [label for _, label in parsed]
-            yield Batch(file, offsets, *samples)
+            yield Chunk(file, offsets, *samples)
 
 
 def _split_records(file: Path) -> Iterator[tuple[list[int], list[memoryview]]]:

@@ -1,6 +1,5 @@
 """Data sets that are a series of files, which can only be read from start to end."""
 
-import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,16 +8,14 @@ from typing import ClassVar, NamedTuple
 
 from msml.data.formats.recordio import MAX_LABEL
 from msml.errors import MSMLError
-from msml.images import find_images
+from msml.image_files import find_images
 from msml.progress import track
-
-logger = logging.getLogger(__name__)
 
 # Small enough to stay in the processor's cache while it is taken apart and written.
 CHUNK_BYTES = 1 << 19
 
 
-class Batch(NamedTuple):
+class Chunk(NamedTuple):
     """Neighbouring samples of one file."""
 
     file: Path
@@ -56,37 +53,31 @@ class FaceStream(ABC):
         return None
 
     @abstractmethod
-    def read(self, file: Path) -> Iterator[Batch]:
+    def read(self, file: Path) -> Iterator[Chunk]:
         """All of the file's samples. A fault raises `cut_short` or `damaged`."""
 
-    def batches(self, activity: str) -> Iterator[Batch]:
+    def chunks(self, activity: str) -> Iterator[Chunk]:
         """Every sample, with `activity` as the name of the progress bar."""
         labelled: bool | None = None
         for file in track(self.files, activity, len(self.files)):
             try:
-                for batch in filter(lambda batch: batch.images, self.read(file)):
-                    labelled = batch.labels[0] >= 0 if labelled is None else labelled
-                    _check_labels(batch, labelled)
-                    yield batch
+                for chunk in filter(lambda chunk: chunk.images, self.read(file)):
+                    labelled = chunk.labels[0] >= 0 if labelled is None else labelled
+                    _check_labels(chunk, labelled)
+                    yield chunk
             except OSError as error:
                 raise MSMLError(f"Cannot read {file}: {error.strerror}.") from None
         if labelled is None:
             raise MSMLError(f"{self.files[0]} holds no images, and nor does any file after it.")
 
-    def warn_of_odd_files(self) -> None:
-        """Of a download that has holes, and of training and test files in one folder."""
+    def oddity(self) -> str | None:
+        """Says so if a download has holes, or training and test files lie in one folder."""
         for before, file in zip(self.files, self.files[1:], strict=False):
             if _series(before) != _series(file):
-                logger.warning(
-                    "%s and %s seem to be of different series, and are taken together. "
-                    "To take only some files, name them.",
-                    before,
-                    file.name,
-                )
-                return
+                return f"{before} and {file.name} seem to be of different series."
             if _number(file) > _number(before) + 1:
-                logger.warning("Files seem to be missing between %s and %s.", before, file.name)
-                return
+                return f"Files seem to be missing between {before} and {file.name}."
+        return None
 
 
 def cut_short(file: Path, offset: int) -> MSMLError:
@@ -102,15 +93,15 @@ def no_class(file: Path, offset: int, label: object) -> MSMLError:
     return damaged(file, offset, cause, f"A class is one whole number from 0 to {MAX_LABEL:,}.")
 
 
-def _check_labels(batch: Batch, labelled: bool) -> None:
-    lowest, highest = min(batch.labels), max(batch.labels)
+def _check_labels(chunk: Chunk, labelled: bool) -> None:
+    lowest, highest = min(chunk.labels), max(chunk.labels)
     if highest > MAX_LABEL:
-        raise no_class(batch.file, batch.offsets[batch.labels.index(highest)], highest)
+        raise no_class(chunk.file, chunk.offsets[chunk.labels.index(highest)], highest)
     odd = lowest if labelled else highest
     if (odd >= 0) != labelled:
         cause = f"this image has {'no' if labelled else 'a'} class, unlike those before it"
-        offset = batch.offsets[batch.labels.index(odd)]
-        raise damaged(batch.file, offset, cause, "Give every image a class, or none of them.")
+        offset = chunk.offsets[chunk.labels.index(odd)]
+        raise damaged(chunk.file, offset, cause, "Give every image a class, or none of them.")
 
 
 def _series(file: Path) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from msml.data.faces import UNLABELLED
-from msml.data.formats.streams import Batch, FaceStream, damaged, no_class
+from msml.data.formats.streams import Chunk, FaceStream, damaged, no_class
 from msml.data.formats.tar_members import read_members
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ class WebDatasetShards(FaceStream):
     file_name = re.compile(r".+\.(tar|tar\.gz|tgz)", re.IGNORECASE)
     _has_warned = False
 
-    def read(self, file: Path) -> Iterator[Batch]:
+    def read(self, file: Path) -> Iterator[Chunk]:
         # The last sample may go on in the next chunk, so it is carried over.
         keys: list[bytes] = []
         offsets: list[int] = []
@@ -51,9 +51,9 @@ class WebDatasetShards(FaceStream):
                     raise damaged(file, offset, cause, "Give each image a key of its own.")
                 else:
                     images[-1] = content
-            yield _checked(keys, Batch(file, offsets[:-1], images[:-1], labels[:-1]))
+            yield _checked(keys, Chunk(file, offsets[:-1], images[:-1], labels[:-1]))
             keys, offsets, images, labels = keys[-1:], offsets[-1:], images[-1:], labels[-1:]
-        yield _checked(keys, Batch(file, offsets, images, labels))
+        yield _checked(keys, Chunk(file, offsets, images, labels))
         if passed_over and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -72,16 +72,16 @@ def _class(file: Path, offset: int, text: bytes) -> int:
     raise no_class(file, offset, text.decode(errors="replace"))
 
 
-def _checked(keys: list[bytes], batch: Batch) -> Batch:
-    if not all(batch.images):
-        index = batch.images.index(b"")
+def _checked(keys: list[bytes], chunk: Chunk) -> Chunk:
+    if not all(chunk.images):
+        index = chunk.images.index(b"")
         raise damaged(
-            batch.file,
-            batch.offsets[index],
+            chunk.file,
+            chunk.offsets[index],
             f"{_shown(keys[index])} has no image",
             "KEY.jpg must lie next to KEY.cls, as tar --sort=name puts it.",
         )
-    return batch
+    return chunk
 
 
 def _shown(key: bytes) -> str:

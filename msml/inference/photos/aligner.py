@@ -12,7 +12,7 @@ import numpy as np
 
 from msml.errors import MSMLError, choices_hint
 from msml.images import Picture, as_rgb
-from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face
+from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, template_points
 from msml.inference.photos.detector import MIN_SCORE, Detection, FaceDetector, check_search
 from msml.inference.photos.yunet import NoDetectorError as NoDetectorError
 from msml.inference.photos.yunet import cached_model
@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 CHOICES = ("largest", "central", "all")
-MAX_SIZE = 4096
 _LOADING = Lock()
 
 
@@ -45,6 +44,7 @@ class Aligner:
 
     `detector` is a `FaceDetector` or its file; without one, it is fetched when it is first needed.
     `smallest_face` and `detector_score` are `FaceDetector`'s `smallest_face` and `score`.
+    The `insightface` `template` differs from the `scaled` one at 128 pixels and its multiples.
     """
 
     def __init__(
@@ -55,9 +55,10 @@ class Aligner:
         *,
         smallest_face: int | None = None,
         detector_score: float | None = None,
+        template: str = "scaled",
     ) -> None:
-        check_size(size)
-        self.choose, self.size = _checked(choose), size
+        template_points(size, template)
+        self.choose, self.size, self.template = _checked(choose), size, template
         self._search = smallest_face, MIN_SCORE if detector_score is None else detector_score
         check_search(*self._search)
         if not isinstance(detector, FaceDetector):
@@ -84,6 +85,15 @@ class Aligner:
         other.choose = _checked(choose)
         return other
 
+    def for_model(self, side: int) -> "Aligner":
+        """An aligner like this one for a model of this size, which InsightFace's template needs."""
+        if self.template == "scaled" or self.size != TEMPLATE_SIZE:
+            return self
+        template_points(side, self.template)
+        other = copy.copy(self)
+        other.size = side
+        return other
+
     def faces(self, photo: Picture, name: str | None = None) -> list[AlignedFace]:
         """The chosen faces, largest first, or NoFaceError. `name` is for messages."""
         pixels = as_rgb(photo)
@@ -101,7 +111,7 @@ class Aligner:
         return [
             AlignedFace(
                 **vars(each),
-                image=align_face(pixels, each.points, self.size),
+                image=align_face(pixels, each.points, self.size, self.template),
                 faces_in_photo=len(found),
             )
             for each in chosen
@@ -147,11 +157,6 @@ class Aligner:
                 return type(error)(*error.args)  # Without the traceback, which holds the photo.
 
         return map_in_threads(work, items)
-
-
-def check_size(size: int) -> None:
-    if not 1 <= size <= MAX_SIZE:
-        raise MSMLError(f"A crop's size must be from 1 to the limit of {MAX_SIZE}, not {size}.")
 
 
 def _checked(choose: str) -> str:

@@ -4,17 +4,35 @@ import cv2
 import numpy as np
 
 from masks import TEMPLATE
-from msml.errors import MSMLError
+from msml.errors import MSMLError, choices_hint
 
 TEMPLATE_SIZE = 112
+TEMPLATES = ("scaled", "insightface")
+MAX_SIZE = 4096
 # Root mean square, in template pixels. A full profile is about 15 off, and unrelated points 23.
 _WORST_FIT = 20
+_OUT_OF_ORDER = 5  # A profile's points may cross by a few pixels.
 
 
-def align_face(photo: np.ndarray, landmarks: np.ndarray, size: int = TEMPLATE_SIZE) -> np.ndarray:
+def template_points(size: int, template: str = "scaled") -> np.ndarray:
+    """Where the five points lie in a crop of this size."""
+    if not 1 <= size <= MAX_SIZE:
+        raise MSMLError(f"A crop's size must be from 1 to the limit of {MAX_SIZE}, not {size}.")
+    if template not in TEMPLATES:
+        raise MSMLError(f"There is no template '{template}'. {choices_hint(template, TEMPLATES)}")
+    if template == "scaled" or size % TEMPLATE_SIZE == 0:
+        return TEMPLATE * (size / TEMPLATE_SIZE)
+    if size % 128:
+        raise MSMLError(f"InsightFace cuts only multiples of 112 or 128 pixels, and not {size}.")
+    return (TEMPLATE + np.array([8, 0])) * (size / 128)
+
+
+def align_face(
+    photo: np.ndarray, landmarks: np.ndarray, size: int = TEMPLATE_SIZE, template: str = "scaled"
+) -> np.ndarray:
     """The face at five (x, y) `landmarks`, as a square crop. Beyond the photo it is black."""
     landmarks = np.asarray(landmarks, np.float64)
-    matrix = similarity_transform(landmarks, size)
+    matrix = similarity_transform(landmarks, size, template)
     shrink = int(1 / np.hypot(*matrix[0, :2]))
     if shrink >= 2:
         # A warp reads only four pixels for each that it writes, so a large face would alias.
@@ -23,7 +41,7 @@ def align_face(photo: np.ndarray, landmarks: np.ndarray, size: int = TEMPLATE_SI
             photo = cv2.resize(
                 part, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA
             )
-            matrix = similarity_transform((landmarks - corner + 0.5) / shrink - 0.5, size)
+            matrix = similarity_transform((landmarks - corner + 0.5) / shrink - 0.5, size, template)
     return cv2.warpAffine(photo, matrix, (size, size))
 
 
@@ -38,13 +56,13 @@ def _part_in_crop(
     return photo[start[1] : end[1], start[0] : end[0]], start
 
 
-def similarity_transform(landmarks: np.ndarray, size: int = TEMPLATE_SIZE) -> np.ndarray:
+def similarity_transform(landmarks: np.ndarray, size: int = TEMPLATE_SIZE, template: str = "scaled") -> np.ndarray:
     """The 2×3 matrix that turns, scales and shifts `landmarks` closest to the template."""
     if landmarks.shape != (5, 2) or not np.isfinite(landmarks).all():
         raise MSMLError("the landmarks must be five finite (x, y) points")
     # As complex numbers, a turn with a scale is one factor, and least squares is one division.
     source = landmarks @ (1, 1j)
-    target = TEMPLATE @ (1, 1j) * (size / TEMPLATE_SIZE)
+    target = template_points(size, template) @ (1, 1j)
     centred = source - source.mean()
     if centred.std() < 1:
         raise MSMLError("the landmarks all lie within a pixel or two; give them in pixels")
@@ -55,15 +73,27 @@ def similarity_transform(landmarks: np.ndarray, size: int = TEMPLATE_SIZE) -> np
     )
 
 
+def on_template(landmarks: np.ndarray) -> np.ndarray:
+    matrix = similarity_transform(landmarks)
+    return landmarks @ matrix[:, :2].T + matrix[:, 2]
+
+
+def misfit(landmarks: np.ndarray) -> float:
+    """How far the aligned points lie from the template's: the root mean square, in its pixels."""
+    return float(np.sqrt(((on_template(landmarks) - TEMPLATE) ** 2).sum(axis=1).mean()))
+
+
 def check_landmarks(photo: np.ndarray, landmarks: np.ndarray) -> None:
     """Refuse points that are in the wrong order, or belong to another picture."""
-    matrix = similarity_transform(landmarks)
+    placed = on_template(landmarks)
     centre = landmarks.mean(axis=0)
     height, width = photo.shape[:2]
     if not (0 <= centre[0] < width and 0 <= centre[1] < height):
         raise MSMLError(f"the landmarks lie outside the upright photo, which is {width}×{height}")
-    misses = landmarks @ matrix[:, :2].T + matrix[:, 2] - TEMPLATE
-    if np.sqrt((misses**2).sum(axis=1).mean()) > _WORST_FIT:
+    across, down = placed.T
+    eyes, nose, mouth = down[:2].max(), down[2], down[3:].min()
+    crossings = (across[0] - across[1], across[3] - across[4], eyes - nose, nose - mouth)
+    if misfit(landmarks) > _WORST_FIT or max(crossings) > _OUT_OF_ORDER or eyes >= mouth:
         raise MSMLError(
             "the landmarks form no face; the order is the eye at image left, the other eye, "
             "the nose tip, the mouth corner at image left and the other one"

@@ -24,15 +24,18 @@ class Stamp(NamedTuple):
     doubtful: bool
 
 
-def write_crop(path: Path, crop: np.ndarray, stamp: Stamp) -> None:
-    """Write a crop, unless it is there already. Any other file of that name is an error."""
-    if not path.exists():
-        comment = json.dumps({_VERSION_KEY: _VERSION, **stamp._asdict()})
-        write_file(path, encode_jpeg(crop, comment=comment))
-    elif not _holds(path, crop):
-        raise MSMLError(
-            f"{path} already exists, and is another picture. Choose another folder, or delete it."
-        )
+def write_crop(path: Path, crop: np.ndarray, stamp: Stamp, overwrite: bool) -> None:
+    """Write a crop. Another picture of that name is an error, unless `overwrite`."""
+    if path.exists() and not overwrite:
+        if not _holds(path, crop):
+            raise MSMLError(
+                f"{path} already exists, and is another picture. Choose another folder, or add "
+                "--overwrite."
+            )
+        if read_stamp(path) is None:
+            return
+    comment = json.dumps({_VERSION_KEY: _VERSION, **stamp._asdict()})
+    write_file(path, encode_jpeg(crop, comment=comment))
 
 
 def read_stamp(path: Path) -> Stamp | None:

@@ -41,5 +41,9 @@ class CropSizes:
         return spare // 2, spare - spare // 2
 
 
+ANY_MODEL = CropSizes((TEMPLATE_SIZE, 128, 224, *range(1, TEMPLATE_SIZE)), narrow=(112, 96))
+"""For a job that has no model: the sizes that recognisers usually take."""
+
+
 def shape_of(image: np.ndarray) -> Shape:
     return image.shape[0], image.shape[1]

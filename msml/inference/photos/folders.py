@@ -2,20 +2,22 @@
 
 import errno
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
+from msml.data.inputs import video_note
 from msml.errors import MSMLError
 from msml.files import UnusedNames, check_writable
-from msml.image_files import find_media, is_image_name
+from msml.image_files import find_media, is_video_name
 from msml.images import read_image
-from msml.inference.photos.aligner import Aligner, NoFaceError, check_size
-from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, check_landmarks
+from msml.inference.photos.aligner import Aligner, NoFaceError
+from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, check_landmarks, template_points
 from msml.inference.photos.crop_files import Stamp, read_stamp, write_crop
-from msml.inference.photos.detector import FaceDetector
+from msml.inference.photos.detector import MIN_SCORE, FaceDetector
 from msml.inference.photos.landmarks import read_landmarks
 from msml.parallel import map_in_threads
 from msml.progress import track
@@ -48,18 +50,27 @@ def align_folder(
     landmarks: str | Path | None = None,
     choose: str = "largest",
     size: int = TEMPLATE_SIZE,
+    template: str = "scaled",
+    smallest_face: int | None = None,
+    detector_score: float | None = None,
+    ignore: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> AlignmentReport:
     """Write the crops that `out` lacks, on all cores. A table of `landmarks` needs no detector."""
     out = Path(out)
-    check_size(size)
+    template_points(size, template)
     if out.exists() and not out.is_dir():
         raise MSMLError(f"{out} is a file. OUT must be a folder.")
-    folder, names = _list_photos(Path(photos), out)
-    report = AlignmentReport(len(names))
+    folder, found = _list_photos(Path(photos), out, ignore)
+    names = [name for name in found if not is_video_name(name)]
+    videos = {name: video_note(name) for name in found if is_video_name(name)}
+    report, aligner, table = AlignmentReport(len(names), failed=videos), None, {}
     if landmarks is None:
-        job = _Job(folder, out, size, Aligner(detector, choose, size), {})
-    else:
-        job = _Job(folder, out, size, None, _read_table(Path(landmarks), folder, names, report))
+        aligner = Aligner(detector, choose, size, smallest_face=smallest_face, detector_score=detector_score, template=template)
+        _ = aligner.detector  # Its absence is no fault of a photo.
+    elif names:
+        table = _read_table(Path(landmarks), folder, names, report)
+    job = _Job(folder, out, size, template, overwrite, aligner, table)
     check_writable(out / "crop.jpg")
     unused = UnusedNames()
     stems = ((name, unused.claim(str(PurePosixPath(name).with_suffix("")))) for name in names)
@@ -78,6 +89,8 @@ class _Job(NamedTuple):
     folder: Path
     out: Path
     size: int
+    template: str
+    overwrite: bool
     aligner: Aligner | None
     table: dict[str, np.ndarray]
 
@@ -102,8 +115,10 @@ class _Job(NamedTuple):
             if all(read_stamp(self._target(stem, number)) == stamp for number in others):
                 return _Done(stamp, before=True)
         crops, stamp = self._crops(name, source)
+        if self._target(stem, 0).exists() and self._target(stem, 0).samefile(self.folder / name):
+            raise MSMLError("its crop would replace it. Choose another folder.")
         for number, crop in enumerate(crops):
-            write_crop(self._target(stem, number), crop, stamp)
+            write_crop(self._target(stem, number), crop, stamp, self.overwrite)
         return _Done(stamp, before=False)
 
     def _crops(self, name: str, source: str) -> tuple[list[np.ndarray], Stamp]:
@@ -115,7 +130,8 @@ class _Job(NamedTuple):
         if name not in self.table:
             raise NoFaceError
         check_landmarks(photo, self.table[name])
-        return [align_face(photo, self.table[name], self.size)], Stamp(source, 1, False, False)
+        crop = align_face(photo, self.table[name], self.size, self.template)
+        return [crop], Stamp(source, 1, False, False)
 
     @property
     def _takes_all(self) -> bool:
@@ -128,6 +144,11 @@ class _Job(NamedTuple):
         path = self.folder / name
         which = self.aligner.choose if self.aligner else self.table.get(name, np.empty(0)).tolist()
         digest = hashlib.sha256(repr((path.stat().st_size, self.size, which)).encode())
+        # Only where they may matter, so that crops from before these settings count as done.
+        detector = self.aligner and self.aligner.detector
+        search = (detector.smallest_face, detector.score) if detector else (None, MIN_SCORE)
+        if (self.template, search) != ("scaled", (None, MIN_SCORE)) or self._takes_all:
+            digest.update(repr((self.template, search)).encode())
         with path.open("rb") as file:
             digest.update(file.read(_BYTES_IN_DIGEST))
         return digest.hexdigest()[:16]
@@ -149,11 +170,11 @@ def _record(report: AlignmentReport, name: str, outcome: _Done | str | None) -> 
             report.doubtful.append(name)
 
 
-def _list_photos(path: Path, out: Path) -> tuple[Path, list[str]]:
+def _list_photos(path: Path, out: Path, ignore: Sequence[str]) -> tuple[Path, list[str]]:
     """The folder, and the photos' paths within it. Crops that went into it are no photos."""
     if path.is_file():
         return path.parent, [path.name]
-    files = [file for file in find_media(path, but_not=out) if is_image_name(file.name)]
+    files = find_media(path, ignore, but_not=out)
     if out.resolve() == path.resolve():
         files = [file for file in files if read_stamp(file) is None]
     if not files:

@@ -49,7 +49,7 @@ def judge_framing(sample: Iterable[np.ndarray], sizes: CropSizes, aligner: Align
     for image in sample:
         height, width = shape = shape_of(image)
         if shape in sizes:
-            own.append(resize(sizes.squared(image), TEMPLATE_SIZE))
+            own.append(sizes.squared(image))
         elif height == width:
             others.append(resize(image, TEMPLATE_SIZE))
             shapes.add(shape)
@@ -58,7 +58,7 @@ def judge_framing(sample: Iterable[np.ndarray], sizes: CropSizes, aligner: Align
     if others and (evidence := _against_other_squares(others, shapes, sizes, aligner)):
         return Framing(sizes, evidence)
     detector = aligner.detector_at_hand() if own else None
-    if detector and (evidence := _misfit(_measure_all(own, detector), doubt=1)):
+    if detector and (evidence := _against_own_size(own, detector)):
         return Framing(frozenset(), evidence)
     squares = {(side, side) for side in (*sizes.sides, TEMPLATE_SIZE)}
     return Framing(frozenset(shapes | squares | ({sizes.narrow} if sizes.narrow else set())))
@@ -75,6 +75,14 @@ def are_photos(
         return False
     sample = sample_of(range(len(images)), lambda at: as_rgb(images[at]))
     return judge_framing(sample, sizes, aligner).evidence is not None
+
+
+def _against_own_size(images: list[np.ndarray], detector: FaceDetector) -> str | None:
+    evidence = _misfit(_measure_all(images, detector), doubt=1)
+    if evidence and len(images[0]) % 128 == 0:  # They may be on InsightFace's template.
+        inner = [resize(image, 128)[:TEMPLATE_SIZE, 8:-8] for image in images]
+        return _misfit(_measure_all(inner, detector), doubt=1) and evidence
+    return evidence
 
 
 def _against_other_squares(
@@ -98,7 +106,7 @@ def _measure_all(images: list[np.ndarray], detector: FaceDetector) -> list[tuple
 
 def _measure(image: np.ndarray, detector: FaceDetector) -> tuple[float, ...] | None:
     """The face's size as a share of the template's, its distance from there, and its tilt."""
-    view = cv2.copyMakeBorder(image, *(_MARGIN,) * 4, cv2.BORDER_CONSTANT)
+    view = cv2.copyMakeBorder(resize(image, TEMPLATE_SIZE), *(_MARGIN,) * 4, cv2.BORDER_CONSTANT)
     face = max(detector.glance(view), key=lambda face: face.size, default=None)
     if face is None:
         return None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from msml.data.inputs import AnyInput, Inputs, Source, open_inputs, video_note
 from msml.errors import MSMLError
 from msml.inference.photos.aligner import Aligner, NoDetectorError, NoFaceError
+from msml.inference.photos.crop_files import read_stamp
 from msml.inference.photos.crops import CropSizes, shape_of
 from msml.inference.photos.framing import SAMPLE, Framing, are_photos, judge_framing, sample_of
 from msml.parallel import map_in_threads
@@ -101,9 +103,7 @@ class FaceReader:
         opened = self.open(inputs)
         for source, rows in opened.by_source() if self.align is not False else ():
             with _detector_needed_for(source.label, way_out):
-                evidence = judge_framing(
-                    sample_of(rows, opened.image), sizes, self.aligner
-                ).evidence
+                evidence = _judge_set(opened, rows, sizes, self.aligner).evidence
             if evidence:
                 raise MSMLError(f"{source.label} is not aligned: {evidence}. {way_out}")
 
@@ -123,12 +123,11 @@ class Reading:
         self.rows = range(len(inputs)) if rows is None else rows
         self.left_out: list[LeftOut] = []
         """Whole once the faces have been read."""
-        self._aligner, self._align = reader.aligner, reader.align
+        self._aligner, self._align = reader.aligner.for_model(sizes.sides[0]), reader.align
         self._sizes, self._description = sizes, description
         self._framings = self._judge_sets() if reader.align is None else {}
         if reader.align:
-            with _detector_needed_for(None):
-                _ = self._aligner.detector  # Its absence should show before any long work.
+            _ = self._aligner.detector  # Its absence should show before any long work.
 
     @property
     def holds_only_crops(self) -> bool:
@@ -169,7 +168,8 @@ class Reading:
                 loose[source] = rows[0]
             elif source.kind != "memory":
                 with _detector_needed_for(source.label):
-                    framings[source] = framing = self._judge(sample_of(rows, self.inputs.image))
+                    framing = _judge_set(self.inputs, rows, self._sizes, self._aligner)
+                framings[source] = framing
                 if framing.evidence and source.kind == "packed":
                     raise MSMLError(
                         f"{source.label} is not aligned: {framing.evidence}. Pack it again from "
@@ -234,15 +234,20 @@ class Reading:
         return faces, self._aligner.note_on(found[0], path)
 
 
+def _judge_set(inputs: Inputs, rows: range, sizes: CropSizes, aligner: Aligner) -> Framing:
+    """The crops of `msml-align` say what they are, so their size needs no detector."""
+    if inputs.source_of(rows[0]).kind == "folder" and read_stamp(Path(inputs.paths[rows[0]])):
+        sizes = replace(sizes, sides=(*sizes.sides, len(inputs.image(rows[0]))))
+    return judge_framing(sample_of(rows, inputs.image), sizes, aligner)
+
+
 @contextmanager
 def _detector_needed_for(
-    label: str | None, way_out: str = "If it is aligned already, add --no-align."
+    label: str, way_out: str = "If it is aligned already, add --no-align."
 ) -> Iterator[None]:
     try:
         yield
     except NoDetectorError as error:
-        if label is None:
-            raise
         raise NoDetectorError(
             f"{label} is no crop of the model's size. {way_out} {error}"
         ) from None
