@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from msml.errors import MSMLError
-from msml.files import UnusedNames, atomic_path, check_writable, write_file
+from msml.files import UnusedNames, atomic_path, check_outside, check_writable, write_file
 from msml.parallel import map_in_threads
+from msml.tables import whole_number
 
 
 def test_of_two_writers_at_once_the_last_to_finish_wins_whole(tmp_path):
@@ -66,3 +67,40 @@ def test_threads_keep_the_order_and_run_only_a_little_ahead():
     results = map_in_threads(lambda number: -number, items, threads=2)
     assert [next(results) for _ in range(5)] == [0, -1, -2, -3, -4]
     assert next(items) < 20
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+@pytest.mark.parametrize("private", [False, True])
+def test_a_file_keeps_its_mode_and_a_private_one_is_never_open(tmp_path, private):
+    (tmp_path / "plain").touch()
+    expected = 0o600 if private else (tmp_path / "plain").stat().st_mode & 0o777
+    with atomic_path(tmp_path / "out", private) as partial:
+        assert partial.stat().st_mode & 0o777 == expected
+        partial.chmod(0o600)  # As safetensors leaves it.
+    assert (tmp_path / "out").stat().st_mode & 0o777 == expected
+    (tmp_path / "out").chmod(0o440)
+    write_file(tmp_path / "out", b"new", private)
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o440
+
+
+def test_an_output_is_kept_out_of_its_inputs(tmp_path):
+    write_file(tmp_path / "in/1.jpg", b"")
+    (tmp_path / "link").symlink_to("in")
+    check_outside(tmp_path / "in-2", [tmp_path / "in", tmp_path / "absent"])
+    for output, source in [("link/new/a", "in"), ("in", "link"), ("link/1.jpg", "in/1.jpg")]:
+        with pytest.raises(MSMLError, match="input"):
+            check_outside(tmp_path / output, tmp_path / source)
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"),
+    [
+        ("1.0", 1),
+        ("1E+00", 1),
+        ("0.000000000000000000e+00", 0),
+        ("1.5e+00", None),
+        ("1e9999", None),
+    ],
+)
+def test_whole_numbers_as_programs_save_them(cell, number):
+    assert whole_number(cell) == number

@@ -237,3 +237,17 @@ def test_a_pillow_image_that_is_cut_short_or_closed_is_our_error(tmp_path):
         for image, name in ((cut, "cut.jpg"), (never_loaded, "whole.jpg"), (closed, "Pillow")):
             with pytest.raises(MSMLError, match=f"{name}.*cut short or closed"):
                 images.as_rgb(image)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "JPEG"])
+def test_odd_exif_does_not_spoil_a_sound_picture(kind):
+    picture = np.full((8, 12, 3), 200, np.uint8)
+    data = encode(picture, kind, exif=b"Exif\0\0" + bytes(20))
+    np.testing.assert_allclose(images.as_rgb(data), picture, atol=2)
+
+
+def test_of_several_frames_the_one_used_is_named(tmp_path, caplog):
+    first, second = (Image.new("L", (8, 8), shade) for shade in (10, 200))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=[second])
+    assert (images.read_image(tmp_path / "a.gif") == 10).all()
+    assert "a.gif has several frames; using the first" in caplog.text

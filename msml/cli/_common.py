@@ -10,6 +10,7 @@ from typing import Any
 
 from msml.errors import MSMLError
 from msml.log_levels import at_level
+from msml.plugins import needs_full_install
 from msml.printing import printable
 
 MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://OWNER/NAME[/FILE]"
@@ -27,6 +28,7 @@ def run_command(
     """Parse `argv`, run `action` with log lines on standard error, and give the exit code."""
     _refuse_repeats(parser)
     args = parser.parse_args(argv)
+    vars(args).pop("_given", None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
     logger = logging.getLogger("msml")
@@ -34,7 +36,7 @@ def run_command(
     handler.setFormatter(_AsText())
     logger.addHandler(handler)
     try:
-        with at_level(logging.INFO, logger):
+        with at_level(logging.INFO, logger), needs_full_install():
             return action(args) or 0
     except MSMLError as error:
         message = str(error)

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msml.cli._alignment import add_search_flags, refuse_search_flags
-from msml.cli._common import add_json_flag, add_overwrite_flag, positive_int, print_json, run_command
+from msml.cli._common import (
+    add_json_flag,
+    add_overwrite_flag,
+    positive_int,
+    print_json,
+    run_command,
+)
 from msml.errors import MSMLError
 from msml.printing import printable
 
@@ -43,7 +49,9 @@ def _align(args: argparse.Namespace) -> None:
     from msml.inference.photos.folders import align_folder
 
     if args.landmarks:
-        refuse_search_flags(args, "with --landmarks, which give one face for a photo", but="template")
+        refuse_search_flags(
+            args, "with --landmarks, which give one face for a photo", but="template"
+        )
     report = align_folder(
         args.photos,
         args.out,

@@ -31,8 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--kind",
         metavar="NAME",
-        help="rectangle, ellipse, polygon, glasses, scarf, surgical_mask, hand, object, cutouts, "
-        "block, none or mix (default: mix, or the kind whose options are given)",
+        help="rectangle, ellipse, polygon, glasses, scarf, surgical_mask, worn_mask, sunglasses, "
+        "cap, hat, hood, worn, hand, object, cutouts, block, none or mix (default: mix, or the "
+        "kind whose options are given)",
     )
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
     parser.add_argument("--limit", type=positive_int, metavar="N", help="only the first N images")

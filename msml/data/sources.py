@@ -4,15 +4,18 @@ import shlex
 from pathlib import Path
 
 from msml.data.faces import FaceSet
-from msml.data.formats import FORMATS, find_format
+from msml.data.formats import FORMATS, FolderSet, find_format
 from msml.data.formats.folders import missing_data_error
 from msml.data.formats.streams import FaceStream
 from msml.errors import MSMLError
 
 
-def open_faces(root: str | Path) -> FaceSet:
-    """Open a folder with `train.rec`, a `.rec` file, a folder per person or a folder of images."""
-    name, source = open_source(root)
+def open_faces(root: str | Path, people: str | None = None) -> FaceSet:
+    """Open a folder with `train.rec`, a `.rec` file, a folder per person or a folder of images.
+
+    Where folders have several levels, `people` are the `top` or the `deepest` ones.
+    """
+    name, source = open_source(root, people)
     if isinstance(source, FaceStream):
         raise MSMLError(
             f"{root} is in {name} format, which can only be read in order. Pack it once, with "
@@ -21,11 +24,14 @@ def open_faces(root: str | Path) -> FaceSet:
     return source
 
 
-def open_source(path: str | Path) -> tuple[str, FaceSet | FaceStream]:
+def open_source(path: str | Path, people: str | None = None) -> tuple[str, FaceSet | FaceStream]:
     """The name of the format that `path` is in, and its faces."""
     path = Path(path).expanduser()
     if (found := find_format(path)) is not None:
-        return found.name, found.open(found.find(path))
+        source = (
+            FolderSet(path, people) if found.open is FolderSet else found.open(found.find(path))
+        )
+        return found.name, source
     if not path.exists():
         raise missing_data_error(path)
     raise MSMLError(

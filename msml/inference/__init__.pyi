@@ -8,6 +8,7 @@ from .photos.alignment import align_face as align_face
 from .photos.detector import Detection as Detection
 from .photos.detector import FaceDetector as FaceDetector
 from .photos.folders import align_folder as align_folder
+from .photos.reader import FaceReader as FaceReader
 from .recognizer import Comparison as Comparison
 from .recognizer import Recognizer as Recognizer
 from .recognizer import Verification as Verification

@@ -1,4 +1,3 @@
-import argparse
 import json
 import tracemalloc
 
@@ -7,9 +6,7 @@ import pytest
 from PIL import Image
 
 from masks import TEMPLATE
-from msml.cli._alignment import add_alignment_flags, face_reader
 from msml.cli.align import main
-from msml.errors import MSMLError
 from msml.inference import align_folder
 from tests.data.builders import decode, encode, jpeg, read_files, write_files
 
@@ -54,6 +51,9 @@ def test_the_size_is_a_setting_and_nothing_is_overwritten(tmp_path, run):
     code, _, err = run(*arguments)
     assert code == 1 and "a.jpg already exists" in err
     assert decode((tmp_path / "out/a.jpg").read_bytes()).shape == (64, 64, 3)
+    assert run(*arguments, "--size", 128, "--template", "insightface", "--overwrite")[0] == 0
+    crop = decode((tmp_path / "out/a.jpg").read_bytes())
+    assert np.abs(crop[:112, 8:120] - FACE.astype(int)).mean() < 2
 
 
 def test_a_table_for_other_photos_is_an_error(tmp_path, run):
@@ -158,24 +158,3 @@ def test_a_photo_on_its_side_is_turned_and_listed_by_every_run(tmp_path, run, fa
         assert report["turned"] == ["side.png"]
     first, second = map(decode, read_files(tmp_path / "out").values())
     assert np.abs(first.astype(int) - second).mean() < 1
-
-
-def reader(*flags):
-    parser = argparse.ArgumentParser()
-    add_alignment_flags(parser)
-    return face_reader(parser.parse_args(map(str, flags)))
-
-
-def test_other_commands_warn_once_about_photos(caplog):
-    read = reader()
-    for name, image in (("face", FACE), ("first", PHOTO), ("second", PHOTO)):
-        assert read(image, name) is image
-    (warning,) = caplog.messages
-    assert warning.startswith("first") and "137×152" in warning and "--align" in warning
-
-
-def test_other_commands_can_align(faces, detector):
-    read = reader("--align", "--detector", detector)
-    assert read(decode((faces / "mfr2/photos/0000/000.jpg").read_bytes()), "a").shape == FACE.shape
-    with pytest.raises(MSMLError, match=r"No face found in wall\.jpg"):
-        read(PHOTO, "wall.jpg")

@@ -6,10 +6,9 @@ import pytest
 from PIL import Image
 
 from msml.cli import embed
-from msml.data.packing import write_record_set
 from msml.inference import Aligner, Embeddings, Recognizer, input_embedding
 from msml.models.weights import save_weights
-from tests.data.builders import jpeg
+from tests.data.builders import jpeg, write_record_set
 from tests.models.helpers import eager, random_faces, tiny_network, unit
 
 FACES = random_faces(3)
@@ -48,7 +47,7 @@ def test_rows_follow_the_names(network, flip, monkeypatch, capsys):
 def test_a_damaged_image_leaves_the_old_output(network, capsys):
     Path("faces/d.png").write_text("no image")
     Path("e.npz").write_text("old")
-    assert embed.main(["m.safetensors", "faces", "--output", "e.npz"]) == 1
+    assert embed.main(["m.safetensors", "faces", "--output", "e.npz", "--overwrite"]) == 1
     assert "d.png" in capsys.readouterr().err
     assert [path.read_text() for path in Path().glob("*e.npz*")] == ["old"]
     assert not list(Path().glob("*.partial"))
@@ -87,7 +86,7 @@ def test_photos_are_aligned_and_those_without_a_face_listed(network, faces, dete
     Image.fromarray(np.hstack([one, other, one])).save("photos/ann/group.png")
     one.save("photos/ann/one.png")
     Image.new("RGB", (99, 80)).save("photos/ann/wall.png")
-    flags = ["photos", "--align", "--detector", str(detector)]
+    flags = ["photos", "--detector", str(detector)]
     assert embed.main(["m.safetensors", *flags, "--output", "e.npz"]) == 1
     assert "No face found in photos/ann/wall.png" in capsys.readouterr().err
 
@@ -102,6 +101,17 @@ def test_photos_are_aligned_and_those_without_a_face_listed(network, faces, dete
     )
 
 
-def test_small_square_photos_are_noticed(network, faces, detector, capsys):
-    embedded(faces / "mfr2/photos/0000", faces / "mfr2/photos/0001", "--detector", detector)
-    assert capsys.readouterr().err.count("Add --align") == 1
+@pytest.mark.parametrize("theirs", [{"weights": [1]}, {"embeddings": [[1.0]], "names": ["a"]}])
+def test_only_its_own_output_is_replaced(network, theirs, capsys):
+    assert embedded("faces").names == embedded("faces").names
+    np.savez("e.npz", **theirs)
+    before = Path("e.npz").read_bytes()
+    assert embed.main(["m.safetensors", "faces", "--output", "e.npz"]) == 1
+    assert "--overwrite" in capsys.readouterr().err and Path("e.npz").read_bytes() == before
+    assert embedded("faces", "--overwrite").names == NAMES
+
+
+def test_a_video_is_listed_and_stops_nothing(network, capsys):
+    Path("faces/door.mp4").touch()
+    assert embedded("faces", "--json").names == NAMES
+    assert list(json.loads(capsys.readouterr().out)["skipped"]) == ["faces/door.mp4"]

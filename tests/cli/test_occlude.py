@@ -7,6 +7,7 @@ from PIL import Image
 
 import masks
 from msml.cli.occlude import main
+from msml.inference import Aligner
 
 COLOUR = (200, 120, 40)
 
@@ -67,6 +68,21 @@ def test_one_image_with_cutouts(tmp_path):
     assert tuple(np.median(face[mask == 0], axis=0)) == (0, 255, 0)
 
 
+def test_only_its_own_pictures_are_replaced(tmp_path, capsys):
+    assert main(["in", "out"]) == main(["in", "out", "--seed", "1"]) == 0
+    save(tmp_path / "out/bob/1_face.png")
+    before = files(tmp_path / "out")
+    assert main(["in", "out"]) == 1
+    assert "--overwrite" in capsys.readouterr().err and files(tmp_path / "out") == before
+    assert main(["in", "out", "--overwrite"]) == 0
+
+
+def test_a_photo_is_aligned_before_it_is_covered(tmp_path, faces, detector):
+    photo = faces / "mfr2/photos/0000/001.jpg"
+    assert main([str(photo), "out", "--kind", "none", "--detector", str(detector)]) == 0
+    assert (read(tmp_path / "out/001_face.png") == Aligner(detector).face(photo)).all()
+
+
 def test_a_record_set(tmp_path, formats):
     assert main([str(formats / "insightface"), "out", "--limit", "3"]) == 0
     assert len(files(tmp_path / "out")) == 6
@@ -75,12 +91,12 @@ def test_a_record_set(tmp_path, formats):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ("in in", "mix the results"),
-        ("in in/covered", "mix the results"),
-        ("in .", "mix the results"),
+        ("in in", "inside the input"),
+        ("in in/covered", "inside the input"),
+        ("in .", "inside the input"),
         ("in in/ann/1.png", "must be a folder"),
         ("absent out", "does not exist"),
-        ("in out --kind hat", "surgical_mask"),
+        ("in out --kind crown", "surgical_mask"),
         ("in out --kind scarf --share 0.2", "--share goes with --kind block"),
         ("in out --share 20", "from 0 to 1"),
         ("in out --kind cutouts", "--cutouts DIR"),

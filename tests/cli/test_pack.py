@@ -8,9 +8,8 @@ import sys
 import pytest
 
 from msml.cli import inspect, pack
-from msml.data.packing import write_record_set
 from msml.data.sources import open_faces
-from tests.data.builders import encode, jpeg, noise, read_files, write_files
+from tests.data.builders import encode, jpeg, noise, read_files, write_files, write_record_set
 
 PEOPLE = {"=Zoë/1.jpg": jpeg(0), "=Zoë/2.png": encode(noise(1), "PNG"), "数据/3.jpg": jpeg(2)}
 
@@ -59,7 +58,7 @@ def test_held_out_people_make_the_pairs_and_are_not_trained_on(tmp_path, capsys)
             (
                 {f"{top}/{name}": data for top in tops for name, data in PEOPLE.items()},
                 [],
-                "parts of",
+                "--people deepest",
             )
             for tops in (["train", "val"], ["Part_1", "Part_2", "Part_3"])
         ),
@@ -94,8 +93,8 @@ def test_a_set_is_never_overwritten(tmp_path, capsys):
 
 def test_a_killed_run_leaves_nothing_once_run_again(tmp_path):
     code = (
-        "import os, sys; from msml.data.packing import write_record_set; "
-        "write_record_set(sys.argv[1], map(os._exit, [9]))"
+        "import os, sys; from tests.data.builders import write_record_set; "
+        "import pathlib; write_record_set(pathlib.Path(sys.argv[1]), map(os._exit, [9]))"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "out"]).returncode == 9
     assert read_files(tmp_path / "out")
@@ -120,6 +119,23 @@ def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path, capsys):
     assert list(map(faces.encoded, range(len(faces)))) == [(jpeg(7), 0), (jpeg(8), 1)]
 
 
-def test_unaligned_photos_get_a_warning(tmp_path, capsys):
-    assert run(tmp_path, PEOPLE | {"数据/4.jpg": encode(noise(0, 30, 40))}) == 0
-    assert "4.jpg is 40×30" in capsys.readouterr().err
+def test_photos_are_packed_only_on_demand(tmp_path, capsys):
+    files = PEOPLE | {"数据/4.jpg": encode(noise(0, 30, 40))}
+    assert run(tmp_path, files) == 1
+    assert "40×30" in capsys.readouterr().err and not read_files(tmp_path / "out")
+    assert run(tmp_path, files, "--no-align") == 0
+
+
+def test_square_photos_are_refused(tmp_path, faces, detector, capsys):
+    assert pack.main([str(faces / "mfr2/photos"), str(tmp_path), "--detector", str(detector)]) == 1
+    assert "msml-align" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("level", "people"), [("deepest", ["A-K/ann", "A-K/bob", "L-Z/lee"]), ("top", ["A-K", "L-Z"])]
+)
+def test_the_user_says_which_folders_are_people(tmp_path, level, people):
+    files = {f"{who}/1.jpg": jpeg(0) for who in ("A-K/ann", "A-K/bob", "L-Z/lee", "L-Z/old")}
+    assert run(tmp_path, files) == 1
+    assert run(tmp_path, files, "--people", level, "--ignore", "old") == 0
+    assert open_faces(tmp_path / "out").people == people

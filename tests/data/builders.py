@@ -1,10 +1,13 @@
-"""Pictures and record sets for tests, made without the code under test."""
+"""Pictures and record sets for tests."""
 
 import io
 import struct
 
 import numpy as np
 from PIL import Image
+
+from msml.data.formats.people_file import write_names
+from msml.data.set_writing import new_record_set
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 
@@ -59,3 +62,14 @@ def write_files(folder, files):
 def read_files(folder):
     files = (file for file in folder.rglob("*") if file.is_file())
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def write_record_set(folder, people):
+    """Each person's name and encoded images. Unlike the rest, this uses our own writer."""
+    with new_record_set(folder) as writer:
+        names = []
+        for name, images in people:
+            for image in images:
+                writer.add([len(names)], [image])
+            names.append(name)
+        write_names(writer.folder, names, [])

@@ -26,13 +26,18 @@ def test_each_top_folder_is_a_person(tmp_path, caplog):
         (["A-K/ann/1", "A-K/bob/1", "L-Z/lee/1"], "A-K/ann"),
         (["download/lfw/ann/1", "download/lfw/bob/1"], "download/lfw/ann"),
         (["test/1", "test/2", "test/3", "train/ann/1"], "train/ann"),
+        (["sales/ana/1", "legal/bob/1"], "legal/bob"),
         (["ann/1", "ann/2", "ann/trip/3", "val/1"], None),
         (["ann/aligned/1", "bob/aligned/1"], None),
     ],
 )
-def test_people_a_level_deeper_get_a_warning(tmp_path, caplog, names, suspect):
-    open_faces(write_files(tmp_path, {f"{name}.jpg": b"" for name in names}))
-    assert f"If {tmp_path / suspect} is a person" in caplog.text if suspect else not caplog.text
+def test_people_a_level_deeper_are_refused(tmp_path, names, suspect):
+    write_files(tmp_path, {f"{name}.jpg": b"" for name in names})
+    if suspect is None:
+        assert open_faces(tmp_path).num_classes == 2
+        return
+    with pytest.raises(MSMLError, match=f"{suspect}.*--people"):
+        open_faces(tmp_path)
 
 
 def test_a_flat_folder_has_no_labels(tmp_path):

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 from msml.data.inputs import open_inputs
-from msml.data.packing import write_record_set
 from msml.data.pairs import write_pairs
 from msml.errors import MSMLError
-from tests.data.builders import decode, encode, jpeg, write_files
+from tests.data.builders import decode, encode, jpeg, write_files, write_record_set
 
 
 def test_red_is_channel_0_from_every_source(tmp_path):
@@ -40,3 +39,31 @@ def test_names_never_clash_or_lead_upwards(tmp_path, monkeypatch):
 def test_an_input_without_images_is_refused(tmp_path, name, message):
     with pytest.raises(MSMLError, match=message):
         open_inputs([tmp_path / name])
+
+
+def test_systems_folders_and_the_users_patterns_are_passed_over(tmp_path):
+    tops = ["ann", "#recycle/bob", "@Recycle", "$Recycle.Bin", "ann/@eaDir", "ann/Old 2", "x/y"]
+    write_files(tmp_path, {f"{top}/1.jpg": b"" for top in tops})
+    assert open_inputs(tmp_path).people[:] == ["ann", "ann/Old 2", "x/y"]
+    assert open_inputs(tmp_path, ignore=["old*", "x/y/"]).people[:] == ["ann"]
+
+
+@pytest.mark.parametrize(
+    "given", ["ar [1]/*/*-0[89].BMP", "ar [1]/**/*-08.bmp", "lists/probes.txt"]
+)
+def test_some_files_are_chosen_by_a_pattern_or_a_list(tmp_path, given):
+    files = {f"ar [1]/{who}/m-0{n}.bmp": b"" for who in ("ann", "bob") for n in (1, 8)}
+    listed = '\ufeff# Sunglasses\r\n../ar [1]/ann/m-08.bmp\r\n\r\n"..\\ar [1]\\bob\\m-08.bmp"'
+    write_files(tmp_path, files | {"lists/probes.txt": listed.encode()})
+    inputs = open_inputs(tmp_path / given)
+    assert (inputs.names[:], inputs.people[:]) == (["ann/m-08.bmp", "bob/m-08.bmp"], ["ann", "bob"])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("*/*.png", "No image matches"), ("list.txt", "line 2.*gone"), ("a.mp4", "is a video")],
+)
+def test_a_choice_of_nothing_is_refused(tmp_path, given, message):
+    write_files(tmp_path, {"a/1.jpg": b"", "list.txt": b"a/1.jpg\na/gone.jpg", "a.mp4": b""})
+    with pytest.raises(MSMLError, match=message):
+        open_inputs(tmp_path / given)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from msml.data.packing import write_record_set
 from msml.data.sources import open_faces
-from tests.data.builders import MAGIC, jpeg
+from tests.data.builders import MAGIC, jpeg, write_record_set
 
 # Reads every record of one set, and writes it again to another.
 SCRIPT = """

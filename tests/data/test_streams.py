@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import pickle
-import re
 import shutil
 import struct
 import tarfile
@@ -247,12 +246,18 @@ def test_shards_without_classes_pack_with_a_warning(tmp_path, caplog):
     [
         (["a-0.tar", "a-2.tar"], "missing between"),
         (["train-0.tar", "val-0.tar"], "different series"),
-        (["a-0-of-2.tar", "a-1-of-2.tar"], "^$"),
     ],
 )
-def test_holes_and_mixed_series_get_a_warning(tmp_path, caplog, names, warning):
-    packed(tmp_path, dict.fromkeys(names, shard([(FACE, 0)])))
-    assert re.search(warning, caplog.text)
+def test_holes_and_mixed_series_are_packed_only_by_name(tmp_path, names, warning):
+    folder = write_files(tmp_path / "in", dict.fromkeys(names, shard([(FACE, 0)])))
+    with pytest.raises(MSMLError, match=warning):
+        pack(folder, tmp_path / "out")
+    assert pack([folder / name for name in names], tmp_path / "out").images == 2
+
+
+def test_the_total_in_a_name_is_no_number_of_a_shard(tmp_path):
+    shards = dict.fromkeys(["a-0-of-2.tar", "a-1-of-2.tar"], shard([(FACE, 0)]))
+    assert pack(write_files(tmp_path / "in", shards), tmp_path / "out").images == 2
 
 
 def test_named_shards_are_packed_alone(tmp_path):

@@ -56,6 +56,8 @@ def test_a_large_face_does_not_alias():
     ("points", "message"),
     [
         (TEMPLATE[[1, 0, 2, 4, 3]], "form no face"),
+        (TEMPLATE[[0, 1, 3, 4, 2]], "form no face"),
+        (TEMPLATE[[0, 1, 2, 4, 3]], "form no face"),
         (TEMPLATE / 112, "in pixels"),
         (TEMPLATE + 200, "outside"),
         (TEMPLATE * np.nan, "finite"),
@@ -103,9 +105,33 @@ def test_a_table_reads_alike_however_it_is_saved(tmp_path, text):
         (HEADER + ROW.replace(",9.5", ""), "line 2: y5 is ''"),
         (HEADER + ROW.replace(".5", ",5"), "line 2, has over 11 columns"),
         (HEADER + ROW + ROW.replace("2.5", "3"), "line 3: .* twice"),
+        ("file,a,b,c,d,e,f,g,h,i,j\n" + ROW, "by the header file,a,b"),
         (HEADER, "no landmarks"),
     ],
 )
 def test_a_bad_table_names_the_cause(tmp_path, text, message):
     with pytest.raises(MSMLError, match=message):
         table(tmp_path, text)
+
+
+NAMED = ["left_eye", "right_eye", "nose", "mouth_left", "mouth_right"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {f"{axis}{n}": (n, axis) for axis in "xy" for n in range(5)},
+        {f"{NAMED[n]}_{axis}": (n, axis) for n in (0, 1, 3, 4, 2) for axis in "xy"},
+        {
+            f"{axis} {NAMED[n]}": (own, axis)
+            for n, own in enumerate([1, 0, 2, 4, 3])
+            for axis in "yx"
+        },
+    ],
+    ids=["from 0", "the nose last", "the person's own left"],
+)
+def test_the_header_says_which_point_is_which(tmp_path, columns):
+    values = ",".join(str(TEMPLATE[n, "xy".index(axis)]) for n, axis in columns.values())
+    found = table(tmp_path, f"file,{','.join(columns)}\na.jpg,{values}\nTotal,{values}\n")
+    assert list(found) == ["a.jpg"]
+    np.testing.assert_array_equal(found["a.jpg"], TEMPLATE)

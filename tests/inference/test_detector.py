@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from msml.errors import MSMLError
-from msml.images import find_images, read_image
+from msml.image_files import find_images
+from msml.images import read_image
 from msml.inference import Aligner, FaceDetector, NoFaceError
 from msml.inference.photos import yunet
 from msml.inference.photos.views import close_view, whole_view
@@ -62,6 +63,60 @@ def test_a_small_masked_portrait_in_12_megapixels_is_found(model, photos):
     assert np.abs((points - (1950, 1900)) * 160 / 110 - model.find(photos[0])[0]).mean() < 12
 
 
+@pytest.fixture(scope="module")
+def crowd(faces):
+    """12 megapixels with 24 faces from 40 to 400 pixels wide, every other one masked."""
+    kinds = [find_images(faces / f"mfr2/{kind}") for kind in ("masked", "bare")]
+    photo, places = np.full((3000, 4000, 3), 120, np.uint8), []
+    for n, width in enumerate(np.geomspace(40, 400, 24)):
+        side = round(width * 112 / 84)  # A face is about 84 pixels wide in its crop.
+        left, top = n % 6 * 660 + 50, n // 6 * 740 + 50
+        crop = cv2.resize(read_image(kinds[n % 2][2 * n]), (side, side), None, 0, 0, cv2.INTER_AREA)
+        photo[top : top + side, left : left + side] = crop
+        places.append((left + side / 2, top + side / 2, width))
+    return photo, np.array(places)
+
+
+@pytest.mark.parametrize("smallest", [None, 150])
+def test_faces_of_all_sizes_are_found_once(detector, crowd, smallest):
+    photo, places = crowd
+    centres = np.array([face.centre for face in FaceDetector(detector, smallest).detect(photo)])
+    hits = np.linalg.norm(places[:, None, :2] - centres, axis=2) < places[:, 2:] / 2
+    assert (hits.sum(axis=0) == 1).all() and hits.sum(axis=1).max() == 1
+    found, widths = hits.any(axis=1), places[:, 2]
+    assert (~found[widths >= (smallest or 0)]).sum() <= (1 if smallest else 2)
+    assert not found[widths < 0.7 * (smallest or 0)].any()
+
+
+def test_the_score_is_a_setting(model, detector, photos):
+    group = np.hstack(photos[:4])
+    scores = sorted(face.score for face in model.detect(group))
+    strict = Aligner(detector, "all", detector_score=(scores[1] + scores[2]) / 2)
+    assert sorted(face.score for face in strict.faces(group)) == scores[2:]
+
+
+def test_a_portrait_is_not_searched_to_the_last_pixel(detector, photos, monkeypatch):
+    sides, scan = [], yunet.YuNet.scan
+
+    def noting(self, view, **options):
+        sides.append(max(view.pixels.shape))
+        return scan(self, view, **options)
+
+    monkeypatch.setattr(yunet.YuNet, "scan", noting)
+    Aligner(detector).face(np.pad(cv2.resize(photos[1], (900, 900)), ((0, 300), (0, 900), (0, 0))))
+    assert max(sides) == 640
+
+
+@pytest.mark.parametrize("side", [40, 60])
+def test_a_tight_box_is_enough(model, faces, side):
+    for file in find_images(faces / "mfr2/photos")[::5]:
+        photo = read_image(file)
+        [face] = model.detect(photo)
+        left, top, width, height = np.maximum(face.box, 0).astype(int)
+        box, zoom = photo[top : top + height, left : left + width], side / height
+        assert model.detect(cv2.resize(box, None, None, zoom, zoom, cv2.INTER_AREA)), file
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (20, 900), (200, 300)])
 def test_no_face_is_an_error_of_its_own(model, shape):
     blank = np.full((*shape, 3), 90, np.uint8)
@@ -105,7 +160,7 @@ def downloads(tmp_path, monkeypatch):
     """Empty caches, and a hub that hands out the files put in this list."""
     files = []
 
-    def download(repository, file, revision):
+    def download(repository, file, revision, **_):
         assert (repository, revision[:7]) == ("opencv/face_detection_yunet", "3cc26e7")
         if not files:
             raise OSError("offline")
@@ -125,19 +180,19 @@ def downloads(tmp_path, monkeypatch):
     ],
 )
 def test_a_cached_detector_serves_offline(downloads, tmp_path, detector, folder):
-    assert FaceDetector.at_hand() is None
+    assert Aligner().detector_at_hand() is None
     (tmp_path / folder).mkdir(parents=True)
     copy = shutil.copy(detector, tmp_path / folder / "face_detection_yunet_2023mar.onnx")
-    assert yunet.fetch_model() == copy and FaceDetector.at_hand() is not None
+    assert yunet.fetch_model() == copy and Aligner().detector_at_hand() is not None
 
 
 def test_the_detector_is_downloaded_only_when_needed_and_checked(downloads, tmp_path, detector):
     (tmp_path / "other").write_text("other")
     downloads += [tmp_path / "other", detector]
-    assert FaceDetector.at_hand() is None
+    assert Aligner().detector_at_hand() is None
     assert yunet.fetch_model() == detector
     for cause in ("SHA-256", "offline"):
-        with pytest.raises(MSMLError, match=f"(?s){cause}.*--detector FILE"):
+        with pytest.raises(MSMLError, match=f"(?s)(?=.*{cause}).*--detector FILE"):
             FaceDetector()
 
 

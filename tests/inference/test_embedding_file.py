@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,7 @@ def test_version_1_opens_and_claims_nothing_that_it_does_not_know(tmp_path):
         ({"names": NAMES[:2]}, "3 embeddings, but 2 names"),
         ({"embeddings": ROWS[0]}, "shape"),
         ({"embeddings": ROWS * np.nan}, "NaN"),
+        ({"embeddings": ROWS.astype(float) * 1e200}, "too large"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, changes, message):
@@ -42,3 +45,9 @@ def test_another_kind_of_file_is_refused(tmp_path):
     (tmp_path / "e.npz").write_text("text")
     with pytest.raises(MSMLError, match="no file of msml-embed"):
         Embeddings.load(tmp_path / "e.npz")
+
+
+def test_a_program_needs_only_its_embeddings_and_gets_a_private_file(tmp_path):
+    Embeddings([[1.0, 0], [0, 1]], people=["ann", "bob"]).save(tmp_path / "e.npz")
+    assert Embeddings.load(tmp_path / "e.npz").people == ["ann", "bob"]
+    assert os.name != "posix" or (tmp_path / "e.npz").stat().st_mode & 0o777 == 0o600

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from msml.images import find_images, read_image, resize
-from msml.inference import FaceDetector
 from msml.inference.photos.yunet_passes import OnnxRuntimePass, OpenCvPass
 
 
@@ -24,10 +23,3 @@ def test_both_give_the_same_rows(detector, group):
     assert len(theirs(pixels)) >= 3
     np.testing.assert_allclose(ours(pixels), theirs(pixels), atol=2e-3)
     assert ours(0 * pixels).shape == theirs(0 * pixels).shape == (0, 15)
-
-
-def test_faces_are_found_without_the_onnx_extra(detector, group, monkeypatch):
-    expected = FaceDetector(detector).find(group)
-    monkeypatch.setattr(OnnxRuntimePass, "is_installed", lambda: False)
-    assert len(expected) == 3
-    np.testing.assert_allclose(FaceDetector(detector).find(group), expected, atol=0.05)

@@ -9,7 +9,7 @@ import masks
 from msml import Recognizer
 from msml.cli import export
 from msml.data import load_pairs, open_faces
-from msml.data.packing import write_record_set
+from tests.data.builders import write_record_set
 from msml.data.pairs import write_pairs
 from msml.evaluation import evaluate_pairs
 from msml.images import write_image

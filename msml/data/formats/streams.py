@@ -105,7 +105,7 @@ def _check_labels(chunk: Chunk, labelled: bool) -> None:
 
 
 def _series(file: Path) -> str:
-    return re.sub(r"\d+", "", file.name)
+    return re.sub(r"\d+|\.tar(\.gz)?$|\.tgz$", "", file.name)
 
 
 def _number(file: Path) -> int:

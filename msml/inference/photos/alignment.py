@@ -56,7 +56,9 @@ def _part_in_crop(
     return photo[start[1] : end[1], start[0] : end[0]], start
 
 
-def similarity_transform(landmarks: np.ndarray, size: int = TEMPLATE_SIZE, template: str = "scaled") -> np.ndarray:
+def similarity_transform(
+    landmarks: np.ndarray, size: int = TEMPLATE_SIZE, template: str = "scaled"
+) -> np.ndarray:
     """The 2×3 matrix that turns, scales and shifts `landmarks` closest to the template."""
     if landmarks.shape != (5, 2) or not np.isfinite(landmarks).all():
         raise MSMLError("the landmarks must be five finite (x, y) points")

@@ -61,8 +61,8 @@ class FaceDetector:
             finest = max(finest, view.zoom)
             if number and wanted != "all" and _is_portrait(photo, faces, finest, wanted):
                 break
-        if not faces and _TIGHT_BOX < max(photo.shape) <= _FIRST_SIDE:
-            faces = self._search(photo, _with_margins(photo))
+        if not faces and max(photo.shape) <= _FIRST_SIDE:
+            faces = self._search(photo, _with_margins(photo, _CLOSE_UP_SIDE))
         least = (self.smallest_face or 0) * (1 - _BOX_ERROR)
         kept = (face for face in faces if face.score >= self.score and min(face.box[2:]) >= least)
         return sorted(kept, key=lambda face: -face.size)
@@ -79,7 +79,7 @@ class FaceDetector:
     def _views(self, photo: np.ndarray) -> Iterator[View]:
         longest = max(photo.shape[:2])
         if longest <= _TIGHT_BOX:
-            yield _with_margins(photo)
+            yield _with_margins(photo, _CLOSE_SIDE)
         finest = min(longest, _USUAL_FINEST_SIDE)
         if self.smallest_face:
             needed = round(longest * _WIDTH_IN_VIEW / self.smallest_face)
@@ -163,10 +163,10 @@ def check_search(smallest_face: int | None, score: float) -> None:
         )
 
 
-def _with_margins(photo: np.ndarray) -> View:
+def _with_margins(photo: np.ndarray, side: int) -> View:
     """YuNet misses a face that fills a tight box."""
     centre = (np.array(photo.shape[1::-1]) - 1) / 2
-    return close_view(photo, centre, 1.5 * max(photo.shape[:2]), _CLOSE_SIDE)
+    return close_view(photo, centre, 1.5 * max(photo.shape[:2]), side)
 
 
 def _is_portrait(photo: np.ndarray, faces: list[Detection], zoom: float, wanted: str) -> bool:

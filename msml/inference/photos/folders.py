@@ -15,7 +15,12 @@ from msml.files import UnusedNames, check_writable
 from msml.image_files import find_media, is_video_name
 from msml.images import read_image
 from msml.inference.photos.aligner import Aligner, NoFaceError
-from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, check_landmarks, template_points
+from msml.inference.photos.alignment import (
+    TEMPLATE_SIZE,
+    align_face,
+    check_landmarks,
+    template_points,
+)
 from msml.inference.photos.crop_files import Stamp, read_stamp, write_crop
 from msml.inference.photos.detector import MIN_SCORE, FaceDetector
 from msml.inference.photos.landmarks import read_landmarks
@@ -66,7 +71,14 @@ def align_folder(
     videos = {name: video_note(name) for name in found if is_video_name(name)}
     report, aligner, table = AlignmentReport(len(names), failed=videos), None, {}
     if landmarks is None:
-        aligner = Aligner(detector, choose, size, smallest_face=smallest_face, detector_score=detector_score, template=template)
+        aligner = Aligner(
+            detector,
+            choose,
+            size,
+            smallest_face=smallest_face,
+            detector_score=detector_score,
+            template=template,
+        )
         _ = aligner.detector  # Its absence is no fault of a photo.
     elif names:
         table = _read_table(Path(landmarks), folder, names, report)
