@@ -116,7 +116,7 @@ class ConsensusConfig(Section):
 
 class PretrainingConfig(Section):
     length: NonNegative = 0.0
-    """The segmentation branch first trains alone for this many times `train.epochs`, then freezes."""
+    """The branch first trains alone for this many times `train.epochs`, and is then frozen."""
     lr: NonNegative = 0.24
     """Its rate, for AdamW."""
 
