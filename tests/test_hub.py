@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 from huggingface_hub import constants
 
 from msml import MSMLError, Recognizer, hub
 from msml.models.files.formats import find_model_file
+from tests.models.onnx_helpers import linear_recogniser
 
 COMMIT = "a" * 40
 WEIGHTS = Path(__file__).parent / "fixtures/weights/format1.safetensors"
@@ -17,12 +20,17 @@ def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    def fill(*names):
+    def fill(*names, content=None):
+        """As the hub's client lays it out: each file is a link to a blob."""
         root = tmp_path / "models--acme--faces"
-        files = {f"snapshots/{COMMIT}/{name}": WEIGHTS.read_bytes() for name in names}
-        for name, content in (files | {"refs/main": COMMIT.encode()}).items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(content)
+        (root / "refs").mkdir(parents=True, exist_ok=True)
+        (root / "refs/main").write_text(COMMIT)
+        for name in names:
+            link, blob = root / "snapshots" / COMMIT / name, root / "blobs" / name.encode().hex()
+            for each in (link, blob):
+                each.parent.mkdir(parents=True, exist_ok=True)
+            blob.write_bytes((content or WEIGHTS).read_bytes())
+            link.symlink_to(blob)
 
     return fill
 
@@ -53,7 +61,9 @@ def test_bad_names(name):
         find_model_file(name)
 
 
-@pytest.mark.parametrize("rest", ["", "/w/m.safetensors", f"@{COMMIT}", "/w/m.safetensors@main"])
+@pytest.mark.parametrize(
+    "rest", ["", "/w/m.safetensors", f"@{COMMIT}", "/w/m.safetensors@main", "@main/w"]
+)
 def test_a_cached_model_loads_offline(repository, rest):
     repository("w/m.safetensors", "wrapper.py")
     assert Recognizer.load(f"hf://acme/faces{rest}").space == Recognizer.load(WEIGHTS).space
@@ -80,3 +90,40 @@ def test_a_checkpoint_comes_with_its_settings_and_without_code(repository, monke
     monkeypatch.setattr(hub, "fetch", lambda place: asked.append(place.file) or fetch(place))
     find_model_file("hf://acme/faces")
     assert asked == ["model.safetensors", "config.json", "pretrained_model/model.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("recogniser", "others"),
+    [
+        ("glintr100.onnx", ["scrfd_10g_bnkps.onnx", "1k3d68.onnx", "2d106det.onnx"]),
+        ("recognition/model.onnx", ["detection/model.onnx", "recognition/model.armnn"]),
+    ],
+)
+def test_only_the_recogniser_of_a_pack_is_fetched(repository, monkeypatch, recogniser, others):
+    repository(recogniser, *others)
+    fetch, asked = hub.fetch, []
+    monkeypatch.setattr(hub, "fetch", lambda place: asked.append(place.file) or fetch(place))
+    file = find_model_file("hf://models/acme/faces@main")
+    assert asked == [recogniser]
+    assert find_model_file(str(file).removesuffix(recogniser)) == file
+
+
+def test_a_pack_with_unknown_names_is_looked_into(repository, tmp_path):
+    repository("a.onnx", content=linear_recogniser(tmp_path / "age.onnx", 3))
+    repository("b.onnx", content=linear_recogniser(tmp_path / "faces.onnx", 64))
+    assert find_model_file("hf://acme/faces").name == "b.onnx"
+
+
+def test_weights_beside_the_graph_are_fetched_and_read_through_links(
+    repository, tmp_path, monkeypatch
+):
+    whole, split = linear_recogniser(tmp_path / "whole.onnx", 64), tmp_path / "split.onnx"
+    onnx.save(onnx.load(whole), split, save_as_external_data=True, location="weights")
+    repository("onnx/m.onnx", content=split)
+    repository("onnx/weights", content=tmp_path / "weights")
+    fetch, asked = hub.fetch, []
+    monkeypatch.setattr(hub, "fetch", lambda place: asked.append(place.file) or fetch(place))
+    faces = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    found, expected = (Recognizer.load(each) for each in ("hf://acme/faces/onnx/m.onnx", whole))
+    assert asked == ["onnx/m.onnx", "onnx/weights"] and found.space == expected.space
+    assert np.array_equal(found.embed(faces), expected.embed(faces))

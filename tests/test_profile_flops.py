@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from msml.cli import inspect
 from msml.config import load_config
 from msml.models import Network
 from msml.models.cost import count_cost
+from msml.models.weights import save_weights
 from tests.models.helpers import tiny_network
 from tools.profile_flops import main
 
@@ -48,3 +50,18 @@ def test_table_and_mistakes(capsys):
 def test_lite_costs_at_most_a_tenth_more_than_its_backbone(recipe):
     macs = count_cost(Network(load_config(recipe).model))["macs"]
     assert macs["recognition"] < macs["total"] <= 1.1 * macs["recognition"]
+
+
+def test_inspect_gives_the_same_costs_for_a_config_and_its_model(tmp_path, capsys):
+    def report(command, *arguments):
+        assert command([*map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    (tmp_path / "mine.yaml").write_text("extends: demo\nmodel: {embedding_size: 24}")
+    save_weights(tmp_path / "m.safetensors", Network(load_config(tmp_path / "mine.yaml").model))
+    cost = report(main, "--config", tmp_path / "mine.yaml")
+    assert report(inspect.main, tmp_path / "mine.yaml") == cost != report(inspect.main, "demo")
+    assert report(inspect.main, "demo", "--set", "model.embedding_size=24") == cost
+    model = report(inspect.main, tmp_path / "m.safetensors")
+    assert (model["macs"], model["branch_parameters"]) == (cost["macs"], cost["parameters"])
+    assert inspect.main([str(tmp_path / "m.safetensors"), "--set", "seed=1"]) == 1

@@ -1,4 +1,4 @@
-"""msml-inspect: describe and check a data set, a pair file or a model."""
+"""msml-inspect: describe and check a data set, a pair file, a model or a config."""
 
 import argparse
 import shlex
@@ -7,25 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from msml.cli._common import add_json_flag, print_json, run_command
-from msml.cli._model import add_model_flags, declared_input
+from msml.cli._model import add_model_flags, declared_input, open_from_flags
 from msml.errors import MSMLError
 from msml.hub import is_hub_name
+from msml.models.files.formats import looks_like_model
+from msml.plugins import UntrustedBackboneError
+from msml.printing import format_table, printable
 
-_MODEL_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".pth.tar", ".onnx")
-_SENTENCES = ("input_fault", "input_scores", "best_model_input")
+_CONFIG_SUFFIXES = (".yaml", ".yml")
+_NOT_FIELDS = ("input_fault", "input_scores", "best_model_input", "macs", "branch_parameters")
 _MOST_LINES = 20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-inspect",
-        description="Describe a data set, a pair file or a model, and check every image. "
-        "The exit code is 1 if any is damaged.",
+        description="Describe a data set or a pair file, and check every image: the exit code is "
+        "1 if any is damaged. Or describe a model or a config, with its cost.",
     )
     parser.add_argument(
         "path",
         metavar="PATH",
-        help="a record set, image folder, OFRecord or WebDataset set, pair file or model",
+        help="a record set, image folder, OFRecord or WebDataset set, pair file, model, "
+        "config file or recipe",
     )
     parser.add_argument(
         "--unpack", type=Path, metavar="DIR", help="also write out the packed images, as they are"
@@ -36,28 +40,47 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="score each usual kind of model input on these aligned pairs, and name the best",
     )
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a config's settings, as in model.backbone=iresnet50",
+    )
     add_model_flags(parser, bfloat16=False)
     add_json_flag(parser)
     return run_command(parser, _inspect, argv)
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    if not _is_model(args.path):
-        if args.pairs or args.model_input:
-            raise MSMLError(f"--pairs and --model-input need a model, and {args.path} is none.")
+    kind = _kind_of(args.path)
+    flags = {
+        "--pairs": (args.pairs, "model"),
+        "--model-input": (args.model_input, "model"),
+        "--unpack": (args.unpack, "data set"),
+        "--set": (args.set, "config"),
+    }
+    for flag, (value, needed) in flags.items():
+        if value and kind != needed:
+            raise MSMLError(f"{flag} needs a {needed}, and {args.path} is none.")
+    if kind == "config":
+        show_config(args.path, args.set, args.json)
+        return
+    if kind == "model":
+        report = _describe_model(args)
+    else:
         from msml.data import inspect_data
 
         report = inspect_data(args.path, unpack=args.unpack)
-    elif args.unpack:
-        raise MSMLError(f"--unpack needs a record set or a pair file, and {args.path} is neither.")
-    else:
-        report = _describe_model(args)
     # With --pairs, the scores say the same, and better.
     fault = None if args.pairs else report.get("input_fault")
     if args.json:
         print_json(report)
     else:
-        _print_fields({name: value for name, value in report.items() if name not in _SENTENCES})
+        _print_fields({name: value for name, value in report.items() if name not in _NOT_FIELDS})
+        if "macs" in report:
+            print("\n" + _cost_table(report["macs"], report["branch_parameters"]))
         if args.pairs:
             _print_scores(report["input_scores"], report["model_input"])
     if fault:
@@ -69,48 +92,72 @@ def _inspect(args: argparse.Namespace) -> None:
         )
 
 
-def _is_model(name: str) -> bool:
-    if is_hub_name(name):
-        return True
-    path = Path(name)
-    if not path.exists():
-        raise MSMLError(f"{path} does not exist.")
-    # The models package loads torch, so data sets and pair files never reach it.
-    if not any(each.name.lower().endswith(_MODEL_SUFFIXES) for each in (path, *path.glob("*"))):
-        return False
-    from msml.data.formats import find_records
-    from msml.models.files.formats import looks_like_model
+def show_config(name: str, settings: Sequence[str], as_json: bool) -> None:
+    """Print the cost of each branch of a config's network."""
+    from msml.config import load_config
+    from msml.models import Network
+    from msml.models.cost import count_cost
 
-    return looks_like_model(path) and find_records(path) is None
+    config = load_config(name, settings).model
+    network = Network(config.model_copy(update={"pretrained": False}))
+    cost, side = count_cost(network), network.backbone.input.size
+    if as_json:
+        print_json(cost)
+    else:
+        print(f"{printable(config.backbone)}, for one face of {side}×{side}")
+        print(_cost_table(**cost))
+
+
+def _kind_of(name: str) -> str:
+    if is_hub_name(name):
+        return "model"
+    path = Path(name).expanduser()
+    if not path.exists():
+        from msml.config.loading import RECIPES
+
+        if not (RECIPES / f"{name}.yaml").is_file():
+            raise MSMLError(f"{path} does not exist.")
+        return "config"
+    if path.is_file() and path.suffix.lower() in _CONFIG_SUFFIXES:
+        return "config"
+    from msml.data.formats import find_records
+
+    return "model" if looks_like_model(path) and find_records(path) is None else "data set"
 
 
 def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
-    from msml.models.description import describe_model
-    from msml.models.files.formats import find_model_file
+    from msml.models.description import describe_model, describe_network_of
 
-    file = find_model_file(args.path)
-    settings = {"model_input": declared_input(args.path, args), "backbone": args.backbone}
+    try:
+        model = open_from_flags(args.path, args)
+    except UntrustedBackboneError:
+        if args.pairs:
+            raise
+        return describe_model(args.path, model_input=declared_input(args.path, args))
+    report = describe_model(model)
     if args.pairs is None:
-        return describe_model(file, **settings)
-    from msml.data.pairs import load_pairs
-    from msml.evaluation.model_inputs import rank_model_inputs
+        return report if "input_fault" in report else report | describe_network_of(model)
+    from msml.data import load_pairs
+    from msml.evaluation import rank_model_inputs
 
-    pairs, report = load_pairs(args.pairs), describe_model(file, **settings)
-    scores = rank_model_inputs(file, pairs, device=args.device, **settings)
+    scores = rank_model_inputs(model, load_pairs(args.pairs), device=args.device)
     return report | {
         "best_model_input": scores[0].model_input,
         "input_scores": [score._asdict() for score in scores],
     }
 
 
+def _cost_table(macs: dict[str, int], parameters: dict[str, int]) -> str:
+    rows = [(name, f"{macs[name] / 1e9:.3f} G", f"{parameters[name]:,}") for name in macs]
+    return format_table(["branch", "multiply-accumulates", "parameters"], rows)
+
+
 def _print_scores(scores: list[dict[str, Any]], in_use: str) -> None:
-    width = max(len(score["model_input"]) for score in scores)
-    print(f"\n{'input':<{width}}  separation  accuracy")
-    for score in scores:
-        kind, separation, accuracy = score.values()
-        print(
-            f"{kind:<{width}}  {separation:10.2f}  {accuracy:8.1%}" + "  in use" * (kind == in_use)
-        )
+    rows = [
+        (kind, f"{separation:.2f}", f"{accuracy:.1%}", "in use" * (kind == in_use))
+        for kind, separation, accuracy in map(dict.values, scores)
+    ]
+    print("\n" + format_table(["input", "separation", "accuracy", ""], rows))
     best = scores[0]["model_input"]
     advice = "which is in use." if best == in_use else f"so pass --model-input {shlex.quote(best)}"
     print(f"\nPeople are told apart best with {best}, {advice}")
@@ -118,14 +165,14 @@ def _print_scores(scores: list[dict[str, Any]], in_use: str) -> None:
 
 def _print_fields(fields: dict[str, Any], indent: str = "") -> None:
     for name, value in fields.items():
-        label = f"{indent}{name.replace('_', ' ')}:"
+        label = f"{indent}{printable(name).replace('_', ' ')}:"
         if isinstance(value, dict) and value:
             print(label)
             _print_fields(dict(list(value.items())[:_MOST_LINES]), indent + "  ")
         elif name == "damaged" and value:
-            print(label, *value[:_MOST_LINES], sep=f"\n{indent}  ")
+            print(label, *map(printable, value[:_MOST_LINES]), sep=f"\n{indent}  ")
         else:
-            print(label, _format(value))
+            print(label, printable(_format(value)))
             continue
         if len(value) > _MOST_LINES:
             print(f"{indent}  and {len(value) - _MOST_LINES:,} more, which --json lists")

@@ -1,4 +1,4 @@
-"""Multiply-accumulates and parameters of each branch of a network."""
+"""The cost of each branch of a network: multiply-accumulates and parameters."""
 
 import copy
 import warnings

@@ -35,6 +35,22 @@ def describe_model(
     return known | (_describe_graph(model) if isinstance(model, OpenedGraph) else _describe(model))
 
 
+def describe_network_of(model: OpenedModel) -> dict[str, Any]:
+    """What takes PyTorch to find out: whether a model can be hardened, and what a face costs."""
+    try:
+        network = model.network()
+    except MSMLError as error:
+        return {"hardening": str(error)}
+    from msml.models.cost import count_cost
+
+    cost = count_cost(network)
+    return {
+        "macs": cost["macs"],
+        "parameters": cost["parameters"]["total"],
+        "branch_parameters": cost["parameters"],
+    }
+
+
 def _describe_input(fed: ModelInput) -> dict[str, Any]:
     mean, std = (each[0] if len(set(each)) == 1 else list(each) for each in (fed.mean, fed.std))
     return {

@@ -62,6 +62,19 @@ def write_graph(file, nodes, constants, shape=("N", 3, 16, 16), outputs=("y",), 
     return file
 
 
+def linear_recogniser(file, *lengths, after=(), output="y"):
+    """Linear layers of these lengths on 16×16 faces, and then the operators `after`."""
+    rng, sizes = np.random.default_rng(0), [3 * 16 * 16, *lengths]
+    weights = {f"w{n}": rng.normal(size=sizes[n : n + 2]) / 30 for n in range(len(lengths))}
+    steps = [["Flatten"], *(["MatMul", name] for name in weights), *([each] for each in after)]
+    names = ["x", *(f"v{n}" for n in range(len(steps) - 1)), output]
+    nodes = [
+        helper.make_node(operator, [names[n], *constants], [names[n + 1]])
+        for n, (operator, *constants) in enumerate(steps)
+    ]
+    return write_graph(file, nodes, weights, outputs=[output])
+
+
 def edit(source, file, *steps, shape=None, metadata=(), change=lambda model: None):
     """`source` behind `steps`, which are each an operator, its constants and its attributes."""
     model = onnx.load(source)

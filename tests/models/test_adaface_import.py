@@ -111,6 +111,12 @@ def test_cvlface_from_the_hub_follows_its_config(cvlface, tmp_path):
     assert_embeds_as("cvlface-ir18", load_model(tmp_path).network, FACES[..., ::-1])
 
 
+@pytest.mark.parametrize("prefix", ["", "net.net.", "module.model.net.net."])
+def test_only_adafaces_own_prefix_means_bgr(cvlface, tmp_path, prefix):
+    state = {prefix + name.removeprefix("net."): tensor for name, tensor in cvlface.items()}
+    assert_embeds_as("cvlface-ir18", import_checkpoint(tmp_path / "m.pt", state))
+
+
 @pytest.mark.parametrize(
     ("name", "text", "order"),
     [
