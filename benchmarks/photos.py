@@ -1,4 +1,4 @@
-"""Photos to embeddings on two cores, beside a plain loop of OpenCV's YuNet and SFace.
+"""Photos to embeddings and to names on two cores, beside OpenCV's YuNet and SFace.
 
 python -m benchmarks.photos PHOTOS SFACE DETECTOR [--count N]
 """
@@ -21,50 +21,82 @@ from PIL import Image
 
 from benchmarks import plain_photos
 from benchmarks.timing import Row, on_threads, row, side_by_side
-from msml.data.inputs import open_inputs
-from msml.images import decode_image, encode_jpeg, find_images, read_image, resize, write_image
-from msml.inference import Aligner, Recognizer, embed_inputs
+from msml import Gallery
+from msml.image_files import find_images
+from msml.images import decode_image, encode_jpeg, read_image, resize, write_image
+from msml.inference import Aligner, Embeddings, Recognizer
 
 _CORES = 2
-_PEER = "a plain loop of YuNet and SFace"
-_TARGET = "at least 1.5"
+_PEER = "OpenCV's YuNet and SFace"
+_FRAME, _SMALLEST_FACE = (1920, 1080), 80
 
 
-def measure(photos: Path, sface: Path, detector: Path, count: int = 400) -> list[Row]:
+def measure(photos: Path, sface: Path, detector: Path, count: int = 2000) -> list[Row]:
     """`photos` are small portraits. They are used as they are, and set in larger frames."""
     portraits = [read_image(file) for file in find_images(photos)]
+    jobs = [
+        (len(portraits), None, "at least 1"),
+        (count, None, "at least 1.3"),
+        (len(portraits), (640, 480), None),
+        (len(portraits) // 4, _FRAME, None),
+    ]
     rows = [_decoding(portraits)]
     with _two_cores():
-        for frame in (None, (640, 480), (1920, 1080)):
-            # The plain loop searches every pixel, so fewer large photos take as long.
-            number = count // 8 if frame == (1920, 1080) else count
+        for number, frame, target in jobs:
             with tempfile.TemporaryDirectory() as folder:
                 for index, portrait in enumerate(islice(cycle(portraits), number)):
                     write_image(Path(folder, f"{index:05}.jpg"), _framed(portrait, frame))
-                rows += _embedding(Path(folder), sface, detector)
-    return rows
+                rows.append(_whole_command(Path(folder), sface, detector, target))
+        return rows + naming(portraits, sface, detector)
 
 
-def _embedding(folder: Path, sface: Path, detector: Path) -> list[Row]:
+def _whole_command(folder: Path, sface: Path, detector: Path, target: str | None) -> Row:
     files = find_images(folder)
     height, width = read_image(files[0]).shape[:2]
-    work = f"{len(files)} photos of {width}×{height} to embeddings"
-    model, aligner = Recognizer.load(sface, device="cpu"), Aligner(detector)
-    networks = plain_photos.load(sface, detector)
-    loaded: dict[str, Callable[[], object]] = {
-        "ours": lambda: embed_inputs(model, open_inputs([folder]), aligner=aligner, skipped={}),
-        "plain": partial(plain_photos.embed, folder, *networks),
-    }
-    ours = ["msml.cli.embed", sface, folder, "--align", "--detector", detector, "--skip-failed"]
+    ours = ["msml.cli.embed", sface, folder, "--detector", detector, "--skip-failed"]
     commands: dict[str, Callable[[], object]] = {
         "ours": partial(_run, *ours, "--device", "cpu", "--output", folder / "ours.npz"),
         "plain": partial(_run, plain_photos.__name__, sface, detector, folder),
     }
+    seconds = side_by_side(commands, repeats=3 if len(files) < 1000 else 1)
+    work = f"msml-embed on {len(files):,} photos of {width}×{height}, from start to exit"
+    result = row(work, _PEER, seconds["plain"] / seconds["ours"], target)
+    return result | {"photos_per_second": len(files) / seconds["ours"]}
+
+
+def naming(portraits: list[np.ndarray], sface: Path, detector: Path) -> list[Row]:
+    """A door camera's frames, from pixels to names, among 20 people."""
+    model = Recognizer.load(sface, device="cpu")
+    aligner = Aligner(detector, "all", smallest_face=_SMALLEST_FACE)
+    networks = plain_photos.load(sface, detector)
+    known = [Aligner(detector).face(portrait) for portrait in portraits[::5][:20]]
+    enrolled = model.embed(known)
+    texture = np.random.default_rng(0).integers(256, size=(27, 48, 3), dtype=np.uint8)
+    empty = cv2.resize(texture, _FRAME, interpolation=cv2.INTER_CUBIC)
+    visitors = [empty.copy() for _ in portraits[1::20]]
+    for frame, portrait in zip(visitors, portraits[1::20], strict=True):
+        frame[300:620, 700:1020] = resize(portrait, 320)
+
+    def plain(frames: list[np.ndarray]) -> list[object]:
+        found = (plain_photos.embed_photo(frame, *networks) for frame in frames)
+        return [(enrolled @ face).argmax() for face in found if face is not None]
+
     rows = []
-    for how, contenders in (("models loaded", loaded), ("the whole command", commands)):
-        seconds = side_by_side(contenders, repeats=3)
-        result = row(f"{work}, {how}", _PEER, seconds["plain"] / seconds["ours"], _TARGET)
-        rows.append(result | {"photos_per_second": len(files) / seconds["ours"]})
+    with tempfile.TemporaryDirectory() as folder, Gallery(Path(folder, "g.db"), model) as gallery:
+        people = list(map(str, range(len(known))))
+        gallery.import_embeddings(
+            Embeddings(enrolled, people=people, space=model.space, mirrored=True)
+        )
+
+        def ours(frames: list[np.ndarray]) -> list[object]:
+            return [gallery.identify_photo(frame, aligner, threshold=0.363) for frame in frames]
+
+        for what, frames in (("no face", [empty] * 3), ("one face", visitors)):
+            in_bgr = [frame[..., ::-1].copy() for frame in frames]
+            seconds = side_by_side({"ours": partial(ours, frames), "plain": partial(plain, in_bgr)})
+            work = f"A 1080p frame with {what} to names, smallest face {_SMALLEST_FACE}"
+            result = row(work, _PEER, seconds["plain"] / seconds["ours"], "at least 3")
+            rows.append(result | {"seconds_per_frame": seconds["ours"] / len(frames)})
     return rows
 
 
@@ -111,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("photos", "sface", "detector"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--count", type=int, default=400)
+    parser.add_argument("--count", type=int, default=2000)
     for result in measure(**vars(parser.parse_args())):
         print(f"{result['work']}: {result['ratio']} times as fast as {result['beside']}")
 

@@ -18,17 +18,19 @@ def load(sface: Path, detector: Path) -> tuple[Any, Any]:
     )
 
 
+def embed_photo(photo: Any, detector: Any, recognizer: Any) -> np.ndarray | None:
+    detector.setInputSize(photo.shape[1::-1])
+    _, faces = detector.detect(photo)
+    if faces is None:
+        return None
+    largest = max(faces, key=lambda face: face[2] * face[3])
+    return recognizer.feature(recognizer.alignCrop(photo, largest)).ravel().copy()
+
+
 def embed(folder: Path, detector: Any, recognizer: Any) -> np.ndarray:
-    rows = []
-    for file in sorted(folder.glob("*.jpg")):
-        photo = cv2.imread(str(file))
-        assert photo is not None
-        detector.setInputSize(photo.shape[1::-1])
-        _, faces = detector.detect(photo)
-        if faces is not None:
-            largest = max(faces, key=lambda face: face[2] * face[3])
-            rows.append(recognizer.feature(recognizer.alignCrop(photo, largest)).ravel().copy())
-    return np.array(rows)
+    photos = (cv2.imread(str(file)) for file in sorted(folder.glob("*.jpg")))
+    rows = (embed_photo(photo, detector, recognizer) for photo in photos)
+    return np.array([row for row in rows if row is not None])
 
 
 if __name__ == "__main__":

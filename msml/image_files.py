@@ -36,13 +36,13 @@ def is_video_name(name: str) -> bool:
 
 
 def find_images(folder: str | Path, ignore: Sequence[str] = ()) -> list[Path]:
-    return [file for file in find_media(folder, ignore) if is_image_name(file.name)]
+    return [Path(folder, name) for name in list_media(folder, ignore) if is_image_name(name)]
 
 
-def find_media(
+def list_media(
     folder: str | Path, ignore: Sequence[str] = (), but_not: Path | None = None
-) -> list[Path]:
-    """Every image and video below `folder`, in the same order on all systems.
+) -> list[str]:
+    """The POSIX path within `folder` of every image and video, in the same order on all systems.
 
     Hidden files are left out, and so are systems' own folders, the subfolder `but_not`, and
     whatever matches a pattern in `ignore`, by its name or by its path below `folder`.
@@ -60,7 +60,7 @@ def find_media(
             for text in (name, above + name)
         )
 
-    def walk(here: Path, above: str, closed: set[Path]) -> Iterator[Path]:
+    def walk(here: Path, above: str, closed: set[Path]) -> Iterator[str]:
         real = here.resolve()
         if real in closed:  # Such as a link back up the tree.
             return
@@ -73,7 +73,7 @@ def find_media(
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
                 yield from walk(here / entry.name, f"{above}{entry.name}/", closed | {real})
             elif is_image_name(entry.name) or is_video_name(entry.name):
-                yield here / entry.name
+                yield above + entry.name
 
     try:
         return list(

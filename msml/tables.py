@@ -17,7 +17,7 @@ class Row(NamedTuple):
 def read_rows(path: Path) -> list[Row]:
     """The rows that hold anything, split at tabs, semicolons, commas, bars or else spaces."""
     lines = read_text(path).split("\n")
-    filled = [line.strip() for line in lines if line.strip()]
+    filled = [re.sub(r'"[^"]*"', "x", line.strip()) for line in lines if line.strip()]
     delimiter = next(
         (mark for mark in "\t;,|" if 2 * sum(mark in line for line in filled) > len(filled)), " "
     )

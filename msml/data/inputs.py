@@ -17,7 +17,7 @@ from msml.data.selections import Selection, is_selection, select_files
 from msml.data.sources import open_faces
 from msml.errors import DamagedRecordError, MSMLError
 from msml.files import Paths, UnusedNames, as_paths
-from msml.image_files import find_media, is_image_name, is_video_name
+from msml.image_files import is_image_name, is_video_name, list_media
 from msml.images import Picture, as_rgb, read_image
 
 
@@ -135,9 +135,10 @@ def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) ->
         return _of_records(RecordSet(records_path), names.claim(_plain(records_path.stem)))
     if not is_image_name(path.name) and find_stream([path]) is not None:
         open_faces(path)  # Raises the message that says to pack it.
-    if path.is_dir() or is_video_name(path.name):
-        files = find_media(path, ignore=ignore) if path.is_dir() else [path]
-        if not files:
+    if is_video_name(path.name) and not path.is_dir():
+        return _of_files(path, Selection(path.parent, [path.name]), None)
+    if path.is_dir():
+        if not (files := list_media(path, ignore)):
             raise MSMLError(f"{path} holds no images, and no train.rec.")
         return _of_files(path, Selection(path, files), None if alone else names)
     top = names.claim(_plain(path.stem))
@@ -155,19 +156,18 @@ def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) ->
 
 
 def _of_files(given: Path, selection: Selection, names: UnusedNames | None) -> Source:
-    folder, files = selection.root, [f for f in selection.files if not is_video_name(f.name)]
+    folder, files = selection.root, list(filter(is_image_name, selection.names))
     own_name = folder.resolve().name if names else ""
     prefix = f"{names.claim(_plain(own_name))}/" if names else ""
-    depth = len(folder.parts)
     return Source(
         "folder",
         str(given),
         len(files),
-        image=lambda i: read_image(files[i]),
-        name=lambda i: prefix + "/".join(files[i].parts[depth:]),
-        path=lambda i: files[i].as_posix(),
-        person=lambda i: "/".join(files[i].parts[depth:-1]) or own_name,
-        videos=[file.as_posix() for file in selection.files if is_video_name(file.name)],
+        image=lambda i: read_image(folder / files[i]),
+        name=lambda i: prefix + files[i],
+        path=lambda i: (folder / files[i]).as_posix(),
+        person=lambda i: files[i].rpartition("/")[0] or own_name,
+        videos=[(folder / name).as_posix() for name in filter(is_video_name, selection.names)],
     )
 
 

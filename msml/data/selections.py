@@ -1,6 +1,5 @@
 """Some files of a folder, chosen by a pattern such as `ar/*/*-08.bmp`, or by a list of paths."""
 
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from msml.errors import MSMLError
 from msml.files import fold_name, read_text
-from msml.image_files import find_media, is_image_name, is_video_name
+from msml.image_files import is_image_name, is_video_name, list_media
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _WILDCARD = re.compile(r"[*?[]")
@@ -19,7 +18,8 @@ _WILDCARD = re.compile(r"[*?[]")
 class Selection(NamedTuple):
     root: Path
     """The folder that they are named from."""
-    files: list[Path]
+    names: list[str]
+    """POSIX paths within it. As text, a million of them take little memory."""
 
 
 def is_selection(path: Path) -> bool:
@@ -44,10 +44,9 @@ def folder_of(pattern: Path) -> Path:
 
 def _matching(pattern: Path, ignore: Sequence[str]) -> Selection:
     root = folder_of(pattern)
-    depth = len(root.parts)
-    wanted = [fold_name(part) for part in pattern.parts[depth:]]
-    found = find_media(root, ignore=ignore) if root.is_dir() else []
-    files = [file for file in found if _matches(file.parts[depth:], wanted)]
+    wanted = [fold_name(part) for part in pattern.parts[len(root.parts) :]]
+    found = list_media(root, ignore=ignore) if root.is_dir() else []
+    files = [name for name in found if _matches(name.split("/"), wanted)]
     if not files:
         raise MSMLError(
             f"No image matches {pattern}. `*` stays within a folder, and `**` does not."
@@ -67,7 +66,7 @@ def _matches(parts: Sequence[str], wanted: Sequence[str]) -> bool:
 def _listed(path: Path) -> Selection:
     """A path on each line, from the list's folder or else from the current one."""
     files = []
-    for number, line in zip(itertools.count(1), read_text(path).split("\n")):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         text = line.strip().strip("\"'").replace("\\", "/")
         if not text or re.match(r"#(\s|$)", text):
             continue
@@ -85,4 +84,4 @@ def _listed(path: Path) -> Selection:
     if len({(file.is_absolute(), file.parts.count("..")) for file in files}) > 1:
         files = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
     root = Path(os.path.commonpath([file.parent for file in files]))
-    return Selection(root, list(dict.fromkeys(files)))
+    return Selection(root, [file.relative_to(root).as_posix() for file in dict.fromkeys(files)])

@@ -13,7 +13,7 @@ import numpy as np
 from msml.data.faces import UNLABELLED, FaceSet, even_sample
 from msml.data.sharing import SharedArray
 from msml.errors import DamagedRecordError, MSMLError, choices_hint
-from msml.image_files import find_images
+from msml.image_files import is_image_name, list_media
 from msml.images import read_image
 
 logger = logging.getLogger(__name__)
@@ -39,8 +39,8 @@ class FolderSet(FaceSet):
         if people not in (None, *PEOPLE_LEVELS):
             raise MSMLError(f"People cannot be '{people}'. {choices_hint(people, PEOPLE_LEVELS)}")
         self.path = Path(root)
-        depth = len(self.path.parts)
-        files = [file.parts[depth:] for file in find_images(self.path, ignore)]
+        listed = filter(is_image_name, list_media(self.path, ignore))
+        files = [tuple(name.split("/")) for name in listed]
         if not files:
             raise missing_data_error(self.path)
         owners = [""] * len(files)

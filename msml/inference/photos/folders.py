@@ -12,7 +12,7 @@ import numpy as np
 from msml.data.inputs import video_note
 from msml.errors import MSMLError
 from msml.files import UnusedNames, check_writable
-from msml.image_files import find_media, is_video_name
+from msml.image_files import is_video_name, list_media
 from msml.images import read_image
 from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.inference.photos.alignment import (
@@ -186,12 +186,12 @@ def _list_photos(path: Path, out: Path, ignore: Sequence[str]) -> tuple[Path, li
     """The folder, and the photos' paths within it. Crops that went into it are no photos."""
     if path.is_file():
         return path.parent, [path.name]
-    files = find_media(path, ignore, but_not=out)
+    files = list_media(path, ignore, but_not=out)
     if out.resolve() == path.resolve():
-        files = [file for file in files if read_stamp(file) is None]
+        files = [file for file in files if read_stamp(path / file) is None]
     if not files:
         raise MSMLError(f"{path} holds no images.")
-    return path, [file.relative_to(path).as_posix() for file in files]
+    return path, files
 
 
 def _read_table(
