@@ -103,6 +103,15 @@ def name_two_people(python, folder, faces, model, detector, *further):
 def test_naming_people_imports_no_pytorch(tmp_path, faces, models, detector):
     loaded = name_two_people(sys.executable, tmp_path, faces, models / "edgeface_xs.onnx", detector)
     assert "onnxruntime" in loaded and not ONLY_IN_THE_FULL_INSTALL & loaded
+    assert "onnx" not in loaded, "it is slow to import"
+
+
+def test_a_graph_that_is_read_before_onnx_is_imported_is_one_of_its_models():
+    code = (
+        "from msml.models.onnx.protos import types; model = types.ModelProto(); import onnx; "
+        "assert isinstance(model, onnx.ModelProto); model.graph.node.append(onnx.NodeProto())"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_once_installed_it_names_people_and_calibrates(light, tmp_path, faces, models, detector):

@@ -6,10 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from msml.errors import MSMLError
+from msml.models.onnx import protos
 
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
 _KEEP_AXES = {"Add", "AveragePool", "BatchNormalization", "Identity", "MaxPool", "Mul", "Sum"}
@@ -20,14 +19,14 @@ def load_graph(file: Path) -> Any:
     model = _parse(file)
     for tensor in _outside_tensors(model):
         # onnx's own loader refuses links, of which the hub's cache consists.
-        place, name = ExternalDataInfo(tensor), _location(tensor)
+        name, offset, length = _place_of(tensor)
         path = file.parent / name
         if not path.exists():
             path = file.resolve().parent / name
         try:
             with path.open("rb") as stream:
-                stream.seek(place.offset or 0)
-                tensor.raw_data = stream.read(min(place.length or 2**62, path.stat().st_size))
+                stream.seek(offset)
+                tensor.raw_data = stream.read(min(length or 2**62, path.stat().st_size))
         except OSError as error:
             raise MSMLError(
                 f"its weights are in {name}, which has to lie beside it ({error.strerror})."
@@ -39,7 +38,7 @@ def load_graph(file: Path) -> Any:
 
 def weight_files(file: Path) -> list[str]:
     """The files beside a graph that hold its weights."""
-    return sorted(set(map(_location, _outside_tensors(_parse(file)))))
+    return sorted({_place_of(tensor)[0] for tensor in _outside_tensors(_parse(file))})
 
 
 def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
@@ -55,14 +54,14 @@ def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
 
 def constants_of(model: Any) -> dict[str, np.ndarray]:
     try:
-        return {name: onnx.numpy_helper.to_array(each) for name, each in _tensors(model).items()}
+        return {name: protos.to_array(each) for name, each in _tensors(model).items()}
     except Exception as error:  # onnx raises many types.
         raise _damaged(error) from None
 
 
 def _parse(file: Path) -> Any:
     try:
-        return onnx.load(file, format="protobuf", load_external_data=False)
+        return protos.types.ModelProto.FromString(file.read_bytes())
     except Exception as error:  # protobuf raises many types.
         raise _damaged(error) from None
 
@@ -87,18 +86,19 @@ def _outside_tensors(model: Any) -> Iterable[Any]:
             if attribute.HasField("g"):
                 yield from within(attribute.g)
 
-    return filter(uses_external_data, within(model.graph))
+    return (each for each in within(model.graph) if each.data_location == each.EXTERNAL)
 
 
-def _location(tensor: Any) -> str:
-    try:
-        name = ExternalDataInfo(tensor).location
-    except ValueError as error:
-        raise _damaged(error) from None
+def _place_of(tensor: Any) -> tuple[str, int, int]:
+    """The file, the offset and the length, which is 0 for all the rest of the file."""
+    entries = {each.key: each.value for each in tensor.external_data}
+    name, numbers = entries.get("location", ""), [entries.get(k, "0") for k in ("offset", "length")]
+    if not all(number.isdecimal() and len(number) < 19 for number in numbers):
+        raise _damaged(f"{tensor.name} has no place in {name}")
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or ":" in name or "\0" in name:
         raise MSMLError(f"it asks for weights in {name!r:.80}, which is outside its folder.")
-    return str(path)
+    return str(path), int(numbers[0]), int(numbers[1])
 
 
 def inputs_of(node: Any) -> Iterator[str]:

@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 import numpy as np
-import onnx
 
 from msml.errors import MSMLError
 from msml.models.files.interface import Port
 from msml.models.files.model_input import LARGEST_SIDE, Declaration
+from msml.models.onnx.protos import type_name
 
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8")
 _LARGEST_FIXED_BATCH = 1024
@@ -41,10 +41,7 @@ class NoRecognizerError(MSMLError):
 
 def read_port(declared: Any) -> Port:
     tensor = declared.type.tensor_type
-    try:
-        kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-    except KeyError:
-        kind = "no tensor"
+    kind = type_name(tensor.elem_type)
     sizes = [
         axis.dim_value if axis.dim_value > 0 else str(axis.dim_param) or None
         for axis in tensor.shape.dim

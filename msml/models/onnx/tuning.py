@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
 
 from msml.models.onnx.graph import inputs_of, nodes_behind
+from msml.models.onnx.protos import make_node, make_port, make_tensor, types
 
 # onnxruntime keeps maps in blocks of channels only on x86, and only for such widths.
 _MACHINES_WITH_BLOCKS = ("x86_64", "amd64")
@@ -26,12 +26,12 @@ class _Writer:
     def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         result = f"{self._prefix}.{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [result], **attributes))
+        self.nodes.append(make_node(operator, names, result, **attributes))
         return result
 
     def _constant(self, array: np.ndarray) -> str:
         name = f"{self._prefix}.constant{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        self._graph.initializer.append(make_tensor(array, name))
         return name
 
 
@@ -120,11 +120,11 @@ def loop_over_faces(model: Any, face_shape: list[int], outputs: list[str]) -> bo
         return name and f"msml.loop.{name}"
 
     fed, kind = graph.input[0].name, graph.input[0].type.tensor_type.elem_type
-    body = helper.make_graph(
-        inside,
-        "one face",
-        [helper.make_tensor_value_info(inner(fed), kind, [1, *face_shape])],
-        [helper.make_empty_tensor_value_info(inner(name)) for name in looped],
+    body = types.GraphProto(
+        name="one face",
+        node=inside,
+        input=[make_port(inner(fed), kind, [1, *face_shape])],
+        output=[{"name": inner(name)} for name in looped],
     )
     for node in body.node:
         node.input[:], node.output[:] = [*map(inner, node.input)], [*map(inner, node.output)]
@@ -145,8 +145,8 @@ def loop_over_faces(model: Any, face_shape: list[int], outputs: list[str]) -> bo
         writer.add("Flatten", stacked, axis=2)
         writer.nodes[-1].output[0] = looped[0]
     _replace(graph.node, writer.nodes + weights_of_tail + tail)
-    _replace(graph.output, [helper.make_empty_tensor_value_info(name) for name in outputs])
-    _replace(graph.input, [helper.make_tensor_value_info(fed, kind, ["faces", *face_shape])])
+    _replace(graph.output, [types.ValueInfoProto(name=name) for name in outputs])
+    _replace(graph.input, [make_port(fed, kind, ["faces", *face_shape])])
     graph.ClearField("value_info")
     return True
 
