@@ -1,7 +1,5 @@
 """The typed settings of a run, and how they are read."""
 
-from msml.config.loading import load_config
-from msml.config.model import ModelConfig
-from msml.config.run import Config
+import lazy_loader
 
-__all__ = ["Config", "ModelConfig", "load_config"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

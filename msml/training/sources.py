@@ -70,7 +70,7 @@ def open_sources(
     """
     if own is not None and not isinstance(own, FaceSet):
         raise MSMLError(f"`faces` must be a msml.data.FaceSet, and is a {type(own).__name__}.")
-    faces = _open_faces(config) if own is None else own
+    faces = _open_faces(config, resumed is not None) if own is None else own
     root = config.data.root if own is None else None
     name = root or Sources.name
     if not len(faces):
@@ -137,9 +137,11 @@ def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
     return found
 
 
-def _open_faces(config: Config) -> FaceSet:
+def _open_faces(config: Config, is_resumed: bool) -> FaceSet:
     if config.data.root is not None:
-        return open_faces(config.data.root)
+        # Folders within folders leave no doubt where labels are not used, or were settled before.
+        is_settled = is_resumed or config.head.kind == "none"
+        return open_faces(config.data.root, "top" if is_settled else None)
     if config.data.synthetic is None:
         raise MSMLError(
             "No training faces were given. Add --set data.root=FOLDER, for a folder that holds "

@@ -17,7 +17,7 @@ from msml.images import read_image, resize, write_image
 from msml.training import plan_training
 from msml.training.learner import Learner
 from msml.training.storage import checkpoints as checkpoint_files
-from tests.data.builders import encode, jpeg, record_set
+from tests.data.builders import encode, jpeg, noise, record_set
 from tests.training.tiny import TINY, checkpoints, metrics, people, resume, run
 
 
@@ -213,6 +213,13 @@ def test_photos_are_refused_unless_taken_as_they_are(tmp_path, capsys, faces, de
     assert not (tmp_path / "run").exists()
     assert run(tmp_path / "run", setting, "train.max_steps=1", flags=["--no-align"]) == 0
     assert resume(tmp_path / "run", setting, "train.max_steps=2") == 0
+
+
+def test_parts_of_a_set_are_not_trained_as_people(tmp_path, capsys):
+    for index, person in enumerate(["A-K/ann", "A-K/bob", "L-Z/lea", "L-Z/max"]):
+        write_image(tmp_path / f"data/{person}/1.png", noise(index))
+    assert run(tmp_path / "run", f"data.root={tmp_path / 'data'}") == 1
+    assert "Cannot tell whether" in error(capsys)
 
 
 def test_bad_pair_files_are_refused_before_training(tmp_path, formats, capsys):
