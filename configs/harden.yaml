@@ -1,19 +1,19 @@
 # Teach a trained recogniser to cope with occlusion, in its own embedding space and without labels.
 # msml-harden runs this recipe, as does: msml-train --config harden --init MODEL --set data.root=FACES
+needs_init: true
 hardening:
   enabled: true
+  realigner_share: 0.2
 data:
   validation: []
 occlusion:
-  mix: {rendered: 2, rectangle: 3, ellipse: 1, polygon: 1, glasses: 0.3, scarf: 0.4, hand: 1.2, object: 1, patch: 0.6, textured: 3.5}
+  mix: {worn_mask: 2, worn: 4, rectangle: 2.2, ellipse: 0.4, polygon: 0.4, scarf: 0.3, hand: 0.8, object: 0.6, patch: 0.3, textured: 2}
 augmentation:
   jitter: 0.03
   reframe: 0.15
   lighting: false
 model:
-  segmentation: {design: features, width: null, blocks: 1}
-  # For the other designs, which must start as the identity too.
-  masking: {kernel: 1, blocks: 0, activation: tanh, identity_start: true}
+  segmentation: {design: features}
 head:
   kind: none
 distillation:
@@ -36,4 +36,4 @@ train:
   log_every: 25
   validate_every: 4000
   checkpoint_every: 100
-  keep_checkpoints: 2
+  keep_checkpoints: 1

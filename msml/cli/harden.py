@@ -5,8 +5,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
-from msml.cli._common import INPUT_HELP, MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._alignment import add_alignment_flags, load_reader
+from msml.cli._common import (
+    INPUT_HELP,
+    MODEL_HELP,
+    add_json_flag,
+    add_overwrite_flag,
+    print_json,
+    run_command,
+)
 from msml.cli._model import add_model_flags, declared_input
 
 
@@ -16,12 +23,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Teach a recogniser to cope with covered faces, from faces without labels. "
         "The result takes the original's place, and is written only if it is better. Run the "
         "same command again to resume.",
-        epilog="example: msml-harden sface.onnx photos/ --align --output hardened.onnx",
+        epilog="example: msml-harden sface.onnx photos/ --output hardened.onnx",
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("inputs", nargs="+", type=Path, metavar="INPUT", help=f"bare faces: {INPUT_HELP}")
     add("--output", required=True, type=Path, metavar="OUT.onnx", help="its run is in OUT-run/")
+    add(
+        "--real",
+        type=Path,
+        metavar="PEOPLE",
+        help="a folder per person, with bare and really covered photos, to be judged on",
+    )
+    add(
+        "--around",
+        action="store_true",
+        help="only put the crop right, and leave the ONNX graph untouched",
+    )
     add("--minutes", type=float, help="how long to train (default: 45 on a CPU, 10 on a GPU)")
     add(
         "--set",
@@ -33,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add_alignment_flags(parser, every_face=True)
     add_model_flags(parser, bfloat16=False)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _harden, argv)
 
@@ -44,7 +63,10 @@ def _harden(args: argparse.Namespace) -> None:
         args.model,
         args.inputs,
         args.output,
-        align=load_aligner(args) or False,
+        align=load_reader(args),
+        real=args.real,
+        around=args.around,
+        overwrite=args.overwrite,
         minutes=args.minutes,
         model_input=declared_input(args.model, args),
         backbone=args.backbone,
@@ -61,7 +83,7 @@ def _harden(args: argparse.Namespace) -> None:
     else:
         print(f"Wrote {result.output}, to use in place of {args.model}.")
     if result.sheet is not None:
-        print(f"See what it finds covered in {result.sheet}.")
+        print(f"See the masks that it finds in {result.sheet}.")
 
 
 if __name__ == "__main__":

@@ -91,5 +91,7 @@ class ModelConfig(Section):
     """Start a timm backbone from its published weights, which are downloaded."""
     options: dict[str, Any] = {}
     """Further settings for a backbone of your own."""
+    realigner: bool = False
+    """Whether a re-aligner stands in front. Hardening sets this."""
     segmentation: SegmentationConfig = SegmentationConfig()
     masking: MaskingConfig = MaskingConfig()

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -20,6 +21,8 @@ from msml.training.runtime.faults import Stopped, StopRequest
 from msml.training.runtime.health import Health
 from msml.training.storage.checkpoints import Record, save_checkpoint
 from msml.training.storage.logs import Metrics
+from msml.training.storage.run_folder import MODEL_STAGE
+from msml.training.timing import Clock
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +40,16 @@ class Loop:
         self.settings, self.processes = stage.config.train, learner.processes
         self.sampler = loader.sampler
         self._move_to(self.sampler.next_whole_step(self.position))
-        self.task.final_step = self.final_step = self.last_step = stage.steps
-        if self.settings.max_steps is not None:
-            self.last_step = min(self.final_step, self.settings.max_steps)
+        self._end_at(stage.steps)
         self._compile_from = first_compiled_step(self.settings, self.final_step)
         self._health = Health(self.processes, learner.updater.scaler.is_enabled())
         self._first_step = self.progress.step
         self._skipped: list[str] = []
         self._save_due = False
         self._fastest_step = float("inf")
+        self._is_last_stage = stage.name == MODEL_STAGE
+        is_timed = self.settings.minutes and record.requested["train"].get("steps") is None
+        self._clock = Clock(self.task.minutes(stage.config), self.progress) if is_timed else None
 
     @property
     def position(self) -> Position:
@@ -56,6 +60,8 @@ class Loop:
         writing_to = self.folder.path if self.processes.writes else None
         self._metrics = Metrics(writing_to, progress.step, self.last_step)
         epochs = self.sampler.epochs_for(self.position, self.last_step - progress.step)
+        if self._clock is not None:
+            epochs = sys.maxsize  # The end may move.
         batches = self.loader.tensors(self.position, epochs, self.processes.device)
         with StopRequest() as stop, closing(self._metrics), closing(batches):
             self._logged = (time.perf_counter(), progress.step)
@@ -102,6 +108,8 @@ class Loop:
         (then, step_then), now = self._logged, time.perf_counter()
         self._logged = (now, progress.step)
         seconds = (now - then) / (progress.step - step_then)
+        if self._clock is not None:
+            self._keep_time(self._clock, progress.step - step_then, now - then)
         speed = self.sampler.total_batch / seconds
         epochs = progress.epoch + progress.offset / self.sampler.count
         parts = [
@@ -148,20 +156,38 @@ class Loop:
         if self.processes.writes and (self.progress.step or not self.last_step):
             self.task.save_weights(self.folder.latest_weights, self.progress)
         self.record.scaler = self.learner.updater.scaler.state_dict()
+        state = self.learner.state()
+        # A finished earlier stage never goes on, so its optimiser's state would be dead weight.
+        if self.progress.step == self.final_step and not self._is_last_stage:
+            state.common = {name: t for name, t in state.common.items() if ":" not in name}
         save_checkpoint(
             self.folder.checkpoints,
             self.record,
-            self.learner.state(),
+            state,
             self.processes,
             sharded=self.task.shard is not None,
             keep=self.settings.keep_checkpoints,
         )
 
+    def _end_at(self, step: int) -> None:
+        self.task.final_step = self.final_step = self.last_step = step
+        if self.settings.max_steps is not None:
+            self.last_step = min(step, self.settings.max_steps)
+
+    def _keep_time(self, clock: Clock, steps: int, seconds: float) -> None:
+        """Move the schedule's end, if the machine has become faster or slower."""
+        end = clock.new_end(steps, max(self.processes.gather(seconds)), self.final_step)
+        if end is not None and self.progress.step < self.last_step:
+            self._end_at(end)
+            self._metrics.bar.total, self.record.resolved["train"]["steps"] = self.last_step, end
+            if self.processes.writes:
+                self.folder.write_config(self.record.resolved)
+
     def _span(self) -> tuple[float, float]:
         """Where the next step starts and ends on the schedule, which is stated in epochs."""
         progress, sampler, settings = self.progress, self.sampler, self.settings
         if settings.steps is not None:
-            each = settings.epochs / settings.steps
+            each = settings.epochs / self.final_step
             return progress.step * each, (progress.step + 1) * each
         done = progress.epoch + progress.offset / sampler.count
         return done, done + sampler.total_batch / sampler.count

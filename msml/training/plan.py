@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from msml.config import Config
 from msml.data.sampler import Position, Sampler
 from msml.errors import MSMLError
-from msml.models.loading import LoadedModel
+from msml.training.opening import StartModel
 from msml.training.optimization.updater import rate_tolerance
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Beside the run's own occluders, which get the rest. These are the most like real things.
 _LIFELIKE_SHARES = {"textured": 0.47, "hand": 0.07, "object": 0.04}
-# The branch's steps are so much quicker that the run's own intervals would flood the log.
+# The branch's steps, and the re-aligner's, are about this much quicker than the model's.
 _INTERVAL_FACTOR = 20
 _BRANCH_BATCH_DIVISOR = 4
 
@@ -57,7 +57,9 @@ class Stage(BaseModel):
     def __str__(self) -> str:
         train = self.config.train
         people = "" if self.classes is None else f" of {self.classes:,} people"
-        length = f"as many steps as fit in {train.minutes or 0:g} minutes"
+        length = (
+            f"as many steps as fit in {choose_task(self.config).minutes(self.config):g} minutes"
+        )
         if self.steps is not None:
             epochs = self.steps / (self.faces // self.total_batch)
             length = f"{self.steps:,} steps, {epochs:.4g} epochs"
@@ -93,11 +95,19 @@ class Plan(BaseModel):
         return "\n".join(map(str, self.stages))
 
 
+def _untimed(config: Config) -> Config:
+    """Minutes are the model's own. These stages keep their lengths in epochs."""
+    if config.train.minutes is None:
+        return config
+    return config.changed({"train.minutes": None, "train.steps": None})
+
+
 def _teacher_settings(config: Config) -> Config:
-    return config.changed({"occlusion.enabled": False})
+    return _untimed(config).changed({"occlusion.enabled": False})
 
 
 def _segmentation_settings(config: Config) -> Config:
+    config = _untimed(config)
     own, train, length = config.occlusion.mix, config.train, config.pretraining.length
     scale = (1 - sum(_LIFELIKE_SHARES.values())) / sum(own.values())
     mix = Counter({kind: weight * scale for kind, weight in own.items()})
@@ -126,30 +136,41 @@ def _segmentation_settings(config: Config) -> Config:
     )
 
 
+def _realigner_settings(config: Config) -> Config:
+    train, share = config.train, config.hardening.realigner_share
+    factor = _INTERVAL_FACTOR * share / (1 - share)
+    return config.changed(
+        {
+            "hardening.enabled": False,
+            "hardening.around": True,
+            "train.epochs": math.ceil(factor * train.epochs),
+            "train.steps": None
+            if train.minutes or not train.steps
+            else math.ceil(factor * train.steps),
+            "train.log_every": train.log_every * _INTERVAL_FACTOR,
+            "train.checkpoint_every": train.checkpoint_every * _INTERVAL_FACTOR,
+        }
+    )
+
+
 EARLIER_STAGES: dict[str, Callable[[Config], Config]] = {
     "teacher": _teacher_settings,
     "segmentation": _segmentation_settings,
+    "realigner": _realigner_settings,
 }
 
 
 def make_plan(
     config: Config,
     sources: Sources,
-    start: LoadedModel | None,
+    start: StartModel | None,
     processes: Processes,
     past: PastRun | None = None,
 ) -> Plan:
     """`start` is the `--init` model. With `past`, a plan that disagrees with it is refused."""
     begun: Mapping[str, Checkpoint] = {} if past is None else past.checkpoints
-    if config.hardening.enabled and config.init is None:
-        # Another model teaches a new student, which has no trained weights to protect.
-        config = config.changed({"train.freeze_backbone": False, "train.freeze_batch_norm": False})
-    # Minutes are the model's own. The stages before it keep their lengths in epochs.
-    untimed = config
-    if config.train.minutes is not None:
-        untimed = config.changed({"train.minutes": None, "train.steps": None})
     settings = {
-        name: EARLIER_STAGES[name](untimed)
+        name: EARLIER_STAGES[name](config)
         for name in choose_task(config).earlier_stages(config)
         # The model's checkpoint holds all that the earlier stages made, should they be gone.
         if name in begun or MODEL_STAGE not in begun
@@ -170,7 +191,7 @@ def _plan_stage(
     name: str,
     config: Config,
     sources: Sources,
-    start: LoadedModel | None,
+    start: StartModel | None,
     processes: Processes,
     checkpoint: Checkpoint | None,
 ) -> Stage:
@@ -207,12 +228,14 @@ def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Proc
     record, train = checkpoint.record, config.train
     resolved = Config.model_validate(record.resolved)
     began, decided = resolved.train, ["lr", "masking_lr", "fit_lr_to_backbone"]
+    decided += ["freeze_backbone", "freeze_batch_norm"]
     if name != MODEL_STAGE:
         decided += ["warmup_epochs"]  # The branch's is a share of its first length.
         if record.is_finished:  # Later stages build on it, so a longer run leaves it as it is.
-            decided += ["epochs", "steps"]
+            decided += ["epochs", "steps", "minutes"]
     changes = {f"train.{key}": getattr(began, key) for key in decided}
-    if train.minutes and began.minutes and began.steps and train.steps in (None, began.steps):
+    is_timed = train.minutes and "steps" not in decided and train.steps in (None, began.steps)
+    if is_timed and train.minutes and began.minutes and began.steps:
         changes["train.steps"] = max(1, round(began.steps * train.minutes / began.minutes))
     changes["train.batch_size"], changes["train.accumulate"] = keep_total_batch(
         record.total_batch, train.batch_size, processes.size
@@ -229,7 +252,7 @@ def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Proc
     return config
 
 
-def _with_fitted_rates(config: Config, start: LoadedModel) -> Config:
+def _with_fitted_rates(config: Config, start: StartModel) -> Config:
     train, factor = config.train, rate_tolerance(start.network.backbone)
     logger.info(f"To suit this backbone, its learning rate is multiplied by {factor:g}.")
     return config.changed(

@@ -15,7 +15,6 @@ from msml.data.samples import build_occluders
 from msml.errors import MSMLError
 from msml.files import write_file
 from msml.models.backbones import input_side
-from msml.models.weights import describe_network
 from msml.training.learner import Learner
 from msml.training.loop import Loop
 from msml.training.opening import StartModel, check_declarations, open_init
@@ -194,7 +193,7 @@ class _Run:
             learner.restore(checkpoint)
             logger.info(f"Resuming from {checkpoint.path}.")
         if stage.steps is None:
-            minutes = stage.config.train.minutes or 0
+            minutes = task.minutes(stage.config)
             stage = stage.lasting(progress.step + steps_in(minutes, learner, loader))
             self.plan = self.plan.with_stage(stage)
             logger.info(f"About {stage.steps:,} steps fit in {minutes:g} minutes here.")
@@ -206,6 +205,7 @@ class _Run:
         with self.log.into(folder.log), explaining_failures(self.folder.log):
             _announce(stage, task)
             if checkpoint is None:
+                task.check_length(loop.final_step)
                 loop.save()  # So that even a run that is killed at once can be resumed.
             loop.run()
             finished = progress.step >= loop.final_step
@@ -238,7 +238,7 @@ class _Run:
         )
 
     def _record(self, stage: Stage, task: Task, progress: Progress) -> Record:
-        checkpoint, model = self._checkpoint(stage), task.network.config
+        checkpoint, (_, model, network) = self._checkpoint(stage), task.describe()
         if stage.config.init is not None:
             # An imported graph is in the weight files, and would drown the rest of the config.
             model = model.model_copy(update={"options": {}})
@@ -251,7 +251,7 @@ class _Run:
             total_batch=stage.total_batch,
             device=self.processes.device.type,
             precision=stage.precision,
-            network=describe_network(task.network),
+            network=network,
             teacher=task.describe_teacher(),
             scaler={},
         )
@@ -275,7 +275,7 @@ class _Run:
 def _announce(stage: Stage, task: Task) -> None:
     people = "" if stage.classes is None else f" of {stage.classes:,} people"
     logger.info(
-        f"Training {task.network.config.backbone} on {stage.faces:,} faces{people}, "
+        f"Training {task.describe().name} on {stage.faces:,} faces{people}, "
         f"{'with' if stage.config.occlusion.enabled else 'without'} occlusion: "
         f"{task.processes.size} × {task.processes.device.type}, {stage.precision}, "
         f"total batch {stage.total_batch}, {stage.steps:,} steps."

@@ -1,19 +1,45 @@
-"""Turning `train.minutes` into steps, by timing a few and then undoing them."""
+"""Turning `train.minutes` into steps, by timing a few beforehand, and all of them later."""
 
 import statistics
 import time
+from collections import deque
 from contextlib import closing
 from itertools import islice
 
 from msml.data.loader import Loader
 from msml.data.sampler import Position
 from msml.training.learner import Learner
+from msml.training.storage.checkpoints import Progress
 
 _WARM_UP_STEPS = 2
 _TIMED_STEPS = range(3, 31)
 _LEAST_SECONDS = 4
 # The optimiser's first steps are its slowest, and would shorten a long run by minutes.
 _SHARE_TIMED = 0.01
+_TOLERATED_SHARE, _TOLERATED_SECONDS = 0.03, 10
+_RECENT_INTERVALS = 4
+
+
+class Clock:
+    """A stage's training time, which checkpoints keep."""
+
+    def __init__(self, minutes: float, progress: Progress) -> None:
+        self._seconds, self._progress = 60 * minutes, progress
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_INTERVALS)
+
+    def new_end(self, steps: int, seconds: float, end: int) -> int | None:
+        """Count the latest steps. Gives the step at which the time is up, if `end` misses it."""
+        step, notes = self._progress.step, self._progress.notes
+        self._recent.append((steps, seconds))
+        pace = statistics.median(took / count for count, took in self._recent)
+        # A run from before the clock is taken to have had this pace.
+        notes["seconds"] = notes.get("seconds", (step - steps) * pace) + seconds
+        left = self._seconds - notes["seconds"]
+        if abs(left - (end - step) * pace) < max(
+            _TOLERATED_SHARE * self._seconds, _TOLERATED_SECONDS
+        ):
+            return None
+        return step + max(1, round(left / pace))
 
 
 def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
@@ -38,4 +64,5 @@ def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
         tensor.copy_(saved)
     scaler.load_state_dict(scale)
     learner.task.statistics.remember()
-    return max(1, round(60 * minutes / statistics.mean(timed)))
+    # Of the later ones, since the loader takes a while to fill its banks of drawings.
+    return max(1, round(60 * minutes / statistics.median(timed[len(timed) // 2 :])))

@@ -12,7 +12,7 @@ from masks.looks import Look
 from msml import MSMLError, Recognizer
 from msml.cli.harden import main
 from msml.config import load_config
-from msml.data.input_faces import InputFaces
+from msml.training.hardening.input_faces import InputFaces
 from msml.data.sampler import Position
 from msml.drawn_people import draw_face
 from msml.errors import NotImprovedError

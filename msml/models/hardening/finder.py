@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from masks.faces import middle_of_face
 from msml.models.hardening.blocks import Shape
 from msml.models.hardening.layers import Reading
+from msml.models.hardening.warping import Warp, inverse
 
 CONTEXT_CHANNELS = 48
 _FINE_CHANNELS, _LAST_CHANNELS = 32, 16
@@ -37,6 +38,7 @@ class CoverFinder(nn.Module):
         # A backbone that is narrower than high sees the middle columns of the face.
         left = (height - width) // 2
         self._margins = (left, height - width - left)
+        self.warp = Warp(height)
         middle = torch.zeros(height, height)
         middle[middle_of_face(height, height)] = 1
         middle = middle[None, None, :, left : left + width]
@@ -60,9 +62,11 @@ class CoverFinder(nn.Module):
         share = self.middle_share(covered)
         return ((share - _OPERATORS_OFF) / (_OPERATORS_ON - _OPERATORS_OFF)).clamp(0, 1)
 
-    def mask_logits(self, logit: Tensor, side: int) -> Tensor:
-        """(N, 2, side, side), covered and visible, as every segmentation branch gives them."""
+    def mask_logits(self, logit: Tensor, side: int, moves: Tensor | None = None) -> Tensor:
+        """(N, 2, side, side), covered and visible, in the crop as it was before `moves`."""
         if any(self._margins):
             logit = F.pad(logit, self._margins, value=_SURELY_VISIBLE)
+        if moves is not None:
+            logit = self.warp(logit, inverse(moves))
         half = F.interpolate(logit / 2, (side, side), mode="bilinear")
         return torch.cat([half, -half], 1)

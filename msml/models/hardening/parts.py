@@ -15,7 +15,6 @@ from msml.models.hardening.blocks import Shape, block_shapes, probe, run_blocks
 from msml.models.hardening.finder import CoverFinder
 from msml.models.hardening.repair import FirstRepair, Repair
 
-DESIGN = "features"
 _MOST_REPAIRS = 8
 _WIDTHS = range(16, 129, 8)
 # What the added parts may cost, as a share of the backbone's multiply-accumulates. A light
@@ -40,26 +39,38 @@ def build_parts(
 
 
 def run_hardened(
-    backbone: Backbone, finder: CoverFinder, repairs: nn.ModuleDict, images: Tensor
+    backbone: Backbone,
+    finder: CoverFinder,
+    repairs: nn.ModuleDict,
+    images: Tensor,
+    repairing: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-    """The embeddings, the finder's log-odds of cover, and the map after each repair."""
+    """The embeddings, the finder's log-odds of cover, and the map after each repair.
+
+    `repairing` says how far the repairs may act on each face.
+    """
     logits: list[Tensor] = []
-    notes: list[Any] = []
+    handed: list[Any] = []
     repaired: list[Tensor] = []
 
     def correct(place: int, features: Tensor) -> Tensor:
         if str(place) not in repairs:
             return features
         if repaired:
-            seen = [notes.pop()]
+            seen = [handed.pop()]
         else:
             # Detached both ways: only the true masks train the finder, and they train no more.
             logit, context = finder(features.detach())
             logits.append(logit)
             covered = logit.detach().sigmoid()
-            seen = [covered, context.detach(), finder.strength(covered)]
+            strength = finder.strength(covered)
+            seen = [
+                covered,
+                context.detach(),
+                strength if repairing is None else strength * repairing,
+            ]
         features, following = repairs[str(place)](features, *seen)
-        notes.append(following)
+        handed.append(following)
         repaired.append(features)
         return features
 
@@ -116,7 +127,8 @@ def _choose_places(shapes: dict[int, Shape], input_size: int) -> list[int]:
     """The last block at a quarter of the input's side, then blocks spread from there to the end."""
     places = list(shapes)
     fine = [index for index, place in enumerate(places[:-1]) if 4 * shapes[place][1] >= input_size]
-    first = fine[-1] if fine else 0
+    # A transformer's maps all have one side, and its first blocks know too little of faces.
+    first = fine[-1] if fine else len(places) // 5 * (len({*shapes.values()}) == 1)
     count = min(_MOST_REPAIRS + 1, len(places) - first)
     return [places[round(index)] for index in np.linspace(first, len(places) - 1, count)]
 
@@ -142,7 +154,7 @@ def _added_macs(shapes: dict[int, Shape], width: int) -> float:
         finder, repairs = _parts(shapes, width)
         first, *later = (torch.zeros(1, *shape) for shape in shapes.values())
         logit, context = finder(first)
-        _, notes = repairs[str(min(shapes))](first, logit, context, finder.strength(logit))
+        _, handed = repairs[str(min(shapes))](first, logit, context, finder.strength(logit))
         for repair, features in zip([*repairs.values()][1:], later, strict=True):
-            _, notes = repair(features, notes)
+            _, handed = repair(features, handed)
     return counter.get_total_flops() / 2

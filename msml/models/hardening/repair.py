@@ -16,7 +16,7 @@ _MASK_WEIGHT = 5
 _MEMORY_KEPT = 0.7
 
 
-class Notes(NamedTuple):
+class Handover(NamedTuple):
     """What one operator passes to the next."""
 
     memory: Tensor
@@ -24,8 +24,8 @@ class Notes(NamedTuple):
     """Where the cover is, and what that means for each place. Zero for a bare face."""
     strength: Tensor
 
-    def at(self, size: tuple[int, int]) -> "Notes":
-        return Notes(resized(self.memory, size), resized(self.guide, size), self.strength)
+    def at(self, size: tuple[int, int]) -> "Handover":
+        return Handover(resized(self.memory, size), resized(self.guide, size), self.strength)
 
 
 class Repair(nn.Module):
@@ -46,17 +46,17 @@ class Repair(nn.Module):
         self.read.measure(features)
         self.write.spread.copy_(self.read.spread)
 
-    def forward(self, features: Tensor, notes: Notes) -> tuple[Tensor, Notes]:
-        memory, guide, strength = notes.at(self._size)
+    def forward(self, features: Tensor, handed: Handover) -> tuple[Tensor, Handover]:
+        memory, guide, strength = handed.at(self._size)
         memory = memory + self.read(features)
         seen = memory.relu()
         memory = memory + self.around(seen) + self.opposite(seen).flip(3)
         repaired = features * self.gain(guide) + self.write(memory.relu() * strength)
-        return repaired, Notes(_MEMORY_KEPT * memory, guide, strength)
+        return repaired, Handover(_MEMORY_KEPT * memory, guide, strength)
 
 
 class FirstRepair(nn.Module):
-    """A narrow repair of the large map that the finder reads, and the notes for the others."""
+    """A narrow repair of the large map that the finder reads, and what it hands to the others."""
 
     def __init__(self, shape: Shape, following: Shape, width: int) -> None:
         super().__init__()
@@ -76,15 +76,17 @@ class FirstRepair(nn.Module):
 
     def forward(
         self, features: Tensor, covered: Tensor, context: Tensor, strength: Tensor
-    ) -> tuple[Tensor, Notes]:
+    ) -> tuple[Tensor, Handover]:
         mask = _MASK_WEIGHT * covered
         fine = _joined(mask, 1 - covered)
-        repaired, _ = self.repair(features, Notes(self.from_mask(fine), fine * strength, strength))
+        repaired, _ = self.repair(
+            features, Handover(self.from_mask(fine), fine * strength, strength)
+        )
         overview = self.overview(resized(covered, self._coarse).flatten(1))
         overview = overview.reshape(-1, _GUIDE_CHANNELS - 1, *self._size)
         guide = _joined(resized(mask, self._size), overview)
         memory = self.from_guide(guide) + self.from_context(resized(context, self._size).tanh())
-        return repaired, Notes(memory, guide * strength, strength)
+        return repaired, Handover(memory, guide * strength, strength)
 
 
 def _joined(*maps: Tensor) -> Tensor:

@@ -3,34 +3,43 @@
 import hashlib
 import logging
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from msml.config import Config, load_config
-from msml.data.input_faces import InputFaces
-from msml.data.inputs import open_inputs
-from msml.errors import MSMLError
-from msml.files import check_writable, write_file
-from msml.images import write_image
+from msml.data.faces import spread
+from msml.errors import MSMLError, NotImprovedError
+from msml.files import as_paths, check_outside, check_replaceable, check_writable, write_file
 from msml.inference.exporting.export import check_output, export
 from msml.inference.photos.aligner import Aligner
-from msml.inference.photos.unaligned import warn_if_unaligned
+from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.reader import FaceReader
+from msml.inference.runners.base import export_size
 from msml.inference.runners.devices import choose_device
 from msml.models.description import describe_model
-from msml.models.files.formats import find_model_file
-from msml.progress import track
-from msml.training.run import train
+from msml.models.files.opening import OpenedModel, open_model
+from msml.models.files.settling import settle_scaling
+from msml.models.hardening.realigner import SIDE, Realigner, raw_pixels
+from msml.models.weights import write_weights
+from msml.training.hardening.around import HARDENED_GRAPH
+from msml.training.hardening.input_faces import InputFaces
+from msml.training.hardening.photos import Crops
+from msml.training.run import TrainingResult, train
+from msml.training.sources import readable_faces
 from msml.training.storage.checkpoints import Scores
 from msml.training.storage.run_folder import RunFolder
+from msml.training.tasks.student import build_student
 
 logger = logging.getLogger(__name__)
 
 _USUAL_MINUTES = {"cpu": 45, "cuda": 10}
 _GPU_BATCH = 32
+_FACES_TO_SETTLE = 200
 _LENGTHS = {"train.epochs", "train.steps", "train.minutes"}
+# The re-aligner's steps are so quick that the recipe's intervals would flood the log.
+_AROUND = {"hardening.around": True, "train.log_every": 500, "train.checkpoint_every": 1000}
 
 
 @dataclass(frozen=True)
@@ -38,9 +47,9 @@ class HardeningResult:
     output: Path | None
     """None after a trial, which stops at `train.max_steps` and is not judged."""
     run: Path
-    """The run folder, a MODEL that can also segment."""
+    """The run folder, which is a MODEL too."""
     sheet: Path | None
-    """A picture of held-out faces, with the masks that the model finds."""
+    """A picture of the masks that the model finds on held-out faces, beside the true ones."""
     scores: Scores
     original_scores: Scores
 
@@ -50,51 +59,66 @@ def harden(
     inputs: str | Path | Sequence[str | Path],
     output: str | Path,
     *,
-    align: bool | Aligner = False,
+    align: bool | Aligner | FaceReader | None = None,
+    real: str | Path | None = None,
+    around: bool = False,
     minutes: float | None = None,
     model_input: str | None = None,
     backbone: str | None = None,
     device: str | None = None,
+    overwrite: bool = False,
     settings: Sequence[str] = (),
 ) -> HardeningResult:
     """Write `output`, a replacement for `model` that copes with covered faces.
 
-    Raises `NotImprovedError`, and writes none, if the original stays the better model. Called
-    again, it resumes. `settings` change the `harden` recipe, as `KEY=VALUE`.
+    Raises `NotImprovedError`, and writes none, if the original stays the better model, on
+    held-out faces or on the `real` covered photos. Called again, it resumes. `settings` change
+    the `harden` recipe, as `KEY=VALUE`.
     """
-    original, output = find_model_file(model), Path(output)
-    check_output(output, original)
-    check_writable(output)
+    paths, output = as_paths(inputs), Path(output).expanduser()
     folder = RunFolder(output.with_name(f"{output.stem}-run"))
     config = _config(model, folder, minutes, device, settings)
-    declared = {"init_input": model_input, "model.backbone": backbone}
-    config = config.changed({key: value for key, value in declared.items() if value is not None})
-    described = describe_model(original, model_input=config.init_input, backbone=backbone)
-    _check_original(described, folder)
+    began = load_config(folder.config) if folder.has_begun else None
+    model_input = model_input or config.init_input or (began and began.init_input)
+    config = config.changed({"init_input": model_input})
+    if backbone is not None:
+        config = config.changed({"model.backbone": backbone})
+    original = open_model(model, model_input=model_input, backbone=backbone)
+    real = real or config.hardening.real
+    _check_paths(original, paths, real, output, folder, overwrite)
+    _check_same_original(original, folder)
 
-    paths = [inputs] if isinstance(inputs, str | Path) else list(inputs)
-    for path in paths:
-        if folder.path.resolve().is_relative_to(Path(path).resolve()):
-            raise MSMLError(
-                f"{output} is inside {path}, where the run's own pictures would be taken for "
-                "faces. Choose an --output outside it."
-            )
-    if align:
-        paths = [_aligned(paths, Aligner() if align is True else align, folder.path / "faces")]
-    else:
-        _require_aligned(paths)
-    if _leads() and config.train.minutes and config.train.max_steps is None:
-        logger.info(
-            f"Hardening trains for about {config.train.minutes:g} minutes in all (--minutes), in "
-            f"{folder.path}. If it is stopped, the same command goes on."
-        )
-    resume = folder.path if folder.has_begun else None
-    result = train(config, folder.path, resume=resume, faces=InputFaces(paths))
+    reader = FaceReader(align=align) if isinstance(align, bool) else FaceReader.of(align)
+    crops, is_over = Crops(folder), not folder.has_begun
+    try:
+        faces, real = _faces(reader, original, paths, real, crops)
+        config = config.changed({"data.check_alignment": False, "hardening.real": real})
+        if began is None and original.can_be_settled:
+            sample = readable_faces(faces, spread(len(faces), _FACES_TO_SETTLE))
+            original = settle_scaling(original, list(sample.values()))
+            if (fed := original.facts.model_input).source != "assumed":
+                config = config.changed({"init_input": fed.pixels})
+        if around or (began or config).hardening.around:
+            config = config.changed(_AROUND)
+        if began is None:
+            config = _rehearsed(original, config, output)
+        result = _train(config, folder, faces)
+        is_over = result.finished
+    except BaseException as error:
+        is_over = isinstance(error, NotImprovedError) or not folder.has_begun
+        raise
+    finally:
+        if is_over and _leads():
+            crops.remove()
 
-    sheet = folder.snapshots(result.steps) / "sheet.png"
     if result.finished and _leads():
-        like = original if described["format"] == "onnx" and _is_onnx(output) else None
-        export(folder.path, output, like=like, backbone=backbone)
+        _check_ours(output, folder, overwrite)
+        if config.hardening.around:
+            write_file(output, (folder.path / HARDENED_GRAPH).read_bytes())
+        else:
+            _export(folder.path, original, output, backbone)
+        write_file(folder.path / "output.sha256", _digest(output))
+    sheet = folder.snapshots(result.steps) / "sheet.png"
     return HardeningResult(
         output=output if result.finished else None,
         run=folder.path,
@@ -106,10 +130,6 @@ def harden(
 
 def _leads() -> bool:
     return os.environ.get("RANK", "0") == "0"
-
-
-def _is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
 
 
 def _config(
@@ -139,60 +159,123 @@ def _config(
 
 def _length_of(folder: RunFolder) -> list[str]:
     began = load_config(folder.config).flat()
-    return [f"{key}={began[key]}" for key in _LENGTHS if began[key] is not None]
+    keys = _LENGTHS - ({"train.steps"} if began["train.minutes"] else set())
+    return [f"{key}={began[key]}" for key in keys if began[key] is not None]
 
 
-def _check_original(described: dict, folder: RunFolder) -> None:
-    if described.get("scaling_source") == "assumed" and _leads():
-        logger.warning(
-            f"{described['file']} does not say what pixels it takes, so "
-            f"'{described['model_input']}' is assumed. If your code feeds it others, stop and "
-            "declare them with --model-input."
-        )
-    if folder.latest_weights.exists():
-        begun = describe_model(folder.latest_weights).get("embedding_space")
-        if begun not in (None, described["embedding_space"]):
+def _check_paths(
+    original: OpenedModel,
+    paths: list[Path],
+    real: str | Path | None,
+    output: Path,
+    folder: RunFolder,
+    overwrite: bool,
+) -> None:
+    check_output(output, original.file)
+    check_outside(folder.path, [*paths, *([real] if real else [])])
+    check_writable(output)
+    _check_ours(output, folder, overwrite)
+    judged = real and Path(real).expanduser().resolve()
+    for path in map(Path.resolve, paths):
+        if judged and (judged.is_relative_to(path) or path.is_relative_to(judged)):
+            raise MSMLError(f"--real {real} would be trained on, as part of {path}. Keep it apart.")
+
+
+def _check_ours(output: Path, folder: RunFolder, overwrite: bool) -> None:
+    """Only the very file that this run wrote may be replaced unasked, and no calibrated copy."""
+    written = folder.path / "output.sha256"
+    check_replaceable(output, lambda path: _digest(path) == written.read_text(), overwrite)
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _check_same_original(original: OpenedModel, folder: RunFolder) -> None:
+    for made in (folder.latest_weights, folder.path / HARDENED_GRAPH):
+        if made.exists() and describe_model(made).get("embedding_space") not in (
+            None,
+            original.facts.space,
+        ):
             raise MSMLError(
                 f"{folder.path} holds the hardening of another model, or of this one with another "
                 "--model-input. Choose another --output, or delete that folder."
             )
 
 
-def _require_aligned(paths: Sequence[str | Path]) -> None:
-    for path in paths:
-        images = open_inputs([path])
-        if warn_if_unaligned(len(images), images.image, str(path)):
-            raise MSMLError(
-                f"A model that is hardened on unaligned photos, as in {path}, cannot be trusted. "
-                "Add --align. If they are aligned as the model wants them, use msml-train "
-                "--config harden, which only warns."
-            )
+def _faces(
+    reader: FaceReader,
+    original: OpenedModel,
+    paths: list[Path],
+    real: str | Path | None,
+    crops: Crops,
+) -> tuple[InputFaces, str | None]:
+    """The faces to train on, and the folder of the real ones, both aligned."""
+    fed, choose = original.facts.model_input, reader.aligner.choose
+    sizes = CropSizes(
+        (export_size(fed.height),), (fed.height, fed.width) if fed.width < fed.height else None
+    )
+    reading = reader.read(paths, sizes, description="Aligning")
+    if reading.holds_only_crops:
+        faces = InputFaces(paths, reader.ignore)
+    else:
+        faces = InputFaces([crops.of_training_photos(reading, paths, choose)])
+    if real is None:
+        return faces, None
+    one_each = FaceReader(reader.choosing("largest").aligner, ignore=reader.ignore)
+    return faces, str(crops.of_real_photos(one_each.read(real, sizes), "largest"))
 
 
-def _aligned(paths: Sequence[str | Path], aligner: Aligner, parent: Path) -> Path:
-    """A folder of the photos' faces, made once however many processes and commands ask."""
-    photos = open_inputs(paths)
-    digest = hashlib.sha256(aligner.choose.encode())
-    for file in (f for path in map(Path, paths) for f in [path, *sorted(path.rglob("*"))]):
-        if file.is_file():
-            digest.update(os.fsencode(f"{file.name} {file.stat().st_size}\0"))
-    folder = parent / digest.hexdigest()[:12]
-    left_out = folder / "left-out.txt"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        if left_out.exists():
-            return folder
-        results = aligner.each(range(len(photos)), photos.image, photos.paths.__getitem__)
-        failures = []
-        for index, found in enumerate(track(results, "Aligning", len(photos))):
-            if isinstance(found, MSMLError):
-                failures.append(f"{found}\n")
-                continue
-            for number, face in enumerate(found):
-                write_image(folder / f"{index:08d}-{number}.png", face.image)
-        if len(failures) == len(photos):
-            raise MSMLError(f"None of the {len(photos)} photos gave a face. {failures[0].strip()}")
-        write_file(left_out, "".join(failures).encode(errors="backslashreplace"))
-        if failures:
-            logger.warning(f"{len(failures)} of {len(photos)} photos gave no face: see {left_out}.")
-    return folder
+def _rehearsed(original: OpenedModel, config: Config, output: Path) -> Config:
+    """`config`, in a way of hardening whose untrained model exports and matches the original."""
+    is_onnx = output.suffix.lower() == ".onnx"
+    can_go_around = original.onnx is not None and is_onnx
+    with tempfile.TemporaryDirectory() as scratch:
+        rehearsal = Path(scratch, output.name)
+        if not config.hardening.around:
+            try:
+                student = build_student(config, original.network())
+                if is_onnx and config.train.max_steps is None:
+                    if config.hardening.realigner_share and student.config.masking.places:
+                        student.add_realigner()
+                    student.backbone.space = original.facts.space
+                    write_weights(
+                        weights := Path(scratch, "new.safetensors"), student, original.facts
+                    )
+                    _export(
+                        weights,
+                        original,
+                        rehearsal,
+                        config.model.backbone if ":" in config.model.backbone else None,
+                    )
+                return config
+            except MSMLError as error:
+                if not can_go_around:
+                    raise
+                logger.warning(f"{error}\nSo it is hardened around its graph.")
+        if not can_go_around:
+            raise MSMLError("--around needs an ONNX original, and an --output that ends in .onnx.")
+        from msml.inference.exporting.around import write_around
+
+        write_around(rehearsal, original, Realigner(raw_pixels(SIDE)).state_dict())
+    logger.info(
+        "Around its graph, a model only gets its crops put right: it gains less under a mask, "
+        "nothing under a hand or a block, and cannot say what is covered."
+    )
+    return config.changed(_AROUND)
+
+
+def _train(config: Config, folder: RunFolder, faces: InputFaces) -> TrainingResult:
+    minutes = config.train.minutes
+    if _leads() and minutes and config.train.max_steps is None:
+        minutes *= config.hardening.realigner_share if config.hardening.around else 1
+        logger.info(
+            f"Hardening trains for about {minutes:g} minutes in all, in {folder.path}. If it is "
+            "stopped, the same command goes on."
+        )
+    return train(config, folder.path, resume=folder.path if folder.has_begun else None, faces=faces)
+
+
+def _export(model: Path, original: OpenedModel, output: Path, backbone: str | None) -> None:
+    like = original if original.onnx is not None and output.suffix.lower() == ".onnx" else None
+    export(model, output, like=like, backbone=backbone, overwrite=True)

@@ -1,35 +1,35 @@
-"""How hardening is judged: on held-out faces, with the original as a candidate."""
+"""The base of the tasks that harden a network: it is judged at the end, beside its original."""
 
 import logging
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import nn
 
-import masks
 from msml.config import Config
-from msml.errors import MSMLError, NotImprovedError
+from msml.data.faces import spread
 from msml.evaluation import write_snapshots
 from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import is_called_covered
 from msml.inference.runners.base import export_size
+from msml.models import Network
 from msml.models.spaces import embedding_space
-from msml.training.hardening.figures import Embedded, Yardstick
-from msml.training.hardening.table import HELD_OUT, plain_table
-from msml.training.sources import Sources, hold_out
-from msml.training.storage.checkpoints import Progress, Scores
-from msml.training.tasks.base import Setup, Verdict
+from msml.training.hardening import judging
+from msml.training.hardening.judge import DRAWN, HELD_OUT, Judge, Judgement, drawn_cover
+from msml.training.hardening.realigning import read_realigner
+from msml.training.opening import open_init
+from msml.training.sources import Sources, readable_faces
+from msml.training.storage.checkpoints import NETWORK, Progress
+from msml.training.tasks.base import Setup
 from msml.training.tasks.recognise import Recognise
-from msml.training.validation import fitted_threshold
+from msml.training.validation import crop_recognizer, fitted_threshold
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_HELD_OUT, _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 8, 64, 384
-_KINDS = ("surgical_mask", "hand", "scarf", "object", "rectangle", "ellipse", "polygon", "block")
-_DRAWS = 2
 REJECTED_WEIGHTS = "rejected.safetensors"
+_FEWEST_STEPS = 150
+_FACES_TO_COUNT_COVERS = 1000
+_GREY = 160
 
 
 class Judged(Recognise):
@@ -37,80 +37,60 @@ class Judged(Recognise):
 
     @classmethod
     def select_faces(cls, sources: Sources, config: Config) -> Sources:
-        count, batch = len(sources.faces), config.train.batch_size * config.train.accumulate
-        held_out = max(_FEWEST_HELD_OUT, count // 10, min(count // 4, _ENOUGH_HELD_OUT))
-        held_out = min(held_out, _MOST_HELD_OUT)
-        if count < held_out + batch:
-            raise MSMLError(
-                f"There are only {count} faces: hardening holds out {held_out} to judge by, and "
-                f"needs {batch} more for one batch (train.batch_size). Give it more faces. It "
-                "works best with a few thousand, of many people."
-            )
-        return hold_out(sources, held_out)
+        return judging.hold_out_faces(sources, config)
+
+    @classmethod
+    def earlier_stages(cls, config: Config) -> list[str]:
+        return [*super().earlier_stages(config), *["realigner"] * _realigns(config)]
+
+    @classmethod
+    def minutes(cls, config: Config) -> float:
+        return super().minutes(config) * (1 - config.hardening.realigner_share * _realigns(config))
 
     def __init__(self, setup: Setup) -> None:
         # The held-out faces are judged here, which leaves the pair files to the validator.
         super().__init__(replace(setup, sources=replace(setup.sources, held_out=[])))
-        backbone, faces = self.network.backbone, setup.sources.held_out
-        if len(faces) < _FEWEST_HELD_OUT // 2:
-            raise MSMLError(f"Most of {setup.sources.name} cannot be read. Copy it again.")
+        self.setup, backbone = setup, self.network.backbone
         if setup.start is not None:
             backbone.space, backbone.loaded_weights = embedding_space(setup.start.network), None
-        self._faces = [resize(face, export_size(backbone.input.size)) for face in faces]
-        # In checkpoints, since a resumed run may no longer have the original.
-        self._original = nn.Module()
-        shape = (1 + _DRAWS, len(faces), backbone.embedding_size)
-        self._original.register_buffer("embeddings", torch.zeros(shape))
-        self.add("original", self._original, replicated=False)
-        self.validation_images += (1 + _DRAWS) * len(faces)
+        if "realigner" in setup.earlier:
+            self.not_restored += (f"{NETWORK}realigner.",)
+        side = export_size(backbone.input.size)
+        self._faces = [resize(face, side) for face in setup.sources.held_out]
+
+    def _obtain_student(self) -> Network:
+        network = super()._obtain_student()
+        weights = self.setup.earlier.get("realigner")
+        if weights is not None and network.config.masking.places:
+            read_realigner(weights.parent, network.add_realigner())
+        return network
+
+    def check_length(self, steps: int) -> None:
+        judging.warn_if_short(self, steps, _FEWEST_STEPS)
 
     def begin(self, progress: Progress) -> None:
-        start = self.setup.start
+        start, faces = self.setup.start, self.setup.sources.faces
         assert start is not None
-        original = Recognizer(start.network.to(self.processes.device))
-        bare, covered = embedded = self._embed(original)
-        self._original.get_buffer("embeddings").copy_(
-            torch.from_numpy(np.vstack([[bare], covered]))
-        )
-        pairs = self.validator.score(original, start.threshold)
-        fitted = fitted_threshold(pairs)
-        progress.threshold = fitted if start.threshold is None else start.threshold
-        yardstick = self._yardstick(progress)
-        if yardstick.sees_one_person:
-            message = (
-                f"To {self.config.init}, these faces are all one person: the usual cosine between "
-                f"two of them is {yardstick.usual_cosine:.2f}. Hardening needs aligned faces of "
-                "many people. For photos, use msml-harden --align or msml-align. If they are many "
-                "people, check the model's pixel scaling with msml-inspect."
+        if "realigner" not in self.setup.earlier:
+            judging.check_faces(self.setup)
+        progress.notes["starts_plain"] = not start.opened.has_segmentation
+        progress.threshold = start.threshold
+        if progress.threshold is None:
+            progress.threshold = fitted_threshold(
+                self.validator.score(self._original(progress), None)
             )
-            if self.config.train.max_steps is None:
-                raise MSMLError(message)
-            logger.warning(message)
-        progress.original_scores = self._scores(yardstick, embedded) | pairs
-        progress.best = progress.original_scores[f"{HELD_OUT}/covered"]["lead"]
+        if self.network.realigner is not None:
+            sample = readable_faces(faces, spread(len(faces), _FACES_TO_COUNT_COVERS))
+            kinds = judging.cover_kinds(self.network.realigner, list(sample.values()))
+            logger.info(
+                f"About {round(len(faces) * (kinds > 0).mean()):,} of the {len(faces):,} faces "
+                "look covered already. They do not teach that a cover is skin."
+            )
 
-    def validate(self, progress: Progress) -> Verdict | None:
-        model = Recognizer(self.network)
-        if self.processes.writes and model.has_segmentation:
-            self._draw_sheet(model, progress.step)
-        if progress.step == self.config.train.max_steps and progress.step < self.final_step:
-            return None
-        yardstick, embedded = self._yardstick(progress), self._embed(model)
-        scores = self._scores(yardstick, embedded)
-        if model.has_segmentation:
-            called = [
-                is_called_covered(mask) for mask in model.segment(self._own_share(self._faces))
-            ]
-            everyone = [each for part in self.processes.gather(called) for each in part]
-            scores[f"{HELD_OUT}/clean"]["called_covered"] = float(np.mean(everyone))
-        scores |= self.validator.score(model, progress.threshold)
-        faults = yardstick.faults(embedded)
-        progress.notes |= {"faults": faults, "latest_scores": scores}
-        quality = None if faults else scores[f"{HELD_OUT}/covered"]["lead"]
-        return Verdict(scores, quality, progress.threshold)
-
-    def show(self, columns: dict[str, Scores]) -> str:
-        return plain_table(columns)
+    def validate(self, progress: Progress) -> None:
+        """Only the last weights are judged, since the rate falls to zero."""
+        if self.processes.writes and self.network.segmentation is not None:
+            self._draw_sheet(progress.step)
 
     def conclude(self, progress: Progress, finished: bool) -> None:
         folder = self.setup.folder
@@ -120,53 +100,82 @@ class Judged(Recognise):
                 "may be worse than the original. It can be exported. Resume to finish."
             )
             return
-        scores = progress.best_scores or progress.notes.get("latest_scores", {})
-        columns = {"original": progress.original_scores, "hardened": scores}
-        whose = "fitted to 1 stranger in 1,000" if progress.threshold is None else "the original's"
-        logger.info(
-            f"On {len(self._faces)} faces that were held out of training, with matches at a cosine "
-            f"of {self._yardstick(progress).threshold:.3f} ({whose}):\n{self.show(columns)}"
+        original, model = self._original(progress), crop_recognizer(self.network)
+        on_pairs = [self.validator.score(each, progress.threshold) for each in (original, model)]
+        own = self._judge(original, model, progress) if self.processes.writes else None
+        if own is not None:
+            own.original.update(on_pairs[0])
+            own.hardened.update(on_pairs[1])
+            self._hand_over(own, progress)
+        judging.report(self, self.processes.gather(own)[0], progress)
+
+    def _judge(self, original: Recognizer, model: Recognizer, progress: Progress) -> Judgement:
+        logger.info("Judging the model beside its original.")
+        realigner = self.network.realigner
+        real = judging.read_real_photos(self.config, realigner)
+        judge = Judge(original.embed, model.embed, realigner, has_repairs=True)
+        judgement = judge.judge(self._faces, progress.threshold, real)
+        if model.has_segmentation:
+            called = np.mean([is_called_covered(mask) for mask in model.segment(self._faces)])
+            judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"] = float(called)
+        return judgement
+
+    def _hand_over(self, judgement: Judgement, progress: Progress) -> None:
+        folder = self.setup.folder
+        rejected = folder.path / REJECTED_WEIGHTS
+        # Under a usual name, every command would take rejected weights for the run's model.
+        self.save_weights(rejected if judgement.faults else folder.best_weights, progress)
+        for stale in (
+            (folder.latest_weights, folder.best_weights) if judgement.faults else [rejected]
+        ):
+            stale.unlink(missing_ok=True)
+
+    def _original(self, progress: Progress) -> Recognizer:
+        """A resumed run may no longer have its file, but mostly holds it anyway."""
+        config, train = self.config, self.config.train
+        if self.setup.start is not None:
+            return judging.original_recognizer(self.setup.start.opened, self.setup)
+        if self.teacher is not None and config.distillation.teacher in ("init", config.init):
+            return self.teacher.recognizer
+        frozen = train.freeze_backbone and train.freeze_batch_norm
+        if frozen and progress.notes.get("starts_plain", True):
+            return self._bare_backbone()
+        opened = open_init(config)
+        assert opened is not None
+        return judging.original_recognizer(
+            opened.fed(self.network.backbone.model_input), self.setup
         )
-        if progress.best_scores:
-            logger.info(f"The hardened model is {folder.best_weights}.")
-            return
-        # Under its usual name, every command would take it for the run's model.
-        if self.processes.writes and folder.latest_weights.exists():
-            folder.latest_weights.replace(folder.path / REJECTED_WEIGHTS)
-        self.processes.gather(None)  # Or a rank that fails first ends the one that renames.
-        faults = " and ".join(progress.notes.get("faults") or ["it could not be judged"])
-        raise NotImprovedError(
-            f"The original is better than the model that was trained: {faults}. No model is "
-            f"handed over, so keep {self.config.init}. Try a longer run, more faces of more "
-            "people (bare and aligned), or the recipe's own settings if you changed them."
-        )
 
-    def _yardstick(self, progress: Progress) -> Yardstick:
-        embeddings = self._original.get_buffer("embeddings").cpu().numpy()
-        return Yardstick(Embedded(embeddings[0], embeddings[1:]), progress.threshold)
+    def _bare_backbone(self) -> Recognizer:
+        plain = self.network.config.model_copy(deep=True)
+        plain.segmentation.enabled = False
+        return crop_recognizer(Network(plain, self.network.backbone).to(self.processes.device))
 
-    def _scores(self, yardstick: Yardstick, embedded: Embedded) -> Scores:
-        return {f"{HELD_OUT}/{key}": dict(row) for key, row in yardstick.figures(embedded).items()}
-
-    def _covered(self, index: int, draw: int) -> tuple[np.ndarray, np.ndarray]:
-        kind = _KINDS[(index + 3 * draw) % len(_KINDS)]
-        return masks.occluder(kind)(self._faces[index], np.random.default_rng([index, draw]))
-
-    def _own_share(self, items: list) -> list:
-        rank, size, count = self.processes.rank, self.processes.size, len(items)
-        return items[rank * count // size : (rank + 1) * count // size]
-
-    def _embed(self, model: Recognizer) -> Embedded:
-        indices = self._own_share(list(range(len(self._faces))))
-        own = [model.embed(self._faces[index] for index in indices)]
-        own += [model.embed(self._covered(i, draw)[0] for i in indices) for draw in range(_DRAWS)]
-        embeddings = np.concatenate(self.processes.gather(np.stack(own)), 1)
-        return Embedded(embeddings[0], embeddings[1:])
-
-    def _draw_sheet(self, model: Recognizer, step: int) -> None:
-        count = min(len(_KINDS), len(self._faces))
-        shown = [self._covered(index, 0) for index in range(count)]
-        shown += [(face, np.zeros(face.shape[:2], bool)) for face in self._faces[-count:]]
-        names = [*_KINDS[:count], *["bare"] * count]
+    def _draw_sheet(self, step: int) -> None:
+        """The faces themselves are left out, so that the run folder keeps no picture of anyone."""
+        shown = [drawn_cover(face, name, 0) for face, name in zip(self._faces, DRAWN, strict=False)]
+        names = [*list(DRAWN)[: len(shown)], *["bare"] * len(shown)]
+        shown += [(face, np.zeros(face.shape[:2], bool)) for face in self._faces[-len(shown) :]]
         faces, truth = zip(*shown, strict=True)
-        write_snapshots(model, faces, names, self.setup.folder.snapshots(step), truth)
+        found = crop_recognizer(self.network).segment(faces)
+        blanks = [
+            np.where(cover[..., None], _GREY // 2, np.full_like(face, _GREY))
+            for face, cover in shown
+        ]
+        write_snapshots(_Found(found), blanks, names, self.setup.folder.snapshots(step), truth)
+
+
+class _Found:
+    """Masks that are known already, in the place of a model."""
+
+    def __init__(self, masks: np.ndarray) -> None:
+        self._masks = iter(masks)
+
+    def segment(self, faces: list[np.ndarray]) -> np.ndarray:
+        return np.stack([next(self._masks) for _ in faces])
+
+
+def _realigns(config: Config) -> bool:
+    segmentation = config.model.segmentation
+    wanted = config.hardening.realigner_share > 0 and config.occlusion.enabled
+    return wanted and segmentation.enabled and segmentation.design == "features"

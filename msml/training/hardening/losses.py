@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.losses.terms import LossTerm, TermInputs
+from msml.losses.terms import LossTerm, PixelCrossEntropy, TermInputs
 
 # Multiplies cosines, so that the few nearest faces count most, as they do at a threshold.
 _SHARPNESS = 16
@@ -33,18 +33,8 @@ class RecentFaces(nn.Module):
             kept.copy_(torch.cat([unit, kept])[: len(kept)])
 
 
-class MaskCrossEntropy(LossTerm):
+class MaskCrossEntropy(PixelCrossEntropy):
     name = "mask"
-
-    def __init__(self, weight: float) -> None:
-        super().__init__()
-        self.weight = weight
-
-    def forward(self, inputs: TermInputs) -> Tensor | None:
-        if inputs.mask_logits is None or inputs.covered is None:
-            return None
-        covered, visible = inputs.mask_logits.float().unbind(1)
-        return F.binary_cross_entropy_with_logits(covered - visible, inputs.covered.float())
 
 
 class FeatureDistillation(LossTerm):

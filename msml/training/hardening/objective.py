@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from msml.inference.runners.base import export_size
 from msml.inference.runners.folding import fold_batch_norms
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import LossTerm, TermInputs
 from msml.models import Network
+from msml.models.designs import Output, realigned
 from msml.models.hardening.parts import features_at, features_up_to, run_hardened
-from msml.models.network import Output
 from msml.training.hardening.doubtful import DoubtfulFaces
 from msml.training.hardening.losses import RecentFaces
 from msml.training.tasks.objective import Objective
@@ -26,7 +25,7 @@ class Results(NamedTuple):
     covered: Tensor
     """The network's, of one copy of each."""
     doubts: Tensor | None = None
-    """The share of each bare face's middle that is called covered."""
+    """The share of each bare face's middle that is wrongly called covered."""
 
 
 def _rows(features: Tensor, rows: Tensor) -> Tensor:
@@ -44,21 +43,34 @@ class CopiesObjective(Objective):
         self.recent = recent
 
     def forward(  # type: ignore[override]
-        self, faces: Tensor, bare: Tensor, covered: Tensor, teacher: Output | None
+        self, faces: Tensor, bare: Tensor, covered: Tensor, teacher: Output
     ) -> Results:
-        assert teacher is not None
         output = self.network(self._images(torch.cat([faces, bare]), None), self._segments)
-        if self.network.reads_features:  # Its maps are not those of the teacher's stages.
+        if self.network.config.masking.places:  # Its maps are not those of the teacher's stages.
             teacher = teacher._replace(stages=())
         copies, rows = len(faces) // len(bare), torch.arange(len(bare), device=bare.device)
         whose = torch.cat([rows.repeat_interleave(copies), rows])
-        return self._results(output, teacher, whose, covered)
+        return self._results(output, teacher, whose, covered, self._are_covered(bare)[whose])
 
-    def _results(self, output: Output, teacher: Output, whose: Tensor, covered: Tensor) -> Results:
-        """`whose` gives the teacher's row for each of the output's. Bare faces' masks come last."""
-        count = len(teacher.embedding)
-        bare = 0 if output.mask_logits is None else len(output.mask_logits) - len(covered)
-        truth = torch.cat([covered, covered.new_zeros(bare, *covered.shape[1:])])
+    @torch.no_grad()
+    def _are_covered(self, bare: Tensor) -> Tensor:
+        """The re-aligner's second opinion on faces that were given as bare."""
+        if self.network.realigner is None:
+            return torch.zeros(len(bare), dtype=torch.bool, device=bare.device)
+        return self.network.realigner.place(self._images(bare, None)).kind_logits.argmax(1) > 0
+
+    def _results(
+        self, output: Output, teacher: Output, whose: Tensor, covered: Tensor, suspect: Tensor
+    ) -> Results:
+        """`whose` gives the teacher's row for each of the output's. Bare faces' masks come last.
+
+        On a `suspect` face, which was covered already, whatever is found counts as covered.
+        """
+        count, truth = len(teacher.embedding), None
+        if self._segments and (logits := output.mask_logits) is not None:
+            nothing = covered.new_zeros(len(logits) - len(covered), *covered.shape[1:])
+            truth = self._true_masks(torch.cat([covered, nothing]))
+            truth = truth | ((logits[:, 0] > logits[:, 1]) & suspect[:, None, None])
         # Earlier maps hold much that is not identity.
         later = slice((len(output.stages) + 1) // 2, None)
         inputs = TermInputs(
@@ -66,7 +78,7 @@ class CopiesObjective(Objective):
             output.stages[later],
             torch.full_like(whose, -1),
             output.mask_logits,
-            self._true_masks(truth),
+            truth,
             teacher_embedding=teacher.embedding[whose],
             teacher_stages=tuple(_rows(features, whose) for features in teacher.stages[later]),
         )
@@ -85,7 +97,7 @@ class FrozenObjective(CopiesObjective):
     ) -> None:
         super().__init__(network, terms, segments, recent)
         self._places = [int(place) for place in network.masking]
-        self.doubtful = DoubtfulFaces(export_size(network.backbone.input.size))
+        self.doubtful = DoubtfulFaces()
         quick = copy.deepcopy(network)
         fold_batch_norms(quick)
         use_quick_layers(quick)
@@ -95,22 +107,25 @@ class FrozenObjective(CopiesObjective):
         self._quick[0].to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(  # type: ignore[override]
-        self, faces: Tensor, bare: Tensor, covered: Tensor, teacher: Output | None
+        self, faces: Tensor, bare: Tensor, covered: Tensor, doubtful: Tensor
     ) -> Results:
+        """`doubtful` are more bare faces, for the finder alone."""
         [backbone], finder = self._quick, self.network.segmentation
         with torch.no_grad():
             target, maps = features_at(backbone, self._places, self._images(bare, None))
-        images = self._images(faces, None)
+            images, moves, _ = realigned(self.network, self._images(faces, None))
         embedding, logit, repaired = run_hardened(backbone, finder, self.network.masking, images)
-        mask = doubts = None
+        whose = torch.arange(len(faces), device=faces.device) // (len(faces) // len(bare))
+        suspect, mask, doubts = self._are_covered(torch.cat([bare, doubtful])), None, None
         if self._segments:
             with torch.no_grad():
-                again = self._images(self.doubtful.draw(len(bare)), None)
-                uncovered = torch.cat([maps[0], features_up_to(backbone, self._places[0], again)])
-            bare_logit, _ = finder(uncovered)
-            doubts = finder.middle_share(bare_logit[: len(bare)].detach().sigmoid()).flatten()
-            mask = finder.mask_logits(torch.cat([logit, bare_logit]), images.shape[-1])
-        whose = torch.arange(len(faces), device=faces.device) // (len(faces) // len(bare))
-        original = Output(target, None, tuple(maps))
-        results = self._results(Output(embedding, mask, repaired), original, whose, covered)
+                again = features_up_to(backbone, self._places[0], self._images(doubtful, None))
+            bare_logit, _ = finder(torch.cat([maps[0], again]))
+            called = finder.middle_share(bare_logit[: len(bare)].detach().sigmoid()).flatten()
+            doubts, side = called * ~suspect[: len(bare)], images.shape[-1]
+            mask = torch.cat(
+                [finder.mask_logits(logit, side, moves), finder.mask_logits(bare_logit, side)]
+            )
+        outputs = Output(embedding, mask, repaired), Output(target, None, tuple(maps))
+        results = self._results(*outputs, whose, covered, torch.cat([suspect[whose], suspect]))
         return results._replace(doubts=doubts)

@@ -1,46 +1,73 @@
-"""Hardening's before-and-after figures, in plain words."""
+"""Hardening's closing tables: the original beside the hardened model, for each kind of cover."""
 
 from collections.abc import Callable
 
-from msml.training.storage.checkpoints import Scores
+from msml.printing import format_table
+from msml.training.hardening.judge import HELD_OUT, REAL, Judgement
 from msml.training.validation import table
 
-HELD_OUT = "held-out faces"
+_COSINE, _PERCENT = "{:.3f}".format, "{:.1%}".format
+_Columns = dict[str, tuple[str, Callable[[float], str]]]
 
 
 def _in_a_thousand(share: float) -> str:
     return f"{1000 * share:.1f}"
 
 
-_COSINE, _PERCENT = "{:.3f}".format, "{:.1%}".format
-_ROWS: dict[str, tuple[str, str, Callable[[float], str]]] = {
-    "Bare faces: cosine to the original's embedding": ("clean", "cosine", _COSINE),
-    "Bare faces that are called covered": ("clean", "called_covered", _PERCENT),
-    "Covered faces: cosine to their own bare face": ("covered", "cosine", _COSINE),
-    "Covered faces that match their own bare face": ("covered", "true_accepts", _PERCENT),
-    "Covered faces that match a bare stranger, in 1,000": (
-        "covered",
-        "false_accepts",
-        _in_a_thousand,
-    ),
-    "Covered strangers that match each other, in 1,000": (
-        "covered",
-        "false_accepts_both_covered",
-        _in_a_thousand,
-    ),
+_REAL_COLUMNS: _Columns = {
+    "true_accepts": ("accepted", _PERCENT),
+    "false_accepts": ("strangers in 1,000", _in_a_thousand),
+    "true_accepts_refitted": ("accepted, refitted to 1 in 1,000", _PERCENT),
 }
+_DRAWN_COLUMNS: _Columns = {
+    "cosine": ("cosine to own face", _COSINE),
+    "true_accepts": ("accepted", _PERCENT),
+    "false_accepts": ("strangers in 1,000", _in_a_thousand),
+    "false_accepts_both_covered": ("if both covered", _in_a_thousand),
+}
+_LABELS = {"covered": "all covered", "other": "other cover", "clean": "bare"}
 
 
-def plain_table(columns: dict[str, Scores]) -> str:
-    width = max(map(len, _ROWS))
-    lines = [" " * (2 + width) + "".join(f"{name:>11}" for name in columns)]
-    for label, (condition, key, show) in _ROWS.items():
-        values = [s.get(f"{HELD_OUT}/{condition}", {}).get(key) for s in columns.values()]
-        if values[-1] is not None:
-            cells = ("-" if value is None else show(value) for value in values)
-            lines.append(f"  {label:{width}}" + "".join(f"{cell:>11}" for cell in cells))
+def closing_tables(judgement: Judgement, held_out: int, is_original_threshold: bool) -> str:
+    whose = "the original's" if is_original_threshold else "fitted to 1 bare stranger in 1,000"
+    parts = [
+        f"Original → hardened, with matches at a cosine of {judgement.threshold:.3f} ({whose})."
+    ]
+    real = _table(judgement, REAL, _REAL_COLUMNS)
+    if real:
+        parts.append(f"Your real photos, against those that the original enrolled:\n{real}")
+    parts.append(
+        f"Drawn covers, with a detector's errors simulated, on {held_out} held-out faces:\n"
+        f"{_table(judgement, HELD_OUT, _DRAWN_COLUMNS)}"
+    )
+    parts.append(
+        "Those covers are drawn, and each face is matched to its own photo, so real covers gain "
+        + ("less." if real else "less. --real FOLDER measures them on your own photos.")
+    )
+    if (called := judgement.hardened[f"{HELD_OUT}/clean"].get("called_covered")) is not None:
+        parts.append(f"{called:.1%} of the held-out faces are called covered as they are.")
     pair_files = {
-        column: {name: row for name, row in scores.items() if not name.startswith(HELD_OUT)}
-        for column, scores in columns.items()
+        column: {name: row for name, row in scores.items() if not name.startswith((HELD_OUT, REAL))}
+        for column, scores in {
+            "original": judgement.original,
+            "hardened": judgement.hardened,
+        }.items()
     }
-    return "\n".join([*lines, table(pair_files)] if all(pair_files.values()) else lines)
+    if all(pair_files.values()):
+        parts.append(table(pair_files))
+    return "\n".join([*parts, *judgement.switched_off])
+
+
+def _table(judgement: Judgement, source: str, columns: _Columns) -> str:
+    rows = []
+    for name, after in judgement.hardened.items():
+        if name.startswith(f"{source}/"):
+            kind, before = name.partition("/")[2], judgement.original[name]
+            label = _LABELS.get(kind, kind.replace("_", " "))
+            cells = [
+                None if old is None or new is None else f"{show(old)} → {show(new)}"
+                for key, (_, show) in columns.items()
+                for old, new in [(before.get(key), after.get(key))]
+            ]
+            rows.append([f"{label} ({after['photos']:,})" if "photos" in after else label, *cells])
+    return format_table(["", *(title for title, _ in columns.values())], rows) if rows else ""

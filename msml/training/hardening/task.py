@@ -15,7 +15,6 @@ from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import LossTerm
 from msml.losses.collectives import gathered
 from msml.losses.terms import EmbeddingDistillation
-from msml.models import Network
 from msml.training.hardening.judged import Judged
 from msml.training.hardening.losses import (
     FeatureDistillation,
@@ -37,6 +36,7 @@ from msml.training.tasks.teacher import OnnxTeacher, Teacher
 _LARGEST_RATE_BATCH = 128
 # With their copies, about as many as stay in a CPU's caches.
 _FACES_AT_ONCE_ON_A_CPU = 2
+_DOUBTFUL = "objective.doubtful."
 
 
 class Harden(Judged):
@@ -68,22 +68,24 @@ class Harden(Judged):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._seen: list[tuple[Tensor, ...]] = []
+        if setup.checkpoint and "places" not in setup.checkpoint.tensors(_DOUBTFUL):
+            self.not_restored += (_DOUBTFUL,)  # Format 1 held their pictures.
+
+    @property
+    def _repairs_blocks(self) -> bool:
+        return bool(self.network.config.masking.places and self.network.segmentation)
 
     @property
     def _backbone_teaches(self) -> bool:
         train, teacher = self.config.train, self.config.distillation.teacher
         frozen = train.freeze_backbone and train.freeze_batch_norm
-        return frozen and self.network.reads_features and teacher in ("init", self.config.init)
+        return frozen and self._repairs_blocks and teacher in ("init", self.config.init)
 
     def _obtain_teacher(self) -> Teacher | OnnxTeacher | None:
         return None if self._backbone_teaches else super()._obtain_teacher()
 
     def _gallery_model(self) -> Recognizer:
-        if self.teacher is not None:
-            return self.teacher.recognizer
-        plain = self.network.config.model_copy(deep=True)
-        plain.segmentation.enabled = False
-        return Recognizer(Network(plain, self.network.backbone).to(self.processes.device))
+        return self._bare_backbone() if self.teacher is None else self.teacher.recognizer
 
     def _build_objective(self, projection: int | None) -> Objective:
         self._recent = RecentFaces(self.network.backbone.embedding_size)
@@ -96,9 +98,9 @@ class Harden(Judged):
         return objective
 
     def _loss_terms(self) -> list[LossTerm]:
-        config, reads_features = self.config, self.network.reads_features
+        config, by_pixel = self.config, self._repairs_blocks
         terms = [
-            MaskCrossEntropy(config.consensus.weight) if reads_features else consensus_term(config),
+            MaskCrossEntropy(config.consensus.weight, 0) if by_pixel else consensus_term(config),
             EmbeddingDistillation(config.distillation.embedding_weight),
             FeatureDistillation(config.distillation.stage_weight),
             Neighbours(config.hardening.neighbour_weight, self._recent),
@@ -129,9 +131,13 @@ class Harden(Judged):
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         with self.autocast():
             with torch.no_grad():
-                target = None if self.teacher is None else self.teacher(batch.clean)
-            results = self._run_objective(batch.faces, batch.clean, batch.covered, target)
-        doubted = () if results.doubts is None else (batch.clean, results.doubts.float())
+                if isinstance(self.objective, FrozenObjective):
+                    faces = self.setup.sources.faces
+                    beside = self.objective.doubtful.draw(faces, *batch.clean.shape[:2])
+                else:
+                    beside = self.teacher(batch.clean)  # type: ignore[misc]
+            results = self._run_objective(batch.faces, batch.clean, batch.covered, beside)
+        doubted = () if results.doubts is None else (batch.labels, results.doubts.float())
         self._seen.append((results.bare.float(), results.covered.float(), *doubted))
         return results.terms
 

@@ -25,7 +25,13 @@ _MAY_CHANGE = {
     *(f"train.{key}" for key in ("max_steps", "batch_size", "accumulate", "timeout")),
     *(f"train.{key}" for key in ("device", "precision", "compile")),
     *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
-    *("train.keep_checkpoints", "head.partial_fc", "needs_init", "trusted_backbones"),
+    *(
+        "train.keep_checkpoints",
+        "hardening.real",
+        "head.partial_fc",
+        "needs_init",
+        "trusted_backbones",
+    ),
 }
 # A user may change these, but a newer recipe may not. The pair files decide what is held out.
 _SHAPE_THE_RUN = {*_LENGTH, "data.validation", "train.batch_size", "train.accumulate"}

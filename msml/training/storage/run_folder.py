@@ -19,7 +19,7 @@ from msml.training.storage.checkpoints import checkpoint_step, is_checkpoint, li
 logger = logging.getLogger(__name__)
 
 MODEL_STAGE = "model"
-_EARLIER_STAGES = ("teacher", "segmentation")
+_EARLIER_STAGES = ("teacher", "segmentation", "realigner")
 _LOCK = ".lock"
 # What a run writes over or into, in the folder of each stage.
 _WRITTEN = ("config.yaml", "plan.json", "pairs.bin", "metrics.jsonl", "snapshots/step-*")

@@ -144,9 +144,5 @@ class MaskObjective(Objective):
     def forward(  # type: ignore[override]
         self, faces: Tensor, spots: Tensor | None, labels: Tensor, covered: Tensor, share: Tensor
     ) -> dict[str, Tensor]:
-        images = self._images(faces, spots)
-        if self.network.reads_features:
-            logits = self.network(images).mask_logits
-        else:
-            _, logits = self.network.segmentation(images, with_mask=True)
+        logits = self.network.design.mask_logits(self.network, self._images(faces, spots))
         return self._values(TermInputs(None, (), labels, logits, self._true_masks(covered), share))

@@ -13,6 +13,7 @@ from msml.data.samples import Batch
 from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.losses.terms import EmbeddingDistillation, LossTerm, Ring, StageDistillation
+from msml.models import Network
 from msml.models.weights import describe_network
 from msml.training.optimization.statistics import replacing_statistics
 from msml.training.storage.checkpoints import NETWORK, TEACHER, Progress
@@ -71,7 +72,7 @@ class Recognise(Task):
     def __init__(self, setup: Setup, projection: int | None = None) -> None:
         super().__init__(setup)
         config = self.config
-        self.network = network = obtain_student(setup)
+        self.network = network = self._obtain_student()
         # After a trial, the earlier stages' weights are newer than the checkpoint's copies.
         self.not_restored = (TEACHER,)
         if "segmentation" in setup.earlier:
@@ -93,6 +94,9 @@ class Recognise(Task):
 
         self.validator = Validator(setup.sources, self.processes, self._gallery_model())
         self.validation_images = self.validator.images
+
+    def _obtain_student(self) -> Network:
+        return obtain_student(self.setup)
 
     def _obtain_teacher(self) -> Teacher | OnnxTeacher | None:
         return obtain_teacher(self.setup, self.network)

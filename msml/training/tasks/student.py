@@ -13,7 +13,6 @@ from msml.data.faces import FaceSet, spread
 from msml.errors import MSMLError
 from msml.images import resize
 from msml.models import Network
-from msml.models.hardening.parts import measure_features
 from msml.training.opening import open_stage_weights, permitted_backbone
 from msml.training.optimization.statistics import batch_norms
 from msml.training.sources import readable_faces
@@ -29,17 +28,17 @@ def obtain_student(setup: Setup) -> Network:
         return setup.checkpoint.network(permitted_backbone(setup.config))
     original = None if setup.start is None else setup.start.network
     student = build_student(setup.config, original)
-    if student.reads_features and original is not None and not original.reads_features:
-        _measure_features(student, setup.sources.faces)
+    if original is not None and original.segmentation is None:
+        student.design.adapt(student, lambda: _sample_of(setup.sources.faces, student))
     return student
 
 
-def _measure_features(network: Network, faces: FaceSet) -> None:
+def _sample_of(faces: FaceSet, network: Network) -> torch.Tensor:
     sample = readable_faces(faces, spread(len(faces), _FACES_TO_MEASURE)).values()
-    if sample:
-        pixels = np.stack([resize(face, network.backbone.input.size) for face in sample])
-        images = network.cpu().preprocess(torch.from_numpy(pixels))
-        measure_features(network.backbone.eval(), network.segmentation, network.masking, images)
+    if not sample:
+        raise MSMLError("Most of the faces cannot be read. Copy them again.")
+    pixels = np.stack([resize(face, network.backbone.input.size) for face in sample])
+    return network.cpu().preprocess(torch.from_numpy(pixels))
 
 
 def build_student(config: Config, original: Network | None) -> Network:

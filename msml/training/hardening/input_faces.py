@@ -12,11 +12,11 @@ from msml.errors import DamagedRecordError, MSMLError
 
 
 class InputFaces(FaceSet):
-    def __init__(self, paths: Sequence[str | Path]) -> None:
-        self._paths, self._inputs = paths, open_inputs(paths)
+    def __init__(self, paths: Sequence[str | Path], ignore: Sequence[str] = ()) -> None:
+        self._arguments, self._inputs = (paths, ignore), open_inputs(paths, ignore)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InputFaces, (self._paths,)  # A worker that is spawned opens them again.
+        return InputFaces, self._arguments  # A worker that is spawned opens them again.
 
     def __len__(self) -> int:
         return len(self._inputs)

@@ -1,0 +1,161 @@
+"""The re-aligner: a small network that puts right the crop of a face that misled the detector."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from msml.models.hardening.layers import resized
+from msml.models.hardening.warping import (
+    STILL,
+    Warp,
+    columns,
+    inverse,
+    keep_constants,
+    pixel_centres,
+)
+from msml.models.layers import in_float32
+from msml.models.preprocessing import InputSpec
+
+#: What it tells apart, in the order of its scores. Headwear does not change the kind.
+COVER_KINDS = ("bare", "sunglasses", "mask", "other")
+SIDE, GRID = 56, 7
+_WIDTH, _DILATIONS = 64, (1, 2, 1)
+_VOTE_SCALE = 0.2
+# Chances of a cover. Below the first, a face is left exactly as it is.
+_OFF, _ON = 0.15, 0.5
+# Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
+_SHARPENING = 0.15
+
+
+class Placing(NamedTuple):
+    moves: Tensor
+    """(N, 4): from the right crop to the given one."""
+    kind_logits: Tensor
+    """(N, 4), for `COVER_KINDS`."""
+    votes: tuple[Tensor, Tensor]
+    """The x and y (N, GRID²) at which each cell believes that it belongs."""
+
+
+class Realigned(NamedTuple):
+    images: Tensor
+    moves: Tensor
+    """(N, 4): from these images to the given ones."""
+    repairing: Tensor
+    """(N, 1, 1, 1): how far the operators may act, from 0 to 1."""
+
+
+def raw_pixels(side: int) -> InputSpec:
+    """The input of a re-aligner that stands before no backbone: RGB from 0 to 255."""
+    return InputSpec(side, mean=(0, 0, 0), std=(1, 1, 1))
+
+
+class Realigner(nn.Module):
+    """Takes images as `spec` scales them. Its weights suit any recogniser."""
+
+    realigns: Tensor
+    """For each of `COVER_KINDS`, 1 if such a face is re-aligned."""
+    repairs: Tensor
+    """For each, how far the operators may act."""
+    still: Tensor
+    cell_x: Tensor
+    cell_y: Tensor
+    distrust: Tensor
+    moments: Tensor
+    sharpen: Tensor
+    inner: Tensor
+
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(3, _WIDTH // 4, 3, 2, 1)
+        self.second = nn.Conv2d(_WIDTH // 4, _WIDTH // 2, 3, 2, 1)
+        self.fine = nn.Conv2d(_WIDTH // 2, _WIDTH // 2, 3, 1, 1)
+        self.third = nn.Conv2d(_WIDTH // 2, _WIDTH, 3, 2, 1)
+        self.position = nn.Parameter(torch.zeros(1, _WIDTH, GRID, GRID))
+        self.blocks = nn.ModuleList(nn.Conv2d(_WIDTH, _WIDTH, 3, 1, d, d) for d in _DILATIONS)
+        self.vote = nn.Conv2d(_WIDTH, 3, 1, bias=False)
+        self.kind = nn.Linear(_WIDTH, len(COVER_KINDS))
+        for layer in (self.first, self.second, self.third):
+            nn.init.kaiming_uniform_(layer.weight)
+        nn.init.zeros_(self.vote.weight)
+        self.register_buffer("realigns", torch.tensor([0.0, 1, 1, 1]))
+        self.register_buffer("repairs", torch.ones(len(COVER_KINDS)))
+        self.warp, self.thumbnails = Warp(spec.size), _Thumbnails(spec)
+        x, y = pixel_centres(GRID)
+        laplacian = _SHARPENING * np.array([[0, -1, 0], [-1, 4, -1], [0, -1, 0]])
+        keep_constants(
+            self,
+            still=[STILL],
+            cell_x=[x],
+            cell_y=[y],
+            distrust=[2 * (x * x + y * y)],
+            moments=np.stack([x, y, np.ones_like(x), x * x + y * y], 1),
+            sharpen=np.tile(laplacian, (spec.channels, 1, 1, 1)),
+            inner=np.pad(np.ones((spec.size - 2,) * 2), 1)[None, None],
+        )
+
+    def forward(self, images: Tensor) -> Realigned:
+        moves, kind_logits, _ = self.place(images)
+        with in_float32(images):
+            given = images.float()
+            chances = kind_logits.softmax(1)
+            share = ((chances @ self.realigns[:, None] - _OFF) / (_ON - _OFF)).clamp(0.0, 1.0)
+            moves = self.still + share * (moves - self.still)
+            detail = F.conv2d(given, self.sharpen, padding=1, groups=images.shape[1]) * self.inner
+            warped = self.warp(given + share.reshape(-1, 1, 1, 1) * detail, moves)
+            repairing = (chances @ self.repairs[:, None]).reshape(-1, 1, 1, 1)
+        return Realigned(warped.to(images.dtype), moves, repairing.to(images.dtype))
+
+    def place(self, images: Tensor) -> Placing:
+        """Each cell votes for its place in the right crop, and a move is fitted to the votes."""
+        features = self.second(self.first(self.thumbnails(images)).relu())
+        features = features + self.fine(features.relu())
+        features = self.third(features.relu()) + self.position
+        for block in self.blocks:
+            features = features + block(features.relu())
+        features = features.relu()
+        maps = self.vote(features).float()
+        with in_float32(features):
+            kind_logits = self.kind(F.avg_pool2d(features.float(), GRID).reshape(-1, _WIDTH))
+            x, y, trust = (each.reshape(-1, GRID**2) for each in columns(maps))
+            votes = self.cell_x + _VOTE_SCALE * x, self.cell_y + _VOTE_SCALE * y
+            fitted = self._fit((trust - self.distrust).softmax(1), *votes)
+            return Placing(inverse(fitted), kind_logits, votes)
+
+    def _fit(self, weights: Tensor, across: Tensor, down: Tensor) -> Tensor:
+        """The move that takes the cells closest to their votes, by weighted least squares."""
+        x, y, _, square = columns(weights @ self.moments)
+        across_x, across_y, to_x, _ = columns((weights * across) @ self.moments)
+        down_x, down_y, to_y, _ = columns((weights * down) @ self.moments)
+        spread = square - x * x - y * y + 1e-6
+        a = (across_x + down_y - x * to_x - y * to_y) / spread
+        b = (down_x - across_y - x * to_y + y * to_x) / spread
+        return torch.cat([a, b, to_x - a * x + b * y, to_y - b * x - a * y], 1)
+
+
+class _Thumbnails(nn.Module):
+    """Scaled images as RGB at `SIDE`, each with a mean of 0 and a spread of 1."""
+
+    gain: Tensor
+    offset: Tensor
+    mean: Tensor
+
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        picks = np.ones((3, 1)) if spec.channels == 1 else np.eye(3)
+        picks = picks[::-1] if spec.channel_order == "BGR" else picks
+        scale = 1 / 4 if spec.per_image else 1 / 255
+        keep_constants(
+            self,
+            gain=(scale * picks * spec.std)[:, :, None, None],
+            offset=scale * picks @ spec.mean,
+            mean=np.full((1, 3, SIDE, SIDE), 1 / (3 * SIDE**2)),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        with in_float32(images):
+            small = F.conv2d(resized(images.float(), (SIDE, SIDE)), self.gain, self.offset)
+            small = small - F.conv2d(small, self.mean)
+            return small / (F.conv2d(small * small, self.mean) + 1e-3).sqrt()

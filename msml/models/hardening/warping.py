@@ -1,0 +1,90 @@
+"""Zooming, shifting and turning images, in operators that every ONNX runner has.
+
+A *move* is a row (a, b, x, y). It takes the point p to (a + ib)·p + (x + iy), as complex numbers
+that run from -1 to 1 across the image.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from msml.models.layers import in_float32
+
+STILL = (1.0, 0.0, 0.0, 0.0)
+
+
+def pixel_centres(side: int) -> np.ndarray:
+    """(2, side²): the x and the y of each pixel."""
+    axis = (2 * np.arange(side, dtype=np.float32) + 1) / side - 1
+    return np.stack([np.tile(axis, side), np.repeat(axis, side)])
+
+
+class Points(nn.Module):
+    """Fixed points (2, P). Called with moves (N, 4), it gives their new x and y, each (N, P)."""
+
+    across: Tensor
+    down: Tensor
+
+    def __init__(self, points: np.ndarray) -> None:
+        super().__init__()
+        x, y = points
+        one, zero = np.ones_like(x), np.zeros_like(x)
+        keep_constants(self, across=[x, -y, one, zero], down=[y, x, zero, one])
+
+    def forward(self, moves: Tensor) -> tuple[Tensor, Tensor]:
+        return moves @ self.across, moves @ self.down
+
+
+class Warp(nn.Module):
+    """Resamples square images, to show at each point what lies where a move takes it."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.pixels = Points(pixel_centres(side))
+
+    def forward(self, images: Tensor, moves: Tensor) -> Tensor:
+        """Beyond the images' edges, those edges go on."""
+        with in_float32(images):
+            x, y = self.pixels(moves)
+            if torch.onnx.is_in_onnx_export():
+                return _gather_between(images, x, y).reshape(-1, *images.shape[1:])
+            grid = torch.stack([x, y], 2).unflatten(1, images.shape[2:])
+            warped = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+            return warped.to(images.dtype, memory_format=torch.channels_last)
+
+
+def keep_constants(module: nn.Module, **constants: object) -> None:
+    """Give `module` tensors that follow it to its device, and stay out of its files."""
+    for name, values in constants.items():
+        module.register_buffer(name, torch.tensor(np.array(values, np.float32)), persistent=False)
+
+
+def columns(rows: Tensor) -> list[Tensor]:
+    return [rows[:, index : index + 1] for index in range(rows.shape[1])]
+
+
+def inverse(moves: Tensor) -> Tensor:
+    a, b, x, y = columns(moves)
+    return torch.cat([a, b * -1.0, (a * x + b * y) * -1.0, b * x - a * y], 1) / (a * a + b * b)
+
+
+def _gather_between(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """What `grid_sample` does, which OpenCV 4 cannot load."""
+    _, channels, side, _ = images.shape
+    pixels = images.reshape(-1, channels, side * side)
+
+    def cell(place: Tensor) -> tuple[Tensor, Tensor]:
+        place = place.reshape(-1, 1, side * side) * (side / 2) + (side - 1) / 2
+        first = place.clamp(0.0, side - 2.0).floor()
+        return first, (place - first).clamp(0.0, 1.0)
+
+    (column, right), (row, down) = cell(x), cell(y)
+    corner = torch.cat([row * float(side) + column] * channels, 1)
+
+    def along(start: float) -> Tensor:
+        left = pixels.gather(2, (corner + start).long())
+        return left + right * (pixels.gather(2, (corner + (start + 1)).long()) - left)
+
+    upper = along(0.0)
+    return upper + down * (along(float(side)) - upper)
