@@ -154,7 +154,7 @@ class TrainConfig(Section):
     steps: int | None = Field(default=None, ge=1)
     """The length in steps instead, over which that schedule is stretched."""
     minutes: float | None = Field(default=None, gt=0, le=1e6)
-    """Sets `steps` by timing a few, uncompiled. Validation and earlier stages come on top."""
+    """Keeps setting `steps` by the clock. A teacher's stage and pretraining come on top."""
     max_steps: int | None = Field(default=None, ge=0)
     """Stop and save here, leaving the schedule as it is."""
     batch_size: int = Field(default=256, ge=2)

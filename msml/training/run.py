@@ -89,15 +89,10 @@ def _open_run(
         processes = stack.enter_context(join_processes(config.train))
         log = stack.enter_context(Log(processes.writes))
         past = None if folder is None else _past_run(folder, resume, processes)
-        if past is not None:
+        if past is None:
+            _check_fresh_start(config)
+        else:
             config = settings_to_resume_with(config, past)
-        elif config.needs_init and config.init is None:
-            raise MSMLError(
-                "This config's learning rates are for a trained backbone. Name one: --init MODEL. "
-                "To train from scratch, add --set needs_init=false and a train.lr such as 0.1."
-            )
-        if lines := config.origin.not_followed:
-            logger.warning("\n  ".join(["Not followed in this published config:", *lines]))
         choose_task(config).check(config)
         check_declarations(config)
         occluders = build_occluders(config.occlusion)
@@ -108,6 +103,17 @@ def _open_run(
         start = None if init is None else StartModel(with_settled_scaling(init, sources))
         plan = make_plan(config, sources, start, processes, past)
         yield _Run(config, plan, sources, start, past, folder, processes, log)
+
+
+def _check_fresh_start(config: Config) -> None:
+    if config.needs_init and config.init is None:
+        from_scratch = " From scratch, add --set needs_init=false and a train.lr such as 0.1."
+        raise MSMLError(
+            "This config and its learning rates are for a trained backbone. Name one: --init MODEL."
+            + ("" if config.hardening.enabled else from_scratch)
+        )
+    if lines := config.origin.not_followed:
+        logger.warning("\n  ".join(["Not followed in this published config:", *lines]))
 
 
 def _past_run(folder: RunFolder, resume: str | Path | None, processes: Processes) -> PastRun | None:

@@ -21,17 +21,11 @@ _LENGTH = {"train.epochs", "train.steps", "train.minutes"}
 _MAY_CHANGE = {
     *_LENGTH,
     *(f"data.{key}" for key in ("root", "num_classes", "validation", "workers", "skip_damaged")),
-    *("data.check_alignment", "data.detector"),
+    *("data.check_alignment", "data.detector", "hardening.real"),
     *(f"train.{key}" for key in ("max_steps", "batch_size", "accumulate", "timeout")),
     *(f"train.{key}" for key in ("device", "precision", "compile")),
     *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
-    *(
-        "train.keep_checkpoints",
-        "hardening.real",
-        "head.partial_fc",
-        "needs_init",
-        "trusted_backbones",
-    ),
+    *("train.keep_checkpoints", "head.partial_fc", "needs_init", "trusted_backbones"),
 }
 # A user may change these, but a newer recipe may not. The pair files decide what is held out.
 _SHAPE_THE_RUN = {*_LENGTH, "data.validation", "train.batch_size", "train.accumulate"}

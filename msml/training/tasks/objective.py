@@ -81,7 +81,10 @@ def own_terms(config: Config) -> list[LossTerm]:
 
 
 class Objective(nn.Module):
-    """`segments` says whether the branch trains. `projection` is the width of a head's input."""
+    """The network with its loss terms.
+
+    `segments` says whether the branch trains, and `projection` is the width of a head's input.
+    """
 
     def __init__(
         self,
@@ -139,7 +142,7 @@ class Objective(nn.Module):
 
 
 class MaskObjective(Objective):
-    """Runs the segmentation branch and nothing else."""
+    """The objective of the segmentation branch alone."""
 
     def forward(  # type: ignore[override]
         self, faces: Tensor, spots: Tensor | None, labels: Tensor, covered: Tensor, share: Tensor

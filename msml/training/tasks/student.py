@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from msml.config import Config
+from msml.config import Config, ModelConfig
 from msml.data.faces import FaceSet, spread
 from msml.errors import MSMLError
 from msml.images import resize
@@ -55,6 +55,9 @@ def build_student(config: Config, original: Network | None) -> Network:
     for layer in student.backbone.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = config.model.dropout
+    asked, own = config.model.backbone, original.config.backbone
+    if asked not in (own, ModelConfig().backbone):
+        logger.warning(f"The config names {asked}, but {config.init} is trained as it is: {own}.")
     loaded = "backbone"
     if student.segmentation is not None:
         _check_own_branches(config, student)
