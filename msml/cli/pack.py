@@ -48,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _pack(args: argparse.Namespace) -> None:
-    from msml.data.packing import find_stream, open_people, pack, pack_folders
+    from msml.data.formats import find_stream
+    from msml.data.packing import open_people, pack, pack_folders
     from msml.inference.photos.crops import ANY_MODEL
 
     if len(args.sources) > 1 or find_stream(args.sources) is not None:

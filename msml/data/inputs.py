@@ -10,8 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from msml.data.faces import FaceSet
-from msml.data.formats import FolderSet, RecordSet, find_records
-from msml.data.packing import find_stream
+from msml.data.formats import FolderSet, RecordSet, find_records, find_stream
 from msml.data.pairs import PairSet, load_pairs
 from msml.data.selections import Selection, is_selection, select_files
 from msml.data.sources import open_faces

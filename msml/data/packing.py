@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msml.data.formats import FORMATS
+from msml.data.formats import find_stream
 from msml.data.formats.folders import FolderSet
 from msml.data.formats.people_file import write_names
 from msml.data.formats.recordio import MAX_RECORD_BYTES
@@ -57,16 +57,6 @@ def pack(
             "or existing files of one kind: OFRecord parts or WebDataset shards."
         )
     return pack_folders(paths[0], out, holdout, people=people, ignore=ignore, any_size=any_size)
-
-
-def find_stream(paths: Sequence[Path]) -> FaceStream | None:
-    """All of `paths` as one stream, if they are in the same format that is read in order."""
-    for _, find, kind in FORMATS:
-        if isinstance(kind, type) and issubclass(kind, FaceStream):
-            found = [find(path) for path in paths]
-            if found and all(found):
-                return kind(list(dict.fromkeys(itertools.chain(*found))))
-    return None
 
 
 def pack_folders(

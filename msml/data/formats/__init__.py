@@ -1,6 +1,7 @@
 """The ways of storing faces, and the table that says which of them opens a path."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,3 +32,13 @@ FORMATS = [
 
 def find_format(path: Path) -> DataFormat | None:
     return next((each for each in FORMATS if each.find(path) is not None), None)
+
+
+def find_stream(paths: Sequence[Path]) -> FaceStream | None:
+    """All of `paths` as one stream, if they are in the same format that is read in order."""
+    for _, find, kind in FORMATS:
+        if isinstance(kind, type) and issubclass(kind, FaceStream):
+            found = [find(path) for path in paths]
+            if found and all(found):
+                return kind(list(dict.fromkeys(itertools.chain(*found))))
+    return None

@@ -65,14 +65,20 @@ class Aligner:
             detector = FaceDetector(detector, *self._search) if detector else None
         elif (smallest_face, detector_score) != (None, None):
             raise MSMLError("Give smallest_face and score to the FaceDetector itself.")
-        self._detector = detector
+        self._detector, self._absence = detector, ""
 
     @property
     def detector(self) -> FaceDetector:
         """Downloaded if need be, or else `NoDetectorError`."""
         with _LOADING:
             if self._detector is None:
-                self._detector = FaceDetector(None, *self._search)
+                if self._absence and not cached_model():  # Or each thread would wait for the hub.
+                    raise NoDetectorError(self._absence)
+                try:
+                    self._detector = FaceDetector(None, *self._search)
+                except NoDetectorError as error:
+                    self._absence = str(error)
+                    raise
         return self._detector
 
     def detector_at_hand(self) -> FaceDetector | None:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 
 import cv2
@@ -14,6 +14,7 @@ from msml.hub import HubName, fetch
 from msml.inference.photos.views import View
 from msml.inference.photos.yunet_passes import LOWEST_SCORE as LOWEST_SCORE
 from msml.inference.photos.yunet_passes import STRIDE, OnnxRuntimePass, OpenCvPass
+from msml.parallel import is_worker
 
 MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
 _FILE = "face_detection_yunet_2023mar.onnx"
@@ -21,6 +22,7 @@ _ON_THE_HUB = HubName(
     "opencv/face_detection_yunet", _FILE, "3cc26e7f1014a5ee5d74a42acee58bafc9d0a310"
 )
 _SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
+_MOST_THREADS = 4
 _LARGEST_IN_OPENCV = 256  # A smaller view gains nothing from onnxruntime.
 
 
@@ -67,10 +69,7 @@ class YuNet:
             raise MSMLError(f"{path} is no YuNet face detector. Use {_FILE}.") from None
         # Other releases of YuNet are left to OpenCV, which knows their outputs.
         self._is_known = _is_genuine(path)
-
-    @cached_property
-    def _in_onnxruntime(self) -> OnnxRuntimePass:
-        return OnnxRuntimePass(self._content)
+        self._in_onnxruntime = cache(partial(OnnxRuntimePass, self._content))
 
     def scan(self, view: View, fixed_size: bool = False) -> list[Detection]:
         """Whatever may be a face, the surest first. `fixed_size` says that its size comes often."""
@@ -80,7 +79,8 @@ class YuNet:
         pixels = cv2.copyMakeBorder(view.pixels, *padding, cv2.BORDER_CONSTANT)
         pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
         if max(height, width) > _LARGEST_IN_OPENCV and self._is_known:
-            rows = self._in_onnxruntime(pixels)
+            threads = 1 if is_worker() else min(cv2.getNumThreads(), _MOST_THREADS)
+            rows = self._in_onnxruntime(threads)(pixels)
         else:
             rows = self._in_opencv(pixels, fixed_size)
         faces = (_detection(row, view) for row in rows if min(row[2:4]) >= 1)

@@ -55,7 +55,7 @@ class OpenCvPass:
 class OnnxRuntimePass:
     """Faster on a whole photo, but its libraries take a while to import."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, threads: int = 1) -> None:
         import onnx
         import onnxruntime
 
@@ -65,7 +65,9 @@ class OnnxRuntimePass:
         for port in (model.graph.input[0], *model.graph.output):
             port.type.tensor_type.ClearField("shape")
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # The photos are spread over the cores instead.
+        options.intra_op_num_threads = threads
+        # Waiting threads would take the cores from the recogniser, which runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = False  # It would keep a plan for every size of photo.
         self._input = model.graph.input[0].name
         self._session = onnxruntime.InferenceSession(
