@@ -137,7 +137,7 @@ def _partial_beside(path: Path) -> Iterator[Path]:
     partial = path.parent / f".msml-{_host()}-{os.getpid()}-{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _clear_abandoned(path.parent)
+        _clear_once(path.parent)
         yield partial
     except OSError as error:
         raise MSMLError(f"Cannot write {path}: {error.strerror or error}.") from error
@@ -146,8 +146,8 @@ def _partial_beside(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-@lru_cache(maxsize=4096)  # Once for a folder, however many files go into it.
-def _clear_abandoned(folder: Path) -> None:
+def clear_abandoned(folder: Path) -> None:
+    """Delete the partial files that killed writers on this computer left in `folder`."""
     if os.name != "posix":  # Elsewhere, signal 0 is no harmless question.
         return
     for partial in folder.glob(".msml-*.partial"):
@@ -158,6 +158,9 @@ def _clear_abandoned(folder: Path) -> None:
                     os.kill(int(writer["process"]), 0)
                 except ProcessLookupError:
                     partial.unlink()
+
+
+_clear_once = lru_cache(maxsize=4096)(clear_abandoned)  # However many files go into a folder.
 
 
 def _host() -> str:

@@ -39,7 +39,7 @@ def examine_faces(
 ) -> Iterator[tuple[list[Face], Examined]]:
     """Each of `in_steps`, with what the model makes of it."""
     for step in in_steps(faces):
-        yield step, model.examine([face.image for face in step], flip=flip)
+        yield step, model.examine_crops([face.image for face in step], flip=flip)
 
 
 def embed_inputs(

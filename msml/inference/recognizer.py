@@ -165,7 +165,14 @@ class Recognizer:
 
     def examine(self, faces: Faces, flip: bool = True) -> Examined:
         """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""
-        runs = ((b, *self._run(b, flip, self.has_segmentation)) for b in self._batches_of(faces))
+        return self._examine(self._batches_of(faces), flip)
+
+    def examine_crops(self, crops: Iterable[np.ndarray], flip: bool = True) -> Examined:
+        """`examine` for RGB arrays that are known to be aligned, whatever `align` says."""
+        return self._examine(self._batches(crops), flip)
+
+    def _examine(self, batches: Iterable[np.ndarray], flip: bool) -> Examined:
+        runs = ((b, *self._run(b, flip, self.has_segmentation)) for b in batches)
         return self._examiner.examine((b, _unit_length(rows), masks) for b, rows, masks in runs)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
