@@ -31,10 +31,10 @@ def opened(monkeypatch):
     """The operators of each graph that is handed to onnxruntime."""
     graphs, open_session = [], onnx_file.open_session
 
-    def record(model):
+    def record(model, **options):
         bodies = [each.g for node in model.graph.node for each in node.attribute]
         graphs.append({node.op_type for graph in (model.graph, *bodies) for node in graph.node})
-        return open_session(model)
+        return open_session(model, **options)
 
     monkeypatch.setattr(onnx_file, "open_session", record)
     return graphs

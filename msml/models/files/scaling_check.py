@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from msml.errors import MSMLError
 from msml.files import write_file
@@ -47,6 +46,8 @@ def check_scaling(file: Path, model: OnnxFile) -> None:
 
 
 def _remembered_scores(model: OnnxFile) -> dict[str, float]:
+    import platformdirs
+
     fed, operators = model.model_input, [node.op_type for node in model.graph.graph.node]
     # The space covers the weights and the pixels.
     key = hashlib.sha256(

@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from msml.errors import MSMLError
@@ -12,6 +13,7 @@ from msml.errors import MSMLError
 logger = logging.getLogger(__name__)
 
 _FATAL_ONLY = 4
+_LARGE_WEIGHT = 2**14
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
@@ -28,8 +30,16 @@ def runs_on_cuda(session: Any) -> bool:
     return _CUDA in session.get_providers()
 
 
-def open_session(model: Any, gpu: int | None = None, exact: bool = False) -> Any:
-    """A session on the CPU, or on the GPU of that number, where `exact` forbids TF32."""
+def open_session(
+    model: Any,
+    gpu: int | None = None,
+    exact: bool = False,
+    constants: dict[str, np.ndarray] | None = None,
+) -> Any:
+    """A session on the CPU, or on the GPU of that number, where `exact` forbids TF32.
+
+    A caller that has the model's `constants` at hand saves the time for writing them out.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = _thread_count()
@@ -42,12 +52,37 @@ def open_session(model: Any, gpu: int | None = None, exact: bool = False) -> Any
             onnxruntime.preload_dlls()  # CUDA's libraries, where pip has put them.
         providers.insert(0, (_CUDA, {"device_id": gpu, "use_tf32": int(not exact)}))
     try:
+        model, weights = _without_large_weights(model, constants) if constants else (model, {})
+        if weights:
+            options.add_external_initializers(list(weights), list(weights.values()))
         content = model.SerializeToString()
-        return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
+        session = onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise MSMLError(
             f"it is damaged, or onnxruntime cannot run it: {str(error).strip():.300}"
         ) from None
+    session.lent_weights = weights  # They have to live as long as it does.
+    return session
+
+
+def _without_large_weights(model: Any, constants: dict[str, np.ndarray]) -> tuple[Any, dict]:
+    def all_but(message: Any, left_out: str) -> dict[str, Any]:
+        return {
+            field.name: value for field, value in message.ListFields() if field.name != left_out
+        }
+
+    rest = type(model)(**all_but(model, "graph"), graph=all_but(model.graph, "initializer"))
+    used, weights = {name for node in model.graph.node for name in node.input}, {}
+    for tensor in model.graph.initializer:
+        array = constants[tensor.name]
+        if tensor.name not in used or array.dtype != np.float32 or array.size < _LARGE_WEIGHT:
+            rest.graph.initializer.append(tensor)
+            continue
+        weights[tensor.name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+        stub = rest.graph.initializer.add(name=tensor.name, dims=tensor.dims)
+        stub.data_type, stub.data_location = tensor.data_type, tensor.EXTERNAL
+        stub.external_data.add(key="location", value="memory")
+    return rest, weights
 
 
 def _thread_count() -> int:

@@ -73,7 +73,7 @@ class OnnxFile:
         )
         self.has_mask, self.loops_over_faces = self._mask is not None, False
         with _exposed(model, self._mask):
-            self._session = open_session(model)
+            self._session = open_session(model, constants=constants)
         if len(model.graph.input) != 1:
             raise NoRecognizerError(f"it has {len(model.graph.input)} inputs, and not one")
         self._port = read_port(model.graph.input[0])
