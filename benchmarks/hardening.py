@@ -1,39 +1,46 @@
-"""What hardening gains: python -m benchmarks.hardening ORIGINAL MODEL... [--faces FOLDER]
+"""What hardening gains: python -m benchmarks.hardening ORIGINAL HARDENED [--faces FOLDER]
 
 Probes go through each model and the gallery through the original, without mirrors. The folder
-needs cfp/{gallery,frontal,profile}, mfr2/{bare,masked}, groups/ and cutouts/.
+needs rof/{gallery,bare,sunglasses,masks}, cfp/{gallery,frontal,profile}, groups/ and cutouts/.
 """
 
 import argparse
-import json
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 import masks
-from msml import Recognizer
-from msml.evaluation import score_all_pairs
-from msml.images import find_images, read_image
+from benchmarks.real import HARDENED, Real
+from benchmarks.timing import Row
+from msml import Recognizer, harden
+from msml.image_files import find_images
+from msml.images import read_image
 from msml.inference.coverage import is_called_covered
+from msml.metrics.intervals import paired_interval
+from msml.metrics.thresholds import fit_threshold
+from msml.printing import format_table
 
+_RATE = 1e-3
 _DRAWS = 2
 
 
-class Faces:
-    def __init__(
-        self, folder: Path, person: Callable[[Path], str] = lambda p: p.parent.name
-    ) -> None:
-        files = find_images(folder)
-        self.images = [read_image(file) for file in files]
-        self.people = np.array([person(file) for file in files])
+class Faces(NamedTuple):
+    images: list[np.ndarray]
+    people: np.ndarray
 
-    def covered(self, occluder: masks.Occluder, seed: int) -> list[np.ndarray]:
-        rng = np.random.default_rng(seed)
-        return [occluder(image, rng)[0] for image in self.images]
+    @classmethod
+    def read(cls, folder: Path) -> "Faces":
+        files = find_images(folder)
+        return cls([*map(read_image, files)], np.array([file.parent.name for file in files]))
+
+    def covered(self, occluder: masks.Occluder) -> "Faces":
+        rngs = map(np.random.default_rng, range(_DRAWS))
+        images = [occluder(image, rng)[0] for rng in rngs for image in self.images]
+        return Faces(images, np.tile(self.people, _DRAWS))
 
 
 class UprightCutouts:
@@ -53,82 +60,94 @@ class UprightCutouts:
         return np.array(image.convert("RGB")), np.array(layer)[..., 3] > 127
 
 
-def true_accepts(*sides: Any) -> float:
-    rate = score_all_pairs(*sides).tar
-    assert rate is not None
-    return 100 * rate
-
-
-def measure(original: Recognizer, models: dict[str, Recognizer], folder: Path) -> dict[str, dict]:
-    """True accepts in percent at 1 false accept in 1,000, and false accepts in 1,000."""
-    gallery, frontal, profile = (
-        Faces(folder / "cfp" / n) for n in ("gallery", "frontal", "profile")
+def test_sets(folder: Path) -> Iterator[tuple[Faces, dict[str, Faces]]]:
+    """Each gallery with its probes, of which the bare ones come first."""
+    real = {name: Faces.read(folder / "rof" / name) for name in ("bare", "sunglasses", "masks")}
+    yield Faces.read(folder / "rof/gallery"), real
+    frontal = Faces.read(folder / "cfp/frontal")
+    yield (
+        Faces.read(folder / "cfp/gallery"),
+        {
+            "frontal": frontal,
+            "profile": Faces.read(folder / "cfp/profile"),
+            "block": frontal.covered(masks.occluder("block", share=0.3)),
+            "cut-outs": frontal.covered(UprightCutouts(folder / "cutouts")),
+        },
     )
-    bare, masked = (
-        Faces(folder / "mfr2" / name, lambda file: file.stem.split("_")[0])
-        for name in ("bare", "masked")
-    )
-    occluders = {"block": masks.occluder("block", share=0.3)}
-    occluders["cut-outs"] = UprightCutouts(folder / "cutouts")
-    enrolled, enrolled_bare = original.embed(gallery.images), original.embed(bare.images)
-    clean = score_all_pairs(
-        original.embed(frontal.images), frontal.people, enrolled, gallery.people
-    )
-    strangers = frontal.people[:, None] != gallery.people
 
-    def row(model: Recognizer) -> dict[str, dict]:
-        true, at_threshold, false = {}, {}, {}
-        probes = {
-            name: [model.embed(frontal.covered(occluder, seed)) for seed in range(_DRAWS)]
-            for name, occluder in occluders.items()
-        }
-        for name, draws in ({"clean": [model.embed(frontal.images)]} | probes).items():
-            people = np.tile(frontal.people, len(draws))
-            true[name] = true_accepts(np.vstack(draws), people, enrolled, gallery.people)
-            accepted = np.stack(draws) @ enrolled.T > clean.threshold
-            at_threshold[name] = [100 * accepted[:, ~strangers].mean()]
-            at_threshold[name].append(1000 * accepted[:, strangers].mean())
-        for name, faces, theirs, people in (
-            ("profile", profile, enrolled, gallery.people),
-            ("real masks", masked, enrolled_bare, bare.people),
-        ):
-            true[name] = true_accepts(model.embed(faces.images), faces.people, theirs, people)
-        for name, occluder in occluders.items():
-            cosines = np.stack(probes[name]) @ model.embed(gallery.covered(occluder, _DRAWS)).T
-            false[name] = 1000 * (cosines[:, strangers] > clean.threshold).mean()
-        return {
-            "true accepts": true,
-            "true and false accepts at the original's threshold": at_threshold,
-            "false accepts, both covered": false,
-        }
 
-    rows = {name: row(model) for name, model in models.items()}
-    sets = {"profile": profile, "real masks": masked}
-    sets |= {group.name: Faces(group) for group in sorted((folder / "groups").glob("*/"))}
-    for name, model in models.items():
-        if model.has_segmentation:
-            rows[name]["called covered"] = {
-                key: 100 * np.mean([is_called_covered(m) for m in model.segment(faces.images)])
-                for key, faces in sets.items()
-            }
-    return rows
+def true_accepts(
+    probes: np.ndarray, people: np.ndarray, gallery: np.ndarray, enrolled: np.ndarray
+) -> float:
+    """In percent, from embeddings."""
+    return 100 * _accepted(probes @ gallery.T, people[:, None] == enrolled).mean()
+
+
+def _accepted(cosines: np.ndarray, same: np.ndarray) -> np.ndarray:
+    return cosines[same] > fit_threshold(cosines[~same], _RATE)
+
+
+def compare(cosines: list[np.ndarray], probes: Faces, gallery: Faces, fixed: float) -> Row:
+    """The original's cosines beside the hardened model's. Accepts are in percent."""
+    same = probes.people[:, None] == gallery.people
+    accepted = [_accepted(each, same) for each in cosines]
+    gain = paired_interval(*accepted[::-1], people=probes.people[np.nonzero(same)[0]])
+
+    def both(values: list, scale: float) -> str:
+        return " → ".join(f"{scale * np.mean(each):.1f}" for each in values)
+
+    return {
+        "true accepts": both(accepted, 100),
+        "gain": "{:+.1f} ({:+.1f} to {:+.1f})".format(*100 * np.array(gain)),
+        "at the original's threshold": both([each[same] > fixed for each in cosines], 100),
+        "strangers in 1,000": both([each[~same] > fixed for each in cosines], 1000),
+    }
+
+
+def gains(original: Recognizer, hardened: Recognizer, folder: Path) -> Iterator[Row]:
+    for gallery, sets in test_sets(folder):
+        enrolled, fixed = original.embed(gallery.images), None
+        for name, probes in sets.items():
+            cosines = [model.embed(probes.images) @ enrolled.T for model in (original, hardened)]
+            if fixed is None:
+                fixed = fit_threshold(cosines[0][probes.people[:, None] != gallery.people], _RATE)
+            yield {"work": name} | compare(cosines, probes, gallery, fixed)
+
+
+def called_covered(model: Recognizer, folder: Path) -> Row:
+    sets = [folder / name for name in ("rof/sunglasses", "rof/masks", "cfp/profile")]
+    shares = {
+        each.name: np.mean([*map(is_called_covered, model.segment(Faces.read(each).images))])
+        for each in [*sets, *sorted((folder / "groups").glob("*/"))]
+    }
+    return {"work": "called covered"} | {name: f"{share:.1%}" for name, share in shares.items()}
+
+
+def measure(real: Real, folder: Path) -> Iterator[Row]:
+    """Each model is hardened into `folder` with the default settings, unless it is there."""
+    for model in HARDENED:
+        file, output = real.models / model.file, folder / model.file
+        if not output.exists():
+            harden(file, [real.faces / "lfw", real.faces / "varied"], output)
+        original, hardened = Recognizer.load(file, model_input=model.input), Recognizer.load(output)
+        for row in [*gains(original, hardened, real.faces), called_covered(hardened, real.faces)]:
+            yield row | {"work": f"{model.name}, {row['work']}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("original")
-    parser.add_argument("models", nargs="+", metavar="model", help="may include the original")
+    parser.add_argument("hardened")
     parser.add_argument(
         "--faces", type=Path, default=os.environ.get("MSML_FACES", "../shared/faces")
     )
-    parser.add_argument("--model-input", help="what the original and all the models are fed")
     args = parser.parse_args()
-    original = Recognizer.load(args.original, model_input=args.model_input)
-    models = {name: Recognizer.load(name, model_input=args.model_input) for name in args.models}
-    for name, figures in measure(original, models, args.faces).items():
-        print(name)
-        for title, row in figures.items():
-            print(f"  {title}: {json.dumps({k: np.round(v, 1).tolist() for k, v in row.items()})}")
+    hardened = Recognizer.load(args.hardened)
+    original = Recognizer.load(args.original, model_input=hardened.model_input.pixels)
+    rows = list(gains(original, hardened, args.faces))
+    print(format_table(["", *list(rows[0])[1:]], [[*row.values()] for row in rows]))
+    if hardened.has_segmentation:
+        print(*(f"{k}: {v}" for k, v in called_covered(hardened, args.faces).items()), sep=" | ")
 
 
 if __name__ == "__main__":

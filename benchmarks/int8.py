@@ -41,12 +41,14 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     seconds = in_this_process(calls, 41)
     yield row(f"The time of {work}", beside, seconds["int8"] / seconds["float"], "at most 1")
 
-    gallery, frontal = Faces(real.faces / "cfp/gallery"), Faces(real.frontal)
+    gallery, frontal = Faces.read(real.faces / "cfp/gallery"), Faces.read(real.frontal)
     enrolled = {name: each.embed(gallery.images) for name, each in models.items()}
-    blocked = frontal.covered(masks.occluder("block", share=0.3), seed=0)
-    for condition, probes in (("clean", frontal.images), ("30% covered", blocked)):
+    blocked = frontal.covered(masks.occluder("block", share=0.3))
+    for condition, probes in (("clean", frontal), ("30% covered", blocked)):
         rates = {
-            name: true_accepts(each.embed(probes), frontal.people, enrolled[name], gallery.people)
+            name: true_accepts(
+                each.embed(probes.images), probes.people, enrolled[name], gallery.people
+            )
             for name, each in models.items()
         }
         lost = {"points lost": rates["float"] - rates["int8"], "target": "at most 1"}

@@ -16,6 +16,9 @@ class Model(NamedTuple):
 
 SFACE = Model("SFace", "sface.onnx", None)
 MOBILEFACENET = Model("MobileFaceNet", "mobilefacenet.onnx", "imagenet")
+ESPRESSIF = Model("Espressif", "espressif_mbf.onnx", None)
+EDGEFACE = Model("EdgeFace-XS", "edgeface_xs.onnx", None)
+HARDENED = (SFACE, ESPRESSIF, MOBILEFACENET, EDGEFACE)
 
 
 class Real(NamedTuple):

@@ -12,17 +12,19 @@ from masks.looks import Look
 from msml import MSMLError, Recognizer
 from msml.cli.harden import main
 from msml.config import load_config
-from msml.training.hardening.input_faces import InputFaces
 from msml.data.sampler import Position
 from msml.drawn_people import draw_face
 from msml.errors import NotImprovedError
-from msml.images import write_image
+from msml.images import read_image, write_image
+from msml.models.files.opening import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden, plan_training
 from msml.training.hardening.doubtful import DoubtfulFaces
+from msml.training.hardening.input_faces import InputFaces
 from msml.training.hardening.samples import CoveredCopies
 from msml.training.learner import Learner
+from msml.training.opening import StartModel
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
@@ -32,6 +34,7 @@ from tests.models.helpers import stirred, tiny_network
 from tests.training.tiny import assert_identical, metrics, people, run, torchrun
 
 QUICK = ["train.precision=float32", "model.masking.width=8", "train.batch_size=4"]
+ALONE = "hardening.realigner_share=0"
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,7 @@ def command(original, faces, output, *settings, flags=()):
 def hardened(original, drawn, tmp_path_factory):
     output = tmp_path_factory.mktemp("hardened") / "out.safetensors"
     settings = [*QUICK, "train.steps=150", "train.lr=0.06", "train.segmentation_lr=0.1"]
+    settings.append("hardening.realigner_share=0.1")
     return harden(original, drawn, output, settings=[*settings, "occlusion.mix={block: 1}"])
 
 
@@ -77,6 +81,8 @@ def test_it_hands_over_a_better_model_in_the_same_space(hardened, original):
     assert new > old + 0.05
     assert ((Recognizer.load(hardened.run).segment(covered) > 0.5) == truth).mean() > 0.9
     assert hardened.sheet.is_file()
+    for picture in hardened.run.glob("snapshots/*/*_face.png"):
+        assert len(np.unique(read_image(picture))) <= 2
     weights = [load_model(each).network.backbone.state_dict() for each in (original, hardened.run)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
@@ -94,15 +100,21 @@ def test_another_model_is_not_mistaken_for_the_one_that_began(hardened, original
         ["train.lr=500"],
         ["train.lr=0", "train.segmentation_lr=0"],
         ["train.freeze_backbone=false", "train.lr=5"],
-        ["model.segmentation.design=lite", "train.optimizer=adamw", "train.lr=50"],
+        ["model.segmentation={design: lite, width: 0.1}", "train.optimizer=adamw", "train.lr=50"],
     ],
     ids=["ruinous", "idle", "fine-tuned", "another design"],
 )
 def test_a_model_that_is_no_better_is_not_handed_over(settings, original, drawn, tmp_path, capsys):
-    for _ in range(2):  # Asked again, it says the same.
-        assert main(command(original, drawn, tmp_path / "o.onnx", "train.steps=3", *settings)) == 1
-        assert "The original is better" in capsys.readouterr().err
-    assert not (tmp_path / "o.onnx").exists()
+    arguments = command(
+        original, drawn, tmp_path / "o.safetensors", "train.steps=3", ALONE, *settings
+    )
+    assert main(arguments) == 1
+    printed = capsys.readouterr().err
+    assert printed.index("3 steps are too short to help") < printed.index("step 3/3")
+    assert "The original is better" in printed and printed.count("cosine to own face") == 1
+    if settings == ["train.lr=500"]:  # Asked again, it says the same.
+        assert main(arguments) == 1 and "The original is better" in capsys.readouterr().err
+    assert not (tmp_path / "o.safetensors").exists()
     with pytest.raises(MSMLError, match="holds no model"):
         Recognizer.load(tmp_path / "o-run")
     assert (tmp_path / "o-run/rejected.safetensors").exists()
@@ -110,7 +122,13 @@ def test_a_model_that_is_no_better_is_not_handed_over(settings, original, drawn,
 
 def test_the_recipe_is_judged_with_a_head_too(original, tmp_path, capsys):
     data = people(tmp_path / "data", [0, 1] * 12)
-    settings = [f"data.root={data}", "head.kind=cosface", "train.steps=2", "train.max_steps=9"]
+    settings = [
+        f"data.root={data}",
+        "head.kind=cosface",
+        "train.steps=2",
+        "train.max_steps=9",
+        ALONE,
+    ]
     assert (
         run(tmp_path / "run", *QUICK, *settings, config="harden", flags=["--init", original]) == 1
     )
@@ -120,7 +138,7 @@ def test_the_recipe_is_judged_with_a_head_too(original, tmp_path, capsys):
 
 def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, capsys):
     def trial(name, stop):
-        settings = ["train.steps=30", f"train.max_steps={stop}"]
+        settings = ["train.steps=10", "hardening.realigner_share=0.01", f"train.max_steps={stop}"]
         assert main(command(original, drawn, tmp_path / name, *settings, flags=["--json"])) == 0
         return capsys.readouterr()
 
@@ -134,7 +152,7 @@ def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, caps
 
 
 def test_two_processes_reach_one_verdict(original, drawn, tmp_path):
-    arguments = command(original, drawn, tmp_path / "o.onnx", "train.steps=2", "train.lr=0")
+    arguments = command(original, drawn, tmp_path / "o.safetensors", "train.steps=2", "train.lr=0")
     with pytest.raises(AssertionError, match="The original is better"):
         torchrun(2, "-m", "msml.cli.harden", *arguments)
     assert metrics(tmp_path / "o-run")[-1]["samples"] == 16
@@ -149,77 +167,104 @@ def test_it_trains_on_a_gpu(original, drawn, tmp_path):
 
 def test_too_few_faces_or_one_person_are_refused(original, drawn, tmp_path):
     with pytest.raises(MSMLError, match=r"only 3 faces.*more faces"):
-        harden(original, sorted(drawn.iterdir())[:3], tmp_path / "few.onnx")
-    with pytest.raises(MSMLError, match="--output outside"):
+        harden(original, sorted(drawn.iterdir())[:3], tmp_path / "few.safetensors")
+    with pytest.raises(MSMLError, match="output outside"):
         harden(original, drawn, drawn / "inside.onnx")
     for photo in range(30):
         write_image(tmp_path / f"one/{photo}.png", draw_face(0, 0) // 2 + photo)
     with pytest.raises(MSMLError, match="all one person") as refusal:
-        harden(original, tmp_path / "one", tmp_path / "one.onnx")
+        harden(original, tmp_path / "one", tmp_path / "one.safetensors")
     assert not isinstance(refusal.value, NotImprovedError)
 
 
-def test_photos_need_align_and_are_aligned_once(original, faces, detector, tmp_path, capsys):
-    photos = tmp_path / "photos"
+def test_photos_are_aligned_once_and_leave_no_crops(original, faces, detector, tmp_path, capsys):
+    photos, crops = tmp_path / "photos", tmp_path / "o-run/faces"
     for folder in sorted((faces / "mfr2/photos").iterdir())[:4]:
         shutil.copytree(folder, photos / folder.name, copy_function=shutil.copyfile)
-    write_image(photos / "wall.png", np.zeros((250, 250, 3), np.uint8))
-    trial = command(original, photos, tmp_path / "o.onnx", "train.steps=9", "train.max_steps=1")
-    for photo in sorted((faces / "mfr2/bare").iterdir())[:9]:
-        large = np.pad(InputFaces([photo]).face(0)[0], [(90, 90), (90, 90), (0, 0)], "edge")
-        write_image(tmp_path / "large" / photo.name, large)
-    assert main([str(original), str(tmp_path / "large"), *trial[2:]]) == 1
-    assert "Add --align" in capsys.readouterr().err
+    write_image(photos / "wall.bmp", np.zeros((250, 250, 3), np.uint8))
+    whole = command(
+        original,
+        photos,
+        tmp_path / "o.safetensors",
+        "train.steps=3",
+        "train.lr=0",
+        ALONE,
+        flags=["--detector", detector],
+    )
+    trial = [*whole, "train.max_steps=1"]
     for warned in (True, False):
-        assert main([*trial, "--align", "--detector", str(detector)]) == 0
+        assert main(trial) == 0
         assert ("1 of" in capsys.readouterr().err) == warned
-    [listed] = (tmp_path / "o-run/faces").glob("*/left-out.txt")
-    assert "wall.png" in listed.read_text()
-    shutil.copyfile(next(photos.glob("*/*")), photos / "wall.png")
-    assert main([*trial, "--align", "--detector", str(detector)]) == 1
-    assert "The data changed" in capsys.readouterr().err
+    assert "wall.bmp" in (tmp_path / "o-run/training-left-out.txt").read_text()
+    assert list(crops.rglob("*.png"))
+    write_image(photos / "wall.bmp", np.ones((250, 250, 3), np.uint8))  # Of the same size.
+    assert main(trial) == 1
+    assert "The data changed" in capsys.readouterr().err and not crops.exists()
+    write_image(photos / "wall.bmp", np.zeros((250, 250, 3), np.uint8))
+    assert main(whole) == 1
+    assert "The original is better" in capsys.readouterr().err and not crops.exists()
+
+
+def test_an_output_that_was_changed_since_is_not_replaced(hardened, original, drawn, tmp_path):
+    shutil.copytree(hardened.run, tmp_path / "out-run")
+    opened, output = open_model(hardened.output), tmp_path / "out.safetensors"
+    opened.save(output, opened.facts.with_threshold(0.3))
+    with pytest.raises(MSMLError, match="--overwrite"):
+        harden(original, drawn, output)
+    assert Recognizer.load(output).threshold == 0.3
+
+
+def test_a_stopped_run_is_little_larger_than_one_checkpoint(original, drawn, tmp_path):
+    settings = [*QUICK, "train.steps=9", "hardening.realigner_share=0.01", "train.max_steps=3"]
+    run = harden(
+        original, drawn, tmp_path / "o.onnx", settings=[*settings, "train.checkpoint_every=1"]
+    ).run
+    [checkpoint] = (run / "checkpoints").iterdir()
+    whole, last = (sum(f.stat().st_size for f in each.rglob("*")) for each in (run, checkpoint))
+    assert whole - last < 4e6
 
 
 def test_minutes_set_the_length_once(original, drawn, tmp_path):
     def steps(**options):
-        settings = [*QUICK, "train.max_steps=1"]
+        settings = [*QUICK, ALONE, "train.max_steps=1"]
         harden(original, drawn, tmp_path / "o.onnx", settings=settings, **options)
-        return json.loads((tmp_path / "o-run/plan.json").read_text())["stages"][0]["steps"]
+        return json.loads((tmp_path / "o-run/plan.json").read_text())["stages"][-1]["steps"]
 
     first = steps(minutes=2)
     assert (steps(), steps(minutes=6)) == (first, 3 * first)
 
 
-def test_a_teacher_without_init_trains_a_whole_new_student(original, drawn):
-    config = load_config("harden", [f"distillation.teacher={original}", f"data.root={drawn}"])
-    [stage] = plan_training(config).stages
-    assert stage.task == "distil" and stage.rates["recognition"] > 0
-
-
 def test_bfloat16_takes_the_same_first_steps(original, drawn, tmp_path):
     def losses(precision):
-        settings = [*QUICK, "train.steps=9", "train.max_steps=2", f"train.precision={precision}"]
+        settings = [
+            *QUICK,
+            "train.steps=9",
+            "train.max_steps=2",
+            "hardening.realigner_share=0.01",
+            f"train.precision={precision}",
+        ]
         run = harden(original, drawn, tmp_path / f"{precision}.onnx", settings=settings).run
         return [metrics(run)[-1][term] for term in ("mask", "embedding_distillation", "features")]
 
     assert losses("bfloat16") == pytest.approx(losses("float32"), rel=0.05)
 
 
-def test_the_finder_meets_again_the_faces_it_doubts_but_not_the_plainly_covered():
-    doubtful = DoubtfulFaces(12)
-    faces = torch.arange(1, 9, dtype=torch.uint8).view(8, 1, 1, 1).expand(8, 12, 12, 3)
-    doubtful.add(faces, torch.tensor([0, 0.1, 0.3, 0.6, 0, 0, 0.2, 0]))
-    assert doubtful.draw(20).unique().tolist() == [3]
+def test_the_finder_meets_again_the_faces_it_doubts_but_not_the_plainly_covered(tmp_path):
+    for place in range(8):
+        write_image(tmp_path / f"{place}.png", np.full((12, 12, 3), 255 * (place == 2), np.uint8))
+    doubtful = DoubtfulFaces()
+    doubtful.add(torch.arange(8), torch.tensor([0, 0.1, 0.3, 0.6, 0, 0, 0.2, 0]))
+    assert doubtful.draw(InputFaces([tmp_path]), 20, 12).min() > 100
 
 
-def test_the_plan_names_the_task(original, drawn):
-    config = load_config("harden", [f"init={original}", f"data.root={drawn}"])
-    [stage] = plan_training(config).stages
-    assert (stage.task, stage.faces, set(stage.rates)) == (
-        "harden",
-        60,
-        {"masking", "segmentation"},
-    )
+def test_the_plan_names_the_tasks_and_shares_the_minutes(original, drawn):
+    config = load_config("harden", [f"init={original}", f"data.root={drawn}", "train.minutes=10"])
+    plan = plan_training(config)
+    assert [(stage.task, stage.faces, set(stage.rates)) for stage in plan.stages] == [
+        ("realign", 60, {"realigner"}),
+        ("harden", 60, {"masking", "segmentation"}),
+    ]
+    assert "in 2 minutes" in str(plan.stages[0]) and "in 8 minutes" in str(plan.stages[1])
 
 
 @pytest.mark.parametrize("frozen", [True, False])
@@ -228,8 +273,9 @@ def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, 
     config, device = load_config("harden", settings), torch.device("cpu")
     kind = choose_task(config)
     sources = kind.select_faces(Sources(InputFaces([drawn])), config)
-    folder, start = RunFolder(tmp_path), load_model(original)
+    folder, start = RunFolder(tmp_path), StartModel(open_model(original))
     task = kind(Setup(config, sources, Processes(device), folder, torch.float32, start))
+    task.network.add_realigner()
     stirred(task.network)
     batches = task.build_loader().tensors(Position(), 1, device)
     learner = Learner(task)
@@ -251,7 +297,9 @@ def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, 
 
 def test_copies_differ_from_their_bare_face_only_where_they_are_covered(drawn, monkeypatch):
     monkeypatch.setattr("msml.training.hardening.samples.draw_look", lambda *_: Look(None, True, 0))
-    batch = CoveredCopies(InputFaces([drawn]), load_config("harden"), 112, True)[0, np.arange(12)]
+    batch = CoveredCopies(InputFaces([drawn]), load_config("harden", [ALONE]), 112, True)[
+        0, np.arange(12)
+    ]
     changed = (batch.faces != batch.clean.repeat(4, 0)).any(3)
     assert not (changed & ~batch.covered).any() and changed[batch.covered].mean() > 0.8
     assert len({mask.tobytes() for mask in batch.covered}) == 48

@@ -13,6 +13,7 @@ from msml.config import load_config, loading
 from msml.config.run import TrainConfig
 from msml.data import samples
 from msml.training import plan_training, run, train
+from msml.training.learner import Learner
 from msml.training.runtime import acceleration
 from tests.data.builders import read_files
 from tests.training.tiny import TINY, arguments, assert_identical, metrics, resume
@@ -72,16 +73,34 @@ def test_a_length_in_steps_stretches_the_schedule(tmp_path):
 
 def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(tmp_path, monkeypatch):
     clock = iter(range(0, 1000, 10))
+    monkeypatch.setattr("msml.training.timing._TOLERATED_SECONDS", 1e9)
     monkeypatch.setattr("msml.training.timing.time", SimpleNamespace(perf_counter=clock.__next__))
     timed, counted = tmp_path / "timed", tmp_path / "counted"
     assert run_command(timed, *BRIEF, "train.minutes=0.5", "train.max_steps=1") == 0
     assert json.loads((timed / "plan.json").read_text())["stages"][0]["steps"] == 3
-    monkeypatch.undo()
     assert resume(timed, *BRIEF, "train.minutes=0.5") == 0
     assert run_command(counted, *BRIEF, "train.steps=3") == 0
     assert_identical(timed, counted)
     assert main(["--resume", str(timed), "--set", "train.minutes=1"]) == 0
     assert metrics(timed)[-1]["step"] == 6
+
+
+def test_a_run_that_began_on_a_busy_machine_still_lasts_its_minutes(tmp_path, monkeypatch):
+    busy, now = iter(range(0, 1000, 30)), [0.0]
+    monkeypatch.setattr("msml.training.timing.time", SimpleNamespace(perf_counter=busy.__next__))
+    monkeypatch.setattr("msml.training.loop.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    step = Learner.step
+
+    def in_ten_seconds(*arguments):
+        now[0] += 10
+        return step(*arguments)
+
+    monkeypatch.setattr(Learner, "step", in_ten_seconds)
+    assert run_command(tmp_path, *BRIEF, "train.minutes=1.5", "train.max_steps=5") == 0
+    assert json.loads((tmp_path / "plan.json").read_text())["stages"][0]["steps"] == 3
+    for _ in range(2):
+        assert main(["--resume", str(tmp_path), "--set", "train.max_steps=null"]) == 0
+        assert metrics(tmp_path)[-1]["step"] == 9
 
 
 def test_a_run_keeps_its_design_when_its_recipe_changes(tmp_path, monkeypatch, capsys):

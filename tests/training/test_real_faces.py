@@ -9,10 +9,10 @@ import masks
 from msml import Recognizer
 from msml.cli import export
 from msml.data import load_pairs, open_faces
-from tests.data.builders import write_record_set
 from msml.data.pairs import write_pairs
 from msml.evaluation import evaluate_pairs
 from msml.images import write_image
+from tests.data.builders import write_record_set
 from tests.training.tiny import DISTIL, metrics, run
 
 NARROW = ("model.input_size=28", "model.width=0.125", "model.embedding_size=64", "model.dropout=0")
