@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from msml.images import find_images, read_image, resize
+from msml.image_files import find_images
+from msml.images import read_image, resize
 from msml.inference.photos.yunet_passes import OnnxRuntimePass, OpenCvPass
 
 
@@ -22,4 +23,5 @@ def test_both_give_the_same_rows(detector, group):
     pixels = np.ascontiguousarray(group[..., ::-1])
     assert len(theirs(pixels)) >= 3
     np.testing.assert_allclose(ours(pixels), theirs(pixels), atol=2e-3)
+    np.testing.assert_array_equal(OnnxRuntimePass(detector.read_bytes(), 2)(pixels), ours(pixels))
     assert ours(0 * pixels).shape == theirs(0 * pixels).shape == (0, 15)

@@ -56,10 +56,11 @@ class OnnxRuntimePass:
     """Faster on a whole photo, but its libraries take a while to import."""
 
     def __init__(self, content: bytes, threads: int = 1) -> None:
-        import onnx
         import onnxruntime
 
-        model = onnx.load_model_from_string(content)
+        from msml.models.onnx import protos
+
+        model = protos.types.ModelProto.FromString(content)
         # The file fixes a size, which its layers do not need.
         model.graph.ClearField("value_info")
         for port in (model.graph.input[0], *model.graph.output):
