@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msml.cli._common import MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._alignment import add_alignment_flags, load_reader, refuse_search_flags
+from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
 from msml.cli._model import (
     add_backbone_flag,
     add_model_input_flag,
@@ -36,11 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=Path,
         metavar="FACES",
         help="store the weights in 8 bits, for a quarter of the size, rounded to suit these "
-        "aligned faces: a folder, a record set or a .bin",
+        "faces: a folder, a record set or a .bin",
     )
     add_threshold_flag(parser)
     add_model_input_flag(parser)
     add_backbone_flag(parser)
+    add_alignment_flags(parser)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _export, argv)
 
@@ -48,16 +51,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _export(args: argparse.Namespace) -> None:
     from msml.inference.exporting.export import export
 
+    if not args.int8:
+        refuse_search_flags(args, "without --int8")
     output, threshold, difference, int8 = export(
         args.model,
         args.output,
         like=args.like,
         mask=args.mask,
-        int8=_read_faces(args.int8) if args.int8 else None,
+        int8=_read_faces(args) if args.int8 else None,
         threshold=args.threshold,
         model_input=declared_input(args.model, args),
         like_input=args.like and declared_input(args.like, args),
         backbone=args.backbone,
+        overwrite=args.overwrite,
     )
     if args.json:
         figures = {"output": str(output), "threshold": threshold, "difference": difference}
@@ -75,15 +81,13 @@ def _export(args: argparse.Namespace) -> None:
         print(f"Its embeddings are within {difference:.1e} of PyTorch's.")
 
 
-def _read_faces(path: Path) -> list[Any]:
-    from msml.data.inputs import open_inputs
-    from msml.evaluation.snapshots import spread
+def _read_faces(args: argparse.Namespace) -> list[Any]:
+    from msml.data.faces import spread
     from msml.inference.exporting.int8 import MOST_FACES
-    from msml.inference.photos.unaligned import warn_if_unaligned
 
-    inputs = open_inputs([path])
-    warn_if_unaligned(len(inputs), inputs.image, str(path), "Align them with msml-align first.")
-    return [inputs.image(index) for index in spread(len(inputs), MOST_FACES)]
+    reader = load_reader(args)
+    inputs = reader.open([args.int8])
+    return [face.image for face in reader.read(inputs, rows=spread(len(inputs), MOST_FACES))]
 
 
 if __name__ == "__main__":

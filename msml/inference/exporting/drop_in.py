@@ -1,6 +1,7 @@
 """An ONNX graph that is called exactly as another file is, and loads wherever that one does."""
 
-from pathlib import Path
+import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,161 +9,145 @@ import torch
 from torch import Tensor, nn
 
 from msml.errors import MSMLError
-from msml.inference.exporting.conversion import Fed, convert
+from msml.inference.exporting.conversion import NetworkWithInput, convert
+from msml.inference.exporting.mask_port import INNER_MASK, keep_mask_inside
 from msml.models import Network
 from msml.models.backbones.graph import GraphBackbone
+from msml.models.files.facts import ModelFacts, space_of
 from msml.models.files.interface import Port
+from msml.models.files.opening import Model, OpenedGraph, open_model
 from msml.models.files.probing import probe_faces
-from msml.models.onnx import session as onnx_file
-from msml.models.onnx.graph import read_graph
-from msml.models.onnx.session import OnnxFile
+from msml.models.onnx.outputs import Role, output_roles
+from msml.models.onnx.session import INNER_MASK_KEY
+from msml.models.spaces import embedding_space
 
-_OLDEST_IR_FOR_OUR_OPSET = 8
-_RESIZE_ATTRIBUTES = ("mode", "coordinate_transformation_mode", "nearest_mode")
-_MIRRORING_SLICE = [[-1], [-(2**63)], [3], [-1]]  # Start, end, axis and step.
-_KEEP_VALUES = {"Identity", "Cast", "Clip", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+logger = logging.getLogger(__name__)
 
 
-def convert_like(network: Network, file: Path, original: OnnxFile) -> Any:
-    """`original` is `file`, opened. The network is taken over."""
-    theirs, interface = read_graph(file)[0], original.interface
+def open_original(like: Model, declared: str | None, network: Network) -> OpenedGraph:
+    """The file that `network` is to replace. What was known when it was rebuilt still holds."""
+    source = network.backbone.interface
+    original = open_model(like, model_input=declared)
+    if not isinstance(original, OpenedGraph):
+        raise MSMLError(f"{original} is no ONNX file, so it has no inputs and outputs to be --like.")
+    if declared is None and source is not None and source.input == original.onnx.interface.input:
+        was, now = source.model_input, original.facts.model_input
+        same_size = original
+        if (was.layout, was.height, was.width) != (now.layout, now.height, now.width):
+            geometry = f"{was.layout} {was.height}x{was.width}"
+            same_size = open_model(original.file, model_input=geometry)  # type: ignore[assignment]
+        is_known = now.source == "assumed" and was.source in ("declared", "tested")
+        if is_known or same_size.onnx.fed(was).space == embedding_space(network):
+            original = same_size.fed(was)
+    original.check_scaling()
+    return original
+
+
+def facts_like(original: OpenedGraph, facts: ModelFacts) -> ModelFacts:
+    """Those of a model's `facts` that hold once it takes the place of `original`."""
+    theirs, own = original.facts, facts.model_input
+    fed, space = theirs.model_input, facts.space
+    if fed.width * own.height < own.width * fed.height:  # It would see less of each face.
+        space = space_of(f"{space} {fed.height}x{fed.width}", fed)
+    facts = facts.moved_to(fed, space, "The model")
+    if space != theirs.space:
+        logger.warning(
+            f"This model's embeddings cannot be compared with those of {original}. Enrol every "
+            "face again, and use this model's own threshold."
+        )
+    elif facts.threshold is None:
+        facts = replace(
+            facts, threshold=theirs.threshold, threshold_is_stated=theirs.threshold_is_stated
+        )
+    if theirs.calibration and not facts.calibration:
+        logger.warning(
+            f"The calibration of {original} holds only for that file, and is left out. "
+            "Run msml-calibrate on the new one."
+        )
+    return facts
+
+
+def convert_like(network: Network, original: OpenedGraph) -> Any:
+    """The network, which is taken over, behind the inputs and outputs of `original`."""
+    theirs, interface = original.onnx, original.onnx.interface
     if original.embedding_size != network.backbone.embedding_size:
         raise MSMLError(
-            f"{file} gives {original.embedding_size} numbers for a face, and this model "
+            f"{original} gives {original.embedding_size} numbers for a face, and this model "
             f"{network.backbone.embedding_size}, so one cannot replace the other. Leave out --like."
         )
-    kinds = [_kind_of_output(port, original, theirs, file) for port in interface.outputs]
-    if "mask" in kinds and network.segmentation is None:
-        raise MSMLError(f"{file} also gives a mask, and this model has none. Leave out --like.")
+    roles = output_roles(theirs)
+    for name, role in roles.items():
+        if role is None:
+            raise MSMLError(
+                f"The output '{name}' of {original} is neither the embedding nor its length, so "
+                "no other model can give it. Remove that output, or export without --like."
+            )
+    if "mask" in roles.values() and network.segmentation is None:
+        raise MSMLError(f"{original} also gives a mask, and this model has none. Leave out --like.")
+    if "length" in roles.values() and isinstance(network.backbone, GraphBackbone):
+        _take_off_normalising(network.backbone)
     faces = probe_faces(2, interface.model_input.height)
-    lengths = np.linalg.norm(original.run(faces)[0], axis=1)
-    fed = Fed(network, interface.model_input, "mask" in kinds)
-    module = _WithOutputs(fed, interface.outputs, kinds, np.allclose(lengths, 1, atol=1e-2))
+    is_unit = np.allclose(np.linalg.norm(theirs.run(faces)[0], axis=1), 1, atol=1e-2)
+    inner = NetworkWithInput(network, interface.model_input)
+    module = _WithOutputs(inner, interface.outputs, roles, is_unit)
     example = torch.from_numpy(interface.model_input.feed(faces).astype(interface.input.type))
-    names = [port.name for port in interface.outputs]
+    names = [*roles, *[INNER_MASK] * (network.segmentation is not None)]
     model = convert(module, example, interface.input.name, names, network.config.backbone)
-
-    _mirror_by_index(model.graph)
-    _simplify_resizing(model)
-    _copy_outside(theirs, model)
-    if network.reads_features and "mask" not in kinds:
-        model.metadata_props.add(key=onnx_file.INNER_MASK_KEY, value=_inner_mask(model))
+    if network.segmentation is not None:
+        keep_mask_inside(model)
+    _copy_outside(theirs.graph, model)
     return model
 
 
 class _WithOutputs(nn.Module):
-    def __init__(self, fed: Fed, ports: list[Port], kinds: list[str], is_unit: bool) -> None:
+    def __init__(
+        self, inner: NetworkWithInput, ports: list[Port], roles: dict[str, Role], is_unit: bool
+    ) -> None:
         super().__init__()
-        self.fed, self._ports, self._kinds, self._is_unit = fed, ports, kinds, is_unit
-        if isinstance(backbone := fed.network.backbone, GraphBackbone):
-            _take_off_normalising(backbone)
+        self.inner, self._ports, self._roles, self._is_unit = inner, ports, roles, is_unit
 
     def forward(self, faces: Tensor) -> tuple[Tensor, ...]:
-        embedding, *mask = self.fed(faces)
-        length = embedding.square().sum(1, keepdim=True).sqrt()
-        outputs = []
-        for port, kind in zip(self._ports, self._kinds, strict=True):
-            if kind == "mask":
-                outputs.append(mask[0])
-                continue
-            value = length if kind == "length" else embedding
-            if kind == "embedding" and self._is_unit:
-                value = value / length
-            outputs.append(_shaped(value, port).to(getattr(torch, port.type)))
-        return tuple(outputs)
+        embedding, covered = self.inner(faces)
+        length = (embedding * embedding).sum(1, keepdim=True).sqrt()
+        rows = {"embedding": embedding / length if self._is_unit else embedding, "length": length}
+        outputs = [
+            covered[:, 0] if role == "mask" else _shaped(rows[str(role)], port)
+            for port, role in zip(self._ports, self._roles.values(), strict=True)
+        ]
+        return tuple(outputs) if covered is None else (*outputs, covered)
 
 
-class _Dividend(nn.Module):
-    def forward(self, dividend: Tensor, _: Tensor) -> Tensor:
-        return dividend
+class _Operand(nn.Module):
+    def __init__(self, place: int) -> None:
+        super().__init__()
+        self.place = place
+
+    def forward(self, *operands: Tensor) -> Tensor:
+        return operands[self.place]
 
 
 def _take_off_normalising(backbone: GraphBackbone) -> None:
-    """If it ends by scaling to unit length, leave that out, since the length may be an output."""
-    described = backbone.graph.layers
-    if described[-1].kind == "div" and any(layer.kind == "length" for layer in described[-4:]):
-        backbone.layers[-1] = _Dividend()
+    """If it ends by scaling each embedding as a whole, leave that out, to give its length."""
+    last = backbone.graph.layers[-1]
+    lengths = [backbone.shapes[value][1:] for value in last.inputs]
+    if last.kind in ("div", "mul") and (1,) in lengths:
+        backbone.layers[-1] = _Operand(1 - lengths.index((1,)))
 
 
 def _shaped(rows: Tensor, port: Port) -> Tensor:
-    """Rows (N, D) with the port's further axes of size 1, or (N,) for a port of one axis."""
-    if port.shape is None or len(port.shape) == 2:
-        return rows
-    sizes = [1 if size == 1 else rows.shape[1] for size in port.shape[1:]]
-    return rows.reshape(-1, *sizes)
-
-
-def _kind_of_output(port: Port, original: OnnxFile, theirs: Any, file: Path) -> str:
-    if port.name == original.interface.embedding:
-        return "embedding"
-    if port.name == onnx_file.MASK_OUTPUT and original.has_mask:
-        return "mask"
-    makers = {name: node for node in theirs.graph.node for name in node.output}
-    node = makers.get(port.name)
-    while node is not None and node.op_type in _KEEP_VALUES:
-        node = makers.get(node.input[0])
-    if node is None or node.op_type not in ("ReduceL2", "Sqrt"):
-        raise MSMLError(
-            f"The output '{port.name}' of {file} is neither the embedding nor its length, so no "
-            "other model can give it. Remove that output, or export without --like."
-        )
-    return "length"
-
-
-def _mirror_by_index(graph: Any) -> None:
-    """OpenCV 4 misreads a Slice that runs backwards, which is how a mirrored map is exported."""
-    from onnx import helper, numpy_helper
-
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type != "Slice" or not set(node.input[1:]) <= constants.keys():
-            continue
-        bounds = [numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]]
-        if bounds == _MIRRORING_SLICE:
-            columns = np.arange(shapes[node.output[0]][3].dim_value, dtype=np.int64)[::-1].copy()
-            graph.initializer.append(numpy_helper.from_array(columns, f"{node.name}_columns"))
-            node.op_type, node.input[1:] = "Gather", [f"{node.name}_columns"]
-            node.attribute.append(helper.make_attribute("axis", 3))
-
-
-def _simplify_resizing(model: Any) -> None:
-    """OpenCV 4 knows Resize only with constant scales and its oldest attributes."""
-    from onnx import numpy_helper
-    from onnxscript.optimizer import remove_unused_nodes
-
-    graph = model.graph
-    sides = {
-        value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim[2:]]
-        for value in (*graph.input, *graph.value_info, *graph.output)
-    }
-    for node in graph.node:
-        if node.op_type == "Resize":
-            before, after = sides[node.input[0]], sides[node.output[0]]
-            ratios = np.divide(after, before).astype(np.float32)
-            # Sizes are rounded down, so a ratio must not be rounded down too.
-            ratios = np.where(
-                ratios.astype(float) * before < after, np.nextafter(ratios, 1e9), ratios
-            )
-            scales = np.array([1, 1, *ratios], np.float32)
-            graph.initializer.append(numpy_helper.from_array(scales, f"{node.name}_scales"))
-            node.input[1:] = ["", f"{node.name}_scales"]
-            for attribute in [a for a in node.attribute if a.name not in _RESIZE_ATTRIBUTES]:
-                node.attribute.remove(attribute)
-    remove_unused_nodes(model)
+    """Rows (N, D) in the port's type, with its further axes of size 1, or (N,) if it has one."""
+    if port.shape is not None and len(port.shape) != 2:
+        rows = rows.reshape(-1, *(1 if size == 1 else rows.shape[1] for size in port.shape[1:]))
+    return rows.to(getattr(torch, port.type))
 
 
 def _copy_outside(theirs: Any, model: Any) -> None:
-    """Everything that a caller can see, but for the metadata."""
+    """Everything that a caller can see."""
     graph = model.graph
     graph.input[0].CopyFrom(theirs.graph.input[0])
     for ours, output in zip(graph.output, theirs.graph.output, strict=True):
         ours.CopyFrom(output)
-    # Inner shapes name a batch axis that the original's may not have.
-    graph.ClearField("value_info")
-    for part in (graph, *graph.initializer):
-        part.ClearField("metadata_props")
-    model.ir_version = _OLDEST_IR_FOR_OUR_OPSET
+    model.metadata_props.extend(x for x in theirs.metadata_props if x.key != INNER_MASK_KEY)
     model.doc_string, model.domain = theirs.doc_string, theirs.domain
     model.model_version, graph.name = theirs.model_version, theirs.graph.name or graph.name
     # InsightFace feeds raw pixels to a file with such names among its first nodes.
@@ -171,14 +156,3 @@ def _copy_outside(theirs: Any, model: Any) -> None:
     if all(any(name.startswith(either) for name in first) for either in marks):
         for node, (mark, _) in zip(graph.node, marks, strict=False):
             node.name = f"{mark}_for_insightface_{node.name}"
-
-
-def _inner_mask(model: Any) -> str:
-    """The probabilities of cover on which the repairs work."""
-    nodes = model.graph.node
-    [logit] = [
-        node.output[0]
-        for node in nodes
-        if node.op_type == "Conv" and node.input[1].endswith("segmentation.logit.weight")
-    ]
-    return next(n.output[0] for n in nodes if n.op_type == "Sigmoid" and n.input[0] == logit)

@@ -1,5 +1,6 @@
 """Any MODEL as an ONNX file, or as one self-describing weight file."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,13 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.files import atomic_path
+from msml.files import check_replaceable, check_writable
 from msml.images import Picture
+from msml.inference.exporting.drop_in import open_original
 from msml.inference.exporting.int8 import Agreement, choose_faces, quantise
-from msml.inference.exporting.onnx_file import write_checked
-from msml.models.files.formats import find_model_file
-from msml.models.loading import load_model, read_calibration
-from msml.models.weights import check_threshold, save_weights
+from msml.inference.exporting.mask_port import add_mask_output
+from msml.inference.exporting.onnx_file import OnnxModel, to_onnx
+from msml.models.files.facts import ModelFacts, written_by
+from msml.models.files.opening import Model, OpenedModel, open_model
+from msml.models.onnx.session import MASKING_KEY
+from msml.models.weights import write_weights
+
+_COMMAND = "msml-export"
 
 
 class Export(NamedTuple):
@@ -21,48 +27,66 @@ class Export(NamedTuple):
     threshold: float | None
     """The cosine that the file holds."""
     difference: float | None
-    """For ONNX, the largest between its unit embeddings and PyTorch's, before any int8."""
+    """For a conversion to ONNX, the largest between its unit embeddings and PyTorch's."""
     int8: Agreement | None = None
 
 
 def export(
-    model: str | Path,
+    model: Model,
     output: str | Path,
     *,
-    like: str | Path | None = None,
+    like: Model | None = None,
     mask: bool = False,
     int8: Sequence[Picture] | np.ndarray | None = None,
     threshold: float | None = None,
     model_input: str | None = None,
     like_input: str | None = None,
     backbone: str | None = None,
+    overwrite: bool = False,
 ) -> Export:
     """`like` is an ONNX file that `output` is to replace, and `like_input` what that is fed.
 
     `threshold` takes the place of the model's own, and of its calibration. `int8` are aligned
-    faces, on which the weights are rounded to 8 bits.
+    faces, on which the weights are rounded to 8 bits. Without `overwrite`, only an earlier export
+    is replaced.
     """
-    source, output = find_model_file(model), Path(output)
-    check_output(output, source, *([find_model_file(like)] if like else []))
-    if output.suffix.lower() != ".onnx" and (mask or like):
-        raise MSMLError(
-            f"{'--mask' if mask else '--like'} is for ONNX. A weight file always keeps the "
-            "segmentation branch, and says what it takes."
-        )
-    if output.suffix.lower() != ".onnx" and int8 is not None:
-        raise MSMLError("--int8 is for ONNX. Name a file that ends in .onnx.")
+    output = Path(output)
+    is_onnx = output.suffix.lower() == ".onnx"
+    for flag, is_given in {"--mask": mask, "--like": like, "--int8": int8 is not None}.items():
+        if is_given and not is_onnx:
+            raise MSMLError(f"{flag} is for ONNX. Name a file that ends in .onnx.")
+    if mask and like:
+        raise MSMLError("A file that is --like another has that one's outputs. Leave out --mask.")
     faces = None if int8 is None else choose_faces(int8)
-    given = check_threshold(threshold)
-    network, saved = load_model(source, backbone=backbone, model_input=model_input)
-    threshold, calibration = (saved, read_calibration(source)) if given is None else (given, None)
-    if output.suffix.lower() != ".onnx":
-        save_weights(output, network, threshold=threshold, calibration=calibration)
-        return Export(output, threshold, None)
-    with atomic_path(output) as partial:
-        options = (threshold, mask, calibration, like, like_input)
-        difference = write_checked(partial, output, network, *options)
-        agreement = None if faces is None else quantise(partial, faces)
-    return Export(output, threshold, difference, agreement)
+    source = open_model(model, model_input=model_input, backbone=backbone)
+    facts = source.facts if threshold is None else source.facts.with_threshold(threshold)
+    if mask and not source.has_segmentation:
+        raise MSMLError(f"{source} has no segmentation branch to give a mask. Leave out --mask.")
+    original = None if like is None else open_model(like, model_input=like_input)
+    check_output(output, *(each.file for each in (source, original) if each))
+    check_replaceable(output, lambda path: written_by(path) == _COMMAND, overwrite)
+    check_writable(output)
+    if not is_onnx:
+        write_weights(output, source.network(), facts, _COMMAND)
+        return Export(output, facts.threshold, None)
+    exported, agreement = _as_onnx(source, facts, original, like_input, mask), None
+    if faces is not None:
+        exported, agreement = quantise(exported, faces)
+    exported.write(output, _COMMAND)
+    return Export(output, exported.facts.threshold, exported.difference, agreement)
+
+
+def _as_onnx(
+    source: OpenedModel, facts: ModelFacts, like: Model | None, like_input: str | None, mask: bool
+) -> OnnxModel:
+    opened = source.onnx
+    if opened and not like and (opened.has_mask or opened.metadata.get(MASKING_KEY)):
+        graph = copy.deepcopy(opened.graph)  # It cannot be rebuilt, and has no need to be.
+        if mask:
+            add_mask_output(graph, opened)
+        return OnnxModel(graph, facts)
+    network = source.network()
+    return to_onnx(network, facts, open_original(like, like_input, network) if like else None, mask)
 
 
 def check_output(output: Path, *read: Path) -> None:

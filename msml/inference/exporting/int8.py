@@ -4,17 +4,22 @@ The arithmetic stays in float32. With 8-bit maps too, MobileFaceNet's covered fa
 of only 0.96 to 0.99, and onnxruntime has no 8-bit PReLU for the other usual recognisers.
 """
 
+import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
 import masks
 from msml.errors import MSMLError
 from msml.images import as_rgb, resize
-from msml.models.onnx.session import OnnxFile, open_session
+from msml.inference.exporting.onnx_file import OnnxModel
+from msml.models.files.facts import ModelFacts
+from msml.models.onnx.runtime import open_session
+from msml.models.onnx.session import OnnxFile
 from msml.progress import track
 
 logger = logging.getLogger(__name__)
@@ -25,7 +30,7 @@ _OCCLUDERS = ("surgical_mask", "block", "glasses", "scarf", "hand", "object")
 _FEWEST_NUMBERS = 1024
 _MOST_FITTED_INPUTS = 2048
 _DAMPING = 0.01
-_COSINE_WORTH_A_WARNING = 0.995
+_LEAST_COSINE_FOR_THRESHOLDS = 0.995
 
 
 class Agreement(NamedTuple):
@@ -38,7 +43,8 @@ class Agreement(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    input: str
+    input: tuple[str, int]
+    """Its name, and the axis of its channels."""
     output_axis: int
     """Of its weights. The inputs lie along the other of the first two."""
     is_dense: bool
@@ -55,12 +61,9 @@ def choose_faces(faces: Sequence[Any] | np.ndarray) -> list[np.ndarray]:
     return [as_rgb(faces[round(place)]) for place in places]
 
 
-def quantise(file: Path, faces: list[np.ndarray]) -> Agreement:
-    """Rewrite one of our own exports. Every face is used both as it is and covered."""
-    import onnx
-    from onnx import helper, numpy_helper
-
-    original, model = OnnxFile(file), onnx.load(file, format="protobuf")
+def quantise(exported: OnnxModel, faces: list[np.ndarray]) -> tuple[OnnxModel, Agreement]:
+    """`exported` in 8 bits. Every face is used both as it is and covered."""
+    original, model = exported.opened(), copy.deepcopy(exported.graph)
     clean = np.stack([resize(face, original.model_input.height) for face in faces])
     both = np.stack([clean, _covered(clean)], axis=1)
     fitted, checked = np.concatenate(both[::2]), np.concatenate(both[1::2])
@@ -81,12 +84,20 @@ def quantise(file: Path, faces: list[np.ndarray]) -> Agreement:
         tensors[name].CopyFrom(numpy_helper.from_array(steps, stored))
         graph.initializer.append(numpy_helper.from_array(scales, scale))
         # onnxruntime folds these as it loads, whereas it runs DequantizeLinear at every call.
-        restoring.append(helper.make_node("Cast", [stored], [cast], to=onnx.TensorProto.FLOAT))
+        restoring.append(helper.make_node("Cast", [stored], [cast], to=TensorProto.FLOAT))
         restoring.append(helper.make_node("Mul", [cast, scale], [name]))
     _insert_before_use(graph, restoring)
     graph.ClearField("value_info")
-    file.write_bytes(model.SerializeToString())
-    return _agreement(original, OnnxFile(file), checked)
+    result, facts = exported._replace(graph=model), exported.facts
+    agreement = _agreement(original, result.opened(), checked)
+    cosine = min(agreement.clean, agreement.covered)
+    if not cosine >= _LEAST_COSINE_FOR_THRESHOLDS:
+        logger.warning(
+            f"In 8 bits this model keeps a cosine of only {cosine:.3f} with its float form, so the "
+            "file holds no threshold or calibration. Run msml-calibrate on it."
+        )
+        result = result._replace(facts=ModelFacts(facts.model_input, facts.space))
+    return result, agreement
 
 
 def round_weights(weights: np.ndarray, moments: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -130,25 +141,26 @@ def _layers(graph: Any, tensors: dict[str, Any]) -> dict[str, _Layer]:
         if np.prod(weights.dims) < _FEWEST_NUMBERS:
             continue
         settings = {each.name: each.i for each in node.attribute}
-        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        is_matrix = node.op_type in ("Gemm", "MatMul") and len(weights.dims) == 2
+        if is_matrix or node.op_type in ("Conv", "ConvTranspose"):
             axis = 0 if node.op_type == "Conv" or settings.get("transB") else 1
-            is_dense = node.op_type != "MatMul" and settings.get("group", 1) == 1
+            is_dense = settings.get("group", 1) == 1
             is_dense &= weights.dims[1 - axis] <= _MOST_FITTED_INPUTS
-            layers[weights.name] = _Layer(node.input[0], axis, is_dense)
+            channels = -1 if node.op_type == "MatMul" else 1
+            layers[weights.name] = _Layer((node.input[0], channels), axis, is_dense)
     return layers
 
 
 def _second_moments(
-    model: Any, original: OnnxFile, names: set[str], faces: np.ndarray
-) -> dict[str, np.ndarray]:
+    model: Any, original: OnnxFile, inputs: set[tuple[str, int]], faces: np.ndarray
+) -> dict[tuple[str, int], np.ndarray]:
     """For each tensor, the products of its channels, summed over all places of all faces."""
-    moments: dict[str, Any] = dict.fromkeys(sorted(names), 0.0)
+    moments: dict[tuple[str, int], Any] = dict.fromkeys(inputs, 0.0)
     if not moments:
         return moments
-    watched = type(model)()
-    watched.CopyFrom(model)
+    watched, names = copy.deepcopy(model), sorted({name for name, _ in inputs})
     watched.graph.ClearField("output")
-    for name in moments:
+    for name in names:
         watched.graph.output.add(name=name)
     session = open_session(watched)
     port = original.interface.input
@@ -158,10 +170,10 @@ def _second_moments(
         some = faces.take(range(start, start + batch), axis=0, mode="wrap")
         # Kept by name: where the input is watched too, onnxruntime returns a view of this memory.
         fed = original.model_input.feed(some).astype(port.type)
-        maps = session.run(None, {port.name: fed})
-        for name, values in zip(moments, maps, strict=True):
-            channels = values.swapaxes(0, 1).reshape(values.shape[1], -1)
-            moments[name] += (channels @ channels.T).astype(np.float64)
+        maps = dict(zip(names, session.run(names, {port.name: fed}), strict=True))
+        for name, axis in inputs:
+            channels = np.moveaxis(maps[name], axis, 0).reshape(maps[name].shape[axis], -1)
+            moments[name, axis] += (channels @ channels.T).astype(np.float64)
     return moments
 
 
@@ -180,9 +192,4 @@ def _agreement(original: OnnxFile, quantised: OnnxFile, faces: np.ndarray) -> Ag
         a, b = (each.run(face[None])[0][0].astype(np.float64) for each in (original, quantised))
         cosines[index] = a @ b / (np.linalg.norm(a) * np.linalg.norm(b))
     clean, covered = cosines.reshape(-1, 2).mean(0).tolist()
-    if not min(clean, covered) >= _COSINE_WORTH_A_WARNING:
-        logger.warning(
-            f"In int8 this model keeps a cosine of only {min(clean, covered):.3f} with its float "
-            "form, which may cost true accepts. Compare the two with msml-eval."
-        )
     return Agreement(clean, covered, float(cosines.min()), len(faces) // 2)

@@ -1,218 +1,177 @@
-"""Writing a network as an ONNX file, which is kept only if it agrees with PyTorch."""
+"""A network as an ONNX model that agrees with PyTorch, and the one way to write such a model."""
 
 import copy
 import logging
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from onnx.helper import set_model_props
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 import masks
-import msml
 from msml.drawn_people import draw_face
 from msml.errors import MSMLError
-from msml.files import atomic_path
+from msml.files import write_file
 from msml.images import resize
-from msml.inference.exporting.conversion import Fed, convert
-from msml.inference.exporting.drop_in import convert_like
+from msml.inference.exporting.conversion import NetworkWithInput, convert
+from msml.inference.exporting.drop_in import convert_like, facts_like
+from msml.inference.exporting.mask_port import INNER_MASK, keep_mask_inside
 from msml.inference.runners.base import export_size
 from msml.inference.runners.pytorch import forward
 from msml.models import Network
-from msml.models.files.calibration import METADATA_KEY as CALIBRATION_KEY
-from msml.models.files.calibration import Calibration, calibration_to_metadata
-from msml.models.files.formats import file_format, find_model_file, name_in_errors
+from msml.models.files.facts import FORMAT_KEY, FORMAT_VERSION, ModelFacts, stamp
 from msml.models.files.model_input import ModelInput
+from msml.models.files.opening import OpenedGraph
 from msml.models.files.probing import probe_faces
-from msml.models.files.scaling_check import check_scaling
-from msml.models.onnx import session as onnx_file
-from msml.models.onnx.session import OnnxFile
-from msml.models.spaces import embedding_space
-from msml.models.weights import check_threshold
-from msml.plugins import require_extra
+from msml.models.onnx.session import MASK_OUTPUT, MASKING_KEY, OnnxFile
 
 logger = logging.getLogger(__name__)
 
 _INPUT, _OUTPUT = "faces", "embedding"
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-4, 5e-3
 # A pixel on the edge of a mask moves much further than a unit-length embedding does.
-_MASK_TOLERANCE = 1e-3
+_MASK_TOLERANCE, _FLOAT16_MASK_TOLERANCE = 1e-3, 5e-2
 
 
-def export_onnx(
-    path: str | Path,
-    network: Network,
-    *,
-    threshold: float | None = None,
-    mask: bool = False,
-    calibration: Calibration | None = None,
-    like: str | Path | None = None,
-    like_input: str | None = None,
-) -> float:
-    """Write `path` only if it agrees with PyTorch, and give the largest difference found.
+class OnnxModel(NamedTuple):
+    """A graph that is ready to be written, with the facts that hold for it."""
 
-    `mask` adds a second output: the probability (N, H, W) that each pixel is covered. `like` is
-    an ONNX file whose inputs and outputs this one takes on, and `like_input` declares its pixels.
+    graph: Any
+    facts: ModelFacts
+    difference: float | None = None
+    """The largest between its unit embeddings and PyTorch's, if it was converted."""
+
+    def write(self, path: str | Path, written_by: str | None = None) -> None:
+        entries = {each.key: each.value for each in self.graph.metadata_props}
+        set_model_props(self.graph, entries | {FORMAT_KEY: FORMAT_VERSION})
+        stamp(self.graph, self.facts, written_by)
+        write_file(path, self.graph.SerializeToString())
+
+    def opened(self) -> OnnxFile:
+        """As whoever opens the written file gets it."""
+        with TemporaryDirectory() as folder:
+            self.write(file := Path(folder, "export.onnx"))
+            return OnnxFile(file)
+
+
+def to_onnx(
+    network: Network, facts: ModelFacts, like: OpenedGraph | None = None, mask: bool = False
+) -> OnnxModel:
+    """`network`, which has `facts`, converted and checked. Any mask stays inside the graph.
+
+    `like` is the file whose inputs and outputs it takes on. `mask` adds an output to a plain
+    export: the probability (N, H, W) that each pixel is covered.
     """
-    with atomic_path(Path(path)) as partial:
-        options = (threshold, mask, calibration, like, like_input)
-        return write_checked(partial, path, network, *options)
-
-
-def write_checked(
-    partial: Path,
-    path: str | Path,
-    network: Network,
-    threshold: float | None,
-    mask: bool,
-    calibration: Calibration | None,
-    like: str | Path | None,
-    like_input: str | None,
-) -> float:
-    """`export_onnx` into a file that is yet to become `path`."""
-    if mask and like is not None:
-        raise MSMLError("A file that is --like another has that one's outputs. Leave out --mask.")
-    if mask and network.segmentation is None:
-        raise MSMLError("This model has no segmentation branch to give a mask. Leave out --mask.")
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        require_extra(module, "onnx")
-    threshold, reference = check_threshold(threshold), copy.deepcopy(network).cpu().eval()
-    partial.touch()  # An unwritable path shows before the slow part.
+    network = copy.deepcopy(network).cpu().eval()
     if like is None:
-        side = export_size(network.backbone.input.size)
-        fed = ModelInput(height=side, width=side, source="metadata")
-        _warn_of_another_interface(network, fed, path)
-        model, metadata = (
-            _convert(copy.deepcopy(reference), fed, mask),
-            _explanations(network, fed, mask),
-        )
+        facts = facts.moved_to(_plain_input(network), facts.space, "The model")
+        graph = _convert_plainly(copy.deepcopy(network), facts.model_input, mask)
     else:
-        file, original = _open_original(like, like_input, network)
-        fed, metadata = original.model_input, _inherited(file, original, network)
-        model = convert_like(copy.deepcopy(reference), file, original)
-    metadata |= _description(network, fed) | calibration_to_metadata(calibration)
-    if threshold is not None:
-        metadata[onnx_file.THRESHOLD_KEY] = repr(threshold)
-    for key, value in metadata.items():
-        model.metadata_props.add(key=key, value=value)
-    partial.write_bytes(model.SerializeToString())
-    try:
-        return _check(partial, reference, mask)
-    except MSMLError as error:
-        raise MSMLError(f"{path} was not written, because {error}") from None
+        graph = convert_like(copy.deepcopy(network), like)
+        facts = facts_like(like, facts)
+    entries = {each.key: each.value for each in graph.metadata_props}
+    set_model_props(graph, entries | {MASKING_KEY: ",".join(network.masking)})
+    return OnnxModel(graph, facts, _difference(OnnxModel(graph, facts).opened(), network))
 
 
-def _convert(network: Network, fed: ModelInput, mask: bool) -> Any:
-    example, outputs = torch.zeros(2, 3, fed.height, fed.width), [_OUTPUT, onnx_file.MASK_OUTPUT]
-    module = Fed(network, fed, mask)
-    return convert(module, example, _INPUT, outputs[: 1 + mask], network.config.backbone)
+def _plain_input(network: Network) -> ModelInput:
+    """InsightFace's. It is right only if the network's own is, so a guess stays a guess."""
+    own, side = network.backbone.model_input, export_size(network.backbone.input.size)
+    is_colour_guessed = own.order_source == "assumed" and len(own.mean) == 3
+    fed = ModelInput(
+        height=side,
+        width=side,
+        source="assumed" if own.source == "assumed" else "metadata",
+        order_source="assumed" if is_colour_guessed else "metadata",
+    )
+    if source := network.backbone.interface:
+        names = (source.input.name, *(port.name for port in source.outputs))
+        differences = {
+            f"takes '{own.pixels}' pixels": not own.has_pixels_of(fed),
+            f"takes {source.input.type} {source.input.shape}": (
+                (own.layout, own.height, own.width, source.input.type)
+                != (fed.layout, side, side, "float32")
+            ),
+            f"has the names {', '.join(names)}": names != (_INPUT, _OUTPUT),
+        }
+        if found := [difference for difference, holds in differences.items() if holds]:
+            logger.warning(
+                "This export cannot be put in the place of the file that the model came from, "
+                f"which {' and '.join(found)}. For a drop-in replacement, add --like ORIGINAL.onnx."
+            )
+    return fed
 
 
-def _description(network: Network, fed: ModelInput) -> dict[str, str]:
-    return {
-        onnx_file.FORMAT_KEY: onnx_file.FORMAT_VERSION,
-        onnx_file.MASKING_KEY: ",".join(network.masking),
-        onnx_file.SPACE_KEY: embedding_space(network),
-        "msml_version": msml.__version__,
-        # A guess is not written down as a fact.
-        **({} if fed.source == "assumed" else fed.as_metadata()),
-    }
+class _PlainOutputs(nn.Module):
+    def __init__(self, inner: NetworkWithInput, mask: bool) -> None:
+        super().__init__()
+        self.inner, self._mask = inner, mask
+
+    def forward(self, faces: Tensor) -> tuple[Tensor, ...]:
+        embedding, covered = self.inner(faces)
+        if covered is None:
+            return (embedding,)
+        return embedding, covered[:, 0] if self._mask else covered
 
 
-def _explanations(network: Network, fed: ModelInput, mask: bool) -> dict[str, str]:
-    metadata = {
+def _convert_plainly(network: Network, fed: ModelInput, mask: bool) -> Any:
+    segments = network.segmentation is not None
+    names = [_OUTPUT, *[MASK_OUTPUT if mask else INNER_MASK] * segments]
+    module = _PlainOutputs(NetworkWithInput(network, fed), mask)
+    example = torch.zeros(2, 3, fed.height, fed.width)
+    model = convert(module, example, _INPUT, names, network.config.backbone)
+    explanations = {
         "backbone": network.config.backbone,
         "input_size": str(fed.height),
         "pixel_scaling": "(pixel - pixel_mean) / pixel_std, on pixels of 0 to 255",
         "embedding": "not normalised; compare by cosine",
     }
     if mask:
-        metadata[onnx_file.MASK_OUTPUT] = "the probability that each input pixel is covered"
-    return metadata
+        explanations[MASK_OUTPUT] = "the probability that each input pixel is covered"
+    set_model_props(model, explanations)
+    if segments and not mask:
+        keep_mask_inside(model)
+    return model
 
 
-def _warn_of_another_interface(network: Network, fed: ModelInput, path: str | Path) -> None:
-    if (source := network.backbone.interface) is None:
-        return
-    was = source.model_input
-    names = (source.input.name, *(port.name for port in source.outputs))
-    differences = {
-        f"takes '{was.pixels}' pixels": not was.has_pixels_of(fed),
-        f"takes {source.input.type} {source.input.shape}": (
-            (was.layout, was.height, was.width, source.input.type)
-            != (fed.layout, fed.height, fed.width, "float32")
-        ),
-        f"has the names {', '.join(names)}": names != (_INPUT, _OUTPUT),
-    }
-    if found := [difference for difference, holds in differences.items() if holds]:
-        logger.warning(
-            f"{path} cannot be put in the place of the file that this model came from, which "
-            f"{' and '.join(found)}. For a drop-in replacement, add --like ORIGINAL.onnx."
-        )
-
-
-def _open_original(
-    like: str | Path, declared: str | None, network: Network
-) -> tuple[Path, OnnxFile]:
-    file = find_model_file(like)
-    if file_format(file) != "onnx":
-        raise MSMLError(f"{file} is no ONNX file, so it has no inputs and outputs to be --like.")
-    with name_in_errors(file):
-        original, source = OnnxFile(file, model_input=declared), network.backbone.interface
-        if declared is None and source is not None and source.input == original.interface.input:
-            # What the user declared when the model was made from this file still holds.
-            fed, space = source.model_input, embedding_space(network)
-            words = f"{fed.pixels} {fed.channel_order} {fed.layout} {fed.height}x{fed.width}"
-            is_guess = original.model_input.source == "assumed" and fed.source == "declared"
-            if is_guess or original.space != space:
-                as_before = OnnxFile(file, model_input=words)
-                original = as_before if is_guess or as_before.space == space else original
-        check_scaling(file, original)
-    return file, original
-
-
-def _inherited(file: Path, original: OnnxFile, network: Network) -> dict[str, str]:
-    """The original's metadata, but for what holds only for that model."""
-    stale = {CALIBRATION_KEY, onnx_file.INNER_MASK_KEY}
-    if original.space != embedding_space(network):
-        stale.add(onnx_file.THRESHOLD_KEY)
-        logger.warning(
-            f"This model's embeddings cannot be compared with those of {file}. Enrol every face "
-            "again, and use this model's own threshold."
-        )
-    return {key: value for key, value in original.metadata.items() if key not in stale}
-
-
-def _check(file: Path, network: Network, mask: bool) -> float:
-    exported = OnnxFile(file)
+def _difference(exported: OnnxFile, network: Network) -> float:
+    """The largest between the unit embeddings of the two. Too large a one is an error."""
     fed, rng = exported.model_input, np.random.default_rng(0)
     # Operators may be off for a bare face, so one is covered.
     covered, _ = masks.occluder("block")(resize(draw_face(0, 0), fed.height), rng)
     faces = np.stack([covered, *probe_faces(2, fed.height)])
-    pixels = faces.astype(np.float32)
-    if spare := fed.height - fed.width:  # The file gets no such columns, and makes them up.
-        grey = fed.mean[:: -1 if fed.channel_order == "BGR" else 1]
-        pixels[:, :, : spare // 2] = pixels[:, :, fed.width + spare // 2 :] = grey
+    pixels, segments = faces.astype(np.float32), network.segmentation is not None
+    left = (fed.height - fed.width) // 2
+    seen = slice(left, left + fed.width)
+    # A narrow file gets no outer columns, and fills them with what it is fed as zero.
+    zero = pixels[:, :, seen].mean((1, 2, 3), keepdims=True) if fed.per_image else fed.mean
+    grey = np.array(zero)[..., :: -1 if fed.channel_order == "BGR" else 1]
+    pixels[:, :, : seen.start], pixels[:, :, seen.stop :] = grey, grey
     with torch.no_grad():
-        embeddings, expected_masks = forward(network, torch.from_numpy(pixels), mask)
-    results = exported.run(faces, mask)
+        embeddings, expected_masks = forward(network, torch.from_numpy(pixels), segments)
+    results = exported.run(faces, segments)
     found = np.concatenate([results[0], exported.run(faces[:1])[0]])
     difference = float(np.abs(_unit(found) - _unit(embeddings.numpy()[[0, 1, 2, 0]])).max())
-    types = {port.type for port in (exported.interface.input, *exported.interface.outputs)}
-    checks = [("embeddings", difference, _FLOAT16_TOLERANCE if "float16" in types else _TOLERANCE)]
+    ports = (exported.interface.input, *exported.interface.outputs)
+    is_half = any(port.type == "float16" for port in ports)
+    _require_within("embeddings", difference, _FLOAT16_TOLERANCE if is_half else _TOLERANCE)
     if expected_masks is not None:
-        expected = torch.nn.functional.interpolate(
-            expected_masks[:, None], fed.height, mode="bilinear"
-        )
-        errors = results[1] - expected[:, 0].numpy()
-        checks.append(("masks", float(np.abs(errors).max()), _MASK_TOLERANCE))
-    for what, largest, tolerance in checks:
-        if not largest <= tolerance:
-            raise MSMLError(
-                f"its {what} differ from PyTorch's by {largest:.1e}, and the limit is "
-                f"{tolerance:.0e}. Export to .safetensors instead."
-            )
+        expected = F.interpolate(expected_masks[:, None], fed.height, mode="bilinear")[:, 0]
+        largest = float(np.abs(results[1] - expected.numpy())[:, :, seen].max())
+        _require_within("masks", largest, _FLOAT16_MASK_TOLERANCE if is_half else _MASK_TOLERANCE)
     return difference
+
+
+def _require_within(what: str, largest: float, tolerance: float) -> None:
+    if not largest <= tolerance:
+        raise MSMLError(
+            f"No file was written, because in ONNX the {what} differ from PyTorch's by "
+            f"{largest:.1e}, and the limit is {tolerance:.0e}. Export to .safetensors instead."
+        )
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
@@ -42,11 +43,10 @@ def fold_batch_norms(network: nn.Module) -> None:
     network.eval().requires_grad_(False)
 
 
-def _corrected_values(network: nn.Module, backbone: GraphBackbone) -> set[int]:
-    places = [int(place) for place in getattr(network, "masking", ())]
-    if getattr(network, "reads_features", False):
-        return set(places)
-    return {backbone.graph.stage_ends[stage - 1] for stage in places}
+def _corrected_values(network: Any, backbone: GraphBackbone) -> set[int]:
+    if not getattr(network, "masking", None):
+        return set()
+    return {*(network.config.masking.places or ()), *backbone.graph.stage_ends}
 
 
 def _fold_neighbours(layers: nn.Sequential) -> None:

@@ -122,7 +122,7 @@ class OpenedGraph(OpenedModel):
 
         self.check_scaling()
         with name_in_errors(self.file):
-            network = rebuild_onnx(self.file, self.onnx)
+            network = rebuild_onnx(self.onnx)
         keep_space_until_trained(network)
         return network
 

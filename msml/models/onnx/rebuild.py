@@ -1,10 +1,12 @@
 """A trainable network from an ONNX recogniser's graph, checked against onnxruntime."""
 
-from pathlib import Path
+import copy
 from typing import Any
 
 import numpy as np
 import torch
+from onnx.helper import get_attribute_value
+from onnx.numpy_helper import to_array
 
 from msml.config import ModelConfig
 from msml.config.section import parse_section
@@ -14,9 +16,10 @@ from msml.models.backbones.graph import GRAPH_BACKBONE, Graph, GraphBackbone
 from msml.models.backbones.graph_maps import find_maps, find_stage_ends
 from msml.models.files.probing import probe_faces
 from msml.models.network import Network
-from msml.models.onnx.graph import nodes_behind, read_graph
+from msml.models.onnx.graph import nodes_behind
 from msml.models.onnx.operators import OPERATORS
-from msml.models.onnx.session import MASKING_KEY, OnnxFile, open_session
+from msml.models.onnx.runtime import open_session
+from msml.models.onnx.session import MASKING_KEY, OnnxFile
 from msml.models.onnx.tracing import Shape, Trace, Value
 
 # Relative to the embedding's length. A float16 file is itself no more exact than this.
@@ -41,17 +44,16 @@ class CannotRebuildError(MSMLError):
         )
 
 
-def rebuild_onnx(file: Path, original: OnnxFile) -> Network:
+def rebuild_onnx(original: OnnxFile) -> Network:
+    """The network that gives the embeddings of `original`, or `CannotRebuildError`."""
     if original.metadata.get(MASKING_KEY) or original.has_mask:
         raise MSMLError(
             "it is an export with a segmentation branch, which can be run but not rebuilt. "
             "Use the run folder or the .safetensors file that it came from."
         )
-    model, constants = read_graph(file)
-    is_half = any(array.dtype == np.float16 for array in constants.values())
-    tolerance = _FLOAT16_TOLERANCE if is_half else _TOLERANCE
+    model = _flattened(copy.deepcopy(original.graph))
     with torch.no_grad():
-        trace, embedding, suspect = _walk(_flattened(model), constants, original, tolerance)
+        trace, embedding, suspect, tolerance = _walk(model, original)
     network = _to_network(trace, embedding)
     if not (error := _error(network, original)) <= tolerance:
         reason = f"the copy's embeddings differ from onnxruntime's by {error:.1%}"
@@ -71,24 +73,22 @@ def _flattened(model: Any) -> Any:
     return optimizer.optimize(model)
 
 
-def _walk(
-    model: Any, constants: dict[str, np.ndarray], original: OnnxFile, tolerance: float
-) -> tuple[Trace, Value, str | None]:
-    """The trace, its embedding, and the first operator whose copy is not within `tolerance`."""
-    from onnx.helper import get_attribute_value
-
+def _walk(model: Any, original: OnnxFile) -> tuple[Trace, Value, str | None, float]:
+    """The trace, its embedding, the first operator whose copy differs, and by what tolerance."""
     port = original.interface.input
     nodes = _nodes_on_the_image(model, port.name, original.interface.embedding)
     batch = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
     face = original.model_input.feed(probe_faces(1, original.model_input.height)).astype(port.type)
     found = _evaluate(model, nodes, {port.name: face.repeat(batch, 0)})
+    is_half = any(array.dtype == np.float16 for array in found.values())
+    tolerance = _FLOAT16_TOLERANCE if is_half else _TOLERANCE
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     trace, suspect = Trace(original.model_input, face, opset), None
     known: dict[str, Any] = {name: _one_row(array, batch) for name, array in found.items()}
     known |= {"": None, port.name: trace.image}
     not_broadcast = {name for n in nodes if n.op_type not in _BROADCASTING for name in n.input}
     for node in nodes:
-        inputs = [known[name] if name in known else constants[name] for name in node.input]
+        inputs = [known[name] for name in node.input]
         if node.op_type == "Expand" and node.output[0] not in not_broadcast:
             known[node.output[0]] = inputs[0]
             continue
@@ -106,11 +106,8 @@ def _walk(
         if batch == 1 and not suspect:
             error_here = _distance(known[names[0]].example.numpy(), found[names[0]])
             suspect = node.op_type if error_here > tolerance else None
-    return (
-        trace,
-        trace.view(known[original.interface.embedding], (1, original.embedding_size)),
-        suspect,
-    )
+    embedding = trace.view(known[original.interface.embedding], (1, original.embedding_size))
+    return trace, embedding, suspect, tolerance
 
 
 def _nodes_on_the_image(model: Any, image: str, embedding: str) -> list[Any]:
@@ -144,7 +141,6 @@ def _evaluate(model: Any, nodes: list[Any], feed: dict[str, np.ndarray]) -> dict
         found = dict(zip(wanted, open_session(model).run(wanted, feed), strict=True))
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise CannotRebuildError(f"its inner values cannot be read ({error!s:.200})") from None
-    from onnx.numpy_helper import to_array
 
     return found | {name: to_array(stored[name]) for name in names & stored.keys()}
 

@@ -120,6 +120,7 @@ def resize(trace: Trace, x: Value, *_: Any, mode: bytes = b"nearest", **attribut
     require(mode == b"linear", "it is neither bilinear nor nearest")
     if attributes.get("coordinate_transformation_mode") == b"align_corners":
         return trace.add("resize", x, size=list(shape[2:]), align_corners=True)
-    if trace.is_at_start(x) and not trace.spare_columns and shape[-1] == shape[-2]:
+    is_square = not trace.spare_columns and shape[-1] == shape[-2]
+    if trace.is_at_start(x) and is_square and not trace.spec.per_image:
         return trace.restart(replace(trace.spec, size=shape[-1]))
     return trace.add("resize", x, size=list(shape[2:]))

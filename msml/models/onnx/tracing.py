@@ -61,9 +61,8 @@ class Trace:
         """Those that onnxruntime found for the node in hand."""
         self.is_channels_last = model_input.layout == "NHWC"
         self.spare_columns = model_input.height - model_input.width
-        self.spec = InputSpec(
-            model_input.height, model_input.mean, model_input.std, model_input.channel_order
-        )
+        fed = model_input
+        self.spec = InputSpec(fed.height, fed.mean, fed.std, fed.channel_order, fed.per_image)
         self.image = Value(0, _tensor(image), image.shape)
         self._entry: Value | None = None
         self._curves: dict[int, tuple[Value, Tensor]] = {}
