@@ -9,7 +9,7 @@ from benchmarks.networks import settled_network
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
 from msml.config import load_config
-from msml.inference.exporting.onnx_file import export_onnx
+from msml.inference.exporting.export import export
 from msml.models.files.probing import probe_faces
 from msml.models.weights import save_weights
 
@@ -21,10 +21,13 @@ def measure() -> Iterator[Row]:
     }
     face = probe_faces(1, 112)
     with tempfile.TemporaryDirectory() as folder:
-        for suffix, write in ((".safetensors", save_weights), (".onnx", export_onnx)):
+        for name, network in networks.items():
+            save_weights(weights := Path(folder, f"{name}.safetensors"), network)
+            export(weights, weights.with_suffix(".onnx"))
+        for suffix in (".safetensors", ".onnx"):
             calls = {}
-            for name, network in networks.items():
-                write(file := Path(folder, name + suffix), network)
+            for name in networks:
+                file = Path(folder, name + suffix)
                 calls[name] = partial(Recognizer.load(file, device="cpu").embed, face)
             seconds = in_this_process(calls, 101)
             ratio = seconds["lite"] / seconds["backbone"]

@@ -28,28 +28,26 @@ _READ_ONLY_SHAPES = {"Shape", "Size"}
 _BRANCHING = {"If", "Loop", "Scan"}
 _BROADCASTING = {"Add", "Sub", "Mul", "Div"}
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear"}
+_STILL_WORKS = "It still embeds, and msml-harden hardens around it. To train or export it, "
+_WAY_OUT = _STILL_WORKS + "use its PyTorch checkpoint."
+_WAY_OUT_IF_QUANTISED = _STILL_WORKS + "use the float file that it was made from."
 
 
 class CannotRebuildError(MSMLError):
     """A sound ONNX recogniser that cannot be made into a trainable network."""
 
-    def __init__(self, reason: str, operator: str | None = None) -> None:
+    def __init__(self, reason: str, operator: str | None = None, way_out: str = _WAY_OUT) -> None:
         self.reason, self.operator = reason, operator
-        source = "its PyTorch checkpoint."
-        if operator in _QUANTISING:
-            source = "the float file that it was made from, and quantise the result."
-        super().__init__(
-            f"it cannot be rebuilt as a trainable network: {reason}. It still embeds, and "
-            f"msml-harden hardens around it. To train or export it, use {source}"
-        )
+        way_out = _WAY_OUT_IF_QUANTISED if operator in _QUANTISING else way_out
+        super().__init__(f"it cannot be rebuilt as a trainable network: {reason}. {way_out}")
 
 
 def rebuild_onnx(original: OnnxFile) -> Network:
     """The network that gives the embeddings of `original`, or `CannotRebuildError`."""
     if original.metadata.get(MASKING_KEY) or original.has_mask:
-        raise MSMLError(
-            "it is an export with a segmentation branch, which can be run but not rebuilt. "
-            "Use the run folder or the .safetensors file that it came from."
+        raise CannotRebuildError(
+            "it is an export with a segmentation branch, which is run but not rebuilt",
+            way_out="Use the run folder or the .safetensors file that it came from.",
         )
     model = _flattened(copy.deepcopy(original.graph))
     with torch.no_grad():
