@@ -73,9 +73,11 @@ def test_insightface_loads_it(exported, network, required, tmp_path):
     assert np.load(tmp_path / "out.npy") == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_network_with_masking_is_run_but_not_rebuilt(exported):
+def test_it_keeps_its_mask_inside_and_is_run_but_not_rebuilt(exported, network):
     model = Recognizer.load(exported, device="cpu")
-    assert (model.threshold, model.has_segmentation) == (0.326, False)
+    faces = random_faces(2)
+    assert model.threshold == 0.326
+    assert np.abs(model.segment(faces) - Recognizer(network).segment(faces)).max() < 1e-4
     with pytest.raises(MSMLError, match=r"not rebuilt.*\.safetensors"):
         load_model(exported)
 
@@ -110,18 +112,12 @@ def test_a_foreign_file_with_its_own_scaling_exports_again(tmp_path, capsys):
 
 
 def test_a_file_that_disagrees_with_pytorch_is_not_kept(exported, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(onnx_export, "_convert", lambda *_: without_metadata(exported))
+    monkeypatch.setattr(onnx_export, "_convert_plainly", lambda *_: onnx.load(exported))
     save_weights(tmp_path / "model.safetensors", tiny_network())
     (tmp_path / "m.onnx").write_text("old")
-    assert main([str(tmp_path), str(tmp_path / "m.onnx")]) == 1
+    assert main([str(tmp_path), str(tmp_path / "m.onnx"), "--overwrite"]) == 1
     assert "differ from PyTorch's" in capsys.readouterr().err
     assert (tmp_path / "m.onnx").read_text() == "old"
-
-
-def without_metadata(file):
-    model = onnx.load(file)
-    model.ClearField("metadata_props")
-    return model
 
 
 def test_a_weight_file_takes_a_new_threshold(exported, tmp_path):

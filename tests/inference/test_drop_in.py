@@ -9,11 +9,15 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from torch import nn
+from torch.nn.functional import normalize
 
 import masks
 from msml import MSMLError, Recognizer
 from msml.cli.export import main
-from msml.images import find_images, read_image
+from msml.drawn_people import draw_face
+from msml.image_files import find_images
+from msml.images import read_image, write_image
 from msml.inference.exporting.export import export
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
@@ -21,12 +25,22 @@ from msml.training import harden
 from tests.cli.test_export import INSIGHTFACE
 from tests.conftest import ROOT
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
+from tests.models.onnx_helpers import write_like_insightface
+from tests.models.transformers import vit, write_with_pytorch
 
 OPENCV = """
 import sys, cv2, numpy as np
 assert cv2.__version__.startswith("4.")
 model = cv2.FaceRecognizerSF.create(sys.argv[1], "")
 np.save(sys.argv[3], np.vstack([model.feature(f[..., ::-1].copy()) for f in np.load(sys.argv[2])]))
+"""
+OPENCV_SCALED = """
+import sys, cv2, numpy as np
+net, rows = cv2.dnn.readNet(sys.argv[1]), []
+for face in np.load(sys.argv[2]):
+    net.setInput(cv2.dnn.blobFromImage(face, 1 / 127.5, mean=(127.5,) * 3))
+    rows.append(net.forward())
+np.save(sys.argv[3], np.vstack(rows))
 """
 
 
@@ -70,8 +84,65 @@ def test_sface_is_hardened_and_runs_where_it_did(models, faces, judge, tmp_path)
         assert found[-1] == pytest.approx(expected[1], abs=2e-4)
     assert ports(output) == ports(sface)
     assert exported.space == original.space
-    assert abs(exported.segment(shown) - trained.segment(shown)).mean() < 0.02
+    assert abs(exported.segment(shown) - trained.segment(shown)).max() < 1e-3
     onnx.checker.check_model(output, full_check=True)
+
+
+def test_a_transformer_trains_and_becomes_a_drop_in(judge, tmp_path):
+    original = write_with_pytorch(tmp_path / "vit.onnx", vit(img_size=112, patch_size=16), 112)
+    faces, output = np.stack([draw_face(person, 0) for person in range(40)]), tmp_path / "out.onnx"
+    for number, face in enumerate(faces):
+        write_image(tmp_path / f"faces/{number}.png", face)
+    settings = ["train.steps=9", "train.max_steps=3", "train.batch_size=2", "train.lr=0.2"]
+    settings.append("train.segmentation_lr=0")
+    trial = harden(original, tmp_path / "faces", output, model_input="raw", settings=settings)
+    export(trial.run, output, like=original)
+
+    shown = random_faces(2)
+    expected = Recognizer.load(trial.run).embed(shown)
+    assert abs(expected - Recognizer.load(original, model_input="raw").embed(shown)).max() > 1e-3
+    assert ports(output) == ports(original)
+    opencv = cv2.FaceRecognizerSF.create(str(output), "")
+    for found in (
+        Recognizer.load(output).embed(shown),
+        unit(np.vstack([opencv.feature(each[..., ::-1].copy()) for each in shown])),
+        judge("opencv4", OPENCV, output, shown),
+    ):
+        assert found == pytest.approx(expected, abs=2e-4)
+
+
+def test_a_plain_export_of_a_hardened_model_loads_in_opencv_and_gives_its_mask(judge, tmp_path):
+    """Its norm is bounded from below only, which is a form that OpenCV crashes on."""
+    backbone, weights = tiny_network(segmentation=False), tmp_path / "m.safetensors"
+    original = write_like_insightface(tmp_path / "t.onnx", backbone, after=normalize)
+    network = stirred(with_repairs(load_model(original).network, width=16))
+    save_weights(weights, network)
+    export(weights, tmp_path / "m.onnx")
+    faces = random_faces(2)
+    expected = eager(network, faces)
+    found = judge("opencv4", OPENCV_SCALED, tmp_path / "m.onnx", faces)
+    assert found == pytest.approx(unit(expected.embedding), abs=2e-4)
+
+    assert main([str(tmp_path / "m.onnx"), str(tmp_path / "mask.onnx"), "--mask"]) == 0
+    feed = {"faces": (faces.transpose(0, 3, 1, 2) / 127.5 - 1).astype(np.float32)}
+    [covered] = onnxruntime.InferenceSession(tmp_path / "mask.onnx").run(["covered"], feed)
+    assert covered == pytest.approx(Recognizer(network).segment(faces), abs=1e-3)
+
+
+def test_ports_keep_names_that_the_exporter_gives_to_inner_values(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Flatten(), nn.Linear(64, 16), nn.Tanh())
+    original = onnx.load(write_with_pytorch(tmp_path / "t.onnx", model, 16))
+    graph = original.graph
+    graph.input[0].name = graph.node[0].input[0] = "conv2d"
+    graph.output[0].name = graph.node[-1].output[0] = "linear"
+    onnx.save(original, file := tmp_path / "t.onnx")
+    export(file, tmp_path / "m.onnx", like=file, model_input="per-image")
+    assert ports(tmp_path / "m.onnx") == ports(file)
+    feed = {"conv2d": np.random.default_rng(0).normal(size=(2, 3, 16, 16)).astype(np.float32)}
+    before, after = (
+        onnxruntime.InferenceSession(each).run(None, feed) for each in (file, tmp_path / "m.onnx")
+    )
+    assert after[0] == pytest.approx(before[0], abs=1e-4)
 
 
 def theirs(path, shape, kind=TensorProto.FLOAT, second=None, **metadata):

@@ -1,12 +1,9 @@
 """Graphs with attention, and graphs as converters write them, against plain onnxruntime."""
 
-import warnings
-
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import timm
 import torch
 from onnx.helper import make_node
 from torch import nn
@@ -19,6 +16,7 @@ from msml.models.weights import save_weights
 from tests.conftest import ROOT
 from tests.models.helpers import eager, random_faces, unit
 from tests.models.onnx_helpers import write_graph
+from tests.models.transformers import stirred_timm, vit, write_with_pytorch
 
 CONVERTED = ROOT / "tests/fixtures/converters"
 RANDOM = np.random.default_rng(0)
@@ -45,31 +43,6 @@ def assert_rebuilt(file, like=None, tolerance=1e-4):
     assert np.abs(expected[0] - expected[1]).max() > 3 * tolerance
     assert unit(eager(network, faces).embedding) == pytest.approx(expected, abs=tolerance)
     return network
-
-
-def stirred_timm(name, **settings):
-    torch.manual_seed(0)
-    model = timm.create_model(name, num_classes=16, **settings).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
-
-
-def vit(**settings):
-    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
-    return stirred_timm("vit_tiny_patch16_224", **shape | settings)
-
-
-def write_with_pytorch(file, model, side=32, batch=None, opset=17, dynamo=False):
-    free = {"dynamic_axes": {"x": {0: "n"}}}
-    if dynamo:  # It puts the weights in a file beside the graph.
-        free = {"dynamic_shapes": ({0: torch.export.Dim("n", max=999)},), "verbose": False}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        example = torch.zeros(batch or 2, 3, side, side)
-        options = {"input_names": ["x"], "opset_version": opset, "dynamo": dynamo}
-        torch.onnx.export(model.eval(), (example,), file, **options, **{} if batch else free)
-    return file
 
 
 class SequenceFirst(nn.Module):
@@ -205,7 +178,10 @@ FORMS = {
     "tile": ([node("Tile", "c k")], {"k": [1, 2, 1, 3]}),
     "space to depth": ([node("SpaceToDepth", "c", blocksize=2)], {}),
     "gelu": ([node("Gelu", "c", approximate="tanh")], {"opset": 20}),
-    **{name: ([node(name, "c")], {}) for name in ("Abs", "Elu", "Mish", "Softplus", "GlobalMaxPool")},
+    **{
+        name: ([node(name, "c")], {})
+        for name in ("Abs", "Elu", "Mish", "Softplus", "GlobalMaxPool")
+    },
 }
 
 

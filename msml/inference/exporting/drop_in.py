@@ -29,7 +29,9 @@ def open_original(like: Model, declared: str | None, network: Network) -> Opened
     source = network.backbone.interface
     original = open_model(like, model_input=declared)
     if not isinstance(original, OpenedGraph):
-        raise MSMLError(f"{original} is no ONNX file, so it has no inputs and outputs to be --like.")
+        raise MSMLError(
+            f"{original} is no ONNX file, so it has no inputs and outputs to be --like."
+        )
     if declared is None and source is not None and source.input == original.onnx.interface.input:
         was, now = source.model_input, original.facts.model_input
         same_size = original

@@ -14,7 +14,7 @@ from msml.inference.exporting.drop_in import open_original
 from msml.inference.exporting.int8 import Agreement, choose_faces, quantise
 from msml.inference.exporting.mask_port import add_mask_output
 from msml.inference.exporting.onnx_file import OnnxModel, to_onnx
-from msml.models.files.facts import ModelFacts, written_by
+from msml.models.files.facts import ModelFacts
 from msml.models.files.opening import Model, OpenedModel, open_model
 from msml.models.onnx.session import MASKING_KEY
 from msml.models.weights import write_weights
@@ -64,10 +64,10 @@ def export(
         raise MSMLError(f"{source} has no segmentation branch to give a mask. Leave out --mask.")
     original = None if like is None else open_model(like, model_input=like_input)
     check_output(output, *(each.file for each in (source, original) if each))
-    check_replaceable(output, lambda path: written_by(path) == _COMMAND, overwrite)
+    check_replaceable(output, open_model, overwrite)
     check_writable(output)
     if not is_onnx:
-        write_weights(output, source.network(), facts, _COMMAND)
+        write_weights(output, source.network(), facts)
         return Export(output, facts.threshold, None)
     exported, agreement = _as_onnx(source, facts, original, like_input, mask), None
     if faces is not None:

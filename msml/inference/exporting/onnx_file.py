@@ -48,7 +48,7 @@ class OnnxModel(NamedTuple):
     def write(self, path: str | Path, written_by: str | None = None) -> None:
         entries = {each.key: each.value for each in self.graph.metadata_props}
         set_model_props(self.graph, entries | {FORMAT_KEY: FORMAT_VERSION})
-        stamp(self.graph, self.facts, written_by)
+        stamp(self.graph, self.facts)
         write_file(path, self.graph.SerializeToString())
 
     def opened(self) -> OnnxFile:

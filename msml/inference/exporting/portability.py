@@ -15,6 +15,7 @@ def make_portable(model: Any) -> None:
     rules = [
         RewriteRule(_slice, _mirror_by_index, _is_mirroring),
         RewriteRule(_clip_from_below, _clip_on_both_sides),
+        RewriteRule(_halved_first, _halved_last),
         _PlainResize.rule(),
     ]
     rewriter.rewrite(model, rules)
@@ -50,6 +51,15 @@ def _clip_from_below(op: Any, x: Any, low: Any) -> Any:
 def _clip_on_both_sides(op: Any, x: Any, low: Any) -> Any:
     """OpenCV crashes on a Clip that leaves out its upper bound."""
     return op.Clip(x, low, _constant(op, np.array(np.finfo(np.float32).max)))
+
+
+def _halved_first(op: Any, x: Any, curve: Any) -> Any:
+    return op.Mul(x, op.Mul(0.5, curve))
+
+
+def _halved_last(op: Any, x: Any, curve: Any) -> Any:
+    """OpenCV crashes on a GELU whose factors are in PyTorch's new order."""
+    return op.Mul(op.Mul(x, curve), _constant(op, np.array(0.5, np.float32)))
 
 
 class _PlainResize(RewriteRuleClassBase):

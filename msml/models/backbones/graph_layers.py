@@ -57,8 +57,13 @@ def _reshape(features: Tensor, shape: list[int]) -> Tensor:
 
 def _join(*inputs: Tensor, axis: int) -> Tensor:
     """A constant among them, such as a class token, is repeated for each face."""
-    faces = next((each.shape[0] for each in inputs if each.shape[0] != 1), 1)
-    return torch.cat([each.expand(faces, *each.shape[1:]) for each in inputs], axis)
+    full = next((each for each in inputs if each.shape[0] != 1), None)
+    if full is not None:
+        # Unlike `expand`, adding zeros leaves an exported graph no shapes to compute.
+        inputs = tuple(
+            each + 0 * full.narrow(axis, 0, 1) if each.shape[0] == 1 else each for each in inputs
+        )
+    return torch.cat(inputs, axis)
 
 
 def _slice(features: Tensor, start: int, end: int, axis: int) -> Tensor:
