@@ -19,7 +19,7 @@ from benchmarks.networks import settled_network
 from benchmarks.timing import side_by_side
 from msml import Recognizer
 from msml.config import load_config
-from msml.inference.exporting.onnx_file import export_onnx
+from msml.inference.exporting.export import export
 from msml.inference.runners.base import export_size
 from msml.models import Network
 from msml.models.files.probing import probe_faces
@@ -70,7 +70,7 @@ def _our_paths(network: Network, device: str) -> dict[str, Callable[[np.ndarray]
         save_weights(files["weight file"], network)
         if device == "cpu" and find_spec("onnxruntime"):
             files["ONNX file"] = Path(folder, "model.onnx")
-            export_onnx(files["ONNX file"], network)
+            export(files["weight file"], files["ONNX file"])
         return {name: Recognizer.load(file, device=device).embed for name, file in files.items()}
 
 

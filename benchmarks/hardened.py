@@ -17,8 +17,9 @@ from msml import Recognizer
 from msml.config import load_config
 from msml.data import open_faces
 from msml.data.sampler import Position
-from msml.inference.exporting.onnx_file import export_onnx
+from msml.inference.exporting.export import export
 from msml.models.loading import load_model
+from msml.models.weights import save_weights
 from msml.training.learner import Learner
 from msml.training.runtime.acceleration import choose_precision, keep_freed_memory
 from msml.training.runtime.processes import Processes
@@ -44,7 +45,8 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     recognizer = Recognizer.load(original, device="cpu", model_input=model.input)
     learner = _learner(real, model, folder)
     yield _step(learner, recognizer, model, real)
-    export_onnx(hardened, learner.task.network, like=original, like_input=model.input)
+    save_weights(weights := hardened.with_suffix(".safetensors"), learner.task.network)
+    export(weights, hardened, like=original, like_input=model.input)
     face = real.some_faces(1)
     for tool, load in (("OpenCV", peers.opencv), ("onnxruntime", peers.onnxruntime)):
         files = {"original": original, "hardened": hardened}

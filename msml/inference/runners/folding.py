@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from msml.models.backbones.graph import GraphBackbone
 from msml.models.backbones.iresnet import Shortcut
 from msml.models.hardening.layers import ScaledConvolution
 from msml.models.layers import EmbeddingLayer
+from msml.models.network import Network
 
 _FUSIONS: dict[tuple[type, type], Callable[..., nn.Module]] = {
     (nn.Conv2d, nn.BatchNorm2d): fuse_conv_bn_eval,
@@ -36,17 +36,14 @@ def fold_batch_norms(network: nn.Module) -> None:
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
         elif isinstance(module, GraphBackbone):
-            fold_graph(module, _corrected_values(network, module))
+            corrected = set()
+            if isinstance(network, Network):
+                corrected = network.design.corrected_values(network, module)
+            fold_graph(module, corrected)
         for name, child in module.named_children():
             if isinstance(child, ScaledConvolution):
                 setattr(module, name, child.plain())
     network.eval().requires_grad_(False)
-
-
-def _corrected_values(network: Any, backbone: GraphBackbone) -> set[int]:
-    if not getattr(network, "masking", None):
-        return set()
-    return {*(network.config.masking.places or ()), *backbone.graph.stage_ends}
 
 
 def _fold_neighbours(layers: nn.Sequential) -> None:
