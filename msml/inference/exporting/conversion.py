@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -55,7 +56,9 @@ class NetworkWithInput(nn.Module):
         if fed.layout == "NHWC":
             images = images.permute(0, 3, 1, 2)
         left = (fed.height - fed.width) // 2
-        if fed.width < fed.height:
+        if self.network.realigner is not None:
+            images = with_edges_repeated(images)  # It may move them into view.
+        elif fed.width < fed.height:
             images = F.pad(images, (left, fed.height - fed.width - left))
         images = _resized(images, self.network.backbone.input.size)
         if self.mixes:
@@ -70,6 +73,15 @@ class NetworkWithInput(nn.Module):
             return output.embedding, None
         covered = (output.mask_logits[:, :1] - output.mask_logits[:, 1:]).sigmoid()
         return output.embedding, _resized(covered, fed.height)[..., left : left + fed.width]
+
+
+def with_edges_repeated(images: Tensor) -> Tensor:
+    """Narrow images (N, C, H, W) as square ones."""
+    height, width = images.shape[2:]
+    if width == height:
+        return images
+    columns = (np.arange(height) - (height - width) // 2).clip(0, width - 1)
+    return images.index_select(3, torch.tensor(columns.tolist()))
 
 
 def _resized(images: Tensor, side: int) -> Tensor:

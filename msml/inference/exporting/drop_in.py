@@ -15,7 +15,7 @@ from msml.models import Network
 from msml.models.backbones.graph import GraphBackbone
 from msml.models.files.facts import ModelFacts, space_of
 from msml.models.files.interface import Port
-from msml.models.files.opening import Model, OpenedGraph, open_model
+from msml.models.files.opening import Model, OpenedGraph, OpenedModel, open_model
 from msml.models.files.probing import probe_faces
 from msml.models.onnx.outputs import Role, output_roles
 from msml.models.onnx.session import INNER_MASK_KEY
@@ -61,12 +61,16 @@ def facts_like(original: OpenedGraph, facts: ModelFacts) -> ModelFacts:
         facts = replace(
             facts, threshold=theirs.threshold, threshold_is_stated=theirs.threshold_is_stated
         )
-    if theirs.calibration and not facts.calibration:
+    warn_of_lost_calibration(original, facts)
+    return facts
+
+
+def warn_of_lost_calibration(original: OpenedModel, facts: ModelFacts) -> None:
+    if original.facts.calibration and not facts.calibration:
         logger.warning(
             f"The calibration of {original} holds only for that file, and is left out. "
             "Run msml-calibrate on the new one."
         )
-    return facts
 
 
 def convert_like(network: Network, original: OpenedGraph) -> Any:
@@ -152,8 +156,12 @@ def _copy_outside(theirs: Any, model: Any) -> None:
     model.metadata_props.extend(x for x in theirs.metadata_props if x.key != INNER_MASK_KEY)
     model.doc_string, model.domain = theirs.doc_string, theirs.domain
     model.model_version, graph.name = theirs.model_version, theirs.graph.name or graph.name
-    # InsightFace feeds raw pixels to a file with such names among its first nodes.
-    first = [node.name for node in theirs.graph.node[:8]]
+    name_for_insightface(graph, theirs.graph)
+
+
+def name_for_insightface(graph: Any, theirs: Any) -> None:
+    """InsightFace feeds raw pixels to a file with certain names among its first nodes."""
+    first = [node.name for node in theirs.node[:8]]
     marks = (("Sub", "_minus"), ("Mul", "_mul"))
     if all(any(name.startswith(either) for name in first) for either in marks):
         for node, (mark, _) in zip(graph.node, marks, strict=False):

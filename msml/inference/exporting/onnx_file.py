@@ -46,8 +46,6 @@ class OnnxModel(NamedTuple):
     """The largest between its unit embeddings and PyTorch's, if it was converted."""
 
     def write(self, path: str | Path, written_by: str | None = None) -> None:
-        entries = {each.key: each.value for each in self.graph.metadata_props}
-        set_model_props(self.graph, entries | {FORMAT_KEY: FORMAT_VERSION})
         stamp(self.graph, self.facts)
         write_file(path, self.graph.SerializeToString())
 
@@ -74,7 +72,9 @@ def to_onnx(
         graph = convert_like(copy.deepcopy(network), like)
         facts = facts_like(like, facts)
     entries = {each.key: each.value for each in graph.metadata_props}
-    set_model_props(graph, entries | {MASKING_KEY: ",".join(network.masking)})
+    set_model_props(
+        graph, entries | {FORMAT_KEY: FORMAT_VERSION, MASKING_KEY: ",".join(network.masking)}
+    )
     return OnnxModel(graph, facts, _difference(OnnxModel(graph, facts).opened(), network))
 
 
@@ -138,19 +138,17 @@ def _convert_plainly(network: Network, fed: ModelInput, mask: bool) -> Any:
     return model
 
 
+def check_faces(side: int) -> np.ndarray:
+    """Three faces to compare a file on. Operators may be off for a bare face, so one is covered."""
+    covered, _ = masks.occluder("block")(resize(draw_face(0, 0), side), np.random.default_rng(0))
+    return np.stack([covered, *probe_faces(2, side)])
+
+
 def _difference(exported: OnnxFile, network: Network) -> float:
     """The largest between the unit embeddings of the two. Too large a one is an error."""
-    fed, rng = exported.model_input, np.random.default_rng(0)
-    # Operators may be off for a bare face, so one is covered.
-    covered, _ = masks.occluder("block")(resize(draw_face(0, 0), fed.height), rng)
-    faces = np.stack([covered, *probe_faces(2, fed.height)])
-    pixels, segments = faces.astype(np.float32), network.segmentation is not None
-    left = (fed.height - fed.width) // 2
-    seen = slice(left, left + fed.width)
-    # A narrow file gets no outer columns, and fills them with what it is fed as zero.
-    zero = pixels[:, :, seen].mean((1, 2, 3), keepdims=True) if fed.per_image else fed.mean
-    grey = np.array(zero)[..., :: -1 if fed.channel_order == "BGR" else 1]
-    pixels[:, :, : seen.start], pixels[:, :, seen.stop :] = grey, grey
+    fed = exported.model_input
+    faces = check_faces(fed.height)
+    pixels, segments = _as_seen(faces, fed, network), network.segmentation is not None
     with torch.no_grad():
         embeddings, expected_masks = forward(network, torch.from_numpy(pixels), segments)
     results = exported.run(faces, segments)
@@ -158,15 +156,32 @@ def _difference(exported: OnnxFile, network: Network) -> float:
     difference = float(np.abs(_unit(found) - _unit(embeddings.numpy()[[0, 1, 2, 0]])).max())
     ports = (exported.interface.input, *exported.interface.outputs)
     is_half = any(port.type == "float16" for port in ports)
-    _require_within("embeddings", difference, _FLOAT16_TOLERANCE if is_half else _TOLERANCE)
+    require_within("embeddings", difference, _FLOAT16_TOLERANCE if is_half else _TOLERANCE)
     if expected_masks is not None:
         expected = F.interpolate(expected_masks[:, None], fed.height, mode="bilinear")[:, 0]
-        largest = float(np.abs(results[1] - expected.numpy())[:, :, seen].max())
-        _require_within("masks", largest, _FLOAT16_MASK_TOLERANCE if is_half else _MASK_TOLERANCE)
+        largest = float(np.abs(results[1] - expected.numpy())[:, :, _columns_of(fed)].max())
+        require_within("masks", largest, _FLOAT16_MASK_TOLERANCE if is_half else _MASK_TOLERANCE)
     return difference
 
 
-def _require_within(what: str, largest: float, tolerance: float) -> None:
+def _columns_of(fed: ModelInput) -> slice:
+    left = (fed.height - fed.width) // 2
+    return slice(left, left + fed.width)
+
+
+def _as_seen(faces: np.ndarray, fed: ModelInput, network: Network) -> np.ndarray:
+    """With the outer columns that a narrow file does not get, and makes up."""
+    seen = _columns_of(fed)
+    pixels = faces[:, :, seen].astype(np.float32)
+    margins = [(0, 0), (0, 0), (seen.start, fed.height - seen.stop), (0, 0)]
+    if network.realigner is not None:
+        return np.pad(pixels, margins, "edge")
+    zero = np.array(fed.mean[:: -1 if fed.channel_order == "BGR" else 1], np.float32)
+    zero = pixels.mean((1, 2, 3), keepdims=True) if fed.per_image else zero
+    return np.pad(pixels - zero, margins) + zero
+
+
+def require_within(what: str, largest: float, tolerance: float) -> None:
     if not largest <= tolerance:
         raise MSMLError(
             f"No file was written, because in ONNX the {what} differ from PyTorch's by "

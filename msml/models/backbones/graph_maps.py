@@ -87,8 +87,7 @@ def find_stage_ends(
     That is the last residual sum where the side has one, since what follows it already
     belongs to the next stage or to the embedding.
     """
-    first = next((n for n, x in enumerate(layers, 1) if x.kind in ("conv", "dense")), math.inf)
-    numbers = [n for n in (*maps, *residual_sums(layers, shapes, maps)) if n >= first]
+    numbers = [*maps, *residual_sums(layers, shapes, maps)]
     return sorted({maps[number].shape[2]: number for number in numbers}.values())[-_MOST_STAGES:]
 
 
@@ -105,8 +104,8 @@ def _bottlenecks(layers: Sequence[Layer]) -> list[int]:
 
 
 def _channel_axes(layers: Sequence[Layer], shapes: Shapes) -> dict[int, int]:
-    """Shapes alone cannot tell, since a map may have as many channels as columns."""
-    axes = {0: 1}
+    """Of the values that hold features. Shapes cannot tell: there may be as many as columns."""
+    axes: dict[int, int] = {}
     for number, layer in enumerate(layers, 1):
         shape, source = shapes[number], next((n for n in layer.inputs if n in axes), None)
         if layer.kind in ("conv", "dense"):

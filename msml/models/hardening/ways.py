@@ -22,7 +22,7 @@ def hardening_way(model: OpenedModel) -> Way:
     """The best way for `model`. An ONNX file is rebuilt to find out."""
     graph = model.onnx
     if model.has_segmentation or (graph and graph.metadata.get(MASKING_KEY)):
-        return Way(None, "it has a segmentation branch already")
+        return Way(None, "it is hardened, or has a segmentation branch, already")
     try:
         places = block_shapes(model.network().backbone)
     except CannotRebuildError as error:

@@ -46,7 +46,7 @@ def rebuild_onnx(original: OnnxFile) -> Network:
     """The network that gives the embeddings of `original`, or `CannotRebuildError`."""
     if original.metadata.get(MASKING_KEY) or original.has_mask:
         raise CannotRebuildError(
-            "it is an export with a segmentation branch, which is run but not rebuilt",
+            "it is an export that is hardened or segments, which is run but not rebuilt",
             way_out="Use the run folder or the .safetensors file that it came from.",
         )
     model = _flattened(copy.deepcopy(original.graph))
