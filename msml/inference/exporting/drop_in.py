@@ -13,6 +13,7 @@ from msml.inference.exporting.conversion import NetworkWithInput, convert
 from msml.inference.exporting.mask_port import INNER_MASK, keep_mask_inside
 from msml.models import Network
 from msml.models.backbones.graph import GraphBackbone
+from msml.models.backbones.graph_layers import Operand
 from msml.models.files.facts import ModelFacts, space_of
 from msml.models.files.interface import Port
 from msml.models.files.opening import Model, OpenedGraph, OpenedModel, open_model
@@ -123,21 +124,12 @@ class _WithOutputs(nn.Module):
         return tuple(outputs) if covered is None else (*outputs, covered)
 
 
-class _Operand(nn.Module):
-    def __init__(self, place: int) -> None:
-        super().__init__()
-        self.place = place
-
-    def forward(self, *operands: Tensor) -> Tensor:
-        return operands[self.place]
-
-
 def _take_off_normalising(backbone: GraphBackbone) -> None:
     """If it ends by scaling each embedding as a whole, leave that out, to give its length."""
     last = backbone.graph.layers[-1]
     lengths = [backbone.shapes[value][1:] for value in last.inputs]
     if last.kind in ("div", "mul") and (1,) in lengths:
-        backbone.layers[-1] = _Operand(1 - lengths.index((1,)))
+        backbone.layers[-1] = Operand(1 - lengths.index((1,)))
 
 
 def _shaped(rows: Tensor, port: Port) -> Tensor:

@@ -13,7 +13,7 @@ _BACKWARDS = [-1, -(2**63), -1]  # Start, end and step.
 def make_portable(model: Any) -> None:
     """Change `model`, which is in onnxscript's form, and keep its results."""
     rules = [
-        RewriteRule(_slice, _mirror_by_index, _is_mirroring),
+        RewriteRule(_slice, _mirror_by_product, _is_mirroring),
         RewriteRule(_clip_from_below, _clip_on_both_sides),
         RewriteRule(_halved_first, _halved_last),
         _PlainResize.rule(),
@@ -35,13 +35,13 @@ def _slice(op: Any, x: Any, start: Any, end: Any, axis: Any, step: Any) -> Any:
 
 
 def _is_mirroring(_: Any, x: Any, start: Any, end: Any, axis: Any, step: Any) -> bool:
-    return [*map(_number, (start, end, step))] == _BACKWARDS and x.shape is not None
+    return [*map(_number, (start, end, step))] == _BACKWARDS and _number(axis) == 3
 
 
-def _mirror_by_index(op: Any, x: Any, axis: Any, **_: Any) -> Any:
-    """OpenCV 4 misreads a Slice that runs backwards."""
-    places = np.arange(x.shape[_number(axis)], dtype=np.int64)[::-1].copy()
-    return op.Gather(x, _constant(op, places), axis=_number(axis))
+def _mirror_by_product(op: Any, x: Any, **_: Any) -> Any:
+    """OpenCV 4 misreads a Slice that runs backwards, and onnxruntime gathers columns slowly."""
+    mirror = np.eye(x.shape[3], dtype=np.float32)[::-1].copy()
+    return op.MatMul(x, _constant(op, mirror))
 
 
 def _clip_from_below(op: Any, x: Any, low: Any) -> Any:

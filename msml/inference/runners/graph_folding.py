@@ -1,4 +1,4 @@
-"""Merging batch normalisation into the neighbouring layers of a rebuilt graph."""
+"""Merging batch normalisation and fixed scales into the neighbouring layers of a rebuilt graph."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from msml.models.backbones.graph import GraphBackbone
+from msml.models.backbones.graph_layers import Constant, Operand
 
 
 def fold_graph(backbone: GraphBackbone, corrected: set[int]) -> None:
@@ -26,6 +27,13 @@ def fold_graph(backbone: GraphBackbone, corrected: set[int]) -> None:
             layers[source], layers[index] = fuse_conv_bn_eval(before, layer), nn.Identity()
         elif isinstance(layer, nn.BatchNorm1d) and isinstance(before, nn.Linear):
             layers[source], layers[index] = fuse_linear_bn_eval(before, layer), nn.Identity()
+        elif described[index].kind == "mul" and isinstance(before, nn.Linear):
+            scales = layers[described[index].inputs[1] - 1]
+            if isinstance(scales, Constant) and scales.value.shape == (before.out_features,):
+                before.weight = nn.Parameter(before.weight * scales.value[:, None])
+                if before.bias is not None:
+                    before.bias = nn.Parameter(before.bias * scales.value)
+                layers[index] = Operand(0)
         elif isinstance(layer, nn.Linear) and described[source].kind == "reshape":
             first = only_source(source)
             if first is not None and isinstance(norm := layers[first], nn.BatchNorm2d):

@@ -43,6 +43,17 @@ class Constant(nn.Module):
         return self.value
 
 
+class Operand(nn.Module):
+    """Passes on one of its inputs, in the place of a layer that is no longer needed."""
+
+    def __init__(self, place: int) -> None:
+        super().__init__()
+        self.place = place
+
+    def forward(self, *operands: Tensor) -> Tensor:
+        return operands[self.place]
+
+
 class Float32Linear(nn.Linear):
     """The embedding layer sums thousands of terms, which can overflow in float16."""
 

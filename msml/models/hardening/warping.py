@@ -80,11 +80,12 @@ def _gather_between(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return first, (place - first).clamp(0.0, 1.0)
 
     (column, right), (row, down) = cell(x), cell(y)
-    corner = torch.cat([row * float(side) + column] * channels, 1)
+    corner = torch.cat([(row * float(side) + column).long()] * channels, 1)
 
-    def along(start: float) -> Tensor:
-        left = pixels.gather(2, (corner + start).long())
-        return left + right * (pixels.gather(2, (corner + (start + 1)).long()) - left)
+    def along(start: int) -> Tensor:
+        # Shifting the pixels is cheaper than shifting the indices.
+        left = pixels[:, :, start:].gather(2, corner)
+        return left + right * (pixels[:, :, start + 1 :].gather(2, corner) - left)
 
-    upper = along(0.0)
-    return upper + down * (along(float(side)) - upper)
+    upper = along(0)
+    return upper + down * (along(side) - upper)
