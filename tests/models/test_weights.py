@@ -63,6 +63,14 @@ def test_files_of_format_1_keep_their_embeddings(name):
     assert model.embed(expected["faces"]) == pytest.approx(expected[name], abs=1e-4)
 
 
+def test_a_file_of_format_2_keeps_its_space_and_calibration():
+    expected = np.load(FIXTURES / "format1.npz")
+    model = Recognizer.load(FIXTURES / "format2-calibrated.safetensors", device="cpu")
+    assert model.calibration.threshold == 0.4
+    assert Recognizer.load(FIXTURES / "format1-graph.safetensors").space == model.calibration.space
+    assert model.embed(expected["faces"]) == pytest.approx(expected["format1-graph"], abs=1e-4)
+
+
 def test_non_finite_weights_never_replace_a_good_file(file):
     network = tiny_network()
     save_weights(file, network)
@@ -92,7 +100,7 @@ def test_a_full_disk_keeps_the_old_file(network, file, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3, "novelty": 1}, "format 3.*Upgrade MSML"),
+        ({"format_version": 4, "novelty": 1}, "format 4.*Upgrade MSML"),
         ({"cosine_threshold": 1.348}, "cosine"),
         ({"model": {"width": "wide"}}, "model.width"),
         ({"preprocessing": {"size": 32, "mean": [0], "std": [1]}}, "preprocessing"),
