@@ -15,7 +15,21 @@ from msml.plugins import UntrustedBackboneError
 from msml.printing import format_table, printable
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")
-_NOT_FIELDS = ("input_fault", "input_scores", "best_model_input", "macs", "branch_parameters")
+_WAYS_TO_HARDEN = {
+    "direct": "yes, with operators between its layers",
+    "rebuilt": "yes, rebuilt in PyTorch with operators between its layers",
+    "around": "yes, but only around its graph, which cannot be rebuilt",
+    "done": "no need, since it finds what is covered already",
+    "unknown": "unknown",
+}
+_NOT_FIELDS = (
+    "hardening_operator",
+    "input_fault",
+    "input_scores",
+    "best_model_input",
+    "macs",
+    "branch_parameters",
+)
 _MOST_LINES = 20
 
 
@@ -78,7 +92,10 @@ def _inspect(args: argparse.Namespace) -> None:
     if args.json:
         print_json(report)
     else:
-        _print_fields({name: value for name, value in report.items() if name not in _NOT_FIELDS})
+        fields = {name: value for name, value in report.items() if name not in _NOT_FIELDS}
+        if "hardening" in fields:
+            fields["hardening"] = _WAYS_TO_HARDEN[fields["hardening"]]
+        _print_fields(fields)
         if "macs" in report:
             print("\n" + _cost_table(report["macs"], report["branch_parameters"]))
         if args.pairs:

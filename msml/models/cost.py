@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from msml.models.network import Network
 
 _BRANCHES = {"recognition": "backbone", "masking": "masking", "segmentation": "segmentation"}
+_USUAL_PARTS = {"preprocess", *_BRANCHES.values()}
 
 
 def count_cost(network: Network) -> dict[str, dict[str, int]]:
@@ -29,7 +30,8 @@ def count_cost(network: Network) -> dict[str, dict[str, int]]:
     rules = {type(layer): _rule(layer) for layer in counted.modules() if _is_leaf(layer)}
     *_, parts = thop.profile(counted, (images,), rules, verbose=False, ret_layer_info=True)
     macs, parameters = {}, {}
-    for branch, attribute in _BRANCHES.items():
+    further = {name: name for name, _ in network.named_children() if name not in _USUAL_PARTS}
+    for branch, attribute in (_BRANCHES | further).items():
         module = getattr(network, attribute) or nn.Module()
         macs[branch] = round(parts[attribute][0]) if attribute in parts else 0
         parameters[branch] = sum(parameter.numel() for parameter in module.parameters())

@@ -6,7 +6,7 @@ from msml.errors import MSMLError
 from msml.models.files.formats import find_model_file
 from msml.models.files.model_input import ModelInput
 from msml.models.files.opening import Model, OpenedGraph, OpenedModel, open_model
-from msml.plugins import UntrustedBackboneError
+from msml.plugins import UntrustedBackboneError, needs_full_install
 
 
 def describe_model(
@@ -36,15 +36,23 @@ def describe_model(
 
 
 def describe_network_of(model: OpenedModel) -> dict[str, Any]:
-    """What takes PyTorch to find out: whether a model can be hardened, and what a face costs."""
+    """The way in which a model can be hardened, and what a face costs. These take PyTorch."""
+    if model.onnx is not None and model.has_segmentation:
+        return {"hardening": "done"}
     try:
-        network = model.network()
+        with needs_full_install("Finding that out"):
+            from msml.models.cost import count_cost
+            from msml.models.onnx.rebuild import CannotRebuildError
     except MSMLError as error:
-        return {"hardening": str(error)}
-    from msml.models.cost import count_cost
-
-    cost = count_cost(network)
+        return {"hardening": "unknown", "hardening_reason": str(error)}
+    try:
+        cost = count_cost(model.network())
+    except CannotRebuildError as error:
+        why = {"hardening_reason": error.reason, "hardening_operator": error.operator}
+        return {"hardening": "around"} | why
+    way = "rebuilt" if model.onnx is not None else "direct"
     return {
+        "hardening": "done" if model.has_segmentation else way,
         "macs": cost["macs"],
         "parameters": cost["parameters"]["total"],
         "branch_parameters": cost["parameters"],

@@ -14,6 +14,7 @@ import torch
 from onnx.helper import make_node
 
 from msml import MSMLError, Recognizer
+from msml.cli import inspect
 from msml.inference.runners import onnx as onnx_runner
 from msml.inference.runners.cuda import without_tf32
 from msml.models import describe_model, load_model, save_weights
@@ -141,6 +142,23 @@ def test_an_embedding_beside_the_scores_is_used(tmp_path):
     file = linear_recogniser(tmp_path / "m.onnx", 64, 978)
     edit(file, file, change=lambda model: model.graph.output.add(name="v1"))
     assert open_model(file).embedding_size == 64
+
+
+@pytest.mark.parametrize(("last", "way"), [("Relu", "rebuilt"), ("Sinh", "around")])
+def test_inspect_says_how_a_model_can_be_hardened(tmp_path, capsys, last, way):
+    nodes = [
+        make_node("Conv", ["x", "w"], ["c"]),
+        make_node(last, ["c"], ["maps"]),
+        make_node("Flatten", ["maps"], ["y"]),
+    ]
+    file = write_graph(tmp_path / "m.onnx", nodes, {"w": np.ones((4, 3, 5, 5)) / 75})
+    assert inspect.main([str(file), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["hardening"] == way
+    if way == "rebuilt":
+        assert report["macs"]["total"] == 4 * 12 * 12 * 75
+    assert inspect.main([str(file)]) == 0
+    assert ("operator Sinh" in capsys.readouterr().out) == (way == "around")
 
 
 def test_nodes_that_are_out_of_order(graph):
