@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 DEMO := runs/demo
 DETECTOR := .venv-tools/face_detection_yunet_2023mar.onnx
 
-.PHONY: demo test test-light test-oldest lint install judges benchmarks
+.PHONY: demo test test-light test-oldest lint install judges converter-fixtures benchmarks
 
 demo: $(READY)
 	$(BIN)/msml-train --occ --config demo --output $(DEMO) $(if $(wildcard $(DEMO)/checkpoints/step-*),--resume)
@@ -43,6 +43,10 @@ install: $(READY)
 # Other people's code, which some tests hold ours against. Without it, those tests skip.
 judges: .venv-mxnet/ready .venv-insightface/ready .venv-opencv4/ready $(DETECTOR)
 
+# Writes again the committed test files that other people's converters made.
+converter-fixtures: .venv-converters/ready
+	.venv-converters/bin/python tools/converter_fixtures.py
+
 benchmarks: $(READY) .venv-mxnet/ready .venv-dali/ready $(DETECTOR)
 	$(BIN)/python -m benchmarks $(if $(FACES),--faces $(FACES))
 
@@ -60,6 +64,7 @@ $(OLDEST)/ready: pyproject.toml
 PACKAGES_mxnet := mxnet==1.9.1 numpy==1.23.5
 PACKAGES_insightface := insightface==2.1 onnxruntime
 PACKAGES_opencv4 := opencv-python-headless==4.12.0.88
+PACKAGES_converters := tensorflow-cpu==2.22.1 tf2onnx==1.17.0 onnxsim==0.8.1 onnxconverter-common==1.16.0 onnxruntime
 PACKAGES_dali := nvidia-dali-cuda130 numpy
 
 .venv-%/ready:

@@ -16,11 +16,8 @@ from msml.printing import format_table, printable
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")
 _WAYS_TO_HARDEN = {
-    "direct": "yes, with operators between its layers",
-    "rebuilt": "yes, rebuilt in PyTorch with operators between its layers",
-    "around": "yes, but only around its graph, which cannot be rebuilt",
-    "done": "no need, since it finds what is covered already",
-    "unknown": "unknown",
+    "inside": "yes, with repairs between its layers",
+    "around": "yes, but only around its untouched graph",
 }
 _NOT_FIELDS = (
     "hardening_operator",
@@ -93,8 +90,8 @@ def _inspect(args: argparse.Namespace) -> None:
         print_json(report)
     else:
         fields = {name: value for name, value in report.items() if name not in _NOT_FIELDS}
-        if "hardening" in fields:
-            fields["hardening"] = _WAYS_TO_HARDEN[fields["hardening"]]
+        if way := fields.get("hardening"):
+            fields["hardening"] = _WAYS_TO_HARDEN.get(way, way)
         _print_fields(fields)
         if "macs" in report:
             print("\n" + _cost_table(report["macs"], report["branch_parameters"]))

@@ -37,22 +37,19 @@ def describe_model(
 
 def describe_network_of(model: OpenedModel) -> dict[str, Any]:
     """The way in which a model can be hardened, and what a face costs. These take PyTorch."""
-    if model.onnx is not None and model.has_segmentation:
-        return {"hardening": "done"}
     try:
         with needs_full_install("Finding that out"):
             from msml.models.cost import count_cost
-            from msml.models.onnx.rebuild import CannotRebuildError
+            from msml.models.hardening.ways import hardening_way
     except MSMLError as error:
         return {"hardening": "unknown", "hardening_reason": str(error)}
-    try:
-        cost = count_cost(model.network())
-    except CannotRebuildError as error:
-        why = {"hardening_reason": error.reason, "hardening_operator": error.operator}
-        return {"hardening": "around"} | why
-    way = "rebuilt" if model.onnx is not None else "direct"
-    return {
-        "hardening": "done" if model.has_segmentation else way,
+    kind, reason, operator = hardening_way(model)
+    found = {"hardening": kind or "no", "hardening_reason": reason, "hardening_operator": operator}
+    description: dict[str, Any] = {key: value for key, value in found.items() if value}
+    if model.onnx is not None and kind != "inside":
+        return description
+    cost = count_cost(model.network())
+    return description | {
         "macs": cost["macs"],
         "parameters": cost["parameters"]["total"],
         "branch_parameters": cost["parameters"],

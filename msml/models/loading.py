@@ -76,8 +76,8 @@ class OpenedWeights(OpenedModel):
         facts = self.facts.moved_to(network.backbone.model_input, embedding_space(network), self)
         return OpenedWeights(self.file, self.format, network, facts)
 
-    def save(self, output: str | Path, facts: ModelFacts) -> None:
-        write_weights(output, self._network, facts)
+    def save(self, output: str | Path, facts: ModelFacts, written_by: str | None = None) -> None:
+        write_weights(output, self._network, facts, written_by)
 
 
 def read_weights(file: Path, kind: Format, backbone: str | None) -> OpenedWeights:

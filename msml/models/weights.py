@@ -19,7 +19,7 @@ from msml.models.assembly import assemble, require_finite
 from msml.models.backbones import build_backbone
 from msml.models.backbones.graph import Graph, GraphBackbone
 from msml.models.files.calibration import Calibration
-from msml.models.files.facts import HEADER_KEYS, ModelFacts, check_threshold
+from msml.models.files.facts import HEADER_KEYS, METADATA_KEY, ModelFacts, check_threshold
 from msml.models.files.interface import Interface
 from msml.models.files.model_input import ChannelOrder, Source
 from msml.models.network import Network
@@ -28,8 +28,6 @@ from msml.models.spaces import embedding_space, inherited_space
 from msml.plugins import UntrustedBackboneError, is_plugin
 
 FORMAT_VERSION = 3
-# One key, because safetensors writes several in a random order.
-METADATA_KEY = "msml"
 
 
 class _Preprocessing(Section):
@@ -138,9 +136,11 @@ def save_weights(
     write_weights(path, network, facts)
 
 
-def write_weights(path: str | Path, network: Network, facts: ModelFacts) -> None:
+def write_weights(
+    path: str | Path, network: Network, facts: ModelFacts, written_by: str | None = None
+) -> None:
     """Write a weight file. Its input and space are the network's, and the rest is from `facts`."""
-    header = describe_network(network) | facts.as_header()
+    header = describe_network(network) | facts.as_header(written_by)
     tensors = {
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in network.state_dict().items()

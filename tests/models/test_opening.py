@@ -19,7 +19,7 @@ from msml.inference.runners import onnx as onnx_runner
 from msml.inference.runners.cuda import without_tf32
 from msml.models import describe_model, load_model, save_weights
 from msml.models.files.calibration import Calibration
-from msml.models.files.opening import open_model
+from msml.models.files.opening import open_model, written_by
 from tests.models.helpers import random_faces, tiny_network
 from tests.models.onnx_helpers import edit, linear_recogniser, write_graph
 
@@ -66,6 +66,16 @@ def test_a_copy_keeps_its_facts_until_it_is_fed_otherwise(either, fitted, caplog
     assert f"its {fitted} was fitted to" in caplog.text
     with pytest.raises(MSMLError, match="another model"):
         other.with_calibration(calibration_for(model))
+
+
+def test_a_file_names_only_its_last_writer(either):
+    first, second = either.with_stem("first"), either.with_stem("second")
+    model = open_model(either)
+    model.save(first, model.facts, "msml-export")
+    open_model(first).save(second, model.facts)
+    assert list(map(written_by, (either, first, second))) == [None, "msml-export", None]
+    first.write_bytes(first.read_bytes()[:40])
+    assert written_by(first) is None
 
 
 def test_only_a_makers_or_a_users_threshold_is_stated(graph, tmp_path):
@@ -144,19 +154,22 @@ def test_an_embedding_beside_the_scores_is_used(tmp_path):
     assert open_model(file).embedding_size == 64
 
 
-@pytest.mark.parametrize(("last", "way"), [("Relu", "rebuilt"), ("Sinh", "around")])
+@pytest.mark.parametrize(("last", "way"), [("Relu", "inside"), ("Sinh", "around")])
 def test_inspect_says_how_a_model_can_be_hardened(tmp_path, capsys, last, way):
     nodes = [
-        make_node("Conv", ["x", "w"], ["c"]),
+        make_node("Conv", ["x", "w"], ["c"], strides=[2, 2]),
         make_node(last, ["c"], ["maps"]),
-        make_node("Flatten", ["maps"], ["y"]),
+        make_node("Conv", ["maps", "v"], ["d"], strides=[2, 2]),
+        make_node("Relu", ["d"], ["small"]),
+        make_node("Flatten", ["small"], ["y"]),
     ]
-    file = write_graph(tmp_path / "m.onnx", nodes, {"w": np.ones((4, 3, 5, 5)) / 75})
+    weights = {"w": np.ones((4, 3, 2, 2)) / 12, "v": np.ones((8, 4, 2, 2)) / 16}
+    file = write_graph(tmp_path / "m.onnx", nodes, weights)
     assert inspect.main([str(file), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["hardening"] == way
-    if way == "rebuilt":
-        assert report["macs"]["total"] == 4 * 12 * 12 * 75
+    if way == "inside":
+        assert report["macs"]["total"] == 4 * 8 * 8 * 12 + 8 * 4 * 4 * 16
     assert inspect.main([str(file)]) == 0
     assert ("operator Sinh" in capsys.readouterr().out) == (way == "around")
 

@@ -21,10 +21,14 @@ logger = logging.getLogger(__name__)
 
 FORMAT_KEY, FORMAT_VERSION = "msml_format", "1"
 """Marks an ONNX graph that MSML made."""
+METADATA_KEY = "msml"
+"""Holds a weight file's whole header, since safetensors writes several keys in a random order."""
 SPACE_KEY = "embedding_space"
 THRESHOLD_KEY = "cosine_threshold"
 _STATED_KEY = "threshold_is_stated"
-HEADER_KEYS = (THRESHOLD_KEY, _STATED_KEY, calibrations.METADATA_KEY)
+WRITER_KEY = "written_by"
+"""The command that wrote the file, and so may replace it unasked."""
+HEADER_KEYS = (THRESHOLD_KEY, _STATED_KEY, WRITER_KEY, calibrations.METADATA_KEY)
 
 
 @dataclass(frozen=True)
@@ -64,17 +68,17 @@ class ModelFacts:
             )
         return ModelFacts(model_input, space)
 
-    def as_header(self) -> dict[str, Any]:
+    def as_header(self, written_by: str | None = None) -> dict[str, Any]:
         """The JSON values that a weight file holds beside its network's description."""
         header: dict[str, Any] = {THRESHOLD_KEY: self.threshold}
         if self.threshold_is_stated:
             header[_STATED_KEY] = True
         if self.calibration:
             header[calibrations.METADATA_KEY] = self.calibration.model_dump(mode="json")
-        return header
+        return header | ({WRITER_KEY: written_by} if written_by else {})
 
 
-def stamp(model: Any, facts: ModelFacts) -> None:
+def stamp(model: Any, facts: ModelFacts, written_by: str | None = None) -> None:
     """Write `facts` into an ONNX model's metadata, in place of any that it holds."""
     stale = (*INPUT_KEYS, *HEADER_KEYS)
     entries = {each.key: each.value for each in model.metadata_props if each.key not in stale}
@@ -84,6 +88,8 @@ def stamp(model: Any, facts: ModelFacts) -> None:
     if facts.threshold is not None:
         entries[THRESHOLD_KEY] = repr(facts.threshold)
         entries[_STATED_KEY] = str(facts.threshold_is_stated).lower()
+    if written_by:
+        entries[WRITER_KEY] = written_by
     model.ClearField("metadata_props")
     for key, value in entries.items():
         model.metadata_props.add(key=key, value=value)

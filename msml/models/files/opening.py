@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import copy
+import json
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msml.errors import MSMLError
 from msml.files import write_file
-from msml.models.files.facts import FORMAT_KEY, SPACE_KEY, ModelFacts, facts_in_metadata, stamp
+from msml.models.files.facts import (
+    FORMAT_KEY,
+    METADATA_KEY,
+    SPACE_KEY,
+    WRITER_KEY,
+    ModelFacts,
+    facts_in_metadata,
+    stamp,
+)
 from msml.models.files.formats import Format, file_format, find_model_file, name_in_errors
 from msml.models.files.model_input import ModelInput, overrule, parse_declaration
 from msml.models.files.scaling_check import check_scaling
-from msml.models.onnx.graph import load_graph
+from msml.models.onnx.graph import load_graph, read_metadata
 from msml.models.onnx.session import OnnxFile
 from msml.plugins import needs_full_install
 
@@ -23,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class OpenedModel(ABC):
-    """A model's graph or weights, and its facts. Nothing changes it, so it can be shared."""
+    """A model's graph or weights, and its facts. It can be shared, as no caller changes it."""
 
     file: Path
     format: Format
@@ -32,6 +42,7 @@ class OpenedModel(ABC):
     has_segmentation: bool
     onnx: OnnxFile | None = None
     """The graph in onnxruntime, if the file is ONNX."""
+    _is_checked = False
 
     @abstractmethod
     def network(self) -> Network:
@@ -42,14 +53,15 @@ class OpenedModel(ABC):
         """The same model, fed other pixels. That changes its space, and drops its thresholds."""
 
     @abstractmethod
-    def save(self, output: str | Path, facts: ModelFacts) -> None:
+    def save(self, output: str | Path, facts: ModelFacts, written_by: str | None = None) -> None:
         """Copy the model with `facts`, which stem from its own. Of ONNX, only metadata changes."""
 
     def check_scaling(self) -> None:
         """Refuse to go on with an assumed pixel scaling under which strangers would match."""
-        if self.onnx is not None:
+        if self.onnx is not None and not self._is_checked:
             with name_in_errors(self.file):
                 check_scaling(self.file, self.onnx)
+            self._is_checked = True
 
     @property
     def can_be_settled(self) -> bool:
@@ -102,11 +114,24 @@ def open_model(
         return model.fed(new)
 
 
+def written_by(file: Path) -> str | None:
+    """The command that wrote a model file, if it is one and says so."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(MSMLError, SafetensorError, OSError, ValueError, LookupError, TypeError):
+        if file_format(file) == "onnx":
+            return read_metadata(file).get(WRITER_KEY)
+        with safe_open(file, "np") as weights:
+            return json.loads(weights.metadata()[METADATA_KEY])[WRITER_KEY]
+    return None
+
+
 class OpenedGraph(OpenedModel):
     """An ONNX recogniser."""
 
     format = "onnx"
     onnx: OnnxFile
+    _rebuilt: Network | None = None
 
     def __init__(self, file: Path, onnx: OnnxFile) -> None:
         self.file, self.onnx = file, onnx
@@ -120,21 +145,22 @@ class OpenedGraph(OpenedModel):
             from msml.models.onnx.rebuild import rebuild_onnx
             from msml.models.spaces import keep_space_until_trained
 
-        self.check_scaling()
-        with name_in_errors(self.file):
-            network = rebuild_onnx(self.onnx)
-        keep_space_until_trained(network)
-        return network
+        if self._rebuilt is None:
+            self.check_scaling()
+            with name_in_errors(self.file):
+                self._rebuilt = rebuild_onnx(self.onnx)
+            keep_space_until_trained(self._rebuilt)
+        return copy.deepcopy(self._rebuilt)
 
     def fed(self, model_input: ModelInput) -> OpenedGraph:
         other = copy.copy(self)
-        other.onnx = self.onnx.fed(model_input)
+        other.onnx, other._rebuilt, other._is_checked = self.onnx.fed(model_input), None, False
         other.facts = other._moved(self.facts)
         return other
 
-    def save(self, output: str | Path, facts: ModelFacts) -> None:
+    def save(self, output: str | Path, facts: ModelFacts, written_by: str | None = None) -> None:
         unmended = load_graph(self.file)
-        stamp(unmended, facts)
+        stamp(unmended, facts, written_by)
         write_file(output, unmended.SerializeToString())
 
     def _moved(self, facts: ModelFacts) -> ModelFacts:

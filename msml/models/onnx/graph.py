@@ -36,6 +36,10 @@ def load_graph(file: Path) -> Any:
     return model
 
 
+def read_metadata(file: Path) -> dict[str, str]:
+    return {each.key: each.value for each in _parse(file).metadata_props}
+
+
 def weight_files(file: Path) -> list[str]:
     """The files beside a graph that hold its weights."""
     return sorted({_place_of(tensor)[0] for tensor in _outside_tensors(_parse(file))})
