@@ -10,6 +10,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # The suite runs in several processes, which would otherwise fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Some tests import onnxruntime before MSML has turned this off.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

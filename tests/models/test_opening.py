@@ -104,6 +104,23 @@ def test_what_is_made_of_an_assumed_input_still_says_assumed(tmp_path):
         assert json.loads(file.metadata()["msml"])["format_version"] == 3
 
 
+def test_files_whose_weights_lie_in_a_branch_have_spaces_of_their_own(tmp_path):
+    spaces = set()
+    for seed in range(2):
+        weights = np.random.default_rng(seed).normal(size=(768, 64)).astype(np.float32)
+        branch = onnx.helper.make_graph(
+            [make_node("Flatten", ["x"], ["row"]), make_node("MatMul", ["row", "w"], ["out"])],
+            "branch",
+            [],
+            [onnx.helper.make_tensor_value_info("out", onnx.TensorProto.FLOAT, None)],
+            [onnx.numpy_helper.from_array(weights, "w")],
+        )
+        nodes = [make_node("If", ["yes"], ["y"], then_branch=branch, else_branch=branch)]
+        file = write_graph(tmp_path / "m.onnx", nodes, {"yes": np.array(True)})
+        spaces.add(open_model(file).facts.space)
+    assert len(spaces) == 2
+
+
 def test_an_opened_model_needs_its_file_no_more(either):
     expected, model = own_length(either), open_model(either)
     either.unlink()

@@ -111,7 +111,7 @@ class ModelInput(Section):
 
     def as_metadata(self) -> dict[str, str]:
         """The entries by which an ONNX file declares this input, and says what is a guess."""
-        entries = {"layout": self.layout, "channel_order": self.channel_order}
+        entries: dict[str, str] = {"layout": self.layout, "channel_order": self.channel_order}
         for key, numbers in {"pixel_mean": self.mean, "pixel_std": self.std}.items():
             entries[key] = PER_IMAGE if self.per_image else _listed(numbers)
         sources = {"scaling": self.source, "channel_order": self.order_source}

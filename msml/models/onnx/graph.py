@@ -1,5 +1,6 @@
 """Reading an ONNX file's graph, and mending the faults that converters leave in it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from msml.errors import MSMLError
 from msml.models.onnx import protos
 
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
+_LARGEST_SHAPE = 8
 _KEEP_AXES = {"Add", "AveragePool", "BatchNormalization", "Identity", "MaxPool", "Mul", "Sum"}
 
 
@@ -57,9 +59,13 @@ def read_graph(file: Path) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 def constants_of(model: Any) -> dict[str, np.ndarray]:
+    return {name: _to_array(tensor) for name, tensor in _tensors(model).items()}
+
+
+def _to_array(tensor: Any) -> np.ndarray:
     try:
-        return {name: protos.to_array(each) for name, each in _tensors(model).items()}
-    except Exception as error:  # onnx raises many types.
+        return protos.to_array(tensor)
+    except Exception as error:  # NumPy and onnx raise many types.
         raise _damaged(error) from None
 
 
@@ -82,15 +88,25 @@ def _tensors(model: Any) -> dict[str, Any]:
     return tensors
 
 
-def _outside_tensors(model: Any) -> Iterable[Any]:
-    def within(graph: Any) -> Iterator[Any]:
-        yield from graph.initializer
-        for attribute in (each for node in graph.node for each in node.attribute):
-            yield attribute.t
-            if attribute.HasField("g"):
-                yield from within(attribute.g)
+def inner_weights(model: Any) -> list[np.ndarray]:
+    """The weights inside branches, loops and functions, without their small constants."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    graphs = [each.g for node in nodes for each in node.attribute if each.HasField("g")]
+    tensors = [tensor for graph in graphs for tensor in _all_tensors(graph)]
+    tensors += [each.t for node in nodes[len(model.graph.node) :] for each in node.attribute]
+    return [_to_array(each) for each in tensors if math.prod(each.dims) > _LARGEST_SHAPE]
 
-    return (each for each in within(model.graph) if each.data_location == each.EXTERNAL)
+
+def _all_tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for attribute in (each for node in graph.node for each in node.attribute):
+        yield attribute.t
+        if attribute.HasField("g"):
+            yield from _all_tensors(attribute.g)
+
+
+def _outside_tensors(model: Any) -> Iterable[Any]:
+    return (each for each in _all_tensors(model.graph) if each.data_location == each.EXTERNAL)
 
 
 def _place_of(tensor: Any) -> tuple[str, int, int]:

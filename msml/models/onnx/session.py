@@ -11,18 +11,11 @@ import cv2
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.models.files.facts import (
-    FORMAT_KEY,
-    FORMAT_VERSION,
-    SPACE_KEY,
-    THRESHOLD_KEY,  # noqa: F401
-    hash_arrays,
-    space_of,
-)
+from msml.models.files.facts import FORMAT_KEY, FORMAT_VERSION, SPACE_KEY, hash_arrays, space_of
 from msml.models.files.interface import Interface
 from msml.models.files.model_input import ModelInput, overrule, parse_declaration, read_declaration
 from msml.models.files.probing import probe_faces
-from msml.models.onnx.graph import constants_of, read_graph
+from msml.models.onnx.graph import constants_of, inner_weights, read_graph
 from msml.models.onnx.ports import (
     NoRecognizerError,
     choose_embedding,
@@ -91,7 +84,9 @@ class OnnxFile:
         else:
             self._embedding = choose_embedding(model, constants, lengths, side)
         self.embedding_size = lengths[self._embedding]
-        weights = (array for array in constants.values() if array.dtype != object)
+        weights = (
+            array for array in (*constants.values(), *inner_weights(model)) if array.dtype != object
+        )
         self._origin = self.metadata.get(SPACE_KEY) or hash_arrays(weights)
         self.stated_space = self.metadata.get(SPACE_KEY) or space_of(
             self._origin, self.stated_input
