@@ -1,140 +1,232 @@
-"""Whether a calibration keeps its rate on other people, objects and masks.
+"""Whether a calibration keeps its promises on other people, in pairs and in a gallery.
 
-python -m benchmarks.calibration MODEL [--faces FOLDER] [--cache FOLDER]
+python -m benchmarks.calibration MODEL... [--faces FOLDER] [--cache FOLDER]
 
-It calibrates on half of the people in `cfp/frontal` and tests on the rest, 20 times. MODEL must
-give masks. Embedding takes nearly all the time, and `--cache` keeps it for another run.
+It calibrates each MODEL to 1 in 1,000 on `cfp/frontal`, and tests on `rof`, `groups` and `lfw`.
+Running the model takes nearly all the time, and `--cache` keeps its results for another run.
 """
 
 import argparse
 import hashlib
 import json
+import logging
 import os
+import sqlite3
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
-import masks
 from benchmarks.timing import Row
-from msml import Recognizer
-from msml.data import open_faces
-from msml.images import find_images, read_image
-from msml.inference.decisions import Rule
-from msml.matching.calibrating import OCCLUDERS, embed_views
-from msml.matching.fitting import BARE, fit_calibration
-from msml.matching.pairs import View
-from msml.models.files.calibration import Calibration
-from msml.models.files.formats import find_model_file
+from msml import Gallery, Recognizer
+from msml.data import open_inputs
+from msml.inference.embedding_file import Embeddings
+from msml.inference.examining import Examined
+from msml.inference.runners import open_runner
+from msml.matching import Match, calibrate
+from msml.metrics.thresholds import fit_threshold
+from msml.models.files.opening import open_model
 
-FAR, SPLITS = 1e-3, 20
-_MASK, _HOPELESS = "surgical_mask", "70% block"
+FAR = 1e-3
+_MOST_PHOTOS = 8
+_SPOILERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "blurred by 2 pixels": lambda face: cv2.GaussianBlur(face, (0, 0), 2),
+    "blurred by 4 pixels": lambda face: cv2.GaussianBlur(face, (0, 0), 4),
+    "shrunk to 16 pixels": lambda face: cv2.resize(
+        cv2.resize(face, (16, 16), interpolation=cv2.INTER_AREA), (112, 112)
+    ),
+    # A calibration draws neither of these.
+    "at JPEG quality 5": lambda face: cv2.imdecode(
+        cv2.imencode(".jpg", face, [cv2.IMWRITE_JPEG_QUALITY, 5])[1], cv2.IMREAD_COLOR
+    ),
+    "overexposed": lambda face: cv2.convertScaleAbs(face, alpha=2, beta=20),
+}
 
 
-def measure(model: str, faces: Path, cache: Path) -> list[Row]:
-    recognizer = Recognizer.load(model)
-    cache = cache / hashlib.sha256(find_model_file(model).read_bytes()).hexdigest()[:16]
-    cfp = open_faces(faces / "cfp/frontal")
-    images, labels = zip(*map(cfp.face, range(len(cfp))), strict=True)
-    people = np.array(labels)
+class People(NamedTuple):
+    """Examined faces, and whose they are."""
 
-    def view(name: str, occluder: masks.Occluder, pictures: Any = images) -> View:
-        embed = partial(embed_views, recognizer, pictures, {name: occluder})
-        return _cached(cache / f"{name.replace('/', '-')}.npz", lambda: embed()[name])
+    faces: Examined
+    names: np.ndarray
 
-    nothing = masks.occluder("none")
-    drawn = {name: view(name, each) for name, each in {BARE: nothing, **OCCLUDERS}.items()}
-    no_masks = {name: each for name, each in drawn.items() if name != _MASK}
-    tests = {
-        BARE: (drawn[BARE], True),
-        "30% block": (view("30% block", masks.occluder("block", share=0.3)), True),
-        "cut-outs": (view("cut-outs", masks.occluder("cutouts", folder=faces / "cutouts")), True),
-        "drawn masks": (drawn[_MASK], True),
-        "drawn masks, left out": (drawn[_MASK], False),
+    def take(self, rows: np.ndarray) -> "People":
+        return People(self.faces.take(rows), self.names[rows])
+
+
+def measure(model: str, faces: Path, cache: Path | None = None) -> list[Row]:
+    logging.getLogger("msml").setLevel(logging.ERROR)
+    opened = open_model(model)
+    runner = open_runner(opened)
+    with tempfile.TemporaryDirectory() as folder:
+        name = hashlib.sha256(opened.file.read_bytes()).hexdigest()[:16]
+        with closing(sqlite3.connect((cache or Path(folder)) / f"{name}.db")) as results:
+            runner.run = _remembering(runner.run, results)
+            recognizer = Recognizer(runner)
+            recognizer.calibration = calibrate(recognizer, faces / "cfp/frontal", FAR).calibration
+            return [*_pairs(recognizer, faces), *_galleries(recognizer, faces, Path(folder))]
+
+
+def _remembering(run: Callable, results: sqlite3.Connection) -> Callable:
+    results.execute("CREATE TABLE IF NOT EXISTS runs (face PRIMARY KEY, embedding, mask)")
+
+    def remembered(faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        keys = [hashlib.sha256(face.tobytes() + bytes([with_mask])).digest() for face in faces]
+        query = "SELECT embedding, mask FROM runs WHERE face = ?"
+        if new := [i for i, key in enumerate(keys) if not results.execute(query, [key]).fetchone()]:
+            embeddings, masks = run(faces[new], with_mask)
+            with results:
+                for row, i in enumerate(new):
+                    mask = (
+                        cv2.imencode(".png", np.uint8(masks[row] > 0.5))[1].tobytes()
+                        if with_mask
+                        else None
+                    )
+                    values = keys[i], embeddings[row].tobytes(), mask
+                    results.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", values)
+        rows = [results.execute(query, [key]).fetchone() for key in keys]
+        masks = [cv2.imdecode(np.frombuffer(mask, np.uint8), -1) for _, mask in rows if mask]
+        embeddings = np.stack([np.frombuffer(embedding, np.float32) for embedding, _ in rows])
+        return embeddings, np.array(masks, np.float32) if with_mask else None
+
+    return remembered
+
+
+def _read(
+    model: Recognizer, path: Path, photos: int, change: Callable = np.asarray, people: int = 10**6
+) -> People:
+    """The first `photos` of each of the first `people`."""
+    inputs, taken, rows = open_inputs(path), Counter[str](), []
+    for row, person in enumerate(inputs.people):
+        if taken[person] < photos and (taken[person] or len(taken) < people):
+            taken[person] += 1
+            rows.append(row)
+    faces = model.examine(change(inputs.image(row)) for row in rows)
+    return People(faces, np.array([inputs.people[row] for row in rows]))
+
+
+def _pairs(model: Recognizer, faces: Path) -> Iterator[Row]:
+    rule, bare = model.rule(), _read(model, faces / "rof/bare", 4)
+    sets = {"bare": bare}
+    sets |= {name: _read(model, faces / "rof/bare", 3, spoil) for name, spoil in _SPOILERS.items()}
+    sets |= {
+        f"in real {k}": _read(model, faces / "rof" / k, _MOST_PHOTOS)
+        for k in ("sunglasses", "masks")
     }
-    hopeless = view(_HOPELESS, masks.occluder("block", share=0.7))
-
-    figures: dict[str, list[Row]] = defaultdict(list)
-    for split in range(SPLITS):
-        order = np.random.default_rng(split).permutation(people.max() + 1)
-        fitted = np.isin(people, order[: len(order) // 2])
-        fits = {True: _fit(drawn, people, fitted), False: _fit(no_masks, people, fitted)}
-        owners, bare = people[~fitted], drawn[BARE].take(~fitted)
-        for name, (whole, with_masks) in tests.items():
-            tested = whole.take(~fitted)
-            figures[name].append(_score(fits[with_masks], tested, tested, owners, owners))
-            if name != BARE:
-                against_bare = _score(fits[with_masks], tested, bare, owners, owners)
-                figures[f"{name}, against bare"].append(against_bare)
-        figures[_HOPELESS].append(_too_covered(fits[True], hopeless.take(~fitted)))
-    rows = [
-        {"work": name, **{key: round(np.median([s[key] for s in splits]), 2) for key in splits[0]}}
-        for name, splits in figures.items()
-    ]
-
-    everyone = _fit(drawn, people, np.ones(len(people), bool))
-    files = {name: find_images(faces / "mfr2" / name) for name in ("masked", "bare")}
-    real = {n: view(f"mfr2/{n}", nothing, list(map(read_image, files[n]))) for n in files}
-    owner = {n: np.array([int(file.stem.split("_")[0]) for file in files[n]]) for n in files}
-    for name, other in (("real masks", "masked"), ("real masks, against bare", "bare")):
-        score = _score(everyone, real["masked"], real[other], owner["masked"], owner[other])
-        rows.append({"work": name} | {key: round(value, 2) for key, value in score.items()})
-    return rows
+    own = _read(model, faces / "cfp/frontal", 4)
+    # What a calibration that follows neither cover nor quality would be.
+    strangers = (own.faces.embeddings @ own.faces.embeddings.T)[own.names[:, None] != own.names]
+    plain, gallery = fit_threshold(strangers, FAR), _read(model, faces / "rof/gallery", 2)
+    for name, (seen, names) in sets.items():
+        strangers, same = names[:, None] != names, names[:, None] == gallery.names
+        similarity = seen.embeddings @ seen.embeddings.T
+        too_covered = rule.too_covered(seen)
+        yield _row(
+            f"pairs, {name}",
+            false_accepts_in_1000=1000 * rule.accepts(seen, seen)[strangers].mean(),
+            at_one_bare_threshold=1000 * (similarity[strangers] > plain).mean(),
+            true_accepts_against_bare=100 * rule.accepts(seen, gallery.faces)[same].mean(),
+            true_at_one_bare_threshold=100
+            * (seen.embeddings @ gallery.faces.embeddings.T > plain)[same].mean(),
+            too_poor=100 * rule.too_poor(seen).mean(),
+            too_covered=None if too_covered is None else 100 * too_covered.mean(),
+        )
+    seen, groups = _read(model, faces / "groups", 120)
+    too_poor = {
+        group: 100 * rule.too_poor(seen)[groups == group].mean() for group in sorted(set(groups))
+    }
+    yield _row("too poor, by group", **too_poor)
 
 
-def _cached(file: Path, make: Callable[[], View]) -> View:
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(file, *make())
-    with np.load(file) as arrays:
-        return View(*arrays.values())
+def _galleries(model: Recognizer, faces: Path, folder: Path) -> Iterator[Row]:
+    lfw, rof = _read(model, faces / "lfw", 3, people=150), _read(model, faces / "rof/gallery", 2)
+    visitors = {
+        k: _read(model, faces / "rof" / k, _MOST_PHOTOS) for k in ("bare", "sunglasses", "masks")
+    }
+    # UTKFace's people are in no other set.
+    strangers = _read(model, faces / "groups", 120).faces
+    for size in (20, 150):
+        with Gallery(folder / f"{size}.db", model) as gallery:
+            _enroll(gallery, lfw.take(np.isin(lfw.names, list(dict.fromkeys(lfw.names))[:size])))
+            named = {"bare": _named(gallery.search(strangers))}
+            yield _row(f"strangers named in 100, with {size} people", **named)
+
+    # Each half of ROF's people is enrolled in turn, and the other half are the strangers.
+    outcomes: dict[tuple[str, str], list[Any]] = {}
+    for half in (0, 1):
+        known = sorted(set(rof.names))[half::2]
+        with Gallery(folder / f"half-{half}.db", model) as gallery:
+            _enroll(gallery, rof.take(np.isin(rof.names, known)))
+            for kind, (seen, names) in visitors.items():
+                visits = list(_visits(names))
+                alone = gallery.search(seen)
+                one = [(names[row], alone[row]) for row in sorted({r for v in visits for r in v})]
+                three = [(names[v[0]], gallery.identify_together(seen.take(v))) for v in visits]
+                for frames, answers in (("one photo", one), ("three together", three)):
+                    outcomes.setdefault((kind, frames), []).extend(
+                        (name in known, match.name == name, match) for name, match in answers
+                    )
+    for (kind, frames), answers in outcomes.items():
+        others = [match for is_known, _, match in answers if not is_known]
+        bar = fit_threshold([_margin(match) for match in others], 0.01)
+        own = [(is_right, match) for is_known, is_right, match in answers if is_known]
+        yield _row(
+            f"45 people, visitors {kind}, {frames}",
+            missed=100 * np.mean([not is_right for is_right, _ in own]),
+            strangers_named=_named(others),
+            missed_at_1_stranger_in_100=100 * np.mean([_margin(match) <= bar for _, match in own]),
+        )
 
 
-def _fit(views: dict[str, View], people: np.ndarray, rows: np.ndarray) -> Calibration:
-    some = {name: view.take(rows) for name, view in views.items()}
-    owners = np.unique(people[rows], return_inverse=True)[1]
-    return fit_calibration(some, owners, FAR, follow_cover=True)
+def _visits(names: np.ndarray) -> Iterator[list[int]]:
+    """Up to eight different triples of each person's photos."""
+    rng = np.random.default_rng(0)
+    for name in sorted(set(names)):
+        triples = list(combinations(np.flatnonzero(names == name), 3))
+        yield from (list(triples[each]) for each in rng.permutation(len(triples))[:_MOST_PHOTOS])
 
 
-def _score(calibration: Calibration, a: View, b: View, of_a: np.ndarray, of_b: np.ndarray) -> Row:
-    similarity = a.embeddings @ b.embeddings.T
-    rule = Rule(calibration.threshold, "calibrated", calibration)
-    accepted = similarity > rule.thresholds(a.cover, b.cover)
-    strangers = of_a[:, None] != of_b
-    own = ~strangers
-    if of_a is of_b:
-        np.fill_diagonal(own, False)  # The same photo twice.
-    refitted = similarity[own] > np.quantile(similarity[strangers], 1 - FAR)
-    at_bare_threshold = similarity[strangers] > calibration.threshold
-    return {
-        "false_accepts_in_1000": 1000 * float(accepted[strangers].mean()),
-        "with_the_bare_threshold": 1000 * float(at_bare_threshold.mean()),
-        "true_accepts": 100 * float(accepted[own].mean()),
-        "points_over_a_refitted_threshold": 100 * float(accepted[own].mean() - refitted.mean()),
-    } | _too_covered(calibration, a)
+def _enroll(gallery: Gallery, people: People) -> None:
+    seen, quality = people.faces, gallery.model.rule().traits(people.faces).quality
+    gallery.import_embeddings(
+        Embeddings(
+            seen.embeddings,
+            people=people.names,
+            space=gallery.model.space,
+            cover=seen.cover,
+            quality=quality,
+        )
+    )
 
 
-def _too_covered(calibration: Calibration, view: View) -> Row:
-    curves = calibration.cover
-    assert curves is not None
-    return {"too_covered": 100 * float((curves.hidden(view.cover) > curves.too_covered).mean())}
+def _named(matches: Sequence[Match]) -> float:
+    return 100 * float(np.mean([match.name is not None for match in matches]))
+
+
+def _margin(match: Match) -> float:
+    return -2 if match.too_poor or match.too_covered else match.similarity - match.threshold
+
+
+def _row(work: str, **figures: Any) -> Row:
+    return {"work": work} | {key: round(float(v), 2) for key, v in figures.items() if v is not None}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("models", nargs="+", metavar="MODEL")
     parser.add_argument(
         "--faces", type=Path, default=os.environ.get("MSML_FACES", "../shared/faces")
     )
-    parser.add_argument("--cache", type=Path, help="keep the embeddings here, outside the project")
+    parser.add_argument("--cache", type=Path, help="a folder outside the project")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for result in measure(args.model, args.faces, args.cache or Path(folder)):
-            print(json.dumps(result))
+    for model in args.models:
+        for result in measure(model, args.faces, args.cache):
+            print(json.dumps({"model": Path(model).name} | result))
 
 
 if __name__ == "__main__":

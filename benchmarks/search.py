@@ -19,8 +19,8 @@ import numpy as np
 from benchmarks.timing import Row, row, side_by_side
 from msml import Gallery, Recognizer
 from msml.config import ModelConfig
-from msml.inference.decisions import Examined
 from msml.inference.embedding_file import Embeddings
+from msml.inference.examining import Examined
 from msml.models import Network
 from msml.models.files.calibration import GRID, Calibration, CoverCurves
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,18 +24,13 @@ def counted(count: int, one: str, many: str | None = None) -> str:
 
 
 def describe_risk(gallery: Gallery, threshold: float | None) -> str:
-    """The false matches per search that the gallery's size implies, as a sentence."""
+    """How many strangers a search of the gallery names, as a sentence."""
     from msml.models.files.calibration import describe_rate
 
-    faces, expected = counted(len(gallery), "face"), gallery.false_matches_per_search(threshold)
+    expected = gallery.false_matches_per_search(threshold)
     if expected is None:
         return (
-            f"A search compares with {faces}, so its false matches are {len(gallery):,} times the "
-            "threshold's false-accept rate. That rate is known only for a calibrated threshold: "
-            "see msml-calibrate."
+            "Under a fixed threshold, more strangers get a name as the gallery grows. "
+            "A model from msml-calibrate keeps them at 1 in 100."
         )
-    risk = f"With {faces}, expect {float(f'{expected:.2g}'):g} false matches per search"
-    if not expected:
-        return f"{risk}."
-    advice = " Calibrate to a lower --far to name fewer." if expected > 0.05 else ""
-    return f"{risk}: up to {describe_rate(-math.expm1(-expected))} strangers get a name.{advice}"
+    return f"Expect up to {describe_rate(min(expected, 1))} strangers to get a name."

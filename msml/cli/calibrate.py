@@ -8,27 +8,35 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
-from msml.cli._common import MODEL_HELP, add_json_flag, positive_int, print_json, run_command
-from msml.cli._model import add_model_flags, declared_input, load_recognizer
+from msml.cli._alignment import add_alignment_flags, load_reader
+from msml.cli._common import (
+    MODEL_HELP,
+    add_json_flag,
+    add_overwrite_flag,
+    positive_int,
+    print_json,
+    run_command,
+)
+from msml.cli._model import add_model_flags, load_recognizer, open_from_flags
+from msml.printing import format_table
 
 if TYPE_CHECKING:
-    from msml.matching.calibrating import CalibrationReport
-    from msml.matching.pairs import Rate
+    from msml.matching.calibration.calibrating import CalibrationReport
+    from msml.metrics.intervals import Rate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-calibrate",
-        description="Cover the faces of known people with drawn occluders, and save the model with "
-        "thresholds that follow what is covered, so that the same share of strangers gets in.",
+        description="Cover and spoil the faces of known people, and save the model with thresholds "
+        "that follow cover and quality, so that no larger a share of strangers gets in.",
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "people",
         type=Path,
         metavar="PEOPLE",
-        help="a folder per person or a record set: bare faces that the model was not trained on",
+        help="a folder per person or a record set, of people whom the model was not trained on",
     )
     parser.add_argument(
         "output",
@@ -48,8 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="append",
         default=[],
         metavar="OCCLUDER",
-        help="leave out surgical_mask, glasses, scarf, hand, object, shapes or block; "
-        "may be repeated",
+        help="leave out surgical_mask, glasses, scarf, hand, object, worn_mask, sunglasses, worn, "
+        "shapes or block; may be repeated",
     )
     parser.add_argument(
         "--cutouts", type=Path, metavar="DIR", help="also cover faces with these RGBA pictures"
@@ -62,31 +70,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add_alignment_flags(parser)
     add_model_flags(parser)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _calibrate, argv)
 
 
 def _calibrate(args: argparse.Namespace) -> None:
     from msml.matching import calibrate, save_calibrated
-    from msml.matching.saving import check_output
+    from msml.matching.calibration.people import people_needed, settle_on_people
+    from msml.matching.calibration.saving import check_output
 
-    check_output(args.model, args.output)
+    people_needed(args.far)
+    model, reader = open_from_flags(args.model, args), load_reader(args)
+    check_output(model, args.output, args.overwrite, args.backbone)
+    people = reader.open(args.people)
+    model = settle_on_people(model, people, reader)
     report = calibrate(
-        load_recognizer(args.model, args),
-        args.people,
+        load_recognizer(model, args),
+        people,
         args.far,
         without=args.without,
         cutouts=args.cutouts,
-        aligner=load_aligner(args),
+        aligner=reader,
         limit=args.limit,
     )
-    save_calibrated(
-        args.model,
-        args.output,
-        report.calibration,
-        backbone=args.backbone,
-        model_input=declared_input(args.model, args),
-    )
+    save_calibrated(model, args.output, report.calibration, overwrite=True)  # Checked above.
     if args.json:
         print_json({"output": str(args.output)} | _as_json(report))
     else:
@@ -94,16 +102,20 @@ def _calibrate(args: argparse.Namespace) -> None:
 
 
 def _as_json(report: CalibrationReport) -> dict[str, Any]:
-    conditions = [
-        row._asdict()
-        | {"false_accepts": row.false_accepts._asdict()}
-        | {"true_accepts": row.true_accepts and row.true_accepts._asdict()}
-        for row in report.conditions
-    ]
-    return report.calibration.model_dump(exclude={"format_version", "cover"}) | {
+    def plain(row: Any) -> Any:
+        return (
+            {key: plain(each) for key, each in row._asdict().items()}
+            if isinstance(row, tuple)
+            else row
+        )
+
+    return report.calibration.model_dump(exclude={"format_version", "cover", "quality", "tail"}) | {
         "follows_cover": report.calibration.cover is not None,
         "faces": report.faces,
-        "conditions": conditions,
+        "conditions": list(map(plain, report.conditions)),
+        "cost_of_cover": plain(report.cost_of_cover),
+        "merged": report.merged,
+        "left_out": report.left_out,
     }
 
 
@@ -113,28 +125,40 @@ def _describe(report: CalibrationReport) -> Iterator[str]:
     calibration = report.calibration
     yield (
         f"Calibrated to {describe_rate(calibration.far)} on {report.faces:,} faces of "
-        f"{calibration.people:,} people. The cosine threshold is {calibration.threshold:.3f}"
-        + (" for bare faces, and follows what is covered." if calibration.cover else ".")
+        f"{calibration.people:,} people. The cosine threshold is {calibration.threshold:.3f} for "
+        f"good faces, and follows quality{' and cover' if calibration.cover else ''}."
     )
     yield "Rates on these same people, with 95% intervals from resampling them:\n"
     per = 10 ** len(str(round(1 / calibration.far) - 1))
-    line = "{:<15}{:<9}{:>26}{:>22}{:>13}".format
-    yield line("Condition", "On", f"False accepts in {per:,}", "True accepts, %", "Too covered")
-    for row in sorted(report.conditions, key=lambda row: row.faces_covered == 1):
-        yield line(
+    header = ("Condition", "On", f"False accepts in {per:,}", "True accepts, %")
+    rows = [
+        (
             row.condition,
             ("", "one", "both")[row.faces_covered],
             _interval(row.false_accepts, per, 2),
             _interval(row.true_accepts, 100, 1),
-            "-" if row.too_covered is None else f"{row.too_covered:.0%}",
+            None if row.too_covered is None else f"{row.too_covered:.0%}",
+            f"{row.too_poor:.0%}",
         )
-    yield ""
+        for row in report.conditions
+    ]
+    yield format_table((*header, "Too covered", "Too poor"), rows, text_columns=2) + "\n"
+    cost, kept = report.cost_of_cover, report.conditions[0].true_accepts
+    if cost:
+        price = ""
+        if cost.true_accepts and kept:
+            price = (
+                f", and accept {cost.true_accepts.value:.1%} of true pairs, not {kept.value:.1%}"
+            )
+        yield (
+            "This model cannot see what is covered, so every face gets a threshold that holds "
+            f"under cover. Bare faces alone would need {cost.bare_threshold:.3f}{price}. "
+            "To win that back, harden the model with msml-harden, and calibrate the result."
+        )
 
 
-def _interval(rate: Rate | None, scale: int, digits: int) -> str:
-    if rate is None:
-        return "-"
-    return "{} ({} to {})".format(*(f"{scale * each:.{digits}f}" for each in rate))
+def _interval(rate: Rate | None, scale: int, digits: int) -> str | None:
+    return rate and "{} ({} to {})".format(*(f"{scale * each:.{digits}f}" for each in rate))
 
 
 if __name__ == "__main__":

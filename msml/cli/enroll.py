@@ -1,4 +1,4 @@
-"""msml-enroll: add people to a gallery, list them, remove them, or export their embeddings."""
+"""msml-enroll: add people to a gallery, and look after it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
-from msml.cli._common import MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._alignment import add_alignment_flags, load_reader, refuse_search_flags
+from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
 from msml.cli._gallery import GALLERY_HELP, add_same_space_flag, counted, describe_risk
 from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
 from msml.errors import MSMLError
+from msml.printing import format_table, printable
 
 if TYPE_CHECKING:
     from msml.matching import Enrolment, Gallery
+
+_CHORES = ("list", "photos", "doubtful", "rename", "merge", "remove", "remove_photo", "export")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="msml-enroll",
         usage="%(prog)s MODEL GALLERY PEOPLE [options]\n"
-        "       %(prog)s GALLERY (--list | --remove NAME | --export FILE.npz)",
+        "       %(prog)s [MODEL] GALLERY (--list | --doubtful | --remove NAME | ...)",
         description="Add people to a gallery file, which is made if need be. "
         "It holds embeddings, and never pictures.",
     )
@@ -40,8 +43,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         "for each person, a record set, or a file of msml-embed",
     )
     parser.add_argument("--name", help="PEOPLE is an image or a folder of this one person")
-    instead = parser.add_mutually_exclusive_group()
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="enrol the faces that would be left out as poor, covered, no_face, unlike or "
+        "someone_else, or all of them; may be repeated",
+    )
+    instead = parser.add_argument_group("looking after a gallery").add_mutually_exclusive_group()
     instead.add_argument("--list", action="store_true", help="list the people")
+    instead.add_argument("--photos", metavar="NAME", help="list this person's faces")
+    instead.add_argument(
+        "--doubtful", action="store_true", help="list the faces that enrolment would object to"
+    )
+    instead.add_argument("--rename", nargs=2, metavar=("OLD", "NEW"), help="rename a person")
+    instead.add_argument(
+        "--merge", nargs=2, metavar=("NAME", "INTO"), help="give one person's faces to another"
+    )
+    instead.add_argument(
+        "--remove-photo",
+        action="append",
+        metavar="PHOTO",
+        help="erase one face, by the id or file that --photos shows; may be repeated",
+    )
     instead.add_argument(
         "--remove", action="append", metavar="NAME", help="erase this person; may be repeated"
     )
@@ -52,94 +77,114 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_same_space_flag(parser)
     add_alignment_flags(parser)
     add_model_flags(parser)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _run, argv)
 
 
 def _run(args: argparse.Namespace) -> None:
-    manages = args.list or args.remove or args.export
-    if manages and len(args.paths) > 2:
-        raise MSMLError("--list, --remove and --export take only GALLERY. Enrol in another call.")
-    if not manages and len(args.paths) != 3:
-        raise MSMLError(f"Give MODEL, GALLERY and PEOPLE, and not {len(args.paths)} paths.")
-    if manages:
-        _manage(args.paths[-1], args)
-    else:
-        _enroll(args.paths[0], args.paths[1], Path(args.paths[2]), args)
-
-
-def _manage(path: str, args: argparse.Namespace) -> None:
     from msml.matching import Gallery
 
-    result: Any
-    with Gallery(path) as gallery:
-        if args.remove:
-            result = {"removed_faces": gallery.remove(*args.remove)}
-            lines = [f"Removed {counted(result['removed_faces'], 'face')}.", _size(gallery)]
-        elif args.export:
-            result = {"output": str(args.export), "faces": gallery.export_embeddings(args.export)}
-            lines = [f"Wrote {counted(result['faces'], 'face')} to {args.export}."]
+    chore = next((name for name in _CHORES if getattr(args, name) not in (None, False)), None)
+    if chore is None:
+        if len(args.paths) != 3:
+            raise MSMLError(f"Give MODEL, GALLERY and PEOPLE, and not {len(args.paths)} paths.")
+        return _enroll(args.paths[0], args.paths[1], Path(args.paths[2]), args)
+    flag = f"--{chore.replace('_', '-')}"
+    if len(args.paths) > 2 or args.name or args.keep:
+        raise MSMLError(f"{flag} takes only GALLERY. Enrol in another call.")
+    refuse_search_flags(args, f"with {flag}")
+    model = load_recognizer(args.paths[0], args) if args.doubtful and args.paths[1:] else None
+    with Gallery(args.paths[-1], model, create=False, same_space=args.same_space) as gallery:
+        result, lines = _look_after(gallery, args)
+        if args.json:
+            print_json(result)
         else:
-            people = gallery.people().items()
-            result = [{"name": name, "faces": faces} for name, faces in people]
-            lines = [*(f"{name}: {counted(n, 'face')}" for name, n in people), _size(gallery)]
-    if args.json:
-        print_json(result)
+            print(*lines, _size(gallery), sep="\n")
+
+
+def _look_after(gallery: Gallery, args: argparse.Namespace) -> tuple[Any, list[str]]:
+    """Do the chore, and give its result as JSON values and as text."""
+    if args.list:
+        people = gallery.people().items()
+        lines = [printable(f"{name}: {counted(faces, 'face')}") for name, faces in people]
+        return [{"name": name, "faces": faces} for name, faces in people], lines
+    if args.photos is not None:
+        photos = gallery.photos(args.photos)
+        rows = [(p.source, p.id, None if p.quality is None else f"{p.quality:.2f}") for p in photos]
+        return [p._asdict() for p in photos], [format_table(("File", "Id", "Quality"), rows)]
+    if args.doubtful:
+        doubts = gallery.doubtful(args.threshold)
+        lines = [printable(f"Id {photo.id}: {why.reason}") for photo, why in doubts]
+        result = [photo._asdict() | why._asdict() for photo, why in doubts]
+        return result, [*lines, f"{counted(len(doubts), 'doubtful face')}."]
+    if args.export:
+        count = gallery.export_embeddings(args.export, overwrite=args.overwrite)
+        line = f"Wrote {counted(count, 'face')} to {args.export}."
+        return {"output": str(args.export), "faces": count}, [line]
+    if names := args.rename or args.merge:
+        (gallery.rename if args.rename else gallery.merge)(*names)
+        return {"old": names[0], "new": names[1]}, [printable("{} is now {}.".format(*names))]
+    before = gallery.people()
+    if args.remove:
+        count = gallery.remove(*args.remove)
     else:
-        print(*lines, sep="\n")
+        count = gallery.remove_photo(*(int(p) if p.isdecimal() else p for p in args.remove_photo))
+    lines = [
+        printable(f"Erased {name}.") for name in sorted(before.keys() - gallery.people().keys())
+    ]
+    return {"removed_faces": count}, [*lines, f"Removed {counted(count, 'face')}."]
 
 
 def _enroll(model: str, path: str, people: Path, args: argparse.Namespace) -> None:
-    from msml.data.inputs import open_inputs
     from msml.inference.embedding_file import Embeddings
-    from msml.inference.photos.unaligned import warn_if_unaligned
     from msml.matching import Gallery
 
-    embeddings = aligner = None
-    if people.suffix.lower() == ".npz":
+    is_import = people.suffix.lower() == ".npz"
+    if is_import:
+        refuse_search_flags(args, "with a file of embeddings")
         if args.align or args.name:
             raise MSMLError(f"--align and --name are for images, and {people} holds embeddings.")
-        embeddings = Embeddings.load(people)
-    else:
-        inputs, aligner = open_inputs([people]), load_aligner(args)
-        if aligner is None:
-            warn_if_unaligned(len(inputs), inputs.image, str(people), detector=args.detector)
+    reader, checks = load_reader(args), {"threshold": args.threshold, "keep": args.keep}
+    # Before the gallery is made, so that a mistyped PEOPLE leaves no file.
+    given = Embeddings.load(people) if is_import else reader.open(people)
     with Gallery(path, load_recognizer(model, args), same_space=args.same_space) as gallery:
-        if embeddings is not None:
-            report = gallery.import_embeddings(embeddings, threshold=args.threshold)
+        if isinstance(given, Embeddings):
+            report = gallery.import_embeddings(given, **checks)
         else:
+            on_added = None if args.json else _announce
             report = gallery.enroll(
-                people,
-                name=args.name,
-                aligner=aligner,
-                threshold=args.threshold,
-                on_added=None if args.json else _announce,
+                given, name=args.name, aligner=reader, face=args.face, on_added=on_added, **checks
             )
-        if report.skipped and not (report.added or report.already_there):
-            raise MSMLError(f"None of the images in {people} could be enrolled.")
         if args.json:
             print_json(_as_json(report, gallery, args.threshold))
         else:
             print(
-                _summary(report), _size(gallery), describe_risk(gallery, args.threshold), sep="\n"
+                *_summary(report), _size(gallery), describe_risk(gallery, args.threshold), sep="\n"
             )
+    if report.left_out and not (report.added or report.already_there):
+        raise MSMLError(f"None of the images in {people} could be enrolled.")
 
 
 def _announce(added: Mapping[str, int]) -> None:
-    print(
-        *(f"Added {name}: {counted(n, 'face')}" for name, n in added.items()), sep="\n", flush=True
-    )
+    lines = (printable(f"Added {name}: {counted(n, 'face')}") for name, n in added.items())
+    print(*lines, sep="\n", flush=True)
 
 
-def _summary(report: Enrolment) -> str:
+def _summary(report: Enrolment) -> list[str]:
+    from msml.matching.gallery.checks import OVERRULABLE
+
     others = {
         "already there": report.already_there,
         "covered": len(report.covered),
         "like someone else": len(report.look_alikes),
-        "skipped": len(report.skipped),
+        "left out": len(report.left_out),
     }
     notes = "".join(f", {count:,} {what}" for what, count in others.items() if count)
-    return f"{counted(report.added.total(), 'new face')}{notes}."
+    lines = [f"{counted(report.added.total(), 'new face')}{notes}."]
+    if kinds := [kind for kind in OVERRULABLE if any(e.kind == kind for e in report.left_out)]:
+        lines.append(f"To enrol such faces all the same, add --keep {' --keep '.join(kinds)}.")
+    return lines
 
 
 def _size(gallery: Gallery) -> str:
@@ -155,6 +200,7 @@ def _as_json(report: Enrolment, gallery: Gallery, threshold: float | None) -> di
         "covered": [face._asdict() for face in report.covered],
         "look_alikes": [pair._asdict() for pair in report.look_alikes],
         "skipped": report.skipped,
+        "left_out": [each._asdict() for each in report.left_out],
         "people": len(gallery.people()),
         "faces": len(gallery),
         "false_matches_per_search": gallery.false_matches_per_search(threshold),

@@ -5,19 +5,30 @@ from __future__ import annotations
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
-from msml.cli._common import INPUT_HELP, MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._alignment import add_alignment_flags, load_reader
+from msml.cli._common import (
+    INPUT_HELP,
+    MODEL_HELP,
+    add_json_flag,
+    add_overwrite_flag,
+    print_json,
+    run_command,
+)
 from msml.cli._gallery import GALLERY_HELP, add_same_space_flag, counted, describe_risk
 from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
 from msml.errors import MSMLError
+from msml.files import check_outside
+from msml.printing import printable
 
 if TYPE_CHECKING:
-    from msml.matching import Match
+    from msml.inference.photos.reader import Face, Reading
+    from msml.matching import Gallery, Match
 
 logger = logging.getLogger("msml.cli.identify")
 
@@ -25,8 +36,7 @@ logger = logging.getLogger("msml.cli.identify")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-identify",
-        description="Name each face from a gallery of msml-enroll, or call it unknown. "
-        "With --align, every face in a photo is named.",
+        description="Name every face from a gallery of msml-enroll, or call it unknown.",
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("gallery", type=Path, metavar="GALLERY", help=GALLERY_HELP)
@@ -34,47 +44,98 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--output", type=Path, metavar="DIR", help="write copies with the names drawn on them"
     )
+    parser.add_argument(
+        "--together", action="store_true", help="the images show one visitor: give one answer"
+    )
+    parser.add_argument(
+        "--stranger-rate",
+        type=float,
+        metavar="RATE",
+        help="the share of strangers who may get a name, with a calibrated model (default: 0.01)",
+    )
     add_threshold_flag(parser)
     add_same_space_flag(parser)
     add_alignment_flags(parser, every_face=True)
     add_model_flags(parser)
+    add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _identify, argv)
 
 
 def _identify(args: argparse.Namespace) -> None:
-    from msml.data.inputs import open_inputs
-    from msml.inference.photos.aligner import NoFaceError
-    from msml.inference.photos.unaligned import warn_if_unaligned
     from msml.matching import Gallery
-    from msml.matching.identifying import check_output_folder, identify_inputs
 
-    inputs, aligner = open_inputs(args.inputs), load_aligner(args, default="all")
+    if args.together and args.face == "all":
+        raise MSMLError("--together takes one face from each image: the largest or the central.")
+    reader = load_reader(args, default="largest" if args.together else "all")
+    inputs, copies = reader.open(args.inputs), None
     if args.output:
-        check_output_folder(args.output, args.inputs)
-    if aligner is None:
-        warn_if_unaligned(len(inputs), inputs.image, str(args.inputs[0]), detector=args.detector)
-    model = load_recognizer(args.model, args)
-    faces, unreadable = [], 0
-    with Gallery(args.gallery, model, create=False, same_space=args.same_space) as gallery:
+        from msml.matching.gallery.drawing import LabelledCopies
+
+        check_outside(args.output, args.inputs)
+        copies = LabelledCopies(args.output, inputs, args.overwrite)
+    model = load_recognizer(args.model, args, few_faces=len(inputs) < 8)
+    options = {"same_space": args.same_space, "stranger_rate": args.stranger_rate}
+    answers: list[dict[str, Any]] = []
+    with Gallery(args.gallery, model, create=False, **options) as gallery:
+        gallery.identify([], args.threshold)  # A missing threshold shows before the long part.
         if not len(gallery):
             logger.warning("%s holds no faces, so everyone is unknown.", args.gallery)
-        results = identify_inputs(gallery, inputs, aligner, args.threshold, args.output)
-        for file, matches in zip(inputs.paths, results, strict=True):
-            if isinstance(matches, NoFaceError):
-                logger.warning("No face found in %s.", file)
-            elif isinstance(matches, MSMLError):
-                logger.warning("%s", matches)
-                unreadable += 1
-            elif args.json:
-                faces += [{"file": file} | asdict(match) for match in matches]
+        reading = reader.read(inputs, model.crop_sizes, description="Identifying")
+        for faces, matches in (_together if args.together else _one_by_one)(gallery, reading, args):
+            files = [face.path for face in faces]
+            if args.together:
+                answers.append({"file": files[0], "files": files} | asdict(matches[0]))
+                lines = [_describe(f"{counted(len(files), 'image')} together", matches[0])]
+                drawn = [(face.row, [replace(matches[0], box=face.box)]) for face in faces]
             else:
-                print(*(_describe(file, match) for match in matches), sep="\n")
+                answers += [{"file": files[0]} | asdict(each) for each in matches if args.json]
+                lines, drawn = (
+                    [_describe(files[0], each) for each in matches],
+                    [(faces[0].row, matches)],
+                )
+            if not args.json:
+                print(*lines, sep="\n")
+            if copies:
+                for row, shown in drawn:
+                    copies.write(row, shown)
+        for each in reading.left_out:
+            logger.warning("%s", each.reason)
+        for name, number in copies.numbers.items() if copies else ():
+            logger.info("In the pictures, #%d is %s.", number, name)
         logger.info("%s", describe_risk(gallery, args.threshold))
     if args.json:
-        print_json(faces)
-    if unreadable:
+        print_json(answers)
+    if unreadable := sum(each.kind == "unreadable" for each in reading.left_out):
         raise MSMLError(f"{counted(unreadable, 'image')} could not be read, and got no answer.")
+
+
+def _one_by_one(
+    gallery: Gallery, reading: Reading, args: argparse.Namespace
+) -> Iterator[tuple[list[Face], list[Match]]]:
+    """For each image that shows any, its faces and their matches."""
+    from msml.inference.input_embedding import examine_faces
+
+    for step, seen in examine_faces(gallery.model, reading):
+        matches = iter(gallery.search(seen, args.threshold, photos=[face.row for face in step]))
+        for _, group in groupby(step, lambda face: face.row):
+            faces = list(group)
+            yield faces, [replace(next(matches), box=face.box) for face in faces]
+
+
+def _together(
+    gallery: Gallery, reading: Reading, args: argparse.Namespace
+) -> Iterator[tuple[list[Face], list[Match]]]:
+    """All the faces and their one match, if there are any."""
+    from msml.inference.examining import Examined
+    from msml.inference.input_embedding import examine_faces
+
+    if steps := list(examine_faces(gallery.model, reading)):
+        frames = Examined.join(seen for _, seen in steps)
+        yield (
+            [f for step, _ in steps for f in step],
+            [gallery.identify_together(frames, args.threshold)],
+        )
 
 
 def _describe(file: str, match: Match) -> str:
@@ -84,9 +145,10 @@ def _describe(file: str, match: Match) -> str:
         notes.append(f"cosine {match.similarity:.3f}, threshold {match.threshold:.3f}")
     if match.covered_parts:
         notes.append(f"covered: {', '.join(match.covered_parts)}")
-    if match.too_covered:
-        notes.append("too covered to tell")
-    return f"{file}{place}: {match.name or 'unknown'}" + (f" ({'; '.join(notes)})" if notes else "")
+    if match.reason:
+        notes.append(match.reason)
+    details = f" ({'; '.join(notes)})" if notes else ""
+    return printable(f"{file}{place}: {match.name or 'unknown'}{details}")
 
 
 if __name__ == "__main__":

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._alignment import add_alignment_flags, face_reader
+from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import MODEL_HELP, add_json_flag, print_json, run_command
 from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
+from msml.errors import MSMLError
+from msml.printing import printable
 
 if TYPE_CHECKING:
     from msml.inference import Verification
 
-_SOURCES: dict[str | None, str] = {
-    "given": " (as given)",
-    "calibrated": " (calibrated for what is covered)",
-    "calibrated_for_bare": " (calibrated for bare faces)",
-}
+_SOURCES: dict[str | None, str] = {"given": " (as given)", "calibrated": " (calibrated)"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,25 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _verify(args: argparse.Namespace) -> None:
-    from msml.images import read_image
-
-    paths, to_face = (args.a, args.b), face_reader(args)
-    a, b = (to_face(read_image(path), str(path)) for path in paths)
-    result = load_recognizer(args.model, args).verify(a, b, args.threshold)
+    reader, paths = load_reader(args), (args.a, args.b)
+    inputs = reader.open(paths)
+    if [source.size for source, _ in inputs.by_source()] != [1, 1]:
+        raise MSMLError("A and B must be one image each. For many, see msml-identify.")
+    model = load_recognizer(args.model, args, few_faces=True)
+    a, b = reader.read(inputs, model.crop_sizes).strictly()
+    result = model.verify(a.image, b.image, args.threshold)
     if args.json:
         print_json(asdict(result))
-        return
-    print(_verdict(result))
-    if result.covered is None or result.covered_parts is None:
-        return
-    hopeless = result.too_covered_each or (False, False)
-    for face in zip(paths, result.covered, result.covered_parts, hopeless, strict=True):
-        print(_describe_cover(*face))
-
-
-def _describe_cover(path: Path, share: float, parts: Sequence[str], too_covered: bool) -> str:
-    line = f"{path}: {share:.0%} covered" + (f" ({', '.join(parts)})" if parts else "")
-    return f"{line}. Too covered to tell: ask for another photo." if too_covered else line
+    else:
+        print(_verdict(result), *map(printable, _describe_faces(result, paths)), sep="\n")
 
 
 def _verdict(result: Verification) -> str:
@@ -69,10 +59,20 @@ def _verdict(result: Verification) -> str:
             "Pass --threshold; msml-eval or msml-calibrate finds one."
         )
     answer = "Same person" if result.same else "Different people"
-    if result.too_covered and not result.same:
-        answer = "Too covered to tell"
+    if result.too_covered or result.too_poor:
+        answer = "Too covered to tell" if result.too_covered else "Too poor to tell"
     source = _SOURCES.get(result.threshold_source, "")
     return f"{answer}: {similarity}, cosine threshold {result.threshold:.3f}{source}."
+
+
+def _describe_faces(result: Verification, paths: Sequence[Path]) -> Iterator[str]:
+    for side, path in enumerate(paths):
+        line = f"{path}: quality {result.quality[side]:.2f}"
+        if result.covered and result.covered_parts:
+            parts = ", ".join(result.covered_parts[side])
+            line += f", {result.covered[side]:.0%} covered" + (f" ({parts})" if parts else "")
+        reason = result.reasons[side]
+        yield f"{line}. {reason.capitalize()}. Ask for another photo." if reason else line
 
 
 if __name__ == "__main__":

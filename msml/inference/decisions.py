@@ -1,86 +1,60 @@
-"""From two faces' embeddings and covers to a verdict."""
+"""From two examined faces to a verdict."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-import cv2
 import numpy as np
 
-from msml.inference.coverage import covered_parts, covered_share
-from msml.models.files.calibration import GRID, Calibration, CoverCurves
+from msml.inference.coverage import is_mostly_hidden
+from msml.inference.examining import Examined, Parts
+from msml.models.files.calibration import (
+    GRID,
+    LEAST_QUALITY,
+    Calibration,
+    CoverCurves,
+    QualityCurve,
+)
 
-ThresholdSource = Literal["given", "calibrated", "calibrated_for_bare", "stated", "saved"]
-Parts = tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Examined:
-    """What a decision needs of N faces. A model without masks gives only the embeddings."""
-
-    embeddings: np.ndarray
-    """(N, D) float32, of unit length."""
-    cover: np.ndarray | None = None
-    """(N, 196) float32: the covered share of each cell of a 14×14 grid."""
-    covered: np.ndarray | None = None
-    """(N,): the covered share of each image."""
-    covered_parts: Sequence[Parts] | None = None
-
-    def cover_or_bare(self) -> np.ndarray:
-        if self.cover is None:
-            return np.broadcast_to(np.float32(0), (len(self.embeddings), GRID**2))
-        return self.cover
+ThresholdSource = Literal["given", "calibrated", "stated", "saved"]
 
 
-class Examiner:
-    """Turns a model's passes over faces into what a decision needs.
+class Traits(NamedTuple):
+    """What a threshold follows, for N faces."""
 
-    `embed` takes a list of RGB faces, and gives their unit embeddings without mirror images.
-    """
+    cover: np.ndarray
+    """(N, GRID²)."""
+    quality: np.ndarray
 
-    def __init__(
-        self,
-        embed: Callable[[list[np.ndarray]], np.ndarray],
-        embedding_size: int,
-        has_segmentation: bool,
-    ) -> None:
-        self._embed, self._size, self._has_segmentation = embed, embedding_size, has_segmentation
-
-    def examine(
-        self, passes: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
-    ) -> Examined:
-        """Each pass is a batch of uint8 faces, its unit embeddings, and its masks or None."""
-        rows = [np.empty((0, self._size), np.float32)]
-        cover, shares, parts = [], [], []
-        for _, embeddings, masks in passes:
-            rows.append(embeddings)
-            for mask in () if masks is None else masks:
-                hidden = (mask > 0.5).astype(np.float32)
-                cover.append(cv2.resize(hidden, (GRID, GRID), interpolation=cv2.INTER_AREA))
-                shares.append(covered_share(mask))
-                parts.append(covered_parts(mask))
-        if not self._has_segmentation:
-            return Examined(np.concatenate(rows))
-        cells = np.array(cover, np.float32).reshape(-1, GRID**2).clip(0, 1)
-        return Examined(np.concatenate(rows), cells, np.array(shares), parts)
+    def take(self, rows: np.ndarray | slice) -> "Traits":
+        return Traits(self.cover[rows], self.quality[rows])
 
 
 @dataclass(frozen=True)
 class Verification:
+    """The verdict on two faces."""
+
     similarity: float
     """The cosine between the two faces' embeddings."""
     same: bool | None
-    """Whether `similarity` is above `threshold`; None without a threshold."""
+    """Whether both can be judged and are above `threshold`; None without a threshold."""
     threshold: float | None
     """A cosine."""
     covered: tuple[float, ...] | None
     """The covered share of each of the two faces; None without a segmentation branch."""
     covered_parts: tuple[Parts, ...] | None
     """For each face, which of "eyes", "nose" and "mouth" are covered."""
-    threshold_source: ThresholdSource | None = None
-    too_covered: bool | None = None
-    """Whether either face is so hidden that its owner would usually fail; None if unknown."""
-    too_covered_each: tuple[bool, ...] | None = None
+    threshold_source: ThresholdSource | None
+    too_covered: bool | None
+    """Whether either face is so hidden that its owner would seldom pass; None without masks."""
+    too_covered_each: tuple[bool, ...] | None
+    quality: tuple[float, ...]
+    """Of each face, from 0 to 1."""
+    too_poor: bool
+    too_poor_each: tuple[bool, ...]
+    reasons: tuple[str | None, ...]
+    """For each face, why it cannot be judged, or None if it can."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,76 +72,126 @@ class Comparison:
     threshold_source: ThresholdSource | None
     too_covered: np.ndarray | None
     too_covered_each: tuple[np.ndarray, np.ndarray] | None
+    quality: tuple[np.ndarray, np.ndarray]
+    too_poor: np.ndarray
+    too_poor_each: tuple[np.ndarray, np.ndarray]
+    reasons: tuple[Sequence[str | None], Sequence[str | None]]
 
     def pair(self, row: int, column: int) -> Verification:
-        def of_pair(values: np.ndarray | None) -> object:
-            return None if values is None else values[row, column].item()
+        def pick(values: Any) -> Any:
+            if isinstance(values, tuple):
+                return plain(values[0][row]), plain(values[1][column])
+            return values[row, column].item() if isinstance(values, np.ndarray) else values
 
-        def of_faces(sides: tuple[np.ndarray, np.ndarray] | None) -> tuple | None:
-            return sides and (sides[0][row].item(), sides[1][column].item())
+        def plain(value: Any) -> Any:
+            return value.item() if isinstance(value, np.generic) else value
 
-        parts = self.covered_parts
-        return Verification(
-            self.similarity[row, column].item(),
-            of_pair(self.same),  # type: ignore[arg-type]
-            of_pair(self.threshold),  # type: ignore[arg-type]
-            of_faces(self.covered),
-            parts and (parts[0][row], parts[1][column]),
-            self.threshold_source,
-            of_pair(self.too_covered),  # type: ignore[arg-type]
-            of_faces(self.too_covered_each),
-        )
+        return Verification(**{name: pick(values) for name, values in vars(self).items()})
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The threshold in force, and where it comes from."""
+    """The threshold in force, where it comes from, and which faces cannot be judged."""
 
     threshold: float | None
-    """For two bare faces."""
+    """For two good, bare faces."""
     source: ThresholdSource | None
     calibration: Calibration | None = None
     """The model's, even where a given threshold overrules it."""
-
-    @property
-    def curves(self) -> CoverCurves | None:
-        """How the threshold follows cover, if it does."""
-        return self.calibration.cover if self.calibration and self.source == "calibrated" else None
+    curves: CoverCurves | None = None
+    """How the threshold follows cover, if it does."""
 
     @property
     def far(self) -> float | None:
         """The false-accept rate that it keeps, if that is known."""
-        return self.calibration.far if self.calibration and self.source != "given" else None
+        return self.calibration.far if self.calibration and self.source == "calibrated" else None
 
-    def thresholds(self, cover: np.ndarray, others: np.ndarray, paired: bool = False) -> np.ndarray:
+    @cached_property
+    def quality_curve(self) -> QualityCurve | None:
+        """How the threshold follows quality, if it does."""
+        return self.calibration.quality_curve() if self.calibration and self.far else None
+
+    def traits(self, faces: Examined) -> Traits:
+        """What is not known of a face is taken for bare and good."""
+        cover = faces.cover
+        if cover is None:
+            cover = np.broadcast_to(np.float32(0), (len(faces), GRID**2))
+        quality = np.ones(len(faces)) if faces.quality is None else faces.quality
+        if self.calibration and self.calibration.quality and faces.lengths is not None:
+            quality = np.minimum(quality, self.calibration.quality.quality_of(faces.lengths))
+        return Traits(cover, quality)
+
+    def thresholds(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
         """(N, M) for every pair, or (N,) for `paired` rows."""
         assert self.threshold is not None
-        if self.curves is None:
-            shape = (len(cover),) if paired else (len(cover), len(others))
-            return np.broadcast_to(self.threshold, shape)
-        return (self.threshold + self.curves.rise(cover, others, paired)).clip(-1, 1)
+        count = len(faces.quality)
+        if self.quality_curve is None:
+            return np.broadcast_to(self.threshold, count if paired else (count, len(others.cover)))
+        first, second = map(self.quality_curve.rise_at, (faces.quality, others.quality))
+        rise = np.minimum(first if paired else first[:, None], second).astype(float)
+        if self.curves is not None:
+            rise += self.curves.rise(faces.cover, others.cover, paired)
+        return (self.threshold + rise).clip(-1, 1)
 
     def too_covered(self, faces: Examined) -> np.ndarray | None:
-        curves = self.calibration.cover if self.calibration else None
-        if curves is None or curves.too_covered is None or faces.cover is None:
+        if faces.cover is None:
             return None
+        curves = self.calibration.cover if self.calibration else None
+        if curves is None or curves.too_covered is None:
+            return is_mostly_hidden(faces.cover)
         return curves.hidden(faces.cover) > curves.too_covered
+
+    def too_poor(self, faces: Examined) -> np.ndarray:
+        return (
+            np.zeros(len(faces), bool) if faces.quality is None else faces.quality < LEAST_QUALITY
+        )
+
+    def can_judge(self, faces: Examined) -> np.ndarray:
+        too_covered, too_poor = self.too_covered(faces), self.too_poor(faces)
+        return ~(too_poor if too_covered is None else too_poor | too_covered)
+
+    def reasons(self, faces: Examined) -> list[str | None]:
+        """For each face, why it cannot be judged."""
+        reasons: list[str | None] = [None] * len(faces)
+        for row in np.flatnonzero(self.too_poor(faces)):
+            reasons[row] = "too poor to tell" + (f": {faces.faults[row]}" if faces.faults else "")
+        if (too_covered := self.too_covered(faces)) is not None:
+            for row in np.flatnonzero(too_covered):
+                reasons[row] = "too covered to tell"
+        return reasons
+
+    def accepts(self, faces: Examined, others: Examined, paired: bool = False) -> np.ndarray:
+        """Which pairs are one person: (N, M), or (N,) for `paired` rows."""
+        a, b = faces.embeddings, others.embeddings
+        similarity = np.einsum("ij,ij->i", a, b) if paired else a @ b.T
+        threshold = self.thresholds(self.traits(faces), self.traits(others), paired)
+        first, second = self.can_judge(faces), self.can_judge(others)
+        return (similarity.clip(-1, 1) > threshold) & (first if paired else first[:, None]) & second
 
     def compare(self, faces: Examined, others: Examined) -> Comparison:
         similarity = (faces.embeddings @ others.embeddings.T).clip(-1, 1)
-        threshold = None
+        traits = self.traits(faces), self.traits(others)
+        threshold = same = None
         if self.threshold is not None:
-            threshold = self.thresholds(faces.cover_or_bare(), others.cover_or_bare())
-        hopeless = _both(self.too_covered(faces), self.too_covered(others))
+            threshold = self.thresholds(*traits)
+            same = np.outer(self.can_judge(faces), self.can_judge(others)) & (
+                similarity > threshold
+            )
+        too_covered = _both(self.too_covered(faces), self.too_covered(others))
+        too_poor = self.too_poor(faces), self.too_poor(others)
         return Comparison(
             similarity=similarity,
-            same=None if threshold is None else similarity > threshold,
+            same=same,
             threshold=threshold,
             covered=_both(faces.covered, others.covered),
             covered_parts=_both(faces.covered_parts, others.covered_parts),
             threshold_source=self.source,
-            too_covered=None if hopeless is None else np.logical_or.outer(*hopeless),
-            too_covered_each=hopeless,
+            too_covered=None if too_covered is None else np.logical_or.outer(*too_covered),
+            too_covered_each=too_covered,
+            quality=(traits[0].quality, traits[1].quality),
+            too_poor=np.logical_or.outer(*too_poor),
+            too_poor_each=too_poor,
+            reasons=(self.reasons(faces), self.reasons(others)),
         )
 
 
@@ -186,9 +210,9 @@ def choose_rule(
         return Rule(given, "given", calibration)
     if calibration is None:
         return Rule(stored, None if stored is None else "stated" if is_stated else "saved")
-    follows_cover = calibration.cover and has_segmentation
-    source: ThresholdSource = "calibrated" if follows_cover else "calibrated_for_bare"
-    return Rule(calibration.threshold, source, calibration)
+    if calibration.cover and has_segmentation:
+        return Rule(calibration.threshold, "calibrated", calibration, calibration.cover)
+    return Rule(calibration.threshold_under_cover, "calibrated", calibration)
 
 
 def _both(first: object, second: object) -> tuple | None:

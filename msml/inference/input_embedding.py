@@ -13,7 +13,7 @@ from msml.inference.photos.reader import Face, FaceReader
 
 if TYPE_CHECKING:
     from msml.data.inputs import AnyInput
-    from msml.inference.decisions import Examined
+    from msml.inference.examining import Examined
     from msml.inference.photos.aligner import Aligner
     from msml.inference.recognizer import Recognizer
 
@@ -60,7 +60,7 @@ def embed_inputs(
     faces = reading.strictly(way_out) if skipped is None else reading
     embeddings = np.empty((len(reading.rows), model.embedding_size), np.float32)
     names: list[str] = []
-    paths, people, boxes, cover = [], [], [], []
+    paths, people, boxes, cover, quality = [], [], [], [], []
     for step, seen in examine_faces(model, faces, flip):
         start = len(names)
         for face in step:
@@ -72,6 +72,7 @@ def embed_inputs(
         if len(names) > len(embeddings):  # Photos with several faces.
             embeddings = np.resize(embeddings, (2 * len(names), model.embedding_size))
         embeddings[start : len(names)] = seen.embeddings
+        quality.append(seen.quality)
         if seen.cover is not None:
             cover.append(seen.cover)
     for each in reading.left_out if skipped is not None else ():
@@ -87,4 +88,5 @@ def embed_inputs(
         flip,
         np.array(boxes, np.float32) if any(box is not _NO_BOX for box in boxes) else None,
         np.concatenate(cover) if cover else None,
+        np.concatenate(quality),
     )

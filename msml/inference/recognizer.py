@@ -13,7 +13,8 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
-from msml.inference.decisions import Comparison, Examined, Examiner, Rule, Verification, choose_rule
+from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
+from msml.inference.examining import Examined, Examiner
 from msml.inference.photos.aligner import Aligner, NoDetectorError
 from msml.inference.photos.crops import CropSizes
 from msml.inference.photos.framing import are_photos
@@ -173,7 +174,7 @@ class Recognizer:
 
     def _examine(self, batches: Iterable[np.ndarray], flip: bool) -> Examined:
         runs = ((b, *self._run(b, flip, self.has_segmentation)) for b in batches)
-        return self._examiner.examine((b, _unit_length(rows), masks) for b, rows, masks in runs)
+        return self._examiner.examine((b, rows / (1 + flip), masks) for b, rows, masks in runs)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
         """Every face against every other. `threshold`, a cosine, replaces the model's own."""

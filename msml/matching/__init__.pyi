@@ -1,5 +1,5 @@
-from .calibrating import calibrate as calibrate
-from .gallery import Gallery as Gallery
-from .results import Enrolment as Enrolment
-from .results import Match as Match
-from .saving import save_calibrated as save_calibrated
+from .calibration.calibrating import calibrate as calibrate
+from .calibration.saving import save_calibrated as save_calibrated
+from .gallery.gallery import Gallery as Gallery
+from .gallery.results import Enrolment as Enrolment
+from .gallery.results import Match as Match

@@ -10,12 +10,12 @@ import onnx
 import onnxruntime
 import pytest
 
-from msml import Recognizer
+from msml import Gallery, Recognizer
 from msml.cli import calibrate, embed, enroll, identify, verify
-from msml.images import read_image, write_image
+from msml.images import encode_jpeg, read_image, write_image
+from msml.inference import Aligner
 from msml.matching import save_calibrated
-from msml.models.loading import read_calibration
-from tests.matching.toys import CALIBRATION, face, toy_model, write_people
+from tests.matching.toys import CALIBRATION, blurred, face, toy_model, write_people
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,8 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def toy(tmp_path, monkeypatch):
     models = {"toy": toy_model(), "plain": toy_model(None), "other": toy_model(space="other")}
-    monkeypatch.setattr(Recognizer, "load", lambda name, **_: models[str(name)])
+    for command in (embed, enroll, identify, verify):
+        monkeypatch.setattr(command, "load_recognizer", lambda name, *_, **__: models[str(name)])
     write_people(tmp_path / "people", ["Ana d'Ávila", "Bo"])
     for name, image in {"bo": face(1, 5), "new": face(9), "hidden": face(0, 5, 26)}.items():
         write_image(f"probes/{name}.png", image)
@@ -44,7 +45,7 @@ def run(capsys):
 
 def test_from_folders_to_names_and_out_again(toy, run):
     text = run(enroll, "toy", "g.db", "--device", "cpu", "people")
-    assert "Added Ana d'Ávila: 2 faces" in text and "0.004 false matches per search" in text
+    assert "Added Ana d'Ávila: 2 faces" in text and "up to 1 in 250 strangers" in text
     again = run(enroll, "toy", "g.db", "people", "--json")
     assert (again["added"], again["already_there"], again["people"]) == (0, 4, 2)
     found = run(identify, "toy", "g.db", "probes", "--json")
@@ -53,7 +54,7 @@ def test_from_folders_to_names_and_out_again(toy, run):
         ("probes/hidden.png", None, True),
         ("probes/new.png", None, False),
     ]
-    assert "0.004 false matches per search" in run.err
+    assert "up to 1 in 250 strangers" in run.err
     assert "covered: eyes, nose, mouth; too covered" in run(identify, "toy", "g.db", "probes")
     assert run(enroll, "g.db", "--remove", "Bo", "--json") == {"removed_faces": 2}
     run(enroll, "toy", "g.db", "probes/new.png", "--name", "AC/DC")
@@ -80,8 +81,12 @@ def test_an_embedding_file_enrols_like_its_faces(toy, run):
         (identify, "other g.db probes", "--same-space"),
         (identify, "plain g.db probes", "--threshold"),
         (identify, "toy typo.db probes", "no gallery at typo.db"),
-        (identify, "toy g.db probes --output probes/named", "overlaps"),
-        (identify, "toy g.db probes/bo.png --output probes", "would replace"),
+        (identify, "toy g.db probes --output probes/named", "inside the input"),
+        (identify, "toy g.db probes/bo.png --output probes", "one of the inputs"),
+        (identify, "toy g.db probes --stranger-rate 5", "give 0.01"),
+        (identify, "toy g.db probes --stranger-rate 0.1 --threshold 0.3", "msml-calibrate"),
+        (enroll, "toy g.db people --keep blurred", "poor"),
+        (enroll, "g.db --rename Bob Rob", "Did you mean 'Bo'"),
         (enroll, "toy g.db probes", "--name"),
         (enroll, "toy g.db probes/bo.png", "--name"),
         (enroll, "toy people g.db", "is a folder"),
@@ -107,7 +112,7 @@ def test_an_unreadable_image_is_named_and_the_rest_are_handled(toy, run, tmp_pat
 
 def test_verify_says_which_threshold_applied_and_what_is_too_covered(toy, run):
     verdict, hidden, _ = run(verify, "toy", "probes/hidden.png", "probes/bo.png").splitlines()
-    assert verdict.startswith("Too covered to tell") and "calibrated for what is covered" in verdict
+    assert verdict.startswith("Too covered to tell") and "(calibrated)" in verdict
     assert "(eyes, nose, mouth). Too covered" in hidden
     result = run(verify, "toy", "probes/bo.png", "probes/bo.png", "--threshold", 0.2, "--json")
     assert (result["threshold"], result["threshold_source"], result["same"]) == (0.2, "given", True)
@@ -122,11 +127,10 @@ def test_calibrating_onnx_changes_only_its_metadata(models, faces, run, tmp_path
     assert "at least 78 people" in run.err
     run(calibrate, original, "people", "out.safetensors", "--far", 0.1, code=1)
     assert "gives a .onnx file" in run.err
-    few = [
-        f"--without={name}" for name in ("glasses", "scarf", "hand", "object", "shapes", "block")
-    ]
+    covers = "glasses scarf hand object shapes block worn_mask sunglasses worn"
+    few = [f"--without={name}" for name in covers.split()]
     text = run(calibrate, original, "people", "out.onnx", "--far", 0.1, *few)
-    assert "surgical_mask" in text and "one threshold" in run.err
+    assert "surgical_mask" in text and "Bare faces alone would need" in text and "harden" in text
     before, after = onnx.load(original), onnx.load("out.onnx")
     for model in (before, after):
         model.ClearField("metadata_props")
@@ -146,7 +150,7 @@ def test_every_face_in_a_real_photo_is_named_and_drawn(models, faces, detector, 
     photo = np.hstack([np.pad(tile, [(40, 40), (40, 40), (0, 0)]) for tile in tiles])
     write_image("group.png", photo)
     write_image("wall.png", np.full((200, 200, 3), 90, np.uint8))
-    model, flags = models / "sface.onnx", ["--align", "--detector", detector, "--threshold", 0.33]
+    model, flags = models / "sface.onnx", ["--detector", detector, "--threshold", 0.33]
     run(enroll, model, "g.db", "people", *flags)
     found = run(
         identify, model, "g.db", "group.png", "wall.png", *flags, "--output", "out", "--json"
@@ -162,7 +166,6 @@ def test_every_face_in_a_real_photo_is_named_and_drawn(models, faces, detector, 
 
 def test_the_manuals_lines_apply_an_onnx_files_calibration(models):
     save_calibrated(models / "mobilefacenet.onnx", "m.onnx", CALIBRATION)
-    assert read_calibration("m.onnx") == CALIBRATION
     pair = face(0, hidden_rows=20), face(1, hidden_rows=9)
     covered_a, covered_b = toy_model().segment(pair)
     page = (Path(__file__).parents[2] / "docs/matching.md").read_text("utf-8")
@@ -173,3 +176,78 @@ def test_the_manuals_lines_apply_an_onnx_files_calibration(models):
     verdict = toy_model().verify(*pair)
     assert names["threshold"] == pytest.approx(verdict.threshold, abs=1e-6)
     assert names["too_covered"] == verdict.too_covered
+
+
+def test_poor_faces_are_listed_refused_and_can_be_kept(toy, run):
+    write_image("people/Bo/blurred.png", blurred(face(1, 7)))
+    Path("people/Bo/film.mp4").write_bytes(b"\0" * 99)
+    write_image("people/#recycle/1.png", face(7))
+    write_image("people/old/1.png", face(8))
+    enrol = ("toy", "g.db", "people", "--ignore", "old")
+    report = run(enroll, *enrol, "--json")
+    assert [(each["source"], each["kind"]) for each in report["left_out"]] == [
+        ("people/Bo/blurred.png", "poor"),
+        ("people/Bo/film.mp4", "video"),
+    ]
+    assert report["people"] == 2 and "--keep poor" in run(enroll, *enrol)
+    found = run(identify, "toy", "g.db", "people/Bo", "--json")[-1]
+    assert (found["name"], found["too_poor"]) == (None, True) and "blurred" in found["reason"]
+    assert "film.mp4 is a video" in run.err
+    assert run(verify, "toy", *["people/Bo/blurred.png"] * 2).startswith("Too poor to tell")
+    assert run(enroll, *enrol, "--keep", "poor", "--json")["added"] == 1
+    [doubt] = run(enroll, "toy", "g.db", "--doubtful", "--json")
+    assert str(doubt["id"]) in run(enroll, "g.db", "--photos", "bo").splitlines()[3]
+    assert "Removed 1 face" in run(enroll, "g.db", "--remove-photo", doubt["source"])
+    run(enroll, "g.db", "--rename", "Bo", "Bob")
+    run(enroll, "g.db", "--merge", "Ana d'Ávila", "Bob")
+    assert run(enroll, "g.db", "--list", "--json") == [{"name": "Bob", "faces": 4}]
+
+
+def test_frames_together_get_one_answer(toy, run):
+    run(enroll, "toy", "g.db", "people")
+    [answer] = run(
+        identify, "toy", "g.db", "probes/hidden.png", "probes/bo.png", "--together", "--json"
+    )
+    assert answer["name"] == "Bo" and len(answer["files"]) == 2
+
+
+def test_copies_replace_only_copies_and_every_name_can_be_read(toy, run):
+    run(enroll, "toy", "g.db", "people")
+    run(enroll, "g.db", "--rename", "Bo", "李雷")
+    photos = ["a/1.png", "b/1.png", "x" * 250 + ".bmp", "c/\x1b[2J.png"]
+    for name in (*photos, "album/1.png"):
+        write_image(name, face(1, 5))
+    mine = Path("album/1.png").read_bytes()
+    run(identify, "toy", "g.db", *photos, "--output", "album", code=1)
+    assert Path("album/1.png").read_bytes() == mine and len(list(Path("album").iterdir())) == 1
+    for _ in range(2):
+        assert "\x1b" not in run(identify, "toy", "g.db", *photos, "--output", "out")
+    assert len(list(Path("out").glob("*.*g"))) == 4
+    assert "#1 李雷" in Path("out/names.txt").read_text("utf-8")
+
+
+def test_photos_need_no_flag_and_a_group_photo_enrols_nobody_on_a_guess(
+    models, faces, detector, run
+):
+    model, flags = models / "sface.onnx", ["--detector", detector, "--threshold", 0.363, "--json"]
+    strangers = faces / "mfr2/photos/0010/003.jpg", faces / "mfr2/photos/0017/000.jpg"
+    assert run(verify, model, *strangers, *flags)["similarity"] < 0.3
+    ann, other = (sorted((faces / "cfp/frontal").iterdir())[each] for each in (0, 1))
+    first, second = sorted(ann.iterdir())[:2]
+    party = np.full((300, 620, 3), 128, np.uint8)
+    party[90:202, 250:362] = read_image(first)
+    party[40:264, 390:614] = cv2.resize(read_image(min(other.iterdir())), (224, 224))
+    write_image("people/Ann/party.png", party)
+    [left_out] = run(enroll, model, "g.db", "people", *flags, code=1)["left_out"]
+    assert (left_out["source"], left_out["kind"]) == ("people/Ann/party.png", "several_faces")
+    assert run(enroll, model, "chosen.db", "people", "--face", "central", *flags)["added"] == 1
+    shutil.copy(second, "people/Ann")
+    assert run(enroll, model, "g.db", "people", *flags)["added"] == 2
+    found = run(identify, model, "g.db", "people/Ann/party.png", *flags)
+    assert [each["name"] for each in found] == [None, "Ann"] and found[1]["similarity"] > 0.99
+
+    party[40:264, 390:614] = cv2.resize(read_image(sorted(ann.iterdir())[2]), (224, 224))
+    with Gallery("g.db", Recognizer.load(model)) as gallery:
+        jpeg = encode_jpeg(party)
+        twin, better = gallery.identify_photo(jpeg, Aligner(detector), threshold=0.363)
+    assert (twin.name, better.name) == (None, "Ann") and "better" in twin.reason

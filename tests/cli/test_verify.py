@@ -1,13 +1,15 @@
 import json
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from msml.cli.verify import main
+from msml.drawn_people import draw_face
 from msml.models.weights import save_weights
-from tests.models.helpers import eager, random_faces, tiny_network, unit
+from tests.models.helpers import eager, tiny_network, unit
 
-FACES = random_faces(2)
+FACES = np.stack([draw_face(person, 0) for person in range(2)])
 PLUGIN = "tests.models.plugin_backbone:Plain"
 
 
@@ -38,10 +40,12 @@ def test_text_names_the_measure_and_the_covered_parts(capsys):
     network.segmentation.logits.weight.data[:, :2] = 1
     save_weights("m.safetensors", network, threshold=0.9)
     assert main(["m.safetensors", "a.png", "a.png"]) == 0
-    assert capsys.readouterr().out.splitlines() == [
-        "Same person: cosine similarity 1.000, cosine threshold 0.900.",
-        *["a.png: 100% covered (eyes, nose, mouth)"] * 2,
-    ]
+    advice = "Too covered to tell. Ask for another photo."
+    verdict, *faces = capsys.readouterr().out.splitlines()
+    assert verdict == "Too covered to tell: cosine similarity 1.000, cosine threshold 0.900."
+    assert [line.partition(", ")[2] for line in faces] == [
+        f"100% covered (eyes, nose, mouth). {advice}"
+    ] * 2
 
 
 def test_without_a_threshold_there_is_no_verdict(capsys):
@@ -61,10 +65,8 @@ def test_a_users_backbone_needs_the_flag(capsys):
     assert main(["m.safetensors", "a.png", "b.png", "--backbone", PLUGIN]) == 0
 
 
-def test_photos_get_a_warning_and_absent_files_an_error(capsys):
+def test_what_is_not_two_images_is_refused(capsys):
     save_weights("m.safetensors", tiny_network())
-    Image.fromarray(FACES[0]).resize((640, 480)).save("photo.jpg")
-    assert main(["m.safetensors", "a.png", "photo.jpg"]) == 0
-    assert "--align" in capsys.readouterr().err
-    assert main(["m.safetensors", "a.png", "absent.png"]) == 1
-    assert "absent.png" in capsys.readouterr().err
+    for other, cause in (("absent.png", "absent.png"), (".", "one image each")):
+        assert main(["m.safetensors", "a.png", other]) == 1
+        assert cause in capsys.readouterr().err

@@ -9,15 +9,19 @@ import pytest
 
 import masks
 from msml import MSMLError, Recognizer
+from msml.images import write_image
+from msml.inference.examining import Examined
 from msml.matching import calibrate, save_calibrated
-from msml.matching.fitting import people_needed
-from msml.matching.pairs import Pairs, error_rates
+from msml.matching.calibration.minimising import minimise
+from msml.matching.calibration.pairs import Pairs, Sample, error_rates
+from msml.matching.calibration.people import people_needed
 from msml.models.files.calibration import calibration_from_metadata, calibration_to_metadata
 from msml.models.weights import save_weights
-from tests.matching.toys import CALIBRATION, face, toy_model, write_people
+from tests.matching.toys import CALIBRATION, blurred, face, toy_model, write_people
 from tests.models.helpers import random_faces, tiny_network
 
 FAR = 1e-2
+SLOW = ["glasses", "scarf", "hand", "object", "worn_mask", "sunglasses", "worn"]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +31,7 @@ def people(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def report(people):
-    return calibrate(toy_model(None), people, FAR)
+    return calibrate(toy_model(None), people, FAR, without=SLOW)
 
 
 def new_faces(share):
@@ -42,7 +46,8 @@ def new_faces(share):
 def test_the_rate_holds_for_new_people_where_one_threshold_fails(report, share):
     faces, same = new_faces(share)
     result = toy_model(report.calibration).compare(faces, faces)
-    assert FAR / 3 < result.same[~same].mean() < 1.5 * FAR
+    judged = ~same & ~result.too_poor & ~result.too_covered
+    assert FAR / 3 < result.same[judged].mean() < 1.5 * FAR
     if share:
         assert (result.similarity[~same] > report.calibration.threshold).mean() > 5 * FAR
 
@@ -56,14 +61,42 @@ def test_too_covered_is_said_where_the_owner_usually_fails(report):
         assert result.too_covered_each[0].mean() == pytest.approx(float(hopeless), abs=0.05)
 
 
-def test_without_masks_there_is_one_threshold_and_a_warning_with_its_rate(people, report, caplog):
-    with caplog.at_level(logging.WARNING, "msml"):
-        blind = calibrate(toy_model(None, has_segmentation=False), people, FAR)
+def test_no_row_of_a_calibration_misses_its_rate(report):
+    assert {"large block", "blur", "noise"} < {row.condition for row in report.conditions}
+    assert max(row.false_accepts.value for row in report.conditions) <= FAR
+
+
+def test_the_rate_holds_for_blurred_strangers_who_are_still_judged(report):
+    faces, same = new_faces(0)
+    result = toy_model(report.calibration).compare(*[[blurred(each, 2) for each in faces]] * 2)
+    assert result.too_poor.mean() < 0.5 and result.same[~same].mean() < 1.5 * FAR
+    assert result.threshold.mean() > report.calibration.threshold + 0.01
+
+
+def test_without_masks_the_rate_holds_under_cover_too_and_its_cost_is_told(people, report):
+    blind = calibrate(toy_model(None, has_segmentation=False), people, FAR, without=SLOW)
     calibration = blind.calibration
-    assert calibration.cover is None and calibration.threshold == report.calibration.threshold
-    worst = max(row.false_accepts.value for row in blind.conditions if "large" not in row.condition)
-    assert calibration.far_under_cover == pytest.approx(worst) and worst > 3 * FAR
-    assert "one threshold" in caplog.text and "with covered ones" in caplog.text
+    worst = max(row.false_accepts.value for row in blind.conditions)
+    assert calibration.cover is None and calibration.far_under_cover == pytest.approx(worst)
+    faces, same = new_faces(0.3)
+    result = toy_model(calibration, has_segmentation=False).compare(faces, faces)
+    assert worst <= FAR and result.same[~same].mean() < 1.5 * FAR
+    alone = blind.cost_of_cover.bare_threshold
+    assert (result.similarity[~same] > alone).mean() > 5 * FAR
+    assert report.cost_of_cover is None and alone < calibration.threshold
+
+
+def test_real_covered_photos_get_a_row_and_leave_bare_faces_their_threshold(tmp_path, report):
+    write_people(tmp_path, range(60))
+    for person in range(60):
+        write_image(tmp_path / f"{person}/masked.png", face(person, 2, hidden_rows=13))
+    mixed = calibrate(toy_model(None), tmp_path, FAR, without=SLOW)
+    rows = [row for row in mixed.conditions if row.condition == "real cover"]
+    assert [row.faces_covered for row in rows] == [2, 1] and mixed.faces == 180
+    assert mixed.calibration.threshold == pytest.approx(report.calibration.threshold, abs=0.03)
+    masked = [face(2000 + person, hidden_rows=13) for person in range(150)]
+    same = toy_model(mixed.calibration).compare(masked, masked).same
+    assert same[~np.eye(150, dtype=bool)].mean() < 1.5 * FAR
 
 
 def test_too_few_people_are_refused_before_any_face_is_embedded(people):
@@ -81,23 +114,39 @@ def test_too_few_people_are_refused_before_any_face_is_embedded(people):
     assert model._runner.faces_run == 0
 
 
-def test_one_person_in_two_folders_and_a_damaged_photo_are_pointed_out(tmp_path, caplog):
-    write_people(tmp_path, range(12))
-    (tmp_path / "copy").mkdir()
-    (tmp_path / "copy/0.png").write_bytes((tmp_path / "3/0.png").read_bytes())
-    (tmp_path / "5/1.png").write_bytes(b"broken")
-    with caplog.at_level(logging.WARNING, "msml"):
-        report = calibrate(toy_model(None), tmp_path, 0.1, without=["hand"])
-    assert report.faces == 24 and "hand" not in [row.condition for row in report.conditions]
-    assert re.search(r"3.0\.png and .*copy.0\.png are filed as strangers", caplog.text)
-    assert re.search(r"Leaving out 1 .*5.1\.png", caplog.text)
+def test_people_filed_twice_are_merged_and_bad_photos_left_out(tmp_path, report):
+    write_people(tmp_path, range(60))
+    for person in range(3):
+        for photo in (7, 8):
+            write_image(tmp_path / f"again {person}/{photo}.png", face(person, photo))
+    write_image(tmp_path / "9/misfiled.png", face(10, 5))
+    write_image(tmp_path / "9/blurred.png", blurred(face(9, 5)))
+    (tmp_path / "5/broken.png").write_bytes(b"broken")
+    mended = calibrate(toy_model(None), tmp_path, FAR, without=SLOW)
+    assert sorted(mended.merged) == [(f"{person}", f"again {person}") for person in range(3)]
+    assert sorted(re.findall(r"(\w+)\.png", " ".join(mended.left_out))) == [
+        "blurred",
+        "broken",
+        "misfiled",
+    ]
+    assert mended.calibration.people == 60
+    assert mended.calibration.threshold == pytest.approx(report.calibration.threshold, abs=0.03)
+
+
+def test_the_minimiser_stops_at_a_bound_that_holds_it():
+    def bowl(point):
+        hessian = np.array([[2.0, 1], [1, 2]])
+        away = point - (3, -2)
+        return away @ hessian @ away / 2, hessian @ away, hessian
+
+    assert minimise(bowl, np.zeros(2), 0, np.inf) == pytest.approx([2, 0], abs=1e-3)
 
 
 def test_intervals_widen_when_errors_come_from_few_people():
-    people = np.arange(400) // 4
+    people = Sample(Examined(np.ones((400, 1))), np.arange(400) // 4, np.arange(400))
 
     def false_accepts(first, second):
-        return error_rates(Pairs(first, second, np.ones(len(first))), people)[0]
+        return error_rates(Pairs(first, second, np.ones(len(first))), people, people)[0]
 
     spread = false_accepts(np.arange(0, 128, 4), np.arange(200, 328, 4))
     clumped = false_accepts(np.repeat(np.arange(8), 4), np.tile(np.arange(8, 12), 8))
@@ -109,12 +158,15 @@ def test_intervals_widen_when_errors_come_from_few_people():
 
 def test_compare_follows_cover_and_embeds_each_face_once():
     model = toy_model()
+    model.examine([face(9)])
+    model._runner.faces_run = 0
     faces = [face(0), face(1, hidden_rows=14), face(2, hidden_rows=28)]
     result = model.compare(faces, [face(0, 1), face(3, hidden_rows=14)])
     assert model._runner.faces_run == 2 * 5  # Each with its mirror image.
     # 0.4, less 0.1 of each hidden share, plus 0.2 of the lesser and 0.4 of the common one.
     assert result.threshold == pytest.approx(np.array([[0.4, 0.35], [0.35, 0.6], [0.3, 0.55]]))
-    assert (result.same == (result.similarity > result.threshold)).all()
+    assert (result.same[:2] == (result.similarity > result.threshold)[:2]).all()
+    assert result.similarity[2, 1] > result.threshold[2, 1] and not result.same[2].any()
     assert result.too_covered.tolist() == [[False, False], [False, False], [True, True]]
     verdict = model.verify(faces[2], face(0, 1))
     assert (verdict.too_covered, verdict.too_covered_each) == (True, (True, False))
@@ -132,15 +184,16 @@ def test_a_given_threshold_wins_and_no_calibration_changes_nothing():
     model.threshold = None
     assert model.verify(*pair).threshold_source == "calibrated"
     plain = toy_model(None).verify(*pair)
-    assert (plain.same, plain.threshold, plain.too_covered) == (None, None, None)
+    assert (plain.same, plain.threshold, plain.too_covered) == (None, None, False)
 
 
-def test_a_calibrated_file_without_masks_says_what_it_cannot_do(caplog):
-    model = toy_model(has_segmentation=False)
-    with caplog.at_level(logging.WARNING, "msml"):
-        results = [model.verify(face(0, hidden_rows=14), face(1)) for _ in range(2)]
-    assert (results[0].threshold, results[0].threshold_source) == (0.4, "calibrated_for_bare")
-    assert caplog.text.count("up to 1 in 50 with covered ones") == 1
+def test_a_calibration_of_format_1_opens_and_keeps_its_rate_without_masks():
+    old = CALIBRATION.model_dump(exclude={"quality", "tail"}) | {"format_version": 1}
+    calibration = calibration_from_metadata({"calibration": json.dumps(old)})
+    pair = face(0), face(1)
+    with_masks, without = (toy_model(calibration, each).verify(*pair) for each in (True, False))
+    assert (with_masks.threshold, without.threshold) == pytest.approx((0.4, 0.7), abs=0.01)
+    assert toy_model(calibration).verify(*(blurred(each, 2.5) for each in pair)).threshold > 0.42
 
 
 def test_a_weight_file_keeps_its_calibration_until_it_is_fed_otherwise(tmp_path, caplog):
@@ -155,6 +208,13 @@ def test_a_weight_file_keeps_its_calibration_until_it_is_fed_otherwise(tmp_path,
     with caplog.at_level(logging.WARNING, "msml"):
         assert Recognizer.load(out, model_input="unit").calibration is None
     assert "calibration" in caplog.text
+    save_calibrated(plain, out, calibration.model_copy(update={"threshold": 0.5}))
+    other = tmp_path / "best.safetensors"
+    save_weights(other, tiny_network(), threshold=0.9)
+    kept = other.read_bytes()
+    with pytest.raises(MSMLError, match="--overwrite"):
+        save_calibrated(plain, other, calibration)
+    assert other.read_bytes() == kept and Recognizer.load(out).threshold == 0.5
     with pytest.raises(MSMLError, match="another model"):
         save_calibrated(plain, out, CALIBRATION.model_copy(update={"space": "other"}))
 
@@ -162,7 +222,7 @@ def test_a_weight_file_keeps_its_calibration_until_it_is_fed_otherwise(tmp_path,
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"threshold": 1.3}, "damaged"),
         ({"cover": CALIBRATION.cover.model_dump() | {"both": [0, -1]}}, "must not fall"),
         ({"cover": CALIBRATION.cover.model_dump() | {"each": [0]}}, "each knot"),
@@ -176,14 +236,12 @@ def test_damaged_or_newer_metadata_is_refused(change, cause):
         calibration_from_metadata({"calibration": json.dumps(values)})
 
 
-@pytest.mark.parametrize(
-    ("named", "source"), [("dark", "calibrated"), ("gone", "calibrated_for_bare")]
-)
-def test_a_drop_in_file_follows_cover_by_the_mask_inside_it(tmp_path, named, source):
+@pytest.mark.parametrize(("named", "threshold"), [("dark", 0.6), ("gone", 0.7)])
+def test_a_drop_in_file_follows_cover_by_the_mask_inside_it(tmp_path, named, threshold):
     model = onnx.parser.parse_model(
         """<ir_version: 9, opset_import: ["" : 17]>
-        drop_in (float[N, 3, 28, 28] faces) => (float[N, 588] embedding) {
-            small = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (faces)
+        drop_in (float[N, 3, 56, 56] faces) => (float[N, 588] embedding) {
+            small = AveragePool <kernel_shape = [4, 4], strides = [4, 4]> (faces)
             embedding = Flatten (small)
             brightest = ReduceMax <axes = [1]> (small)
             limit = Constant <value = float {-0.99}> ()
@@ -195,7 +253,7 @@ def test_a_drop_in_file_follows_cover_by_the_mask_inside_it(tmp_path, named, sou
     onnx.save(model, tmp_path / "m.onnx")
     save_calibrated(tmp_path / "m.onnx", tmp_path / "c.onnx", CALIBRATION)
     assert onnx.load(tmp_path / "c.onnx").graph == model.graph
-    pair = face(0, hidden_rows=14), face(1, hidden_rows=14)
-    verdict = Recognizer.load(tmp_path / "c.onnx").verify(*pair)
-    assert verdict.threshold_source == source
-    assert verdict.threshold == pytest.approx(0.6 if named == "dark" else 0.4)
+    pair = face(0), face(1)
+    for image in pair:
+        image[28:] = 0
+    assert Recognizer.load(tmp_path / "c.onnx").verify(*pair).threshold == pytest.approx(threshold)

@@ -1,21 +1,25 @@
-import logging
+import lzma
 import multiprocessing
 import os
+import shutil
 import signal
 import sqlite3
+import stat
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from msml import Gallery, MSMLError
-from msml.inference.decisions import Examined
 from msml.inference.embedding_file import Embeddings
-from msml.matching import store
+from msml.inference.examining import Examined
+from msml.matching.gallery import store
 from tests.matching.toys import face, toy_model, write_people
 
 NAMES = ["O'Brien\"; DROP TABLE faces;--", "José/García", "李雷", "007", "%_\\"]
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/gallery-format-1.db.xz"
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
@@ -32,10 +36,12 @@ def test_known_people_get_their_names_as_text_and_a_stranger_none(gallery):
         matches = reopened.identify([face(person, 5) for person in (0, 1, 2, 3, 4, 99)])
         assert reopened.people() == dict.fromkeys(NAMES, 2)
     assert [match.name for match in matches] == [*NAMES, None]
-    expected = toy_model().compare([face(1, 5)], [face(1, 0), face(1, 1)]).similarity.max()
-    assert matches[1].similarity == pytest.approx(expected, abs=1e-6)
+    probe, *own = toy_model().embed([face(1, 5), face(1, 0), face(1, 1)], flip=True)
+    mean = np.sum(own, 0) / np.linalg.norm(np.sum(own, 0))
+    assert matches[1].similarity == pytest.approx(probe @ mean, abs=2e-3)
+    assert gallery.identify([face(1, 0)], threshold=0.99)[0].name == NAMES[1]
     assert gallery.identify([face(0, 5)], threshold=0.99)[0].name is None
-    assert gallery.false_matches_per_search() == pytest.approx(0.01)
+    assert gallery.false_matches_per_search() == pytest.approx(5 * (0.001 + 0.0004))
     assert gallery.false_matches_per_search(threshold=0.5) is None
 
 
@@ -69,40 +75,6 @@ def test_removal_leaves_nothing_in_the_file_and_other_readers_notice(gallery):
     assert [match.name for match in gallery.identify([face(0, 5), face(1, 5)])] == [None, NAMES[1]]
 
 
-def test_covered_faces_and_look_alikes_are_added_with_a_warning(gallery, caplog):
-    with caplog.at_level(logging.WARNING, "msml"):
-        report = gallery.add("Eve", [face(3, 7), face(50, hidden_rows=9), face(50, 1)])
-    assert report.added == {"Eve": 3}
-    assert [(each.source, each.covered_parts) for each in report.covered] == [
-        ("face 1", ("mouth",))
-    ]
-    assert [(each.source, each.other_name) for each in report.look_alikes] == [("face 0", "007")]
-    assert "is covered: mouth" in caplog.text and "matches someone else" in caplog.text
-
-
-def test_search_finds_the_largest_margin_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "BLOCK_SIZE", 16)
-    monkeypatch.setattr("msml.matching.search._PROBES_AT_ONCE", 25)
-    rows, model = np.random.default_rng(0).integers(0, 24, 160), toy_model()
-    rows[:16] = 0  # One block of bare faces.
-    known = [face(person, 0, rows[person]) for person in range(90)]
-    probes = [face(person + 60, 1, rows[person + 90]) for person in range(70)]
-    with Gallery(tmp_path / "g.db", model) as gallery:
-        for person, image in enumerate(known):
-            gallery.add(str(person), [image])
-        matches = gallery.identify(probes)
-    every = model.compare(probes, known)
-    best = (every.similarity - every.threshold).argmax(1)
-    assert (best != every.similarity.argmax(1)).any()
-    for row, (match, column) in enumerate(zip(matches, best, strict=True)):
-        pair = every.pair(row, column)
-        assert match.name == (str(column) if pair.same else None)
-        assert (match.similarity, match.threshold) == pytest.approx(
-            (pair.similarity, pair.threshold), abs=1e-5
-        )
-        assert match.too_covered == pair.too_covered_each[0]
-
-
 def test_another_space_is_refused_unless_vouched_for(gallery):
     with pytest.raises(MSMLError, match="--same-space"):
         Gallery(gallery.path, toy_model(space="other"))
@@ -123,15 +95,20 @@ def test_export_and_import_keep_embeddings_names_and_cover(gallery, tmp_path):
     with Gallery(tmp_path / "copy.db", toy_model()) as copy:
         copy.import_embeddings(tmp_path / "out.npz")
         assert copy.identify(probes) == gallery.identify(probes)
+    np.savez(tmp_path / "mine.npz", embeddings=[1])
+    with pytest.raises(MSMLError, match="--overwrite"):
+        gallery.export_embeddings(tmp_path / "mine.npz")
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"cover": np.ones((1, 49), np.float32)}, "196 shares"),
-        ({"cover": np.full((1, 196), np.nan)}, "196 shares"),
+        ({"cover": np.full((1, 196), 2.0)}, "196 shares"),
         ({"embeddings": np.zeros((1, 196), np.float32)}, "all zeros"),
         ({"embeddings": np.ones((1, 512), np.float32)}, "196 numbers"),
+        ({"quality": np.ones((1, 2))}, "a share"),
+        ({"embeddings": np.full((1, 196), 1e200)}, "too large"),
         ({"people": [""]}, "whose face 1.jpg"),
     ],
 )
@@ -148,7 +125,12 @@ def test_search_takes_embeddings_of_any_length_and_refuses_other_arrays(gallery)
     assert gallery.search(7 * embeddings)[0].similarity == pytest.approx(
         gallery.search(Examined(embeddings))[0].similarity
     )
-    for bad in (embeddings[0], embeddings * np.nan, face(3)[None]):
+    for bad in (
+        embeddings[0],
+        embeddings * np.nan,
+        embeddings.astype(float) * 1e200,
+        face(3)[None],
+    ):
         with pytest.raises(MSMLError, match="mbeddings"):
             gallery.search(bad)
 
@@ -156,11 +138,17 @@ def test_search_takes_embeddings_of_any_length_and_refuses_other_arrays(gallery)
 def test_files_that_are_no_galleries_are_refused_and_left_alone(gallery, tmp_path):
     (tmp_path / "text.db").write_text("not a database, but long enough to look at " * 9)
     (tmp_path / "cut.db").write_bytes(gallery.path.read_bytes()[:40_000])
+    (tmp_path / "short.db").write_bytes(gallery.path.read_bytes()[:-3])
     (tmp_path / "newer.db").write_bytes(gallery.path.read_bytes())
-    for name, change in {"other": "CREATE TABLE t (a)", "newer": "PRAGMA user_version = 2"}.items():
+    for name, change in {
+        "other": "CREATE TABLE t (a)",
+        "bare": "PRAGMA user_version = 7",
+        "newer": "PRAGMA user_version = 3",
+    }.items():
         with closing(sqlite3.connect(tmp_path / f"{name}.db")) as database:
             database.execute(change)
     causes = {"text": "no gallery", "cut": "damaged", "other": "another prog", "newer": "Upgrade"}
+    causes |= {"short": "damaged", "bare": "another prog"}
     for name, cause in causes.items():
         before = (tmp_path / f"{name}.db").read_bytes()
         with pytest.raises(MSMLError, match=cause):
@@ -202,16 +190,20 @@ def test_two_processes_enrol_into_one_new_file(tmp_path):
 
 
 @forks
-def test_a_kill_inside_a_write_loses_nothing_that_was_reported(tmp_path):
+def test_a_kill_inside_a_write_loses_nothing_that_was_reported(tmp_path, monkeypatch):
     people = write_people(tmp_path / "people", range(70))
+    monkeypatch.setattr("msml.inference.input_embedding._FACES_PER_STEP", 64)
 
     def enrol():
         gallery = Gallery(tmp_path / "g.db", toy_model())
-        database, add, left = gallery._store._db, gallery._store._add, iter(range(120, -1, -1))
-        database.execute("PRAGMA cache_size = 1")  # So that half a batch reaches the file.
-        gallery._store._add = lambda entry: (
-            add(entry) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
-        )
+        as_row, left = store._as_row, iter(range(120, -1, -1))
+
+        def doomed(*arguments):
+            # So that half a batch reaches the file.
+            gallery._store.database._db.execute("PRAGMA cache_size = 1")
+            return as_row(*arguments) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
+
+        store._as_row = doomed
         gallery.enroll(people, on_added=lambda new: (tmp_path / "told").write_text(" ".join(new)))
 
     assert in_processes(enrol) == [-signal.SIGKILL]
@@ -219,4 +211,102 @@ def test_a_kill_inside_a_write_loses_nothing_that_was_reported(tmp_path):
     with Gallery(tmp_path / "g.db", toy_model()) as gallery:
         assert gallery.people() == dict.fromkeys((tmp_path / "told").read_text().split(), 2)
         report = gallery.enroll(people)
-        assert (report.added.total(), report.already_there, len(gallery)) == (76, 64, 140)
+        assert (report.added.total(), report.already_there, len(gallery)) == (78, 62, 140)
+
+
+@pytest.mark.parametrize("restore", [shutil.copyfile, os.replace])
+def test_an_open_gallery_follows_a_restored_backup(gallery, tmp_path, restore):
+    shutil.copyfile(gallery.path, backup := tmp_path / "backup.db")
+    # Both copies then take one more person, and so have the same ids, size and change counter.
+    gallery.add("Erased", [face(10)])
+    with Gallery(backup, toy_model()) as other:
+        other.add("Newcomer", [face(11)])
+    probes = [face(10, 5), face(11, 5)]
+    assert [match.name for match in gallery.identify(probes)] == ["Erased", None]
+    restore(backup, gallery.path)
+    assert [match.name for match in gallery.identify(probes)] == [None, "Newcomer"]
+    gallery.add("Later", [face(12)])
+    with Gallery(gallery.path) as reopened:
+        assert {"Newcomer", "Later"} < reopened.people().keys()
+
+
+def test_an_open_gallery_refuses_a_replacement_of_another_model(gallery, tmp_path):
+    Gallery(tmp_path / "other.db", toy_model(space="other")).close()
+    (tmp_path / "other.db").replace(gallery.path)
+    with pytest.raises(MSMLError, match="embedding space"):
+        gallery.identify([face(0)])
+
+
+def test_models_that_name_no_space_are_not_taken_for_one(tmp_path):
+    Gallery(tmp_path / "g.db", toy_model(space=None), same_space=True).close()
+    with pytest.raises(MSMLError, match="--same-space"):
+        Gallery(tmp_path / "g.db", toy_model(space=None))
+
+
+@forks
+def test_erasing_reaches_a_write_ahead_log_subfolders_and_a_killed_export(gallery, tmp_path):
+    def export():
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        gallery.export_embeddings(gallery.path.parent / "out.npz")
+
+    with closing(sqlite3.connect(gallery.path)) as other:
+        other.execute("PRAGMA journal_mode = WAL")
+        other.execute("SELECT * FROM people").fetchall()
+        gallery.add("Annika", [face(20)])
+        gallery.add("Annika/2019", [face(20, 1)], keep="all")
+        assert gallery.identify([face(20, 5)])[0].name
+        assert in_processes(export) == [-signal.SIGKILL]
+        assert list(gallery.path.parent.glob(".*.partial"))
+        assert gallery.remove("annika ") == 2
+        secret = gallery.model.examine([face(20), face(20, 1)]).embeddings
+        left = b"".join(file.read_bytes() for file in gallery.path.parent.iterdir())
+    assert not any(each in left for each in (b"nnika", *(row[20:28].tobytes() for row in secret)))
+    assert gallery.identify([face(20, 5)])[0].name is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_a_gallery_is_private_keeps_its_mode_and_exports_no_absolute_path(gallery, tmp_path):
+    gallery.enroll(write_people(tmp_path / "people", ["x"] * 9 + ["Cy"]) / "Cy", name="Cy")
+    gallery.export_embeddings(out := tmp_path / "out.npz")
+    assert [stat.S_IMODE(file.stat().st_mode) for file in (gallery.path, out)] == [0o600] * 2
+    assert Embeddings.load(out).paths[-1] == "Cy/1.png"
+    gallery.path.chmod(0o640)
+    gallery.remove("Cy")
+    assert stat.S_IMODE(gallery.path.stat().st_mode) == 0o640
+
+
+def test_spellings_of_a_name_are_one_person(gallery):
+    for photo, spelling in enumerate(["Ann", "ann", "Ann "]):
+        assert gallery.add(spelling, [face(30, photo)]).added == {"Ann": 1}
+    assert gallery.remove("ANN") == 3 and gallery.people().keys() == set(NAMES)
+
+
+def test_renaming_merging_and_removing_one_photo(gallery):
+    gallery.rename("007", "James")
+    assert b"007" not in gallery.path.read_bytes()
+    with pytest.raises(MSMLError, match="merge"):
+        gallery.rename("James", NAMES[2])
+    gallery.add("Jim", [face(3, 2)], keep="someone_else")
+    assert [(photo.name, why.kind) for photo, why in gallery.doubtful()] == [
+        ("Jim", "someone_else")
+    ]
+    gallery.merge("Jim", "James")
+    assert gallery.people()["James"] == 3 and "Jim" not in gallery.people()
+    gallery.add("James", [face(40)], keep="unlike")
+    [(photo, why)] = gallery.doubtful()
+    assert why.kind == "unlike" and gallery.identify([face(40, 1)])[0].name == "James"
+    with pytest.raises(MSMLError, match="an id for each"):
+        gallery.remove_photo(photo.source)
+    assert gallery.remove_photo(photo.id) == 1 and not gallery.doubtful()
+    assert [match.name for match in gallery.identify([face(40, 1), face(3, 5)])] == [None, "James"]
+
+
+def test_a_gallery_of_format_1_is_read_as_it_is_and_migrated_by_a_write(tmp_path):
+    path = tmp_path / "g.db"
+    path.write_bytes(old := lzma.decompress(FORMAT_1.read_bytes()))
+    with Gallery(path, toy_model()) as gallery:
+        assert gallery.people() == {"Ann": 2, "Bo": 1, "ann": 1}
+        assert gallery.identify([face(1, 5)])[0].name == "Bo" and len(gallery.photos("ANN")) == 3
+        assert path.read_bytes() == old
+        assert gallery.add("Bo", [face(1), face(1, 1)]).added == {"Bo": 1}
+        assert gallery.remove("Ann") == 3 and gallery.people() == {"Bo": 2}

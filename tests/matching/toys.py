@@ -6,11 +6,11 @@ import numpy as np
 from msml import Recognizer
 from msml.images import write_image
 from msml.inference.runners.base import Runner
-from msml.models.files.calibration import GRID, Calibration, CoverCurves
+from msml.models.files.calibration import GRID, Calibration, CoverCurves, QualityCurve, StrangerTail
 from msml.models.files.model_input import ModelInput
 
-SIDE = 28
-_SKIN = 85
+SIDE = 56
+_COVER = (40, 90, 200)
 CURVES = CoverCurves(
     weights=(1 / GRID**2,) * GRID**2,
     knots=(0, 1),
@@ -26,6 +26,8 @@ CALIBRATION = Calibration(
     far_under_cover=0.02,
     threshold_under_cover=0.7,
     cover=CURVES,
+    quality=QualityCurve(knots=(0.25, 1), rise=(0, 0)),
+    tail=StrangerTail(start=0.3, slope=0.04),
 )
 
 
@@ -41,9 +43,11 @@ class PixelRunner(Runner):
 
     def run(self, faces, with_mask):
         self.faces_run += len(faces)
-        covered = (faces[..., 0] != faces[..., 1] ^ _SKIN) | (faces[..., 1] != faces[..., 2])
-        pixels = np.where(covered, -40, faces[..., 1] - np.float32(128))
-        cells = pixels.reshape(-1, GRID, 2, GRID, 2).mean((2, 4), dtype=np.float32)
+        covered = (faces[..., 0] != faces[..., 2]) | (faces[..., 1] == 0)  # Skin is grey.
+        grey = np.where(covered, 0, faces[..., 1].astype(np.float32))
+        level = grey.sum((1, 2), keepdims=True) / (~covered).sum((1, 2), keepdims=True).clip(1)
+        pixels = np.where(covered, -40, grey - level)
+        cells = pixels.reshape(-1, GRID, 4, GRID, 4).mean((2, 4), dtype=np.float32)
         return cells.reshape(len(faces), -1), covered.astype(np.float32) if with_mask else None
 
 
@@ -54,12 +58,20 @@ def toy_model(calibration=CALIBRATION, has_segmentation=True, space="pixels"):
 
 
 def face(person, photo=0, hidden_rows=0):
+    """`hidden_rows` are 28ths of the side, from the chin."""
+    rng = np.random.default_rng([2, person, photo])
     look = np.random.default_rng([1, person]).normal(128, 35, (GRID, GRID))
-    look += np.random.default_rng([2, person, photo]).normal(0, 15, (GRID, GRID))
-    grey = cv2.resize(look.clip(1, 255).astype(np.uint8), (SIDE, SIDE), interpolation=0)
-    image = np.dstack([grey ^ _SKIN, grey, grey])
-    image[SIDE - hidden_rows :] = 0
+    look += rng.normal(0, 15, (GRID, GRID))
+    grey = cv2.resize(look, (SIDE, SIDE), interpolation=cv2.INTER_LANCZOS4)
+    grey += rng.normal(0, 4, grey.shape)
+    image = np.dstack([grey.clip(1, 255).astype(np.uint8)] * 3)
+    image[SIDE - 2 * hidden_rows :] = _COVER
     return image
+
+
+def blurred(image, pixels=6):
+    """`pixels` are those of a crop of 112."""
+    return cv2.GaussianBlur(image, (0, 0), pixels * len(image) / 112)
 
 
 def write_people(folder, names, photos=2):

@@ -1,8 +1,10 @@
 """Thresholds that keep a false-accept rate, and how a model file stores them."""
 
 import json
+import math
 from collections.abc import Mapping
 from itertools import pairwise
+from statistics import NormalDist
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,10 +13,13 @@ from pydantic import Field, model_validator
 from msml.config.section import Section, parse_section
 from msml.errors import MSMLError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "calibration"
 GRID = 14
 """A face's *cover* is the covered share of each cell of a GRID × GRID grid, in one row."""
+LEAST_QUALITY = 0.25
+"""A face of lower quality is too poor to judge."""
+TAIL_RATE = 0.01
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Cosine = Annotated[float, Field(ge=-1, le=1)]
@@ -33,7 +38,7 @@ class CoverCurves(Section):
     both: tuple[float, ...]
     """The rise for the share that is hidden in the same place on both."""
     too_covered: _Share | None = None
-    """The hidden share above which the true person usually fails."""
+    """The hidden share above which the true person seldom passes."""
 
     @model_validator(mode="after")
     def _check_curves(self) -> "CoverCurves":
@@ -66,6 +71,52 @@ class CoverCurves(Section):
         return np.interp(self.hidden(cover), self.knots, self.each) + min(self.each)
 
 
+class QualityCurve(Section):
+    """How far the threshold rises as the better of two faces gets poorer."""
+
+    knots: tuple[_Share, ...] = Field(min_length=2)
+    """Qualities, from the lowest. The curve is straight between them."""
+    rise: tuple[Annotated[float, Field(ge=0)], ...]
+    lengths: tuple[float, float] | None = None
+    """The lengths of an embedding that stand for LEAST_QUALITY and for a quality of 1."""
+
+    @model_validator(mode="after")
+    def _check_curve(self) -> "QualityCurve":
+        if len(self.rise) != len(self.knots):
+            raise ValueError("`rise` needs a value for each knot")
+        if any(b <= a for each in (self.knots, self.lengths or ()) for a, b in pairwise(each)):
+            raise ValueError("`knots` and `lengths` must rise")
+        return self
+
+    def quality_of(self, lengths: np.ndarray) -> np.ndarray:
+        """Most recognisers give a shorter embedding for a face that they see less of."""
+        if self.lengths is None:
+            return np.ones(len(lengths))
+        return np.interp(lengths, self.lengths, (LEAST_QUALITY, 1))
+
+    def rise_at(self, quality: np.ndarray) -> np.ndarray:
+        return np.interp(quality, self.knots, self.rise).astype(np.float32)
+
+
+class StrangerTail(Section):
+    """The highest similarities of bare strangers, as an exponential tail."""
+
+    start: _Cosine
+    """The similarity that a share TAIL_RATE of them pass."""
+    slope: float = Field(ge=0, le=1)
+    """The rise in threshold that lets in e times fewer."""
+
+    @classmethod
+    def guess(cls, threshold: float, rate: float) -> "StrangerTail":
+        """From one threshold and its rate, as if the similarities were normal around 0."""
+        slope = min(abs(threshold) / NormalDist().inv_cdf(min(rate, 0.1)) ** 2, 0.1)
+        start = threshold + slope * math.log(rate / TAIL_RATE)
+        return cls(start=min(max(start, -1), 1), slope=slope)
+
+    def threshold(self, rate: float) -> float:
+        return self.start + self.slope * math.log(TAIL_RATE / rate)
+
+
 class Calibration(Section):
     """What `msml-calibrate` adds to a model. Thresholds are cosines."""
 
@@ -77,22 +128,24 @@ class Calibration(Section):
     space: str | None = None
     """The embedding space that it holds for."""
     threshold: _Cosine
-    """For two bare faces."""
+    """For two good, bare faces."""
     far_under_cover: _Share
-    """The rate that `threshold` alone reached under the worst occluder."""
+    """The worst rate that was measured for `threshold` without the help of masks."""
     threshold_under_cover: _Cosine
-    """The one threshold that kept `far` under every occluder, for use without masks."""
+    """The threshold that keeps `far` under cover without masks."""
     cover: CoverCurves | None = None
     """None for a model that gives no masks."""
+    quality: QualityCurve | None = None
+    """None in format 1, as is `tail`."""
+    tail: StrangerTail | None = None
 
-    def describe_blindness(self) -> str:
-        """What it costs to decide without masks, as the end of a warning."""
-        return (
-            f"Its threshold of {self.threshold:.3f} lets in {describe_rate(self.far)} strangers "
-            f"with bare faces, but up to {describe_rate(self.far_under_cover)} with covered ones. "
-            f"A threshold of {self.threshold_under_cover:.3f} keeps the rate under cover, and "
-            "turns more true people away."
-        )
+    def stranger_tail(self) -> StrangerTail:
+        return self.tail or StrangerTail.guess(self.threshold, self.far)
+
+    def quality_curve(self) -> QualityCurve:
+        """Where none was fitted, one that lets in 20 times fewer of the poorest strangers."""
+        rise = math.log(20) * self.stranger_tail().slope
+        return self.quality or QualityCurve(knots=(LEAST_QUALITY, 0.85), rise=(rise, 0))
 
 
 def describe_rate(rate: float) -> str:
@@ -112,7 +165,8 @@ def parse_calibration(values: Any) -> Calibration | None:
             f"its calibration is in format {version}, and this MSML reads up to format "
             f"{FORMAT_VERSION}. Upgrade MSML."
         )
-    return parse_section(Calibration, values, "its calibration is damaged")
+    calibration = parse_section(Calibration, values, "its calibration is damaged")
+    return calibration.model_copy(update={"format_version": FORMAT_VERSION})
 
 
 def calibration_to_metadata(calibration: Calibration | None) -> dict[str, str]:

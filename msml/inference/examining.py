@@ -1,0 +1,100 @@
+"""What a decision needs to know of faces, and how it is gathered from a model's passes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from msml.inference.coverage import cover_cells, covered_parts, covered_share
+from msml.inference.quality import QualityGauge
+from msml.models.files.calibration import GRID
+
+Parts = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Examined:
+    """N faces, as a decision sees them. None stands for what is not known."""
+
+    embeddings: np.ndarray
+    """(N, D) float32, of unit length."""
+    cover: np.ndarray | None = None
+    """(N, 196) float32: the covered share of each cell of a 14×14 grid."""
+    covered: np.ndarray | None = None
+    """(N,): the covered share of each image."""
+    covered_parts: Sequence[Parts] | None = None
+    quality: np.ndarray | None = None
+    """(N,) float32, from 0 to 1."""
+    faults: Sequence[str] | None = None
+    """The worst fault of each face, however slight."""
+    lengths: np.ndarray | None = None
+    """(N,): the length that the model gave each embedding."""
+
+    def __len__(self) -> int:
+        return len(self.embeddings)
+
+    def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Examined":
+        if isinstance(rows, slice):
+            return Examined(*(None if each is None else each[rows] for each in vars(self).values()))
+        indices = np.arange(len(self))[rows if isinstance(rows, np.ndarray) else list(rows)]
+
+        def some(column: Any) -> Any:
+            if column is None or isinstance(column, np.ndarray):
+                return None if column is None else column[indices]
+            return [column[row] for row in indices]
+
+        return Examined(*map(some, vars(self).values()))
+
+    @staticmethod
+    def join(parts: Iterable["Examined"]) -> "Examined":
+        """The faces of one or more parts, which one model examined."""
+
+        def joined(columns: Any) -> Any:
+            if columns[0] is None or isinstance(columns[0], np.ndarray):
+                return None if columns[0] is None else np.concatenate(columns)
+            return [value for column in columns for value in column]
+
+        return Examined(*map(joined, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+class Examiner:
+    """Turns a model's passes over faces into `Examined`.
+
+    `embed` takes a list of RGB faces, and gives their unit embeddings without mirror images.
+    """
+
+    def __init__(
+        self,
+        embed: Callable[[list[np.ndarray]], np.ndarray],
+        embedding_size: int,
+        has_segmentation: bool,
+    ) -> None:
+        self._gauge = QualityGauge(embed)
+        self._size, self._has_segmentation = embedding_size, has_segmentation
+
+    def examine(
+        self, passes: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
+    ) -> Examined:
+        """Each pass is a batch of uint8 faces, its embeddings at their own length, and masks."""
+        nothing = np.empty(0, np.float32)
+        of_masks = _read_masks(nothing if self._has_segmentation else None)
+        nobody = Examined(nothing.reshape(0, self._size), *of_masks, nothing, [], nothing)
+        return Examined.join([nobody, *(self._examine(*each) for each in passes)])
+
+    def _examine(self, faces: np.ndarray, raw: np.ndarray, masks: np.ndarray | None) -> Examined:
+        # In float64, where the squares of an untrained network's outputs cannot overflow.
+        lengths = np.linalg.norm(raw.astype(np.float64), axis=1)
+        embeddings = (raw / np.maximum(lengths, 1e-30)[:, None]).astype(np.float32)
+        quality, faults = self._gauge.rate(faces, embeddings)
+        return Examined(embeddings, *_read_masks(masks), quality, faults, lengths)
+
+
+def _read_masks(
+    masks: np.ndarray | None,
+) -> tuple[np.ndarray | None, np.ndarray | None, list[Parts] | None]:
+    if masks is None:
+        return None, None, None
+    cells = np.array([cover_cells(mask) for mask in masks], np.float32).reshape(-1, GRID**2)
+    shares = np.array([covered_share(mask) for mask in masks])
+    return cells, shares, [covered_parts(mask) for mask in masks]

@@ -1,0 +1,187 @@
+"""Calibrating a recogniser on the user's people, under drawn covers and in poor pictures."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from msml.data.inputs import AnyInput
+from msml.errors import MSMLError
+from msml.images import resize
+from msml.inference.decisions import Rule
+from msml.inference.examining import Examined
+from msml.inference.input_embedding import examine_faces
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.reader import Face, FaceReader
+from msml.inference.recognizer import Recognizer
+from msml.matching.calibration.conditions import BARE, REAL_COVER, Condition, choose_conditions
+from msml.matching.calibration.fitting import bare_threshold, fit_calibration, pairings_of, rule_of
+from msml.matching.calibration.pairs import Sample, accepted_pairs, error_rates
+from msml.matching.calibration.people import draw_rows, people_needed, require_people, untangle
+from msml.metrics.intervals import Rate
+from msml.models.files.calibration import Calibration
+from msml.progress import track
+
+logger = logging.getLogger(__name__)
+
+# Of one person: the photos to read, to keep bare, and to spoil the picture of.
+_PHOTOS_READ, _PHOTOS_KEPT, _PHOTOS_SPOILT = 8, 4, 2
+_USUAL_PEOPLE = 300
+_LARGEST_KEPT = 112
+# Of the people that a rate needs, the share that our own leaving out may cost.
+_SLACK = 0.1
+_UNCALIBRATED = Rule(None, None)
+
+
+class ConditionRates(NamedTuple):
+    """One row of a calibration's report."""
+
+    condition: str
+    faces_covered: int
+    """How many of a pair's two faces are under the condition."""
+    false_accepts: Rate
+    true_accepts: Rate | None
+    too_covered: float | None
+    """The share of this condition's faces that are called so."""
+    too_poor: float
+
+
+class CostOfCover(NamedTuple):
+    """What a model without masks gives up on bare faces, to keep its rate under cover."""
+
+    bare_threshold: float
+    """The threshold that bare faces alone would need."""
+    true_accepts: Rate | None
+    """Of bare faces, at that threshold."""
+
+
+@dataclass(frozen=True)
+class CalibrationReport:
+    """A calibration, and how it does on the people that it was fitted to."""
+
+    calibration: Calibration
+    faces: int
+    conditions: list[ConditionRates]
+    cost_of_cover: CostOfCover | None
+    merged: list[tuple[str, str]]
+    """Names that were taken for one person."""
+    left_out: list[str]
+    """For each image that was not used, why."""
+
+
+def calibrate(
+    model: Recognizer,
+    people: AnyInput,
+    far: float,
+    *,
+    without: Iterable[str] = (),
+    cutouts: str | Path | None = None,
+    aligner: Aligner | FaceReader | None = None,
+    limit: int | None = None,
+) -> CalibrationReport:
+    """Fit thresholds that let in at most a share `far` of strangers. The model is left as it is.
+
+    `people` is a folder per person or a record set. Of a large set, `limit` people are drawn.
+    `without` names covers to leave out, and `cutouts` adds a folder of your own.
+    """
+    needed, conditions = people_needed(far), choose_conditions(without, cutouts)
+    limit = max(_USUAL_PEOPLE, 2 * needed) if limit is None else limit
+    if limit < needed:
+        raise MSMLError(f"That rate needs {needed:,} people, and the limit is {limit:,}. Raise it.")
+    faces, seen, left_out = _read(model, people, FaceReader.of(aligner), far, limit)
+    names, filed = np.unique([face.person for face in faces], return_inverse=True)
+    is_covered = np.array(list(map(bool, seen.covered_parts or [()] * len(faces))))
+    # A model that finds cover on most faces is likelier wrong than they are covered.
+    if len(set(filed[~is_covered])) < (1 - _SLACK) * needed:
+        is_covered[:] = False
+    owners, misfiled, merged = untangle(seen.embeddings, filed, names.tolist(), ~is_covered)
+    left_out += [f"{faces[row].path} shows someone else." for row in np.flatnonzero(misfiled)]
+    if merged:
+        logger.warning(
+            "Taking %d pair(s) of names for one person, as %s and %s.", len(merged), *merged[0]
+        )
+    if left_out:
+        logger.warning("Leaving out %d file(s). The first: %s", len(left_out), left_out[0])
+
+    given = Sample(seen, owners, np.arange(len(faces)))
+    bare = _few_of_each(given.take(~is_covered & ~misfiled), _PHOTOS_KEPT)
+    require_people(len(set(bare.people)), far, " different ones with a usable photo", slack=_SLACK)
+    samples = {BARE: bare, **_under_conditions(model, faces, bare, conditions)}
+    if is_covered.any():
+        samples[REAL_COVER] = given.take(is_covered)
+
+    calibration = fit_calibration(samples, far).model_copy(update={"space": model.space})
+    cost = None
+    if calibration.cover is None:
+        alone = bare_threshold(bare, far)
+        accepted = accepted_pairs(bare, bare, Rule(alone, "given"))
+        cost = CostOfCover(alone, error_rates(accepted, bare, bare)[1])
+    count = len(bare.people) + int(is_covered.sum())
+    rows = list(_measure(samples, rule_of(calibration)))
+    return CalibrationReport(calibration, count, rows, cost, merged, left_out)
+
+
+def _read(
+    model: Recognizer, people: AnyInput, reader: FaceReader, far: float, limit: int
+) -> tuple[list[Face], Examined, list[str]]:
+    """The faces that can be judged, of a few photos each of up to `limit` people, and the rest."""
+    inputs = reader.open(people)
+    drawn = draw_rows(inputs, limit, _PHOTOS_READ)
+    require_people(len(drawn), far)
+    reading = reader.read(inputs, model.crop_sizes, sorted(row for own in drawn for row in own))
+    faces, parts, left_out = [], [], []
+    for step, seen in examine_faces(model, reading):
+        reasons = _UNCALIBRATED.reasons(seen)
+        left_out += [
+            f"{face.path} is {why}." for face, why in zip(step, reasons, strict=True) if why
+        ]
+        usable = [row for row, why in enumerate(reasons) if not why]
+        parts.append(seen.take(usable))
+        side = max(model.face_size, _LARGEST_KEPT)
+        for face in (step[row] for row in usable):
+            faces.append(face._replace(image=resize(face.image, min(len(face.image), side))))
+    left_out += [each.reason for each in reading.left_out]
+    which = f" with a usable photo. {left_out[0].removesuffix('.')}" if left_out else ""
+    require_people(len({face.person for face in faces}), far, which, slack=_SLACK)
+    return faces, Examined.join(parts), left_out
+
+
+def _few_of_each(sample: Sample, photos: int) -> Sample:
+    order = np.argsort(sample.people, kind="stable")
+    in_order = sample.people[order]
+    place = np.arange(len(order)) - np.searchsorted(in_order, in_order)
+    return sample.take(np.sort(order[place < photos]))
+
+
+def _under_conditions(
+    model: Recognizer, faces: Sequence[Face], bare: Sample, conditions: Mapping[str, Condition]
+) -> dict[str, Sample]:
+    """What a condition draws follows from its name and the face's number."""
+    samples = {}
+    for name in track(conditions, "Covering and embedding", len(conditions)):
+        apply, is_cover = conditions[name]
+        source = bare if is_cover else _few_of_each(bare, _PHOTOS_SPOILT)
+        changed = (
+            faces[photo]._replace(
+                image=apply(faces[photo].image, np.random.default_rng([photo, *name.encode()]))
+            )
+            for photo in source.photos.tolist()
+        )
+        seen = Examined.join(each for _, each in examine_faces(model, changed))
+        samples[name] = source._replace(faces=seen)
+    return samples
+
+
+def _measure(samples: Mapping[str, Sample], rule: Rule) -> Iterator[ConditionRates]:
+    for name, affected, a, b in pairings_of(samples):
+        too_covered = rule.too_covered(a.faces)
+        yield ConditionRates(
+            name,
+            affected,
+            *error_rates(accepted_pairs(a, b, rule), a, b),
+            None if too_covered is None else float(too_covered.mean()),
+            float(rule.too_poor(a.faces).mean()),
+        )

@@ -1,0 +1,1 @@
+"""Known people in one file: storing, enrolling and searching them."""

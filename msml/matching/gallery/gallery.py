@@ -1,0 +1,322 @@
+"""Known people in one file, and who a face is."""
+
+import numbers
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from msml.data.inputs import AnyInput, Inputs
+from msml.errors import MSMLError
+from msml.files import check_replaceable
+from msml.images import Picture, as_rgb
+from msml.inference.decisions import Rule
+from msml.inference.embedding_file import Embeddings, is_embedding_file
+from msml.inference.examining import Examined
+from msml.inference.input_embedding import examine_faces
+from msml.inference.photos.aligner import Aligner, NoFaceError
+from msml.inference.photos.reader import FaceReader
+from msml.inference.recognizer import Faces, Recognizer, check_faces
+from msml.matching.gallery.checks import Checks, read_keep
+from msml.matching.gallery.database import Database
+from msml.matching.gallery.enrolling import Enroller, OnAdded
+from msml.matching.gallery.exchange import read_embeddings, stored_embeddings, unit_rows
+from msml.matching.gallery.names import clean_name
+from msml.matching.gallery.naming import Namer
+from msml.matching.gallery.results import Enrolment, Match, Objection, Photo
+from msml.matching.gallery.store import Store
+
+STRANGER_RATE = 0.01
+Keep = str | Iterable[str]
+
+
+class Gallery:
+    """Embeddings of known people in a SQLite file, which is made if `model` is given.
+
+    Looking after it needs no model. With a calibrated one, a search names at most a share
+    `stranger_rate` of strangers, by default 1 in 100. `same_space` vouches for a model, or a file
+    of embeddings, whose embedding space is not the gallery's. Threads may share a gallery, and
+    processes its file.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        model: Recognizer | None = None,
+        *,
+        create: bool = True,
+        same_space: bool = False,
+        stranger_rate: float | None = None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not isinstance(model, Recognizer | None):
+            raise MSMLError('Open a gallery as Gallery("people.db", Recognizer.load(MODEL)).')
+        if stranger_rate is not None and not (
+            isinstance(stranger_rate, numbers.Real) and 1e-9 <= stranger_rate < 1
+        ):
+            raise MSMLError(
+                f"The stranger rate is a share from 1e-9 to under 1, and {stranger_rate!r:.40} is "
+                "not. For 1 stranger in 100, give 0.01."
+            )
+        self.path, self._model, self._same_space = Path(path).expanduser(), model, same_space
+        self._stranger_rate = stranger_rate
+        own = None if model is None else (model.space or "", model.embedding_size)
+
+        def check(space: str, size: int) -> None:
+            if own:
+                self._check_space("this model", own, (space, size))
+
+        self._store = Store(Database(self.path, own, create, check))
+
+    def __enter__(self) -> "Gallery":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        """The number of faces."""
+        return self._store.count()
+
+    def close(self) -> None:
+        self._store.close()
+
+    @property
+    def model(self) -> Recognizer:
+        if self._model is None:
+            raise MSMLError("This needs a model: open the gallery as Gallery(path, model).")
+        return self._model
+
+    # Enrolling. `keep` overrules kinds of objection, and `threshold` says what is a look-alike.
+
+    def add(
+        self, name: str, faces: Faces, *, threshold: float | None = None, keep: Keep = ()
+    ) -> Enrolment:
+        """Add one person's crops or photos. Those that fail a check are left out and listed."""
+        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep))
+        reader = self._reader(None).choosing("all")
+        return enroller.add_images(self.model, _in_memory(faces), clean_name(name), reader)
+
+    def enroll(
+        self,
+        people: AnyInput,
+        *,
+        name: str | None = None,
+        aligner: Aligner | FaceReader | None = None,
+        face: str | None = None,
+        threshold: float | None = None,
+        keep: Keep = (),
+        on_added: OnAdded | None = None,
+    ) -> Enrolment:
+        """Add a folder per person or a record set; with `name`, one person's image or folder.
+
+        Of several faces in a photo, `face` takes the `largest` or the `central` one. Without it,
+        the person's other photos must settle which. `on_added` is told of each batch of faces once
+        it is safely in the file.
+        """
+        reader = self._reader(aligner)
+        if "all" in (face, reader.aligner.choose):
+            raise MSMLError("A photo enrols one person: choose the largest or the central face.")
+        reader = reader.choosing(
+            face or ("central" if reader.aligner.choose == "central" else "all")
+        )
+        inputs = reader.open(people)
+        source = inputs.source_of(0)
+        if name is None and (source.kind == "file" or not any(inputs.people)):
+            raise MSMLError(
+                f"Nothing says whose faces {source.label} holds. Give a folder for each person, "
+                "such as people/alice/1.jpg, or name the one person with --name."
+            )
+        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep), on_added)
+        return enroller.add_images(
+            self.model, inputs, None if name is None else clean_name(name), reader
+        )
+
+    def import_embeddings(
+        self, file: str | Path | Embeddings, *, threshold: float | None = None, keep: Keep = ()
+    ) -> Enrolment:
+        """Add what `msml-embed` or `export_embeddings` wrote, or embeddings of your own."""
+        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep))
+        label = "these embeddings" if isinstance(file, Embeddings) else str(file)
+        given = file if isinstance(file, Embeddings) else Embeddings.load(file)
+        database = self._store.database
+        theirs = given.space or None, given.embeddings.shape[1]
+        self._check_space(label, theirs, (database.space, database.embedding_size))
+        if not len(given.embeddings):
+            return enroller.report
+        try:
+            return enroller.add(*read_embeddings(given, label), given.mirrored, is_import=True)
+        except MemoryError:
+            raise MSMLError(
+                f"There is not enough memory to import {label}, and nothing was added. Import "
+                "fewer faces at a time."
+            ) from None
+
+    # Searching. `threshold`, a cosine, replaces the model's own, and the stranger rate with it.
+
+    def identify(self, faces: Faces, threshold: float | None = None) -> list[Match]:
+        """Who each crop is, or the largest face of each photo."""
+        return self._namer(threshold).each(self.model.examine(faces))
+
+    def identify_photo(
+        self, photo: Picture, aligner: Aligner | None = None, threshold: float | None = None
+    ) -> list[Match]:
+        """Every face in a photo, the largest first, with its box. No name is given twice."""
+        namer, found = self._namer(threshold), []
+        with suppress(NoFaceError):
+            found = (aligner or self.model.aligner).choosing("all").faces(photo)
+        crops = [self.model.crop_sizes.squared(face.image) for face in found]
+        matches = namer.each(self.model.examine_crops(crops), [0] * len(found))
+        return [replace(match, box=face.box) for match, face in zip(matches, found, strict=True)]
+
+    def identify_together(self, frames: Faces | Examined, threshold: float | None = None) -> Match:
+        """One answer for several crops or photos of one visitor. Better frames count more."""
+        namer = self._namer(threshold)
+        if not isinstance(frames, Examined):
+            reading = self._reader(None).read(_in_memory(frames), self.model.crop_sizes)
+            parts = [seen for _, seen in examine_faces(self.model, reading)]
+            frames = Examined.join(parts or [self.model.examine([])])
+        if not len(frames):
+            raise NoFaceError("None of the frames shows a face.")
+        return namer.together(self._checked(frames))
+
+    def search(
+        self,
+        faces: Examined | np.ndarray,
+        threshold: float | None = None,
+        *,
+        photos: Sequence[Hashable] | None = None,
+    ) -> list[Match]:
+        """`identify` for what `model.examine` gave, or for embeddings (N, D) of good, bare faces.
+
+        `photos` says which photo each face is from, so that no name is given twice in one.
+        """
+        faces = self._checked(faces if isinstance(faces, Examined) else Examined(np.asarray(faces)))
+        if photos is not None and len(photos) != len(faces):
+            raise MSMLError(f"There are {len(faces)} faces, but {len(photos)} entries in `photos`.")
+        return self._namer(threshold).each(faces, photos)
+
+    def false_matches_per_search(self, threshold: float | None = None) -> float | None:
+        """At most how many matches a stranger has, on average; None without a calibration."""
+        return (
+            None
+            if self.model.rule(threshold).far is None
+            else self._namer(threshold).search.false_matches()
+        )
+
+    # Looking after it. Whatever is removed or renamed leaves no trace in the file.
+
+    def people(self) -> dict[str, int]:
+        """Each name, in order, with its number of faces."""
+        return self._store.people()
+
+    def photos(self, name: str | None = None) -> list[Photo]:
+        """Each enrolled face, or one person's: its `id`, `name`, `source` and `quality`."""
+        return self._store.photos(None if name is None else clean_name(name))
+
+    def doubtful(self, threshold: float | None = None) -> list[tuple[Photo, Objection]]:
+        """The enrolled faces that enrolment's checks object to."""
+        with self._store.transaction():
+            photos, stored = self._store.photos(), stored_embeddings(self._store)
+        if stored is None:
+            return []
+        rule = self._model.rule(threshold) if self._model else Rule(threshold, None)
+        arrivals, seen = read_embeddings(
+            replace(stored, paths=[p.source for p in photos]), str(self.path)
+        )
+        found = Checks(rule, None).run(arrivals, seen).objections
+        return [(photos[row], objection) for row, objection in sorted(found.items())]
+
+    def remove(self, *names: str) -> int:
+        """Erase these people, with their subfolders' `NAME/...`. Gives the number of faces gone."""
+        return self._store.remove([clean_name(name) for name in names])
+
+    def remove_photo(self, *photos: int | str | Path) -> int:
+        """Erase single faces, each given by its `id` or its `source`, and give their number."""
+        known, chosen = self._store.photos(), set()
+        for photo in photos:
+            source = None if isinstance(photo, int) else Path(photo).as_posix()
+            ids = [each.id for each in known if each.id == photo or each.source == source]
+            if len(ids) != 1:
+                raise MSMLError(
+                    f"{self.path} holds {len(ids) or 'no'} faces by the id or source {photo}, so "
+                    "nothing was removed. --photos NAME lists them, with an id for each."
+                )
+            chosen.update(ids)
+        self._store.remove_photos(sorted(chosen))
+        return len(chosen)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a person a name that nobody else has."""
+        self._store.rename(clean_name(old), clean_name(new), merge=False)
+
+    def merge(self, name: str, into: str) -> None:
+        """Give all of one person's faces to another."""
+        self._store.rename(clean_name(name), clean_name(into), merge=True)
+
+    def export_embeddings(self, path: str | Path, *, overwrite: bool = False) -> int:
+        """Write every face in `msml-embed`'s format, and give their number."""
+        if Path(path).suffix.lower() != ".npz" or Path(path).resolve() == self.path.resolve():
+            raise MSMLError(f"Cannot write {path}: name a new file that ends in .npz.")
+        check_replaceable(path, is_embedding_file, overwrite)
+        if (stored := stored_embeddings(self._store)) is None:
+            raise MSMLError(f"{self.path} holds no faces to export.")
+        stored.save(path)
+        return len(stored.embeddings)
+
+    def _reader(self, aligner: Aligner | FaceReader | None) -> FaceReader:
+        return (
+            FaceReader.of(aligner) if aligner else FaceReader(self.model.aligner, self.model.align)
+        )
+
+    def _namer(self, threshold: float | None) -> Namer:
+        rule = self.model.rule(threshold)
+        if rule.source in (None, "saved"):
+            what = "no threshold"
+            if rule.source:
+                what = "only the threshold that training saved, which would name many strangers"
+            raise MSMLError(
+                f"This model has {what}. Give it one for searching with "
+                "`msml-calibrate MODEL PEOPLE OUT`, or pass a cosine of your own as --threshold."
+            )
+        if self._stranger_rate is not None and rule.far is None:
+            raise MSMLError(
+                "A stranger rate needs a model from msml-calibrate, and no --threshold. "
+                "Calibrate the model, or leave one of the two out."
+            )
+        return Namer(self._store.snapshot(), rule, self._stranger_rate or STRANGER_RATE)
+
+    def _checked(self, faces: Examined) -> Examined:
+        embeddings, size = np.asarray(faces.embeddings), self.model.embedding_size
+        if embeddings.dtype.kind != "f" or embeddings.shape[1:] != (size,):
+            raise MSMLError(
+                f"Embeddings must be floats of shape (N, {size}), and these are "
+                f"{embeddings.dtype} {embeddings.shape}. For pictures, call `identify`."
+            )
+        return replace(faces, embeddings=unit_rows(embeddings, "the embeddings"))
+
+    def _check_space(
+        self, what: str, theirs: tuple[str | None, int], ours: tuple[str, int]
+    ) -> None:
+        if theirs[1] != ours[1]:
+            raise MSMLError(
+                f"The faces in {self.path} have {ours[1]} numbers each, and those of "
+                f"{what} {theirs[1]}. Use the model that enrolled them, or start another gallery."
+            )
+        if (theirs[0] != ours[0] or not ours[0]) and not self._same_space:
+            raise MSMLError(
+                f"{self.path} is in the embedding space {ours[0] or 'of a model that names none'}, "
+                f"and {what} in {theirs[0] or 'an unknown one'}, so their similarities may mean "
+                "nothing. Use the model that enrolled it or a hardened copy, or start another "
+                "gallery. If you know that the two embed alike, pass --same-space."
+            )
+
+
+def _in_memory(faces: Faces) -> Inputs:
+    """A program's own pictures. One that is no picture is its mistake, and so an error."""
+    pictures = list(check_faces(faces))
+    for picture in pictures:
+        as_rgb(picture)
+    return Inputs.of_pictures(pictures)

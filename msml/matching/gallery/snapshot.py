@@ -1,0 +1,101 @@
+"""A gallery's contents in memory, as a search wants them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from msml.models.files.calibration import GRID
+
+BLOCK_SIZE = 8192
+COVER_LEVELS = 128
+"""A cell of cover is one byte, from 0 to this, which holds a count of 8×8 pixels exactly."""
+
+# Of the false matches that a person with several photos may have, the share for their centre.
+_SHARE_OF_THE_CENTRE = 0.8
+
+
+class Block(NamedTuple):
+    """Faces as arrays, a row for each."""
+
+    ids: np.ndarray
+    people: np.ndarray
+    embeddings: np.ndarray
+    cover: np.ndarray | None
+    """uint8 (N, GRID²), or None if nothing is known to be covered."""
+    unseen: np.ndarray
+    """1 where no mask was taken, and else 0. For a centre, the mean."""
+    quality: np.ndarray
+    """0 where it is not known."""
+
+
+class Candidates(NamedTuple):
+    """What a probe is compared with: photos, or people's centres."""
+
+    block: Block
+    share: np.ndarray
+    """Each one's share of the false matches that its person may have."""
+    agreement: np.ndarray
+    """The length of the mean that each was scaled up from; 1 for a photo."""
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Faces and names that were read together, and so agree."""
+
+    blocks: Sequence[Block]
+    names: Mapping[int, str]
+
+    @cached_property
+    def photos_of(self) -> np.ndarray:
+        """The number of faces for each person's id."""
+        return np.bincount(np.concatenate([np.empty(0, int), *(b.people for b in self.blocks)]))
+
+    @cached_property
+    def people(self) -> int:
+        return int(np.count_nonzero(self.photos_of))
+
+    @cached_property
+    def candidates(self) -> list[Candidates]:
+        """Centres first, since they usually win."""
+        photos = []
+        for block in self.blocks:
+            counts = self.photos_of[block.people]
+            share = np.where(counts > 1, (1 - _SHARE_OF_THE_CENTRE) / counts, 1)
+            photos.append(Candidates(block, share, np.broadcast_to(1.0, len(share))))
+        return [*self._centres(), *photos]
+
+    def _centres(self) -> Iterator[Candidates]:
+        """The mean face of each person who has several, in which better photos count more."""
+        people = np.flatnonzero(self.photos_of > 1)
+        if not len(people):
+            return
+        size = self.blocks[0].embeddings.shape[1]
+        cells = GRID**2 * any(block.cover is not None for block in self.blocks)
+        sums = np.zeros((len(people), 3 + size + cells), np.float32)
+        for block in self.blocks:
+            rows = np.flatnonzero(self.photos_of[block.people] > 1)
+            rows = rows[np.argsort(block.people[rows], kind="stable")]
+            columns = [np.ones_like(block.quality), block.unseen, block.quality, block.embeddings]
+            values = np.column_stack(columns + [block.cover] * (block.cover is not None))[rows]
+            values *= np.where(block.quality > 0, block.quality, 1)[rows, None]
+            owners, starts = np.unique(block.people[rows], return_index=True)
+            if len(rows):
+                sums[np.searchsorted(people, owners), : values.shape[1]] += np.add.reduceat(
+                    values, starts
+                )
+        for start in range(0, len(people), BLOCK_SIZE):
+            part = slice(start, start + BLOCK_SIZE)
+            means = sums[part, 1:] / sums[part, :1]
+            agreement = np.linalg.norm(means[:, 2 : 2 + size], axis=1).clip(1e-6, 1)
+            block = Block(
+                np.full(len(means), -1),
+                people[part],
+                means[:, 2 : 2 + size] / agreement[:, None],
+                means[:, 2 + size :].round().astype(np.uint8) if cells else None,
+                means[:, 0].copy(),
+                means[:, 1].copy(),
+            )
+            yield Candidates(block, np.full(len(means), _SHARE_OF_THE_CENTRE), agreement)

@@ -1,0 +1,243 @@
+"""The people and faces in a gallery's file."""
+
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from msml.errors import MSMLError, choices_hint
+from msml.matching.gallery.database import Database
+from msml.matching.gallery.names import name_key
+from msml.matching.gallery.results import Photo
+from msml.matching.gallery.snapshot import BLOCK_SIZE, COVER_LEVELS, Block, Snapshot
+from msml.models.files.calibration import GRID
+
+# A file's times move in ticks, so one that changed this recently may change again unseen.
+_TICK_NS = 50_000_000
+_FACES = "faces JOIN people ON person = people.id"
+
+
+class Entry(NamedTuple):
+    """A face to store. None stands for what is unknown."""
+
+    name: str
+    source: str
+    embedding: np.ndarray
+    digest: bytes | None
+    mirrored: bool | None
+    cover: np.ndarray | None
+    covered_parts: Sequence[str] | None
+    quality: float | None
+
+
+class Store:
+    """Reads and changes a `Database`, and keeps a snapshot of it up to date."""
+
+    def __init__(self, database: Database) -> None:
+        self.database, self.transaction = database, database.transaction
+        self._forget()
+
+    def close(self) -> None:
+        with self.database.lock:
+            self.database.is_closed = True
+            self._forget()
+
+    def count(self) -> int:
+        with self.transaction() as db:
+            return db.execute("SELECT count(*) FROM faces").fetchone()[0]
+
+    def people(self) -> dict[str, int]:
+        with self.transaction() as db:
+            return dict(
+                db.execute(f"SELECT name, count(*) FROM {_FACES} GROUP BY name ORDER BY name")
+            )
+
+    def photos(self, name: str | None = None) -> list[Photo]:
+        """In the order in which they came, which is a snapshot's."""
+        with self.transaction() as db:
+            people = None if name is None else set(self._require(name))
+            query = f"SELECT person, faces.id, name, source, {self._quality} FROM {_FACES}"
+            rows = db.execute(f"{query} ORDER BY faces.id")
+            return [Photo(*row[1:]) for row in rows if people is None or row[0] in people]
+
+    def are_mirrored(self) -> bool | None:
+        with self.transaction() as db:
+            kinds = {kind for (kind,) in db.execute("SELECT DISTINCT mirrored FROM faces")}
+        return None if None in kinds else all(kinds)
+
+    def source_of(self, face: int) -> str:
+        with self.transaction() as db:
+            return db.execute("SELECT source FROM faces WHERE id = ?", (face,)).fetchone()[0]
+
+    def ids_of(self, name: str) -> list[int]:
+        """One at most, but in a file from before spellings were merged."""
+        with self.transaction() as db:
+            query = f"SELECT id FROM people WHERE {self._key} = ? ORDER BY id"
+            return [person for (person,) in db.execute(query, (name_key(name),))]
+
+    def column_of(self, people: Sequence[int], column: str) -> list[bytes]:
+        with self.transaction() as db:
+            query = f"SELECT {column} FROM faces WHERE person = ?"
+            return [value for person in people for (value,) in db.execute(query, (person,))]
+
+    def embeddings_of(self, people: Sequence[int]) -> np.ndarray:
+        return self._matrix(
+            self.column_of(people, "embedding"), "<f4", self.database.embedding_size
+        )
+
+    def add(self, entries: Sequence[Entry]) -> list[str]:
+        """Store the faces, and give each one's name as the gallery spells it."""
+        with self.transaction(write=True) as db:
+            people: dict[str, tuple[int, str]] = {}
+            find = "SELECT id, name FROM people WHERE key = ? ORDER BY name != ?"
+            for name in dict.fromkeys(entry.name for entry in entries):
+                values = name_key(name), name
+                known = db.execute(find, values).fetchone()
+                insert = "INSERT INTO people (key, name) VALUES (?, ?)"
+                people[name] = known or (db.execute(insert, values).lastrowid or 0, name)
+            db.executemany(
+                "INSERT INTO faces VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (_as_row(entry, people[entry.name][0]) for entry in entries),
+            )
+            db.execute("INSERT INTO revisions (token) VALUES (?)", (secrets.token_bytes(16),))
+        return [people[entry.name][1] for entry in entries]
+
+    def remove(self, names: Sequence[str]) -> int:
+        """Delete these people and those in their subfolders, all or none. Gives the faces gone."""
+        with self._erasing() as db:
+            people = set()
+            for name in names:
+                inside = f"{name_key(name).removesuffix('/')}/"
+                query = "SELECT id FROM people WHERE substr(key, 1, ?) = ?"
+                below = [person for (person,) in db.execute(query, (len(inside), inside))]
+                people.update(below, self.ids_of(name) if below else self._require(name))
+            query = "DELETE FROM faces WHERE person = ?"
+            return db.executemany(query, [(person,) for person in people]).rowcount
+
+    def remove_photos(self, faces: Sequence[int]) -> None:
+        with self._erasing() as db:
+            db.executemany("DELETE FROM faces WHERE id = ?", [(face,) for face in faces])
+
+    def rename(self, old: str, new: str, merge: bool) -> None:
+        with self._erasing() as db:
+            moved = self._require(old)
+            there = self._require(new) if merge else self.ids_of(new)
+            if not merge and there and there != moved:
+                raise MSMLError(
+                    f"{self.database.path} already holds {new!r}. If the two are one person, "
+                    "merge them, as with --merge."
+                )
+            kept, *others = dict.fromkeys(there + moved)
+            for person in others:
+                db.execute("UPDATE faces SET person = ? WHERE person = ?", (kept, person))
+                db.execute("DELETE FROM people WHERE id = ?", (person,))
+            if not merge:
+                query = "UPDATE people SET name = ?, key = ? WHERE id = ?"
+                db.execute(query, (new, name_key(new), kept))
+
+    def snapshot(self) -> Snapshot:
+        """All faces and names. If the file has only grown, only what is new is read."""
+        with self.transaction() as db:
+            signature, token, has_grown = self.database.signature(), None, False
+            if self.database.version > 1:
+                newest = "SELECT token FROM revisions ORDER BY id DESC LIMIT 1"
+                token = db.execute(newest).fetchone()
+                query = "SELECT 1 FROM revisions WHERE token = ?"
+                if self._token not in (None, token):
+                    has_grown = bool(db.execute(query, self._token or ()).fetchone())
+            if (signature, token) == (self._signature, self._token):
+                return self._snapshot
+            if not has_grown:
+                self._forget()
+            self._snapshot = self._extended(db)
+            is_settled = token or abs(time.time_ns() - signature[0]) > _TICK_NS
+            self._signature, self._token = signature if is_settled else (), token
+            return self._snapshot
+
+    @property
+    def _quality(self) -> str:
+        return "quality" if self.database.version > 1 else "NULL"
+
+    @property
+    def _key(self) -> str:
+        return "key" if self.database.version > 1 else "name_key(name)"
+
+    def _forget(self) -> None:
+        self._names: dict[int, str] = {}
+        self._snapshot = Snapshot([], self._names)
+        self._signature: tuple[int, ...] = ()
+        self._token: tuple[bytes] | None = None
+
+    def _require(self, name: str) -> list[int]:
+        if people := self.ids_of(name):
+            return people
+        known = list(self.people())
+        hint = choices_hint(name, known) if 0 < len(known) <= 20 else "--list shows the names."
+        raise MSMLError(
+            f"{self.database.path} holds nobody called {name!r}, so nothing was done. {hint}"
+        )
+
+    @contextmanager
+    def _erasing(self) -> Iterator[sqlite3.Connection]:
+        with self.transaction(write=True) as db:
+            yield db
+            db.execute("DELETE FROM people WHERE id NOT IN (SELECT person FROM faces)")
+            db.execute("DELETE FROM revisions")
+            db.execute("INSERT INTO revisions (token) VALUES (?)", (secrets.token_bytes(16),))
+            self._forget()
+        self.database.wipe()
+
+    def _extended(self, db: sqlite3.Connection) -> Snapshot:
+        blocks = list(self._snapshot.blocks)
+        if blocks and len(blocks[-1].ids) < BLOCK_SIZE:
+            blocks.pop()
+        cursor = db.execute(
+            f"SELECT id, person, embedding, cover, coalesce({self._quality}, 0) FROM faces "
+            "WHERE id > ? ORDER BY id",
+            (int(blocks[-1].ids[-1]) if blocks else 0,),
+        )
+        while rows := cursor.fetchmany(BLOCK_SIZE):
+            blocks.append(self._block(rows))
+        query = "SELECT id, name FROM people WHERE id > ? ORDER BY id"
+        self._names.update(db.execute(query, (next(reversed(self._names), 0),)))
+        if not all(
+            self._names.keys() >= set(b.people.tolist())
+            for b in blocks[len(self._snapshot.blocks) :]
+        ):
+            raise self.database.damaged("a face has no person")
+        return Snapshot(blocks, self._names)
+
+    def _block(self, rows: list[tuple]) -> Block:
+        ids, people, embeddings, covers, quality = zip(*rows, strict=True)
+        cover = None
+        if any(covers):
+            cover = self._matrix([each or bytes(GRID**2) for each in covers], "u1", GRID**2)
+        # In NumPy's own memory, whose large pages make a search faster.
+        vectors = self._matrix(embeddings, "<f4", self.database.embedding_size).astype(np.float32)
+        if not np.isfinite(vectors.sum()):
+            raise self.database.damaged("an embedding is not finite")
+        unseen = np.array([each is None for each in covers], np.float32)
+        return Block(
+            np.array(ids), np.array(people), vectors, cover, unseen, np.array(quality, np.float32)
+        )
+
+    def _matrix(self, blobs: Sequence[bytes], kind: str, width: int) -> np.ndarray:
+        try:
+            return np.frombuffer(b"".join(blobs), kind).reshape(len(blobs), width)
+        except (TypeError, ValueError):
+            raise self.database.damaged("a face has the wrong size") from None
+
+
+def _as_row(entry: Entry, person: int) -> tuple:
+    cover = None
+    if entry.cover is not None:
+        cells = (entry.cover * COVER_LEVELS).round().astype(np.uint8)
+        cover = cells.tobytes() if cells.any() else b""
+    parts = None if entry.covered_parts is None else ",".join(entry.covered_parts)
+    source = entry.source.encode("utf-8", "backslashreplace").decode()  # Any file's name.
+    embedding = entry.embedding.astype("<f4").tobytes()
+    return person, source, entry.digest, entry.mirrored, parts, cover, embedding, entry.quality

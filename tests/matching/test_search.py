@@ -1,0 +1,114 @@
+"""Whom a gallery names, and how many strangers."""
+
+import numpy as np
+import pytest
+
+from msml import Gallery, MSMLError, Recognizer
+from msml.inference import Embeddings
+from msml.inference.examining import Examined
+from msml.models.files.calibration import StrangerTail
+from tests.matching.toys import CALIBRATION, PixelRunner, blurred, face, toy_model
+
+# Random unit vectors of 196 numbers have cosines with a spread of 1/14.
+EXACT = CALIBRATION.model_copy(
+    update={"threshold": 3.09 / 14, "tail": StrangerTail(start=2.33 / 14, slope=0.34 / 14)}
+)
+
+
+def unit(rows):
+    return (rows / np.linalg.norm(rows, axis=-1, keepdims=True)).astype(np.float32)
+
+
+def photos_of(people, count, noise, seed):
+    rng = np.random.default_rng(seed)
+    return unit(people[:, None] + noise * rng.standard_normal((len(people), count, 196)))
+
+
+def enrolled(path, photos, **options):
+    gallery = Gallery(path, toy_model(EXACT), **options)
+    names = np.repeat(np.arange(len(photos)), photos.shape[1]).astype(str)
+    gallery.import_embeddings(Embeddings(photos.reshape(-1, 196), people=names, space="pixels"))
+    return gallery
+
+
+@pytest.mark.parametrize(("size", "rate"), [(20, None), (600, None), (600, 0.1)])
+def test_the_stranger_rate_holds_however_the_gallery_grows(tmp_path, size, rate):
+    people = np.random.default_rng(0).standard_normal((size + 4000, 196))
+    gallery = enrolled(tmp_path / "g.db", photos_of(people[:size], 2, 0.6, 1), stranger_rate=rate)
+    named = np.mean([match.name is not None for match in gallery.search(people[size:])])
+    assert (rate or 0.01) / 25 < named < (rate or 0.01)
+    assert gallery.false_matches_per_search() == pytest.approx(rate or 0.01)
+    own = gallery.search(photos_of(people[:size], 1, 0.6, 2)[:, 0])
+    assert [match.name for match in own] == list(map(str, range(size)))
+
+
+def test_more_photos_on_either_side_halve_the_misses(tmp_path):
+    people = np.random.default_rng(0).standard_normal((100, 196))
+    known, visits = photos_of(people, 3, 1.6, 1), photos_of(people, 3, 1.6, 2)
+
+    def misses(matches):
+        return sum(match.name != str(person) for person, match in enumerate(matches))
+
+    one, three = enrolled(tmp_path / "1.db", known[:, :1]), enrolled(tmp_path / "3.db", known)
+    alone = misses(one.search(visits[:, 0]))
+    assert alone > 20
+    assert misses(three.search(visits[:, 0])) < alone / 4
+    assert misses(one.identify_together(Examined(frames)) for frames in visits) < alone / 4
+
+
+def test_together_weighs_by_quality_and_names_no_mixture(tmp_path):
+    with Gallery(tmp_path / "g.db", toy_model()) as gallery:
+        gallery.add("Ann", [face(0)])
+        gallery.add("Bo", [face(1)])
+        frames = [face(0, 1), blurred(face(0, 2), 2), blurred(face(1, 3))]
+        match, seen = gallery.identify_together(frames), gallery.model.examine([*frames, face(0)])
+        assert 0.25 < seen.quality[1] < 0.8 * seen.quality[0]
+        mean = unit(seen.quality[:2] @ seen.embeddings[:2])
+        assert (match.name, match.similarity) == ("Ann", pytest.approx(mean @ seen.embeddings[3]))
+        mixed = gallery.identify_together([face(0, 1), face(1, 1)])
+        assert mixed.name is None and "different people" in mixed.reason
+        assert gallery.identify_together([blurred(face(0, 1))]).too_poor
+        with pytest.raises(MSMLError, match="None of the frames"):
+            gallery.identify_together([])
+
+
+def test_search_finds_the_largest_margin_across_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("msml.matching.gallery.store.BLOCK_SIZE", 16)
+    monkeypatch.setattr("msml.matching.gallery.search._PROBES_AT_ONCE", 25)
+    rows, model = np.random.default_rng(0).integers(0, 24, 160), toy_model()
+    rows[:16] = 0  # One block of bare faces.
+    known = [face(person, 0, rows[person]) for person in range(90)]
+    probes = [face(person + 60, 1, rows[person + 90]) for person in range(70)]
+    with Gallery(tmp_path / "g.db", model, stranger_rate=0.5) as gallery:
+        for person, image in enumerate(known):
+            gallery.add(str(person), [image], keep="all")
+        matches = gallery.identify(probes)
+    every = model.compare(probes, known)
+    best = (every.similarity - every.threshold).argmax(1)
+    assert (best != every.similarity.argmax(1)).any()
+    for row, (match, column) in enumerate(zip(matches, best, strict=True)):
+        pair = every.pair(row, column)
+        is_named = pair.similarity > pair.threshold and not pair.reasons[0]
+        assert match.name == (str(column) if is_named else None)
+        assert (match.similarity, match.threshold) == pytest.approx(
+            (pair.similarity, pair.threshold), abs=1e-5
+        )
+        assert match.too_covered == pair.too_covered_each[0]
+
+
+def test_a_face_enrolled_without_masks_may_be_as_covered_as_the_probe(tmp_path):
+    with Gallery(tmp_path / "g.db", toy_model(has_segmentation=False)) as gallery:
+        gallery.add("Ann", [face(0, hidden_rows=14)])
+    with Gallery(tmp_path / "g.db", toy_model()) as gallery:
+        masked, bare = gallery.identify([face(1, hidden_rows=14), face(1)])
+    assert (masked.threshold, bare.threshold) == pytest.approx((0.6, 0.4))
+
+
+def test_a_search_takes_a_stated_threshold_but_never_trainings(tmp_path):
+    with Gallery(tmp_path / "g.db", Recognizer(PixelRunner(), 0.5, is_stated=False)) as gallery:
+        gallery.add("Ann", [face(0)])
+        with pytest.raises(MSMLError, match=r"training saved.*msml-calibrate"):
+            gallery.identify([face(0, 1)])
+        assert gallery.identify([face(0, 1)], threshold=0.5)[0].name == "Ann"
+    with Gallery(tmp_path / "g.db", Recognizer(PixelRunner(), 0.5)) as gallery:
+        assert gallery.identify([face(0, 1)])[0].threshold_source == "stated"
