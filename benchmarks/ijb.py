@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 
 from masks import TEMPLATE
-from msml.evaluation.embedding import BATCH_SIZE, Embedded, Overlap
-from msml.evaluation.ijb import pool_templates, template_similarity
-from msml.evaluation.ijb_lists import IjbLists, read_ijb_lists
+from msml.evaluation.embedding import ModelOutput
+from msml.evaluation.tasks.ijb import pool_templates, template_similarity
+from msml.evaluation.tasks.ijb_lists import IjbLists, read_ijb_lists
+from msml.metrics.overlap import no_overlap
 from msml.metrics.roc import roc_curve
 
 IMAGES, TEMPLATES, PAIRS = 469_375, 23_124, 15_700_000
 _PEOPLE, _EMBEDDING_SIZE, _NOISE = 3_531, 512, 8.0
-_LINES_AT_ONCE = 100_000
+_LINES_AT_ONCE, _BATCH_SIZE = 100_000, 256
 
 
 def measure() -> list[dict[str, Any]]:
@@ -52,13 +53,13 @@ def _write_lists(meta: Path) -> None:
             file.writelines(f"{a} {b} {int(a == b % _PEOPLE)}\n" for a, b in pairs)
 
 
-def _embeddings(lists: IjbLists) -> Iterator[Embedded]:
+def _embeddings(lists: IjbLists) -> Iterator[ModelOutput]:
     rng = np.random.default_rng(0)
     people = rng.standard_normal((_PEOPLE, _EMBEDDING_SIZE), np.float32)
-    for start in range(0, IMAGES, BATCH_SIZE):
-        centres = people[lists.templates[start : start + BATCH_SIZE] % _PEOPLE]
+    for start in range(0, IMAGES, _BATCH_SIZE):
+        centres = people[lists.templates[start : start + _BATCH_SIZE] % _PEOPLE]
         noise = _NOISE * rng.standard_normal(centres.shape, np.float32)
-        yield Embedded(centres + noise, [Overlap()] * len(centres))
+        yield ModelOutput(centres + noise, no_overlap(len(centres)))
 
 
 def _score(root: Path) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from tabulate import tabulate
-
 # Control characters, line breaks, and the marks that turn the direction of writing.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -21,6 +19,8 @@ def format_table(
 
     Cells are shown as they are given, so the person `007` stays `007`.
     """
+    from tabulate import tabulate  # Commands that print no table start sooner without it.
+
     cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
     sides = ["left" if column < text_columns else "right" for column in range(len(header))]
     names = [printable(name) for name in header]

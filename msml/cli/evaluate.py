@@ -1,20 +1,23 @@
-"""msml-eval: score and compare models, clean and under occlusion."""
+"""msml-eval: score and compare models, on faces as given and under drawn covers."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
+from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     MODEL_HELP,
     add_json_flag,
+    add_overwrite_flag,
     positive_int,
     print_json,
     run_command,
 )
 from msml.cli._model import add_model_flags, load_recognizer
+from msml.errors import MSMLError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="msml-eval",
         usage="%(prog)s MODEL... "
         "(--pairs FILE... | --all-pairs FACES | --identify FACES | --ijb DIR...) [options]",
-        description="Score models on clean and covered faces. All get the same occlusions.",
+        description="Score models on bare and covered faces. All get the same occlusions.",
     )
     parser.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
     _add_task_flags(parser.add_argument_group("what to score").add_argument)
@@ -39,14 +42,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--threshold",
         type=float,
         metavar="COSINE",
-        help="count accepts at this cosine (default: the gallery model's own, or its clean one)",
+        help="count accepts at this cosine (default: the model's own, else one for bare faces)",
+    )
+    parser.add_argument(
+        "--far",
+        type=float,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="RATE",
+        help="the false-accept rates to report, such as 1e-4 1e-2; the first is the headline's",
     )
     parser.add_argument(
         "--output",
         type=Path,
         metavar="DIR",
-        help="also write results.json, results.csv and report.html",
+        help="also write report.html, the results, charts as PDF and CSV, and tables as LaTeX",
     )
+    parser.add_argument(
+        "--label",
+        type=_label,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=LABEL",
+        help="what a model or a set is called in tables and charts, as in sface.onnx=SFace",
+    )
+    add_overwrite_flag(parser)
     add_alignment_flags(parser)
     add_json_flag(parser)
     add_model_flags(parser)
@@ -67,11 +89,24 @@ def _add_task_flags(add: Callable[..., object]) -> None:
     add_path("--identify", metavar="FACES", help="search this gallery for each probe's person")
     add_path(
         "--probes",
+        nargs="+",
         action="append",
         default=[],
         metavar="FACES",
-        help="may be given again (default: all but each person's first face in the gallery)",
+        help="sets to stand side by side: folders, record sets, patterns such as 'ar/*/*-08.bmp' "
+        "or lists of files (default: all but each person's first face in the gallery)",
     )
+    add_list(
+        "--distractors",
+        metavar="FACES",
+        help="faces of other people to search among too: any INPUT, or a file of msml-embed",
+    )
+    add(
+        "--each-in-turn",
+        action="store_true",
+        help="as in MegaFace: each face of the probe's person stands alone among the distractors",
+    )
+    add_list("--exclude", metavar="LIST", help="images to leave out, such as known duplicates")
     add(
         "--people-from-names",
         action="store_true",
@@ -96,12 +131,7 @@ def _add_occlusion_flags(add: Callable[..., object]) -> None:
     add_list("--block", type=float, metavar="SHARE", help="a block over this share, such as 0.4")
     add_list("--occluder", metavar="NAME", help="such as scarf, glasses, surgical_mask or hand")
     add("--cutouts", type=Path, metavar="DIR", help="your own RGBA pictures")
-    add(
-        "--fill",
-        choices=("black", "white", "noise"),
-        default="black",
-        help="of the blocks (default: black)",
-    )
+    add_list("--fill", choices=("black", "white", "noise"), help="of the blocks (default: black)")
     add(
         "--cover",
         choices=("first", "both"),
@@ -112,16 +142,32 @@ def _add_occlusion_flags(add: Callable[..., object]) -> None:
     add("--seed", type=int, default=0, metavar="N", help="of the draws (default: 0)")
 
 
+def _label(text: str) -> tuple[str, str]:
+    """A path may hold `=` too, so the longest one that exists is the name."""
+    splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    if not splits:
+        raise argparse.ArgumentTypeError(f"expected NAME=LABEL, got {text!r}")
+    return next((each for each in reversed(splits) if os.path.lexists(each[0])), splits[0])
+
+
 def _evaluate(args: argparse.Namespace) -> None:
     from msml.evaluation import evaluate_models
     from msml.evaluation.conditions import SWEEP
 
-    models = {name: load_recognizer(name, args) for name in dict.fromkeys(args.models)}
+    labels = dict(args.label)
+    if len(labels) < len(set(args.label)):
+        raise MSMLError("--label gives one name two labels. Keep one.")
+    models = {
+        name: load_recognizer(name, args, may_settle=True) for name in dict.fromkeys(args.models)
+    }
     gallery = None
     if args.gallery is not None:
         listed = (name for name in models if Path(name).resolve() == Path(args.gallery).resolve())
         name = next(listed, args.gallery)
-        gallery = name, models[name] if name in models else load_recognizer(name, args)
+        gallery = (
+            name,
+            models[name] if name in models else load_recognizer(name, args, may_settle=True),
+        )
     evaluation = evaluate_models(
         models,
         pairs=args.pairs,
@@ -130,10 +176,12 @@ def _evaluate(args: argparse.Namespace) -> None:
         identify=args.identify,
         probes=args.probes,
         people_from_names=args.people_from_names,
+        distractors=args.distractors,
+        each_in_turn=args.each_in_turn,
+        exclude=args.exclude,
         ijb=args.ijb,
         ijb_weights=args.ijb_weights,
-        aligner=load_aligner(args),
-        detector=args.detector,
+        aligner=load_reader(args),
         blocks=[*args.block, *(SWEEP if args.sweep else ())],
         occluders=args.occluder,
         cutouts=args.cutouts,
@@ -144,9 +192,12 @@ def _evaluate(args: argparse.Namespace) -> None:
         gallery=gallery,
         same_space=args.same_space,
         threshold=args.threshold,
+        far=args.far,
         groups=args.groups,
         group_by=args.group_by,
+        labels=labels,
         output=args.output,
+        overwrite=args.overwrite,
     )
     if args.json:
         print_json(evaluation.results)

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_aligner
+from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
     add_json_flag,
+    add_overwrite_flag,
     positive_int,
     print_json,
     run_command,
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="report the share of faces called covered in each subfolder",
     )
+    add_overwrite_flag(parser)
     add_alignment_flags(parser)
     add_json_flag(parser)
     add_model_flags(parser)
@@ -55,8 +57,8 @@ def _snapshot(args: argparse.Namespace) -> None:
         occlude=args.occ,
         limit=args.limit,
         seed=args.seed,
-        aligner=load_aligner(args),
-        detector=args.detector,
+        aligner=load_reader(args),
+        overwrite=args.overwrite,
         model_name=args.model,
     )
     if args.json:

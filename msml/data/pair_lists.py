@@ -1,4 +1,4 @@
-"""Pair lists in their three usual forms: by name and number, by path, and two lines a pair."""
+"""Pair lists in their usual forms: by name and number, by path, and two lines a pair."""
 
 import logging
 import math
@@ -34,6 +34,8 @@ def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], 
     named = [count for row in rows if (count := len(_files_and_rest(row.cells)[0]))]
     if 2 * len(named) < len(rows) and len(named) < 2:
         pairs = list(_numbered_pairs(rows, photos, path))
+    elif set(named) == {1} and not any(label for _, _, label in _labelled_rows(rows)):
+        pairs = list(_unlabelled_pairs(rows, photos, path))
     elif 2 * named.count(1) > len(named):
         pairs = list(_two_line_pairs(rows, photos, path))
     else:
@@ -105,6 +107,27 @@ def _two_line_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Itera
         raise MSMLError(f"{path}, line {rows[-1].line}, is half a pair. Each takes two lines.")
 
 
+def _unlabelled_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
+    """PKU-Masked-Face's form: two lines make a pair, and the first half are of one person."""
+    listed = [(photos.at(files[0], row.line), row.line) for row, files, _ in _labelled_rows(rows)]
+    if len(listed) % 4:
+        raise MSMLError(
+            f"{path} has {len(listed)} files and no labels. In such a list two lines make a pair, "
+            "and half of the pairs show one person, so lines are missing. Or add the labels."
+        )
+    for at in range(0, len(listed), 2):
+        (first, line), (second, _) = listed[at : at + 2]
+        same = at < len(listed) // 2
+        person, other = (re.sub(r"_[01]$", "", file.parent.name) for file in (first, second))
+        if (person == other) != same:
+            raise MSMLError(
+                f"{path} has no labels, so the first half of its pairs must show one person and "
+                f"the second half strangers. But the pair at line {line} is of {person} and "
+                f"{other}. Use the whole list in its own order, or add the labels."
+            )
+        yield first, second, same
+
+
 def _labelled_rows(rows: Sequence[Row]) -> Iterator[tuple[Row, list[str], str]]:
     """Each row below any title and header, with its image files, and its label or ""."""
     start = next((at for at, row in enumerate(rows) if _files_and_rest(row.cells)[0]), len(rows))
@@ -139,8 +162,9 @@ def _files_and_rest(cells: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _label(cell: str) -> str:
-    number = whole_number(cell)
-    return cell.lower() if number is None else str(number)
+    sign = "-" * cell.startswith("-")
+    number = whole_number(cell.removeprefix(sign))
+    return cell.lower() if number is None else f"{sign if number else ''}{number}"
 
 
 def _bad_row(path: Path, row: Row, expected: str) -> MSMLError:

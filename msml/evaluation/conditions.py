@@ -1,38 +1,77 @@
-"""The named ways of covering faces that a comparison runs through."""
+"""The named ways of covering faces that an evaluation runs through."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
+
+import numpy as np
 
 import masks
-from msml.errors import MSMLError
+from msml.errors import MSMLError, choices_hint
 
 SWEEP = tuple(tenths / 10 for tenths in range(10))
 _OWN_FLAGS = {"block": "--block SHARE", "cutouts": "--cutouts DIR"}
 Occluders = Sequence[str] | Mapping[str, masks.Occluder]
 """Kinds by name, or names for occluders of your own."""
+CoveredSide = Literal["first", "both"]
+"""Which faces of a pair are covered: the probe, or the gallery's too."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Condition:
     name: str
     occluder: masks.Occluder | None = None
     block: float | None = None
     """The share of the image under a block, for conditions that lie on the sweep."""
+    fill: str | None = None
 
 
-CLEAN = Condition("clean", block=0.0)
+AS_GIVEN = Condition("clean", block=0.0)
+"""Nothing is drawn on the faces, which may wear real covers."""
+
+
+@dataclass(frozen=True)
+class Occlusion:
+    """One draw of an occluder over a set of images, the same for every model and process."""
+
+    occluder: masks.Occluder
+    seed: int = 0
+    repeat: int = 0
+
+    def apply(self, face: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.occluder(face, np.random.default_rng([self.seed, self.repeat, position]))
+
+
+def occlusions(
+    occluder: masks.Occluder | None, repeats: int, seed: int
+) -> Sequence[Occlusion | None]:
+    """A draw per repeat. Faces as given are the same every time, so they get a single None."""
+    if seed < 0:
+        raise MSMLError(f"The seed must be 0 or more; got {seed}.")
+    if repeats < 1:
+        raise MSMLError(f"The repeats must be 1 or more; got {repeats}.")
+    if occluder is None:
+        return [None]
+    return [Occlusion(occluder, seed, repeat) for repeat in range(repeats)]
+
+
+def check_covered_side(side: str) -> None:
+    if side not in (sides := get_args(CoveredSide)):
+        raise MSMLError(f"Unknown cover '{side}'. {choices_hint(side, sides)}")
 
 
 def build_conditions(
-    blocks: Sequence[float], fill: str, occluders: Occluders, cutouts: Path | None
+    blocks: Sequence[float], fills: Sequence[str], occluders: Occluders, cutouts: Path | None
 ) -> list[Condition]:
-    """Clean, then the blocks from small to large, then the rest; each of them once."""
-    conditions = [CLEAN]
+    """As given, then each fill's blocks from small to large, then the rest; each of them once."""
+    conditions = [AS_GIVEN]
     try:
-        for share in sorted(set(blocks) - {0}):
-            block = masks.occluder("block", share=share, fill=fill)
-            conditions.append(Condition(f"block {100 * share:g}%", block, share))
+        for fill in fills:
+            for share in sorted(set(blocks) - {0}):
+                name = f"block {100 * share:g}%" + f" {fill}" * (len(fills) > 1)
+                block = masks.occluder("block", share=share, fill=fill)
+                conditions.append(Condition(name, block, share, fill))
         for name in dict.fromkeys(occluders):
             if isinstance(occluders, Mapping):
                 conditions.append(Condition(name, occluders[name]))

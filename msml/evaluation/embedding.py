@@ -1,161 +1,141 @@
-"""Running a model over many images, one batch in memory at a time."""
+"""Running a model over faces, each covered first and mirrored afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from masks import Occluder
 from msml.errors import MSMLError
+from msml.evaluation.conditions import Occlusion
 from msml.evaluation.protocols import Model, ProcessGroup
+from msml.inference.decisions import Rule
+from msml.inference.examining import Examined
+from msml.inference.input_embedding import in_steps
+from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.reader import Face
+from msml.metrics.overlap import count_overlap, no_overlap
 from msml.progress import track
 
-BATCH_SIZE = 256
-_BATCH_BYTES = 1 << 24  # Reached first where the images are photos.
-Cover = Literal["first", "both"]
 ImageReader = Callable[[int], np.ndarray]
+# For a model that states no size: larger images would make a step of faces take gigabytes.
+_LARGEST_SIDE = 512
 
 
-@dataclass(frozen=True)
-class Occlusion:
-    """One draw of an occluder over a set of images, the same for every model and process."""
+class ModelOutput(NamedTuple):
+    """What a model makes of N faces."""
 
-    occluder: Occluder
-    seed: int = 0
-    repeat: int = 0
-
-    def cover(self, face: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.occluder(face, np.random.default_rng([self.seed, self.repeat, position]))
-
-
-def check_seed(seed: int) -> None:
-    if seed < 0:
-        raise MSMLError(f"The seed must be 0 or more; got {seed}.")
-
-
-def occlusions(occluder: Occluder | None, repeats: int, seed: int) -> Sequence[Occlusion | None]:
-    """A draw per repeat. Clean images are the same every time, so they get a single None."""
-    check_seed(seed)
-    if repeats < 1:
-        raise MSMLError(f"The repeats must be 1 or more; got {repeats}.")
-    if occluder is None:
-        return [None]
-    return [Occlusion(occluder, seed, repeat) for repeat in range(repeats)]
-
-
-@dataclass(frozen=True)
-class Overlap:
-    """Counts of covered pixels, to be summed over images."""
-
-    predicted: int = 0
-    true: int = 0
-    both: int = 0
+    embeddings: np.ndarray
+    overlaps: np.ndarray
+    """Of the predicted and the true cover, from `count_overlap`."""
+    examined: Examined | None = None
+    """What a calibration decides by, where one is scored."""
 
     @classmethod
-    def of(cls, predicted: Sequence[np.ndarray], truth: Sequence[np.ndarray]) -> "Overlap":
-        both = [found & covered for found, covered in zip(predicted, truth, strict=True)]
-        return cls(*(int(sum(map(np.count_nonzero, part))) for part in (predicted, truth, both)))
+    def join(cls, parts: Iterable["ModelOutput"]) -> "ModelOutput":
+        embeddings, overlaps, examined = zip(*parts, strict=True)
+        joined = examined[0] and Examined.join(examined)
+        return cls(np.concatenate(embeddings), np.concatenate(overlaps), joined)
 
-    def __add__(self, other: "Overlap") -> "Overlap":
-        return Overlap(
-            self.predicted + other.predicted, self.true + other.true, self.both + other.both
+    def take(self, rows: np.ndarray | slice) -> "ModelOutput":
+        examined = self.examined and self.examined.take(rows)
+        return ModelOutput(self.embeddings[rows], self.overlaps[rows], examined)
+
+    def accepted_with(self, others: "ModelOutput", rule: Rule, paired: bool = True) -> np.ndarray:
+        """Whether `rule` calls two faces one person: row by row, or else every pair (N, M)."""
+        assert self.examined and others.examined
+        return rule.accepts(self.examined, others.examined, paired=paired)
+
+
+class SetEmbedder:
+    """One model on one set of images. It keeps what it made of them as given, and last covered.
+
+    With `processes`, each embeds its share of the images, and all get the whole.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        read: ImageReader,
+        description: str,
+        *,
+        processes: ProcessGroup | None = None,
+        **options: bool,
+    ) -> None:
+        """`options` go to `run_model`."""
+        self._model, self._read, self._description = model, read, description
+        self._processes, self._options = processes, options
+        self._kept: dict[bool, tuple[Occlusion | None, dict[int, int], ModelOutput]] = {}
+
+    def embed(self, positions: Sequence[int], occlusion: Occlusion | None) -> ModelOutput:
+        """An image that occurs several times is covered and embedded once."""
+        rows: dict[int, int] = {}
+        parts = []
+        if (kept := self._kept.get(occlusion is None)) and kept[0] == occlusion:
+            rows, parts = dict(kept[1]), [kept[2]]
+        if missing := sorted(set(positions) - rows.keys()):
+            rows |= {position: row for row, position in enumerate(missing, len(rows))}
+            output = ModelOutput.join(parts + self._share_out(missing, occlusion))
+            self._kept[occlusion is None] = occlusion, rows, output
+        return self._kept[occlusion is None][2].take(np.array([rows[at] for at in positions]))
+
+    def _share_out(self, positions: list[int], occlusion: Occlusion | None) -> list[ModelOutput]:
+        if (group := self._processes) is None:
+            return self._run(positions, occlusion)
+        start, stop = (len(positions) * (group.rank + end) // group.size for end in (0, 1))
+        own: list[ModelOutput] | MSMLError
+        try:
+            own = self._run(positions[start:stop], occlusion)
+        except MSMLError as error:
+            own = error  # Raised here, it would leave the other processes waiting.
+        shares = group.gather(own)
+        for share in shares:
+            if isinstance(share, MSMLError):
+                raise share
+        return [part for share in shares for part in share]
+
+    def _run(self, positions: list[int], occlusion: Occlusion | None) -> list[ModelOutput]:
+        images = (
+            (at, self._read(at)) for at in track(positions, self._description, len(positions))
         )
-
-    @property
-    def iou(self) -> float | None:
-        """None where nothing is covered."""
-        return self.both / (self.predicted + self.true - self.both) if self.true else None
+        return list(run_model(self._model, images, occlusion, **self._options))
 
 
-def pooled_iou(overlaps: Iterable[Overlap]) -> float | None:
-    return sum(overlaps, Overlap()).iou
-
-
-class Embedded(NamedTuple):
-    embeddings: np.ndarray
-    overlaps: Sequence[Overlap]
-    """Of the predicted and the true cover, for each embedding."""
-
-
-def embed_images(
+def run_model(
     model: Model,
-    read: ImageReader,
-    positions: Sequence[int],
-    description: str,
+    images: Iterable[tuple[int, np.ndarray]],
     occlusion: Occlusion | None = None,
-    processes: ProcessGroup | None = None,
+    *,
     flip: bool = True,
-) -> Embedded:
-    """Embed the images at `positions`, each covered first and mirrored afterwards."""
-
-    def embed(part: Sequence[int]) -> list[Embedded]:
-        return [
-            embed_batch(model, faces, batch, occlusion, flip=flip)
-            for faces, batch in _read_batches(read, part, description)
-        ]
-
-    if processes is None:
-        return _join(embed(positions))
-    start, stop = (len(positions) * (processes.rank + end) // processes.size for end in (0, 1))
-    own: list[Embedded] | MSMLError
-    try:
-        own = embed(positions[start:stop])
-    except MSMLError as error:
-        own = error  # Raised here, it would leave the other processes waiting.
-    parts = processes.gather(own)
-    for part in parts:
-        if isinstance(part, MSMLError):
-            raise part
-    return _join([batch for part in parts for batch in part])
+    examine: bool = False,
+    **options: Any,
+) -> Iterator[ModelOutput]:
+    """A step at a time, for crops with their positions. `options` go to the model's `embed`."""
+    for step in in_steps(Face(fitted(model, image), at, "", "", "") for at, image in images):
+        faces, overlaps = [face.image for face in step], no_overlap(len(step))
+        if occlusion is not None:
+            covered = [occlusion.apply(face.image, face.row) for face in step]
+            faces = [face for face, _ in covered]
+            if model.has_segmentation:
+                overlaps = count_overlap(
+                    predict_covered(model, faces), (each[1] for each in covered)
+                )
+        examined = model.examine(faces) if examine else None  # type: ignore[attr-defined]
+        if examined and flip:
+            yield ModelOutput(examined.embeddings, overlaps, examined)
+        else:
+            yield ModelOutput(model.embed(faces, flip=flip, **options), overlaps, examined)
 
 
-def batches(positions: Sequence[int], description: str) -> Iterator[Sequence[int]]:
-    """`positions` in batches, with progress shown."""
-    starts = range(0, len(positions), BATCH_SIZE)
-    for start in track(starts, description, len(starts)):
-        yield positions[start : start + BATCH_SIZE]
+def fitted(model: Model, crop: np.ndarray) -> np.ndarray:
+    """A crop in a size that the model cannot take for a photo."""
+    sizes = getattr(model, "crop_sizes", None)
+    if sizes is None and max(crop.shape) <= _LARGEST_SIDE:
+        return crop
+    return (sizes or CropSizes()).squared(crop)
 
 
 def predict_covered(model: Model, faces: Sequence[np.ndarray]) -> list[np.ndarray]:
     """For each face, the pixels that the model takes to be covered."""
     alike = (list(group) for _, group in groupby(faces, key=np.shape))
     return [mask for group in alike for mask in model.segment(group) > 0.5]
-
-
-def embed_batch(
-    model: Model,
-    faces: Sequence[np.ndarray],
-    positions: Sequence[int],
-    occlusion: Occlusion | None,
-    *,
-    flip: bool = True,
-    **options: Any,
-) -> Embedded:
-    """`options` go to the model's `embed`."""
-    overlaps = [Overlap()] * len(faces)
-    if occlusion is not None:
-        faces, truth = zip(*map(occlusion.cover, faces, positions), strict=True)
-        if model.has_segmentation:
-            both = zip(predict_covered(model, faces), truth, strict=True)
-            overlaps = [Overlap.of([predicted], [covered]) for predicted, covered in both]
-    return Embedded(model.embed(list(faces), flip=flip, **options), overlaps)
-
-
-def _read_batches(
-    read: ImageReader, positions: Sequence[int], description: str
-) -> Iterator[tuple[list[np.ndarray], Sequence[int]]]:
-    faces: list[np.ndarray] = []
-    size = 0
-    for done, position in enumerate(track(positions, description, len(positions)), 1):
-        faces.append(read(position))
-        size += faces[-1].nbytes
-        if len(faces) == BATCH_SIZE or size >= _BATCH_BYTES or done == len(positions):
-            yield faces, positions[done - len(faces) : done]
-            faces, size = [], 0
-
-
-def _join(parts: Sequence[Embedded]) -> Embedded:
-    overlaps = [overlap for part in parts for overlap in part.overlaps]
-    return Embedded(np.concatenate([part.embeddings for part in parts]), overlaps)

@@ -1,8 +1,8 @@
 """A user's table that puts people or files into groups, such as by age or by camera."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ _MOST_GROUPS = 200
 
 
 class GroupTable:
-    """One column names people or files. Another, `column` if there are several, is their group."""
+    """A table whose one column names people or files, and another (`column`) their group."""
 
     def __init__(self, path: str | Path, column: str | None = None) -> None:
         self.path = Path(path)
@@ -36,8 +36,7 @@ class GroupTable:
 
     def split(self, names: Sequence[Sequence[str]], source: str) -> dict[str, np.ndarray]:
         """A boolean mask for each group. Each item comes with all its names, the best first."""
-        keys = [[_key(name) for name in each] for each in names]
-        found = self._look_up(keys, names[0][-1], source)
+        found = self._look_up(names, source)
         counts = Counter(found)
         if len(counts) > _MOST_GROUPS:
             raise MSMLError(
@@ -67,9 +66,11 @@ class GroupTable:
         hint = choices_hint(column, filter(None, header.cells))
         raise MSMLError(f"{self.path} has no column '{column}'. {hint}")
 
-    def _look_up(self, keys: list[list[str]], example: str, source: str) -> list[str]:
+    def _look_up(self, names: Sequence[Sequence[str]], source: str) -> list[str]:
         """Each item's group, by the column that names most of them."""
-        known = {key for each in keys for key in each}
+        known = defaultdict(set)
+        for name in (name for each in names for name in each):
+            known[_key(name)].add(name)
         matches = {
             column: [row for row in self._rows if _key(_cell(row, column)) in known]
             for column in range(self._width)
@@ -79,12 +80,12 @@ class GroupTable:
         if not any(named.values()):
             raise MSMLError(
                 f"{self.path} names nothing in {source}. One of its columns should hold names "
-                f"such as '{example}'."
+                f"such as '{names[0][-1]}'."
             )
         best = [column for column, count in named.items() if count == max(named.values())]
         readings = [
-            [next((listed[key] for key in each if key in listed), UNLISTED) for each in keys]
-            for listed in (self._groups_by_key(matches[column], column) for column in best)
+            [next((listed[name] for name in each if name in listed), UNLISTED) for each in names]
+            for listed in (self._groups_by_name(matches[column], column, known) for column in best)
         ]
         if any(reading != readings[0] for reading in readings):
             raise MSMLError(
@@ -93,27 +94,38 @@ class GroupTable:
             )
         return readings[0]
 
-    def _groups_by_key(self, rows: list[Row], key_column: int) -> dict[str, str]:
+    def _groups_by_name(
+        self, rows: list[Row], name_column: int, known: Mapping[str, set[str]]
+    ) -> dict[str, str]:
+        """A cell means the name that it spells. Failing that, it means the only one like it."""
         column = self._group_column
         if column is None:
-            column = self._only_other_column(rows, key_column)
+            column = self._only_other_column(rows, name_column)
+        spelled_out = {row.cells[name_column] for row in rows}
         spellings: dict[str, str] = {}
         listed: dict[str, str] = {}
-        for row in rows:
-            if cell := _cell(row, column):
-                group = spellings.setdefault(_key(cell), cell)
-                if (earlier := listed.setdefault(_key(row.cells[key_column]), group)) != group:
-                    raise MSMLError(
-                        f"{self.path}, line {row.line}, puts '{row.cells[key_column]}' in "
-                        f"'{group}', and an earlier line in '{earlier}'. Keep one of them."
-                    )
+        for row in (row for row in rows if _cell(row, column)):
+            cell, where = row.cells[name_column], f"{self.path}, line {row.line},"
+            alike = known[_key(cell)]
+            meant = [cell] if cell in alike else sorted(alike - spelled_out)
+            if len(meant) > 1:
+                raise MSMLError(
+                    f"{where} has '{cell}', which could be '{meant[0]}' or '{meant[1]}'. "
+                    "Spell it as one of them."
+                )
+            group = spellings.setdefault(_key(row.cells[column]), row.cells[column])
+            if meant and (earlier := listed.setdefault(meant[0], group)) != group:
+                raise MSMLError(
+                    f"{where} puts '{cell}' in '{group}', and an earlier line in '{earlier}'. "
+                    "Keep one of them."
+                )
         return listed
 
-    def _only_other_column(self, rows: list[Row], key_column: int) -> int:
+    def _only_other_column(self, rows: list[Row], name_column: int) -> int:
         others = [
             at
             for at in range(self._width)
-            if at != key_column and any(_cell(row, at) for row in rows)
+            if at != name_column and any(_cell(row, at) for row in rows)
         ]
         if len(others) != 1:
             raise MSMLError(

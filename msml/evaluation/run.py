@@ -1,50 +1,58 @@
 """All that `msml-eval` does, as one call."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from msml.data.pairs import load_pairs
 from msml.errors import MSMLError
-from msml.evaluation.all_pairs import AllPairs
-from msml.evaluation.comparison import Comparison, compare
-from msml.evaluation.conditions import Occluders, build_conditions
-from msml.evaluation.embedding import Cover, ImageReader
+from msml.evaluation.conditions import CoveredSide, Occluders, build_conditions
+from msml.evaluation.distractors import Distractors
+from msml.evaluation.exclusions import Exclusions
 from msml.evaluation.groups import GroupTable
-from msml.evaluation.identification import Identification
-from msml.evaluation.ijb import Ijb, IjbWeights, check_images
-from msml.evaluation.ijb_lists import read_ijb_lists
-from msml.evaluation.people import People, match_people, open_people, split_people
-from msml.evaluation.photos import align_pairs
+from msml.evaluation.people import People, match_people, open_people, split_people, without_probes
 from msml.evaluation.protocols import Model
-from msml.evaluation.scores import FOLDS, check_pair_count
+from msml.evaluation.reading import SetReader
+from msml.evaluation.reporting.files import ReportFolder
+from msml.evaluation.reporting.labels import Labels
+from msml.evaluation.reporting.text import as_text, results_of
+from msml.evaluation.scaling import faces_of_ijb, faces_of_pairs, faces_of_people, settled
+from msml.evaluation.scoreboard import Scoreboard
 from msml.evaluation.study import Study
-from msml.evaluation.tables import as_text
-from msml.evaluation.task import Task
-from msml.evaluation.verification import PairVerification
-from msml.files import Paths, as_paths, check_writable
+from msml.evaluation.tasks.all_pairs import AllPairs
+from msml.evaluation.tasks.base import ScoringTask
+from msml.evaluation.tasks.gallery_task import GalleryTask
+from msml.evaluation.tasks.identification import Identification
+from msml.evaluation.tasks.ijb import Ijb, IjbWeights, check_images
+from msml.evaluation.tasks.ijb_lists import read_ijb_lists
+from msml.evaluation.tasks.pairs import PairVerification
+from msml.files import Paths, as_paths
+from msml.image_files import is_image_name
 from msml.inference.photos.aligner import Aligner
-from msml.inference.photos.unaligned import warn_if_unaligned
-from msml.plugins import require_extra
+from msml.inference.photos.reader import FaceReader
 
 logger = logging.getLogger(__name__)
+
+_Sides = list[tuple[People, People]]
+"""The gallery with each set of probes."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """As a string, it is the verdicts and tables that `msml-eval` prints."""
+    """The scores of `evaluate_models`. As a string, it is what `msml-eval` prints."""
 
-    _comparisons: Sequence[Comparison]
+    _boards: Sequence[Scoreboard]
+    _labels: Labels
 
     @property
     def results(self) -> list[dict[str, Any]]:
-        """The JSON objects, one for each source and model."""
-        return [entry for comparison in self._comparisons for entry in comparison.entries]
+        """The JSON objects, one for each set and model."""
+        return results_of(self._boards, self._labels)
 
     def __str__(self) -> str:
-        return "\n\n".join(map(as_text, self._comparisons))
+        return "\n\n".join(as_text(board, self._labels) for board in self._boards)
 
 
 def evaluate_models(
@@ -54,31 +62,38 @@ def evaluate_models(
     images: str | Path | None = None,
     all_pairs: str | Path | None = None,
     identify: str | Path | None = None,
-    probes: Paths = (),
+    probes: str | Path | Sequence[Paths] = (),
     people_from_names: bool = False,
+    distractors: Paths = (),
+    each_in_turn: bool = False,
+    exclude: Paths = (),
     ijb: Paths = (),
     ijb_weights: IjbWeights = "length",
-    aligner: Aligner | None = None,
+    aligner: Aligner | FaceReader | None = None,
     detector: str | Path | None = None,
     blocks: Sequence[float] = (),
     occluders: Occluders = (),
     cutouts: str | Path | None = None,
-    fill: str = "black",
-    cover: Cover = "first",
+    fill: str | Sequence[str] = "black",
+    cover: CoveredSide = "first",
     repeats: int = 1,
     seed: int = 0,
     gallery: str | tuple[str, Model] | None = None,
     same_space: bool = False,
     threshold: float | None = None,
+    far: float | Sequence[float] = (),
     groups: str | Path | None = None,
     group_by: str | None = None,
+    labels: Mapping[str, str] | None = None,
     output: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Evaluation:
     """Score named models under the same occlusions. Keywords are the flags of `msml-eval`.
 
-    `occluders` are kinds, or a mapping from names to occluders of your own.
-    `gallery` is the name of one of `models`, or a further name and model. Without `aligner`,
-    `detector` serves to notice unaligned faces. All inputs are checked before any is scored.
+    `occluders` are kinds, or a mapping from names to occluders of your own. `gallery` is the name
+    of one of `models`, or a further name and model. A list among `probes` is one set of image
+    files. An `Aligner` aligns every image, and without one only photos are aligned, by `detector`.
+    All inputs are checked before any is scored.
     """
     if not (models and (pairs or all_pairs or identify or ijb)):
         raise MSMLError(
@@ -89,102 +104,104 @@ def evaluate_models(
     for flag, given, needed, present in (
         ("--probes", probes, "--identify FACES or --all-pairs FACES", has_gallery),
         ("--people-from-names", people_from_names, "--identify or --all-pairs", has_gallery),
+        ("--exclude", exclude, "--identify or --all-pairs", has_gallery),
+        ("--distractors", distractors, "--identify FACES", identify),
+        ("--each-in-turn", each_in_turn, "--distractors FACES", distractors),
         ("--images", images, "--pairs LIST", pairs),
         ("--group-by", group_by, "--groups TABLE", groups),
-        ("--same-space", same_space, "--gallery MODEL", gallery),
+        ("--same-space", same_space, "--gallery MODEL", gallery or distractors),
     ):
         if given and not present:
             raise MSMLError(f"{flag} has no effect by itself. Add {needed}.")
-    if output is not None:
-        _check_output(Path(output))
+    report = None if output is None else ReportFolder(Path(output), overwrite)
     if isinstance(gallery, str):
         if gallery not in models:
             raise MSMLError(f"The gallery model '{gallery}' is none of {', '.join(models)}.")
         gallery = gallery, models[gallery]
+    fills = list(dict.fromkeys([fill] if isinstance(fill, str) else fill)) or ["black"]
     study = Study(
         names=list(models),
         models={**models, **dict([gallery] if gallery else [])},
-        conditions=build_conditions(blocks, fill, occluders, Path(cutouts) if cutouts else None),
-        gallery=gallery[0] if gallery else None,
+        conditions=build_conditions(blocks, fills, occluders, Path(cutouts) if cutouts else None),
+        gallery_model=gallery[0] if gallery else None,
+        same_space=same_space,
         threshold=threshold,
-        cover=cover,
-        fill=fill,
+        rates=list(dict.fromkeys([far] if isinstance(far, float | int) else far)),
+        covered_side=cover,
+        fills=fills,
         repeats=repeats,
         seed=seed,
         groups=None if groups is None else GroupTable(groups, group_by),
     )
-    opener = _Opener(study, aligner, detector, people_from_names)
-    tasks: list[Task[Any]] = [opener.pair_task(path, images) for path in _listed(pairs)]
-    for kind, faces in ((AllPairs, all_pairs), (Identification, identify)):
-        if faces:
-            tasks += [kind(*sets, study) for sets in opener.sets(Path(faces), _listed(probes))]
-    for root in _listed(ijb):
-        check_images(lists := read_ijb_lists(root))
-        tasks.append(Ijb(lists, study, ijb_weights))
-    if gallery and not same_space:
-        study.check_spaces(tasks[0].sample())
-    comparisons = [compare(task) for task in tasks]
-    if output is not None:
-        from msml.evaluation.report import write_report  # It needs matplotlib.
 
-        write_report(Path(output), study, comparisons)
-        logger.info("Wrote %s, with results.json and results.csv.", Path(output, "report.html"))
-    return Evaluation(comparisons)
+    reader = SetReader.of(study.models.values(), aligner, detector)
+    excluded = Exclusions(as_paths(exclude))
+    open_set = cache(lambda given: open_people(given, reader, people_from_names, excluded))
+    pair_files = [reader.pairs(path, images) for path in _distinct(pairs)]
+    verified = _sides(all_pairs, probes, open_set)
+    searched = _sides(
+        identify, probes or ([identify] if each_in_turn and identify else ()), open_set
+    )
+    ijb_sets = [check_images(read_ijb_lists(root)) for root in _distinct(ijb)]
+    samples = [
+        *(partial(faces_of_people, *sides) for sides in verified + searched),
+        *(partial(faces_of_pairs, each.pairs) for each in pair_files),
+        *(partial(faces_of_ijb, lists) for lists in ijb_sets),
+    ]
+    study = settled(study, *samples[0]())
 
-
-class _Opener:
-    """Opens each set once, and aligns it or checks that it is aligned."""
-
-    def __init__(
-        self, study: Study, aligner: Aligner | None, detector: str | Path | None, from_names: bool
-    ) -> None:
-        self._study, self._aligner = study, aligner
-        self._detector, self._from_names = detector, from_names
-        self._people: dict[Path, People] = {}
-        self._sets: dict[Path, list[tuple[People, People]]] = {}
-
-    def pair_task(self, path: Path, images: str | Path | None) -> PairVerification:
-        pairs = load_pairs(path, images, lazy=self._aligner is not None)
-        check_pair_count(pairs)
-        if self._aligner is None:
-            self._check_aligned(len(pairs.images), pairs.image, pairs.path)
-            return PairVerification(pairs, self._study)
-        pairs, left_out = align_pairs(pairs, self._aligner)
-        if len(pairs.same) < FOLDS:
-            raise MSMLError(
-                f"Only {len(pairs.same)} pairs of {pairs.path} have both faces found, too few for "
-                f"{FOLDS} folds. There is none in {left_out[0]['files'][0]}, for one."
-            )
-        return PairVerification(pairs, self._study, left_out)
-
-    def sets(self, gallery: Path, probes: Sequence[Path]) -> list[tuple[People, People]]:
-        """The gallery with each set of probes."""
-        if gallery not in self._sets:
-            enrolled = self._open(gallery)
-            matched = [match_people(enrolled, self._open(path)) for path in probes]
-            self._sets[gallery] = matched or [split_people(enrolled)]
-        return self._sets[gallery]
-
-    def _open(self, path: Path) -> People:
-        if path not in self._people:
-            people = self._people[path] = open_people(path, self._from_names, self._aligner)
-            if self._aligner is None:
-                self._check_aligned(len(people.positions), people.read, path)
-        return self._people[path]
-
-    def _check_aligned(self, count: int, read: ImageReader, path: Path) -> None:
-        warn_if_unaligned(count, read, str(path), detector=self._detector)
+    known = [people for sides in searched for people in sides]
+    crowd = (
+        Distractors(_distinct(distractors), study, reader, excluded, known) if distractors else None
+    )
+    excluded.check_used()
+    by_kind: list[Sequence[ScoringTask[Any]]] = [
+        [PairVerification(each.pairs, study, each.left_out) for each in pair_files],
+        _side_by_side([AllPairs(*sides, study) for sides in verified]),
+        _side_by_side([Identification(*sides, study, crowd, each_in_turn) for sides in searched]),
+        [Ijb(lists, study, ijb_weights) for lists in ijb_sets],
+    ]
+    by_kind = [tasks for tasks in by_kind if tasks]
+    shown = Labels(study, [task for tasks in by_kind for task in tasks], labels or {})
+    if gallery:
+        study.check_spaces(by_kind[0][0].sample())
+    boards = [Scoreboard(tasks) for tasks in by_kind]
+    if report is not None:
+        report.write(boards, shown)
+        logger.info("Wrote %s, with its tables, charts and results beside it.", report.page)
+    return Evaluation(boards, shown)
 
 
-def _listed(paths: Paths) -> list[Path]:
-    return list(dict.fromkeys(as_paths(paths)))
+def _sides(
+    gallery: str | Path | None,
+    probes: str | Path | Sequence[Paths],
+    open_set: Callable[[tuple[Path, ...]], People],
+) -> _Sides:
+    if not gallery:
+        return []
+    enrolled = open_set(tuple(as_paths(gallery)))
+    if not probes:
+        return [split_people(enrolled)]
+    given: dict[tuple[Path, ...], tuple[Path, ...]] = {}
+    for each in [probes] if isinstance(probes, str | Path) else probes:
+        paths = as_paths(each)
+        are_files = all(is_image_name(path.name) and path.is_file() for path in paths)
+        for one_set in [tuple(paths)] if are_files else [(path,) for path in paths]:
+            given.setdefault(tuple(path.resolve() for path in one_set), one_set)
+    probe_sets = [open_set(paths) for paths in given.values()]
+    enrolled = without_probes(enrolled, probe_sets)
+    return [match_people(enrolled, each) for each in probe_sets]
 
 
-def _check_output(folder: Path) -> None:
-    require_extra("matplotlib", "plots")
-    try:
-        check_writable(folder / "report.html")
-    except MSMLError as error:
-        raise MSMLError(
-            f"Cannot write into {folder}. {error} Give --output another folder."
-        ) from None
+def _side_by_side(tasks: Sequence[GalleryTask[Any]]) -> Sequence[GalleryTask[Any]]:
+    for task in tasks:
+        task.alongside = tasks
+    return tasks
+
+
+def _distinct(paths: Paths) -> list[Path]:
+    """Each once, however it is spelled."""
+    first: dict[Path, Path] = {}
+    for path in as_paths(paths):
+        first.setdefault(path.resolve(), path)
+    return list(first.values())

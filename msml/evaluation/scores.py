@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from msml.data.pairs import PairSet
 from msml.errors import MSMLError
 from msml.metrics.roc import roc_curve
-from msml.models.weights import check_threshold
+from msml.models.files.facts import check_threshold
 
 FOLDS = 10
 FALSE_ACCEPT_RATES = (1e-1, 1e-2, 1e-3)

@@ -1,18 +1,27 @@
-"""What is compared, and how."""
+"""The settings of one evaluation: which models are compared, and how."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from msml.errors import MSMLError, choices_hint
-from msml.evaluation.conditions import CLEAN, Condition
-from msml.evaluation.embedding import Cover, Occlusion, check_seed, occlusions
+from msml.errors import MSMLError
+from msml.evaluation.conditions import (
+    AS_GIVEN,
+    Condition,
+    CoveredSide,
+    Occlusion,
+    check_covered_side,
+    occlusions,
+)
+from msml.evaluation.embedding import ImageReader, SetEmbedder, fitted
 from msml.evaluation.groups import GroupTable
 from msml.evaluation.protocols import Model
 from msml.evaluation.scores import unit_length
-from msml.models.weights import check_threshold
+from msml.inference.decisions import Rule
+from msml.models.files.facts import check_threshold
 
 logger = logging.getLogger(__name__)
 
@@ -20,47 +29,77 @@ logger = logging.getLogger(__name__)
 _RELATED_COSINE = 0.25
 
 
+class FixedThreshold(NamedTuple):
+    """The one cosine that a deployed system would keep, and where it comes from."""
+
+    cosine: float
+    source: Literal["given", "calibrated", "saved", "bare_faces", "gallery", "pairs"]
+
+
 @dataclass(frozen=True)
 class Study:
-    """Models go by the names that the user gave."""
+    """The models, by the names that the user gave, and what is done to the faces."""
 
     names: Sequence[str]
     models: Mapping[str, Model]
     """Those in `names`, and the gallery model."""
-    conditions: Sequence[Condition] = (CLEAN,)
-    gallery: str | None = None
+    conditions: Sequence[Condition] = (AS_GIVEN,)
+    gallery_model: str | None = None
+    """The one that embeds every model's gallery."""
+    same_space: bool = False
+    """Whether the user vouches that all embeddings can be compared."""
     threshold: float | None = None
-    """The cosine at which the user wants accepts counted."""
-    cover: Cover = "first"
-    fill: str = "black"
+    rates: Sequence[float] = ()
+    """The false-accept rates that the user chose, the headline's first."""
+    covered_side: CoveredSide = "first"
+    fills: Sequence[str] = ("black",)
     repeats: int = 1
     seed: int = 0
     groups: GroupTable | None = None
 
     def __post_init__(self) -> None:
         check_threshold(self.threshold)
-        check_seed(self.seed)
-        if self.cover not in (covers := ("first", "both")):
-            raise MSMLError(f"Unknown cover '{self.cover}'. {choices_hint(self.cover, covers)}")
-        if self.gallery is None:
-            return
-        blank = [np.full((112, 112, 3), 255, np.uint8)]
-        sizes = {name: model.embed(blank, flip=False).size for name, model in self.models.items()}
-        for name, size in sizes.items():
-            if size != sizes[self.gallery]:
-                raise MSMLError(
-                    f"{name} gives embeddings of {size} numbers, and the gallery model "
-                    f"{self.gallery} of {sizes[self.gallery]}. Compare them without --gallery."
-                )
+        check_covered_side(self.covered_side)
+        self.draws(AS_GIVEN)  # Checks the repeats and the seed.
+        if odd := [rate for rate in self.rates if not 0 < rate < 1]:
+            raise MSMLError(
+                f"A false-accept rate is a share between 0 and 1, and {odd[0]:g} is not. "
+                "For 1 in 1,000, give --far 1e-3."
+            )
+
+    @property
+    def original(self) -> str:
+        """The model whose loss under cover the others try to win back."""
+        return self.enroller(self.names[0])
+
+    def enroller(self, name: str) -> str:
+        """The model that embeds the gallery for the probes of `name`."""
+        return self.gallery_model or name
 
     def draws(self, condition: Condition) -> Sequence[Occlusion | None]:
         return occlusions(condition.occluder, self.repeats, self.seed)
 
-    def deployed_threshold(self, name: str) -> float | None:
-        """The user's, or else the one saved with the model that embeds `name`'s gallery."""
+    def embedder(self, name: str, read: ImageReader, source: str, flip: bool) -> SetEmbedder:
+        judged = self.names if name == self.gallery_model else [name]
+        examine = any(map(self.calibrated_rule, judged))
+        return SetEmbedder(self.models[name], read, source, flip=flip, examine=examine)
+
+    def calibrated_rule(self, name: str) -> Rule | None:
+        """How a calibrated model decides; None for any other."""
+        model = self.models[name]
+        if getattr(model, "calibration", None) is None:
+            return None
+        rule: Rule = model.rule()  # type: ignore[attr-defined]
+        return None if rule.source == "given" else rule
+
+    def deployed_threshold(self, name: str) -> FixedThreshold | None:
+        """The user's, or else the one in the file of the model that embeds `name`'s gallery."""
         if self.threshold is not None:
-            return self.threshold
-        return getattr(self.models[self.gallery or name], "threshold", None)
+            return FixedThreshold(self.threshold, "given")
+        enroller = self.enroller(name)
+        if (cosine := getattr(self.models[enroller], "threshold", None)) is None:
+            return None
+        return FixedThreshold(cosine, "calibrated" if self.calibrated_rule(enroller) else "saved")
 
     def check_spaces(self, faces: Sequence[np.ndarray]) -> None:
         """Refuse a gallery model that is unrelated to a probe model.
@@ -68,19 +107,29 @@ class Study:
         Identifiers alone cannot decide: a model that was hardened without recording its
         original's space has another identifier, and yet shares that space.
         """
-        if self.gallery is None:
+        if self.gallery_model is None:
             return
-        enroller = self.models[self.gallery]
+        enroller = self.models[self.gallery_model]
+        space = getattr(enroller, "space", None)
         for name, model in self.models.items():
-            if getattr(model, "space", None) == getattr(enroller, "space", None):
+            if model is enroller or (space is not None and getattr(model, "space", None) == space):
                 continue
             ours, theirs = (
-                unit_length(each.embed(faces, flip=False)) for each in (model, enroller)
+                unit_length(each.embed([fitted(each, face) for face in faces], flip=False))
+                for each in (model, enroller)
             )
+            if ours.shape != theirs.shape:
+                raise MSMLError(
+                    f"{name} gives embeddings of {ours.shape[1]} numbers, and the gallery model "
+                    f"{self.gallery_model} of {theirs.shape[1]}. Compare them without --gallery."
+                )
+            if self.same_space:
+                continue
             cosine = float((ours * theirs).sum(axis=1).mean())
             finding = (
-                f"{name} does not name the embedding space of the gallery model {self.gallery}, "
-                f"and their embeddings of one face have a cosine of {cosine:.2f}."
+                f"{name} does not name the embedding space of the gallery model "
+                f"{self.gallery_model}, and their embeddings of one face have a cosine of "
+                f"{cosine:.2f}."
             )
             if cosine < _RELATED_COSINE:
                 raise MSMLError(

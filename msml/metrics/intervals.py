@@ -43,6 +43,17 @@ def paired_interval(
     return Difference(mean, mean - margin, mean + margin)
 
 
+def unpaired_interval(
+    a: np.ndarray, b: np.ndarray, people_a: ArrayLike, people_b: ArrayLike
+) -> Difference:
+    """The mean of a minus that of b, on different trials. A person may be in both."""
+    # Each trial's part in the error of the difference, scaled so that those average to it.
+    parts = np.concatenate([(a - a.mean()) / len(a), (b.mean() - b) / len(b)]) * (len(a) + len(b))
+    mean = float(a.mean() - b.mean())
+    margin = _Z_95 * _standard_error(parts, np.append(people_a, people_b))
+    return Difference(mean, mean - margin, mean + margin)
+
+
 def share_interval(share: float, count: float) -> tuple[float, float]:
     """Wilson's interval for a share of `count` trials, which stays sound near 0 and 1."""
     weight = _Z_95**2 / count

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# No false accept among n strangers shows only, with 95% confidence, a rate below 3 / n.
-_FALSE_ACCEPTS_NEEDED = 3
+from msml.metrics.thresholds import is_measurable
+
+_COSINE_STEPS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -53,28 +54,31 @@ def roc_curve(similarity: np.ndarray, same: np.ndarray) -> Roc | None:
     return Roc(accepted(similarity[~same]), accepted(similarity[same]))
 
 
-def mean_curve(curves: Sequence[Roc]) -> Roc:
+def count_cosines(cosines: np.ndarray) -> np.ndarray:
+    """A fine histogram, which can be summed over more comparisons than fit in memory."""
+    steps = ((1 - cosines) * (_COSINE_STEPS / 2)).astype(np.intp)
+    return np.bincount(steps.ravel(), minlength=_COSINE_STEPS + 1)
+
+
+def roc_of_counts(same: np.ndarray, strangers: np.ndarray) -> Roc | None:
+    """The curve of two histograms from `count_cosines`; None unless both hold something."""
+    if not (same.any() and strangers.any()):
+        return None
+    return Roc(*(np.append(0, counts.cumsum() / counts.sum()) for counts in (strangers, same)))
+
+
+def mean_curve(curves: Sequence[Roc]) -> Roc | None:
     thinned = [roc.thinned() for roc in curves]
+    if not thinned:
+        return None
     return Roc(thinned[0].false_accepts, np.mean([roc.true_accepts for roc in thinned], axis=0))
 
 
 def rate_key(rate: float) -> str:
-    """A false-accept rate as JSON and tables name it."""
-    return f"{rate:.0e}"
+    """A false-accept rate as results name it: `1e-03` or `2.5e-04`."""
+    return np.format_float_scientific(rate, trim="-")
 
 
 def unmeasurable_rates(rates: Iterable[float], strangers: int) -> list[str]:
     """Those that this many comparisons of strangers are too few to measure."""
-    return [rate_key(rate) for rate in rates if round(rate * strangers, 9) < _FALSE_ACCEPTS_NEEDED]
-
-
-def threshold_within(rate: float, highest: np.ndarray, strangers: int) -> float:
-    """The lowest threshold that at most `rate` of the strangers' scores are above.
-
-    `highest` holds the highest of those scores, in falling order.
-    """
-    return float(highest[false_accepts_allowed(rate, strangers)])
-
-
-def false_accepts_allowed(rate: float, strangers: int) -> int:
-    return int(round(rate * strangers, 9))
+    return [rate_key(rate) for rate in rates if not is_measurable(rate, strangers)]

@@ -49,7 +49,17 @@ def test_a_plain_model_is_refused(people, tmp_path, capsys):
 
 def test_output_within_the_input_is_refused(model, people, capsys):
     assert main([model, str(people), "--output", str(people / "out")]) == 1
-    assert "within the input" in capsys.readouterr().err
+    assert "inside the input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["sheet.png", "person0_0_face.png", "person0_0_gt_occ.png"])
+def test_only_earlier_snapshots_are_replaced_unasked(model, people, tmp_path, capsys, name):
+    arguments = [model, str(people), "--output", str(tmp_path), "--limit", "1"]
+    write_image(tmp_path / name, portrait(9, 9))
+    own = (tmp_path / name).read_bytes()
+    assert main(arguments) == 1 and "--overwrite" in capsys.readouterr().err
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [own]
+    assert main([*arguments, "--overwrite"]) == main(arguments) == 0
 
 
 def test_the_share_called_covered_is_given_for_each_subfolder(tmp_path, monkeypatch, capsys):

@@ -146,6 +146,7 @@ TWO_LINES = "Ann_Lee_0001.jpg 7\nAnn_Lee_0012.jpg 7\nAnn_Lee_0012.jpg 0\nJosé_0
         f",who,a,b,Label,fold\n0,Ann,{A},{B},1.0,0\n1,Ann,{B},{C},0.0,1\n",
         f"1 {A} {B}\n-1 {B} {C}\n",
         TWO_LINES,
+        f"{A} {B} 1E+00\n{B} {C} -1.0\n",
         "file,label\n" + TWO_LINES.replace(" ", ",").replace("7", "1.0"),
     ],
 )
@@ -180,7 +181,7 @@ def test_paths_may_hold_spaces(tmp_path):
         (f"{A} {B} 1 0\n{B} {C} 0 1\n", "line 1: .* headed 'label'"),
         (f"{A} 1\n{B} 0\n{C} 0\n", "lines 1 and 2.* labels 1 and 0"),
         (f"{A} 1\n{B} 1\n{C} 0\n", "line 3, is half a pair"),
-        (f"{A}\n{B}\n", "line 1: expected an image file and"),
+        (f"{A}\n{B}\n", "2 files and no labels"),
     ],
 )
 def test_a_list_that_could_mean_two_things_is_refused(tmp_path, text, message):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from msml import MSMLError
-from msml.evaluation import evaluate_models, paired_interval, score_all_pairs, search
+from msml.evaluation import evaluate_models, paired_interval, score_all_pairs
+from msml.evaluation.tasks import search
 from msml.images import write_image
 from tests.evaluation.fakes import PixelModel, pixel_embedding, portrait, score, write_people
 
@@ -51,6 +52,9 @@ def test_scores_in_blocks_equal_a_search_over_all_thresholds(monkeypatch):
     similarity, same = faces[:80] @ faces[80:].T, people[:80, None] == people[80:]
     assert (scores.threshold, scores.tar) == pytest.approx(best_within(1e-3, similarity, same))
     assert scores.tar_at_far[1e-2] == best_within(1e-2, similarity, same)[1] > scores.tar > 0
+    wins = np.mean(similarity[same][:, None] > similarity[~same])
+    assert scores.roc.auc == pytest.approx(wins, abs=1e-4)
+    assert scores.roc.true_accepts_at(0.1) == best_within(0.1, similarity, same)[1]
 
 
 def test_one_answer_for_all_accepts_nobody():
@@ -59,9 +63,9 @@ def test_one_answer_for_all_accepts_nobody():
         score_all_pairs(np.ones((9, 4)), range(8), np.ones((9, 4)), range(9))
 
 
-def test_folders_are_scored_without_mirrors_at_the_clean_threshold(sets, plain):
+def test_folders_are_scored_without_mirrors_at_the_bare_faces_threshold(sets, plain):
     threshold, tar = best_within(1e-3, *plain)
-    models = {"original": PixelModel(threshold=0.99), "other": SeesOnlyBlocks()}
+    models = {"original": PixelModel(), "other": SeesOnlyBlocks()}
     evaluation = evaluate_models(models, **sets, gallery="original", blocks=[0.3])
     original, other = evaluation.results
     assert "other accepts more strangers with both faces under a block of 30%" in str(evaluation)
@@ -81,7 +85,9 @@ def test_the_gallery_goes_through_the_gallery_model(sets):
             return super().embed([face[:, ::-1] for face in faces], flip)
 
     [alone] = score({"mirrored": Mirrored()}, **sets)
-    [mixed] = score({"mirrored": Mirrored()}, **sets, gallery=("original", PixelModel()))
+    [mixed] = score(
+        {"mirrored": Mirrored()}, **sets, gallery=("original", PixelModel()), same_space=True
+    )
     assert mixed["tar"] < 0.05 < alone["tar"]
 
 

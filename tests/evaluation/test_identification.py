@@ -7,9 +7,13 @@ from PIL import Image
 from msml import MSMLError
 from msml.data.formats.recordio import write_records
 from msml.data.packing import pack_folders
-from msml.evaluation import search
-from msml.evaluation.search import search_gallery
+from msml.evaluation.tasks import search
+from msml.inference.photos.reader import FaceReader
 from tests.evaluation.fakes import PixelModel, pixel_embedding, png, portrait, score, write_people
+
+
+def search_gallery(*sides):
+    return search.AllAgainstAll(*sides).search()
 
 
 def plain_search(enrolled, probes):
@@ -68,7 +72,7 @@ def test_strangers_give_open_set_scores(tmp_path):
     assert figures["unmeasurable_rates"] == ["1e-02", "1e-03"]
 
 
-def test_sets_that_were_packed_apart_are_matched_by_name(tmp_path, caplog):
+def test_sets_that_were_packed_apart_are_matched_by_name(tmp_path):
     gallery = write_people(tmp_path / "gallery", range(9), [0])
     probes = write_people(tmp_path / "probes", range(1, 9), [1, 2])
     (probes / "person8").rename(probes / "PERSON8")
@@ -77,25 +81,22 @@ def test_sets_that_were_packed_apart_are_matched_by_name(tmp_path, caplog):
     pack_folders(probes, tmp_path / "b")
     for enrolled in (gallery, tmp_path / "a"):
         assert score(identify=enrolled, probes=tmp_path / "b")[0]["rank_1"] == np.mean(ranks == 1)
-    assert np.mean(ranks == 1) > 0.5 and "by label" not in caplog.text
+    assert np.mean(ranks == 1) > 0.5
 
     (tmp_path / "b/people.json").unlink()
-    score(identify=tmp_path / "a", probes=tmp_path / "b")
-    assert "matched by label" in caplog.text
+    with pytest.raises(MSMLError, match="numbered differently"):
+        score(identify=tmp_path / "a", probes=tmp_path / "b")
     with pytest.raises(MSMLError, match="labels and no names"):
         score(identify=gallery, probes=tmp_path / "b")
 
 
-def test_a_covered_gallery_does_not_share_the_probes_blocks(tmp_path, caplog):
-    faces = write_people(tmp_path, range(20), [0])
-    clean, covered = score(identify=faces, probes=faces, blocks=[0.5], cover="both")[0][
-        "conditions"
-    ]
-    assert clean["rank_1"] == 1 and covered["rank_1"] < 0.5
-    assert "every face meets itself" in caplog.text
+def test_a_covered_gallery_does_not_share_the_probes_blocks(tmp_path):
+    gallery, copies = (write_people(tmp_path / name, range(20), [0]) for name in "ab")
+    [entry] = score(identify=gallery, probes=copies, blocks=[0.5], cover="both")
+    assert entry["rank_1"] == 1 and entry["conditions"][1]["rank_1"] < 0.5
 
 
-def test_memory_does_not_grow_with_the_number_of_large_photos(tmp_path, caplog):
+def test_memory_does_not_grow_with_the_number_of_large_photos(tmp_path):
     class Forgetful:
         has_segmentation = False
 
@@ -108,12 +109,11 @@ def test_memory_does_not_grow_with_the_number_of_large_photos(tmp_path, caplog):
         (tmp_path / f"people/{number % 2}/{number}.jpg").hardlink_to(tmp_path / "photo.jpg")
     tracemalloc.start()
     try:
-        score({"model": Forgetful()}, identify=tmp_path / "people")
+        score({"model": Forgetful()}, identify=tmp_path / "people", aligner=FaceReader(align=False))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 6 * 2000 * 1500 * 3
-    assert "--align" in caplog.text
 
 
 def test_sets_that_cannot_be_ranked_are_refused(tmp_path):

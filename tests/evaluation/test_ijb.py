@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from msml import MSMLError
-from msml.evaluation import embedding, ijb
-from msml.evaluation.conditions import CLEAN, build_conditions
-from msml.evaluation.ijb_lists import read_ijb_lists
+from msml.evaluation import embedding
+from msml.evaluation.conditions import AS_GIVEN, build_conditions
 from msml.evaluation.study import Study
+from msml.evaluation.tasks import ijb
+from msml.evaluation.tasks.ijb_lists import read_ijb_lists
+from msml.inference import input_embedding
 from tests.evaluation.fakes import PixelModel, pixel_embedding, score, write_ijb
 
 FACES, POINTS, PAIRS = "face_tid_mid", "name_5pts_score", "template_pair_label"
@@ -40,7 +42,7 @@ def plain_scores(rows, pairs, normalize):
 @pytest.mark.parametrize("weights", ["length", "unit"])
 def test_scores_match_a_plain_calculation(made_up, monkeypatch, weights):
     root, rows, pairs = made_up
-    monkeypatch.setattr(embedding, "BATCH_SIZE", 5)
+    monkeypatch.setattr(input_embedding, "_FACES_PER_STEP", 5)
     monkeypatch.setattr(ijb, "_PAIRS_AT_ONCE", 5)
     normalize = weights == "unit"
     expected, same = (
@@ -48,15 +50,15 @@ def test_scores_match_a_plain_calculation(made_up, monkeypatch, weights):
         np.array([pair[2] for pair in pairs], bool),
     )
     lists = read_ijb_lists(root)
-    embedded = embedding.embed_batch(
-        PixelModel(), [row[0] for row in rows], range(48), None, normalize=normalize
+    embedded = embedding.run_model(
+        PixelModel(), enumerate(row[0] for row in rows), normalize=normalize
     )
-    templates = ijb.pool_templates(lists, [embedded]).embeddings
+    templates = ijb.pool_templates(lists, embedded).embeddings
     similarity = ijb.template_similarity(lists, templates, templates)
     np.testing.assert_allclose(similarity, expected, atol=1e-5)
 
     task = ijb.Ijb(lists, Study(["m"], {"m": PixelModel()}), weights)
-    outcome = task.outcome("m", CLEAN)
+    outcome = task.outcome("m", AS_GIVEN)
     accepted = expected[same] > expected[~same].max()
     assert 0 < outcome.figures["tar"] == accepted.mean() < 1
     np.testing.assert_array_equal(outcome.trials["tar"], accepted)
@@ -92,9 +94,9 @@ def test_groups_go_by_the_first_template(made_up, tmp_path):
 
 def test_covered_templates_meet_the_gallery_models_clean_ones(made_up):
     models = {"probe": PixelModel(), "gallery": PixelModel()}
-    task = ijb.Ijb(read_ijb_lists(made_up[0]), Study(["probe"], models, gallery="gallery"))
-    task.outcome("probe", build_conditions([0.4], "white", [], None)[1])
-    white = {name: [(f == 255).mean() > 0.3 for f in m.seen[1:]] for name, m in models.items()}
+    task = ijb.Ijb(read_ijb_lists(made_up[0]), Study(["probe"], models, gallery_model="gallery"))
+    task.outcome("probe", build_conditions([0.4], ["white"], [], None)[1])
+    white = {name: [(f == 255).mean() > 0.3 for f in m.seen] for name, m in models.items()}
     assert white == {"probe": [True] * 48, "gallery": [False] * 48}
 
 

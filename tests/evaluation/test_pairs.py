@@ -117,7 +117,9 @@ def test_processes_split_the_images_and_agree(size):
 def test_a_damaged_image_stops_every_process():
     pairs = make_pairs()
     pairs.images[79] = b"no picture"
-    for error in in_processes(2, lambda share: evaluate_pairs(PixelModel(), pairs, share=share)):
+    for error in in_processes(
+        2, lambda share: evaluate_pairs(PixelModel(), pairs, processes=share)
+    ):
         assert isinstance(error, MSMLError)
         assert "image 79" in str(error)
 

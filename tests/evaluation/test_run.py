@@ -162,6 +162,30 @@ def test_a_row_number_is_not_taken_for_a_person(tmp_path):
         GroupTable(tmp_path / "g.csv", "age").split([["0000"], ["0001"]], "the probes")
 
 
+@pytest.mark.parametrize(
+    ("text", "people", "expected"),
+    [
+        ("007,a\n7,b\n", ["7", "007"], ["b", "a"]),
+        ("007,a\n7,b\n", ["007", "8"], ["a", "(not listed)"]),
+        ("7,a\n", ["7", "007"], ["a", "(not listed)"]),
+        ("7.0,a\n8,b\n", ["007", "008"], ["a", "b"]),
+        ("Ann,a\nann,b\n", ["ann", "Ann"], ["b", "a"]),
+        ('"Lee; Ann","a"\n"Roy; Bo", "b, c"\n', ["Lee; Ann", "Roy; Bo"], ["a", "b, c"]),
+        ('"Lee, Ann" a\n"Roy, Bo" "b c"\n', ["Lee, Ann", "Roy, Bo"], ["a", "b c"]),
+    ],
+)
+def test_each_row_of_groups_goes_to_its_own_person(tmp_path, text, people, expected):
+    (tmp_path / "g.csv").write_text(text)
+    groups = GroupTable(tmp_path / "g.csv").split([[person] for person in people], "the probes")
+    assert [group for at in (0, 1) for group in groups if groups[group][at]] == expected
+
+
+def test_a_row_that_could_be_two_people_is_refused(tmp_path):
+    (tmp_path / "g.csv").write_text("ANN,a\n")
+    with pytest.raises(MSMLError, match="'ANN', which could be 'Ann' or 'ann'"):
+        GroupTable(tmp_path / "g.csv").split([["Ann"], ["ann"]], "the probes")
+
+
 def test_a_gallery_model_of_another_space_must_be_related(listed, caplog):
     class Unrelated(PixelModel):
         space = "unrelated"
@@ -180,11 +204,12 @@ def test_a_gallery_model_of_another_space_must_be_related(listed, caplog):
     with pytest.raises(MSMLError, match=r"unrelated.*--same-space"):
         score({"other": Unrelated()}, **options)
     assert score({"other": Unrelated()}, **options, same_space=True)[0]["accuracy"] < 0.8
+    original.space = Unrelated.space = None
+    with pytest.raises(MSMLError, match="unrelated"):
+        score({"other": Unrelated()}, **options)
 
 
-def test_photos_are_aligned_and_pairs_without_a_face_are_listed(
-    faces, models, detector, tmp_path, caplog
-):
+def test_photos_are_aligned_and_pairs_without_a_face_are_listed(faces, models, detector, tmp_path):
     people = sorted((faces / "mfr2/photos").iterdir())[:5]
     photos = [sorted(person.iterdir())[:2] for person in people]
     wall = tmp_path / "wall.png"
@@ -205,10 +230,7 @@ def test_photos_are_aligned_and_pairs_without_a_face_are_listed(
     assert entry["count"] == 10
     assert 0.9 < entry["conditions"][0]["auc"] == pytest.approx(np.mean(own[:, None] > other))
     assert "1 pair(s) are left out" in str(evaluation) and f"pair 1: {wall}" in str(evaluation)
-    assert "--align" not in caplog.text
-
-    score(pairs=tmp_path, detector=detector)
-    assert "--align" in caplog.text
+    assert score(sface, pairs=tmp_path, detector=detector) == evaluation.results
 
 
 def test_a_gallery_of_photos_is_aligned(faces, detector, tmp_path):

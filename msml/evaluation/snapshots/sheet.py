@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from msml.evaluation.embedding import Overlap
 from msml.images import resize
+from msml.metrics.overlap import count_overlap, pooled_iou
 
 _TILE, _GAP, _MARGIN, _CORNER = 140, 10, 28, 10
 _TITLE_HEIGHT, _LABEL_WIDTH, _CAPTION_HEIGHT = 48, 108, 56
@@ -67,7 +67,7 @@ def _draw_column(sheet: Image.Image, snapshot: Snapshot, left: int, top: int) ->
     figures = f"{snapshot.predicted.mean():.0%} covered"
     if snapshot.truth is not None:
         tiles.append(resize(mask_image(snapshot.truth), _TILE))
-        if (iou := Overlap.of([snapshot.predicted], [snapshot.truth]).iou) is not None:
+        if (iou := pooled_iou(count_overlap([snapshot.predicted], [snapshot.truth]))) is not None:
             figures += f", IoU {iou:.2f}"
     for tile in tiles:
         sheet.paste(_EDGE, (left - 1, top - 1), _rounded(_TILE + 2))

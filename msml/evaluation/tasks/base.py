@@ -1,22 +1,23 @@
-"""What every way of scoring offers: pairs, all pairs, identification and IJB."""
+"""What every way of scoring offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from msml.evaluation.conditions import Condition
-from msml.evaluation.embedding import predict_covered
+from msml.evaluation.conditions import Condition, Occlusion
+from msml.evaluation.embedding import fitted, predict_covered
 from msml.evaluation.protocols import Model
 from msml.evaluation.scores import mean_of_defined
-from msml.evaluation.study import Study
+from msml.evaluation.study import FixedThreshold, Study
 from msml.metrics.roc import Roc, rate_key, unmeasurable_rates
 
 SAMPLE_SIZE = 16
 MISTAKES_OF_A_KIND = 3
+FIXED, CALIBRATED = "", "calibrated_"
+"""How the keys of figures begin: at the fixed threshold, and by a model's calibration."""
 Chosen = np.ndarray | slice
 """Some of a task's pairs or probes, as a boolean mask, or all of them."""
 Measured = TypeVar("Measured")
@@ -30,7 +31,12 @@ class SeenFace(NamedTuple):
     predicted: np.ndarray | None
 
     @classmethod
-    def by(cls, model: Model, name: str, face: np.ndarray) -> "SeenFace":
+    def by(
+        cls, model: Model, name: str, face: np.ndarray, occlusion: Occlusion | None, position: int
+    ) -> "SeenFace":
+        face = fitted(model, face)
+        if occlusion is not None:
+            face, _ = occlusion.apply(face, position)
         return cls(
             name, face, predict_covered(model, [face])[0] if model.has_segmentation else None
         )
@@ -48,7 +54,7 @@ class Mistake(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """One model under one condition."""
+    """The scores of one model under one condition."""
 
     figures: dict[str, Any]
     trials: dict[str, np.ndarray]
@@ -59,22 +65,33 @@ class Outcome:
     groups: Mapping[str, "Outcome"] = field(default_factory=dict)
 
 
-class Task(ABC, Generic[Measured]):
+class ScoringTask(ABC, Generic[Measured]):
+    """One set of faces, and the question that models are asked of it."""
+
     kind: str
     """The JSON key of its source, after the flag of `msml-eval` that asks for it."""
     headline: str
-    """The figure by which models are compared."""
-    headline_label: str
-    counted: str
-    """What `count` counts."""
+    """The key of the figure by which models are compared."""
+    usual_rates: Sequence[float]
+    """The false-accept rates that are reported unless the user chooses."""
+    usual_headline_rate: float | None = None
+    """For a headline that is taken at a false-accept rate."""
 
-    def __init__(self, study: Study, source: Path, count: int) -> None:
+    def __init__(self, study: Study, source: str, count: int) -> None:
         self.study = study
-        self.source = self.title = str(source)
+        self.source = self.set_name = source
         self.count = count
+        self.rates = study.rates or self.usual_rates
         self.details: dict[str, Any] = {}
         """Further keys of its JSON objects."""
+        if self.usual_headline_rate:
+            self.details["far"] = study.rates[0] if study.rates else self.usual_headline_rate
         self.groups: Mapping[str, np.ndarray] = {}
+
+    @property
+    def baseline(self) -> "ScoringTask[Any]":
+        """The task whose faces, as given, count as the bare ones for this one's."""
+        return self
 
     def outcome(self, name: str, condition: Condition) -> Outcome:
         measured = self._measure(name, condition)
@@ -101,7 +118,7 @@ class Task(ABC, Generic[Measured]):
 
 
 def roc_figures(curves: Sequence[Roc], rates: Sequence[float], strangers: int) -> dict[str, Any]:
-    """Averaged over the repeats; None without curves."""
+    """The figures of ROC curves, averaged over the repeats; None without curves."""
     return {
         "auc": mean_of_defined(roc.auc for roc in curves),
         "eer": mean_of_defined(roc.eer for roc in curves),
@@ -109,5 +126,15 @@ def roc_figures(curves: Sequence[Roc], rates: Sequence[float], strangers: int) -
             rate_key(rate): mean_of_defined(roc.true_accepts_at(rate) for roc in curves)
             for rate in rates
         },
+        "stranger_pairs": strangers,
         "unmeasurable_rates": unmeasurable_rates(rates, strangers),
     }
+
+
+def threshold_figures(fixed: FixedThreshold | None) -> dict[str, Any]:
+    cosine, source = fixed or (None, None)
+    return {"fixed_threshold": cosine, "fixed_threshold_source": source}
+
+
+def means(trials: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    return {key: float(values.mean()) if len(values) else None for key, values in trials.items()}

@@ -1,0 +1,129 @@
+"""What models, sets and figures are called when they are printed."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msml.errors import MSMLError, choices_hint
+from msml.evaluation.conditions import AS_GIVEN
+from msml.evaluation.scoreboard import Case, Scoreboard
+from msml.evaluation.study import Study
+from msml.evaluation.tasks.base import ScoringTask
+from msml.hub import is_hub_name
+from msml.printing import printable
+
+_SUFFIX = re.compile(r"\.(onnx|safetensors|pth?|tar|bin|rec|txt|csv|tsv|lst|list)$", re.IGNORECASE)
+_KNOWN_BY_THEIR_FOLDER = ("model", "backbone", "train", "pairs")
+KINDS = {
+    "pairs": ("Listed pairs", "pairs"),
+    "all_pairs": ("All against all", "probes"),
+    "identify": ("Identification", "probes"),
+    "ijb": ("IJB", "template pairs"),
+}
+"""For each kind of task, its title and what it counts."""
+
+
+class Labels:
+    """Short names for the models and sets: the user's, or else the ends of their paths."""
+
+    def __init__(
+        self, study: Study, tasks: Sequence[ScoringTask[Any]], given: Mapping[str, str]
+    ) -> None:
+        self.models = _shortened(list(study.models))
+        sets = [name for task in tasks for name in (task.set_name, task.source)]
+        self.sets = _shortened(list(dict.fromkeys(sets)), are_paths=True)
+        named = [(kind, *each) for kind in (self.models, self.sets) for each in kind.items()]
+        for key, label in given.items():
+            meant = [(kind, name) for kind, name, short in named if _is_named(key, name, short)]
+            if not (meant and label.strip()):
+                hint = choices_hint(key, [name for _, name, _ in named])
+                raise MSMLError(f"--label needs a model or a set, '=' and a label for it. {hint}")
+            for kind, name in meant:
+                kind[name] = printable(label.strip())
+        for kind in (self.models, self.sets):
+            shown = list(kind.values())
+            if twice := [label for label in shown if shown.count(label) > 1]:
+                raise MSMLError(f"Two are labelled '{twice[0]}'. Give each a --label of its own.")
+
+    def case(self, board: Scoreboard, case: Case) -> str:
+        """Faces as given may wear real covers, so they go by their set's name."""
+        task, condition = case
+        name = self.sets[task.set_name]
+        if condition is AS_GIVEN:
+            return name if names_its_sets(board) else "as given"
+        return f"{name}, " * (len(board.tasks) > 1) + printable(condition.name.replace("_", " "))
+
+    def title(self, board: Scoreboard) -> str:
+        def with_count(task: ScoringTask[Any]) -> str:
+            strangers = task.details.get("strangers")
+            more = f", and {strangers:,} of strangers" if strangers else ""
+            return f"{self.sets[task.set_name]} ({task.count:,} {counted(board)}{more})"
+
+        first, title = board.tasks[0], listed([with_count(task) for task in board.tasks])
+        if any(task.source != task.set_name for task in board.tasks):
+            title += f" against {self.sets[first.source]}"
+        if distractors := first.details.get("distractors"):
+            title += f", among {distractors:,} distractors"
+        return f"{KINDS[first.kind][0]}: {title}"
+
+
+def names_its_sets(board: Scoreboard) -> bool:
+    return len(board.tasks) > 1 or board.tasks[0].set_name != board.tasks[0].source
+
+
+def counted(board: Scoreboard) -> str:
+    return KINDS[board.tasks[0].kind][1]
+
+
+def headline_label(board: Scoreboard) -> str:
+    """For a column or an axis."""
+    if rate := board.tasks[0].details.get("far"):
+        return f"TAR at FAR {rate_label(rate)}"
+    return {"accuracy": "Accuracy", "rank_1": "Rank-1"}[board.headline]
+
+
+def headline_in_words(board: Scoreboard) -> str:
+    if rate := board.tasks[0].details.get("far"):
+        return f"true accepts at 1 false accept in {float(f'{1 / rate:.4g}'):,.10g}"
+    return {"accuracy": "accuracy", "rank_1": "rank-1 identification"}[board.headline]
+
+
+def rate_label(rate: float) -> str:
+    """`1e-3`, as papers write it."""
+    return re.sub(r"\.?0*e-0?", "e-", f"{rate:.3e}")
+
+
+def listed(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def _is_named(key: str, name: str, short: str) -> bool:
+    return key in (name, short) or Path(key).expanduser().resolve() == Path(name).resolve()
+
+
+def _shortened(names: Sequence[str], are_paths: bool = False) -> dict[str, str]:
+    """The least of each path's end that tells it from the others."""
+    endings = {
+        name: _endings(name) if are_paths or os.path.lexists(name) or is_hub_name(name) else [name]
+        for name in names
+    }
+    labels = {}
+    for name, own in endings.items():
+        taken = {ending for other in names if other != name for ending in endings[other]}
+        labels[name] = printable(next((ending for ending in own if ending not in taken), name))
+    return labels
+
+
+def _endings(path: str) -> list[str]:
+    parts = list(Path(path).parts) or [path]
+    stems = [*parts[:-1], _SUFFIX.sub("", parts[-1]) or parts[-1]]
+    if len(stems) > 1 and stems[-1] in _KNOWN_BY_THEIR_FOLDER:
+        stems.pop()
+    return [
+        Path(*each[-length:]).as_posix()
+        for length in range(1, len(parts) + 1)
+        for each in (stems, parts)
+        if length > 1 or each is stems or stems[-1] in parts[-1]
+    ]

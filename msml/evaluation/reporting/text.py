@@ -1,0 +1,103 @@
+"""Results as text: for a terminal, and as JSON objects, CSV and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from tabulate import tabulate
+
+from msml.evaluation.reporting.labels import Labels
+from msml.evaluation.reporting.tables import Table, tables, with_dotted_keys
+from msml.evaluation.reporting.verdict import left_out_lines, verdict
+from msml.evaluation.scoreboard import Case, Scoreboard
+from msml.printing import format_table, printable
+
+LATEX_START = "% msml-eval:"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_LEFT_OUT_SHOWN = 10
+
+
+def as_text(board: Scoreboard, labels: Labels) -> str:
+    lines = [labels.title(board), "", *map(printable, verdict(board, labels))]
+    left_out = left_out_lines(board)
+    lines += [f"  {printable(line)}" for line in left_out[:_LEFT_OUT_SHOWN]]
+    if len(left_out) > _LEFT_OUT_SHOWN:
+        lines.append("  ... --json and --output list them all.")
+    for table in tables(board, labels):
+        lines += ["", table.caption, format_table(table.header, table.rows, table.text_columns)]
+        lines += filter(None, [table.note])
+    return "\n".join(lines)
+
+
+def results_of(boards: Sequence[Scoreboard], labels: Labels) -> list[dict[str, Any]]:
+    """The JSON objects, with the labels that the tables show."""
+    results = []
+    for board in boards:
+        for task in board.tasks:
+            for name in board.study.names:
+                entry = board.entry(task, name)
+                for condition, row in zip(board.study.conditions, entry["conditions"], strict=True):
+                    row["label"] = labels.case(board, Case(task, condition))
+                shown = {
+                    "model_label": labels.models[name],
+                    "set_label": labels.sets[task.set_name],
+                }
+                results.append(entry | shown)
+    return results
+
+
+def results_as_csv(results: Sequence[Mapping[str, Any]]) -> str:
+    """A line per model, set, condition and group, with nested keys joined by dots."""
+    rows = [
+        {key: value for key, value in row.items() if not isinstance(value, Mapping)}
+        for entry in results
+        for row in _flat_rows(entry)
+    ]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    columns = [key for key in keys if key not in ("versus_first", "versus_bare")]
+    return as_csv(columns, ([row.get(key) for key in columns] for row in rows))
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([_csv_cell(cell) for cell in row] for row in (header, *rows))
+    return "\ufeff" + text.getvalue()  # The byte-order mark is how spreadsheets tell UTF-8.
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` for the booktabs package, under its caption as a comment."""
+    sides = ["left" if at < table.text_columns else "right" for at in range(len(table.header))]
+    header, *rows = ([printable(cell) for cell in row] for row in (table.header, *table.rows))
+    for above, row in reversed(list(pairwise(rows))):
+        row[0] = "" if row[0] == above[0] else row[0]
+    text = tabulate(rows, header, "latex_booktabs", disable_numparse=True, colalign=sides)
+    # At the start of a row, LaTeX would take these for an option of the line before.
+    text = re.sub(r"(?m)^ (?=[\[*])", " {}", text).replace("|", r"\textbar{}")
+    text = re.sub(r"(?<=[ (])-(?=\d+\.\d)", "$-$", text)
+    notes = [f"% {table.note}"] if table.note else []
+    return "\n".join([f"{LATEX_START} {printable(table.caption)}", *notes, text, ""])
+
+
+def _flat_rows(entry: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    shared = _without(entry, "conditions")
+    if "left_out" in shared:
+        shared["left_out"] = len(shared["left_out"])
+    for condition in entry["conditions"]:
+        yield shared | dict(with_dotted_keys(_without(condition, "groups")))
+        place = {key: condition[key] for key in ("condition", "block", "block_fill", "label")}
+        for group, figures in condition.get("groups", {}).items():
+            yield shared | place | {"group": group} | dict(with_dotted_keys(figures))
+
+
+def _without(values: Mapping[str, Any], unwanted: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key != unwanted}
+
+
+def _csv_cell(value: Any) -> Any:
+    """A spreadsheet would run a name such as `=1+1` as a formula."""
+    value = " ".join(value) if isinstance(value, list) else value
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value

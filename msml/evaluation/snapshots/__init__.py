@@ -1,0 +1,1 @@
+"""Pictures of what a model takes to be covered."""

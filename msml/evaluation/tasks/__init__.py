@@ -1,0 +1,1 @@
+"""The ways of scoring: listed pairs, all against all, identification and IJB."""

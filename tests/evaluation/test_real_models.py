@@ -1,0 +1,57 @@
+"""What a model file brings to its scores: a calibration, and a pixel scaling that was assumed."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from msml import Recognizer
+from msml.cli import evaluate
+from msml.evaluation import evaluate_models
+from msml.models.files.calibration import Calibration
+from msml.models.files.opening import open_model
+
+
+def test_a_calibrated_model_is_also_scored_as_it_decides(faces, models, tmp_path):
+    sets = {}
+    for name in ("gallery", "sunglasses"):
+        for person in sorted((faces / "rof/sunglasses").iterdir())[:5]:
+            (tmp_path / name / person.name).mkdir(parents=True)
+            for file in sorted((faces / "rof" / name / person.name).iterdir())[:2]:
+                shutil.copy(file, tmp_path / name / person.name)
+        sets[name] = sorted((tmp_path / name).glob("*/*"))
+    gallery, probes = sets.values()
+    same = np.array([[a.parent.name == b.parent.name for b in gallery] for a in probes])
+    lines = [f"{a},{b},{int(a.parent.name == b.parent.name)}\n" for a in probes for b in gallery]
+    (tmp_path / "pairs.csv").write_text("".join(lines))
+    opened = open_model(models / "sface.onnx")
+    calibration = Calibration(
+        far=0.05, people=9, threshold=0.1, far_under_cover=0.1, threshold_under_cover=0.15
+    )
+    opened.save(tmp_path / "door.onnx", opened.facts.with_calibration(calibration))
+    model = Recognizer.load(tmp_path / "door.onnx", device="cpu")
+    decided = model.compare(probes, gallery)
+
+    evaluation = evaluate_models(
+        {"door": model},
+        pairs=tmp_path / "pairs.csv",
+        all_pairs=tmp_path / "gallery",
+        identify=tmp_path / "gallery",
+        probes=tmp_path / "sunglasses",
+        threshold=0.9,
+    )
+    *verified, searched = (entry["conditions"][0] for entry in evaluation.results)
+    for found in verified:
+        assert found["calibrated_true_accepts"] == decided.same[same].mean() > found["true_accepts"]
+        assert found["calibrated_false_accepts"] == pytest.approx(decided.same[~same].mean())
+    named = (decided.same & same)[np.arange(10), decided.similarity.argmax(axis=1)]
+    assert searched["calibrated_true_identifications"] == named.mean() > 0
+    assert decided.same[~same].any() and str(evaluation).count("At the model's calibration") == 3
+
+
+def test_an_assumed_pixel_scaling_is_settled_on_the_people(faces, models, capsys):
+    model, people = str(models / "mobilefacenet.onnx"), str(faces / "rof/gallery/0[0-6]*")
+    assert evaluate.main([model, "--all-pairs", people, "--json"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)[0]["model_input"] == "imagenet" and "imagenet" in output.err
