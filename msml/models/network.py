@@ -28,10 +28,6 @@ class Network(nn.Module):
         self.design = choose_design(config.segmentation)
         self.design.add_branches(self)
 
-    @property
-    def reads_features(self) -> bool:
-        return self.config.segmentation.enabled and self.config.segmentation.design == "features"
-
     def add_realigner(self) -> Realigner:
         """A new one, which moves nothing. It is trained by itself, and never in the network."""
         self.config = self.config.model_copy(update={"realigner": True})

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -21,6 +22,7 @@ from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden, plan_training
 from msml.training.hardening.doubtful import DoubtfulFaces
+from msml.training.hardening.figures import Yardstick
 from msml.training.hardening.input_faces import InputFaces
 from msml.training.hardening.samples import CoveredCopies
 from msml.training.learner import Learner
@@ -31,6 +33,7 @@ from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 from tests.models.helpers import stirred, tiny_network
+from tests.models.onnx_helpers import write_like_insightface
 from tests.training.tiny import assert_identical, metrics, people, run, torchrun
 
 QUICK = ["train.precision=float32", "model.masking.width=8", "train.batch_size=4"]
@@ -65,8 +68,8 @@ def command(original, faces, output, *settings, flags=()):
 @pytest.fixture(scope="module")
 def hardened(original, drawn, tmp_path_factory):
     output = tmp_path_factory.mktemp("hardened") / "out.safetensors"
-    settings = [*QUICK, "train.steps=150", "train.lr=0.06", "train.segmentation_lr=0.1"]
-    settings.append("hardening.realigner_share=0.1")
+    settings = [*QUICK, "train.steps=120", "train.lr=0.06", "train.segmentation_lr=0.1"]
+    settings.append("hardening.realigner_share=0.01")
     return harden(original, drawn, output, settings=[*settings, "occlusion.mix={block: 1}"])
 
 
@@ -303,3 +306,42 @@ def test_copies_differ_from_their_bare_face_only_where_they_are_covered(drawn, m
     changed = (batch.faces != batch.clean.repeat(4, 0)).any(3)
     assert not (changed & ~batch.covered).any() and changed[batch.covered].mean() > 0.8
     assert len({mask.tobytes() for mask in batch.covered}) == 48
+
+
+@pytest.fixture(scope="module")
+def unknown_operator(original, tmp_path_factory):
+    """The original as ONNX, with an operator that is not rebuilt and changes nothing."""
+    path = tmp_path_factory.mktemp("odd") / "odd.onnx"
+    model = onnx.load(write_like_insightface(path, load_model(original).network))
+    last, name = model.graph.node[-1], model.graph.output[0].name
+    last.output[0] = "inner"
+    model.graph.node.append(onnx.helper.make_node("Shrink", ["inner"], [name], lambd=0.0))
+    onnx.save(model, path)
+    return path
+
+
+def test_a_graph_that_cannot_be_rebuilt_is_hardened_around(
+    unknown_operator, drawn, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(Yardstick, "faults", lambda *_: [])  # Too short a run to gain.
+    flags = ["--model-input", "insightface"]
+    assert main(command(unknown_operator, drawn, tmp_path / "o.safetensors", flags=flags)) == 1
+    assert "ends in .onnx" in capsys.readouterr().err and not (tmp_path / "o-run").exists()
+    output = tmp_path / "o.onnx"
+    assert main(command(unknown_operator, drawn, output, "train.steps=4", flags=flags)) == 0
+    printed = capsys.readouterr().err
+    assert printed.index("Shrink") < printed.index("cannot say what is") < printed.index("step 4/4")
+    theirs, ours = (onnx.load(file).graph.node for file in (unknown_operator, output))
+    assert [node.output for node in ours[-len(theirs) :]] == [node.output for node in theirs]
+    assert Recognizer.load(output).space == Recognizer.load(unknown_operator).space
+    assert main(command(output, drawn, tmp_path / "again.onnx")) == 1
+    assert "Harden its original" in capsys.readouterr().err
+
+
+def test_an_export_that_would_fail_does_so_before_any_training(
+    original, drawn, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("msml.inference.exporting.onnx_file._TOLERANCE", -1)
+    with pytest.raises(MSMLError, match="differ from PyTorch's"):
+        harden(original, drawn, tmp_path / "o.onnx", settings=QUICK)
+    assert not list(tmp_path.iterdir())

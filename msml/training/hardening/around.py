@@ -8,6 +8,7 @@ import torch
 
 from msml.errors import MSMLError
 from msml.images import resize
+from msml.inference.exporting.around import write_around
 from msml.models.hardening.realigner import Realigner, raw_pixels
 from msml.training.hardening import judging
 from msml.training.hardening.judge import Judge, Judgement
@@ -62,7 +63,5 @@ class HardenAround(Realign):
         judgement, path = judge.judge(faces, progress.threshold, real), self.setup.folder.path
         (path / HARDENED_GRAPH).unlink(missing_ok=True)
         if not judgement.faults:
-            from msml.inference.exporting.around import write_around
-
             write_around(path / HARDENED_GRAPH, self._original, realigner.state_dict())
         return judgement

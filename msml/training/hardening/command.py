@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,16 +20,14 @@ from msml.inference.runners.devices import choose_device
 from msml.models.description import describe_model
 from msml.models.files.opening import OpenedModel, open_model
 from msml.models.files.settling import settle_scaling
-from msml.models.hardening.realigner import SIDE, Realigner, raw_pixels
-from msml.models.weights import write_weights
 from msml.training.hardening.around import HARDENED_GRAPH
 from msml.training.hardening.input_faces import InputFaces
 from msml.training.hardening.photos import Crops
+from msml.training.hardening.rehearsal import goes_around
 from msml.training.run import TrainingResult, train
 from msml.training.sources import readable_faces
 from msml.training.storage.checkpoints import Scores
 from msml.training.storage.run_folder import RunFolder
-from msml.training.tasks.student import build_student
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +86,7 @@ def harden(
     _check_same_original(original, folder)
 
     reader = FaceReader(align=align) if isinstance(align, bool) else FaceReader.of(align)
-    crops, is_over = Crops(folder), not folder.has_begun
+    crops = Crops(folder)
     try:
         faces, real = _faces(reader, original, paths, real, crops)
         config = config.changed({"data.check_alignment": False, "hardening.real": real})
@@ -98,10 +95,10 @@ def harden(
             original = settle_scaling(original, list(sample.values()))
             if (fed := original.facts.model_input).source != "assumed":
                 config = config.changed({"init_input": fed.pixels})
-        if around or (began or config).hardening.around:
+        if around:
             config = config.changed(_AROUND)
-        if began is None:
-            config = _rehearsed(original, config, output)
+        if began.hardening.around if began else goes_around(original, config, output):
+            config = config.changed(_AROUND)
         result = _train(config, folder, faces)
         is_over = result.finished
     except BaseException as error:
@@ -224,45 +221,6 @@ def _faces(
         return faces, None
     one_each = FaceReader(reader.choosing("largest").aligner, ignore=reader.ignore)
     return faces, str(crops.of_real_photos(one_each.read(real, sizes), "largest"))
-
-
-def _rehearsed(original: OpenedModel, config: Config, output: Path) -> Config:
-    """`config`, in a way of hardening whose untrained model exports and matches the original."""
-    is_onnx = output.suffix.lower() == ".onnx"
-    can_go_around = original.onnx is not None and is_onnx
-    with tempfile.TemporaryDirectory() as scratch:
-        rehearsal = Path(scratch, output.name)
-        if not config.hardening.around:
-            try:
-                student = build_student(config, original.network())
-                if is_onnx and config.train.max_steps is None:
-                    if config.hardening.realigner_share and student.config.masking.places:
-                        student.add_realigner()
-                    student.backbone.space = original.facts.space
-                    write_weights(
-                        weights := Path(scratch, "new.safetensors"), student, original.facts
-                    )
-                    _export(
-                        weights,
-                        original,
-                        rehearsal,
-                        config.model.backbone if ":" in config.model.backbone else None,
-                    )
-                return config
-            except MSMLError as error:
-                if not can_go_around:
-                    raise
-                logger.warning(f"{error}\nSo it is hardened around its graph.")
-        if not can_go_around:
-            raise MSMLError("--around needs an ONNX original, and an --output that ends in .onnx.")
-        from msml.inference.exporting.around import write_around
-
-        write_around(rehearsal, original, Realigner(raw_pixels(SIDE)).state_dict())
-    logger.info(
-        "Around its graph, a model only gets its crops put right: it gains less under a mask, "
-        "nothing under a hand or a block, and cannot say what is covered."
-    )
-    return config.changed(_AROUND)
 
 
 def _train(config: Config, folder: RunFolder, faces: InputFaces) -> TrainingResult:

@@ -62,11 +62,15 @@ class Yardstick:
     def bare_cosine(self, bare: np.ndarray) -> float:
         return float(self._own_cosines(bare).mean())
 
+    def keeps_bare_faces(self, bare: np.ndarray) -> bool:
+        return self.bare_cosine(bare) >= _LEAST_BARE_COSINE
+
     def faults(self, original: HeldOutEmbeddings, model: HeldOutEmbeddings) -> list[str]:
         """Why the original is the better choice. Empty if it is not."""
         old, new = original.covered.values(), model.covered.values()
         before, after, faults = self.figures(*old), self.figures(*new), []
-        if not (cosine := self.bare_cosine(model.bare)) >= _LEAST_BARE_COSINE:
+        if not self.keeps_bare_faces(model.bare):
+            cosine = self.bare_cosine(model.bare)
             faults.append(
                 f"it changes bare faces (a cosine of {cosine:.3f} to the original's embeddings, "
                 f"where {_LEAST_BARE_COSINE} is needed)"

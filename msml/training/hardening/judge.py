@@ -84,6 +84,10 @@ class Judge:
 
         original, model = embedded(self._original), embedded(self._model)
         yardstick = Yardstick(original.bare, threshold)
+        if self._realigner is not None and not yardstick.keeps_bare_faces(model.bare):
+            self._realigner.realigns.zero_()
+            self._switched_off.append("Re-aligning is off, since the model changed bare faces.")
+            model = embedded(self._model)
         for kind in COVER_KINDS[1:] if self._realigner else ():
             names = [name for name in DRAWN if DRAWN[name][0] == kind]
             self._switch(
