@@ -51,7 +51,7 @@ class Chart(NamedTuple):
 def charts(board: Scoreboard, labels: Labels) -> list[Chart]:
     """Those that have something to show."""
     label, key = headline_label(board), board.headline
-    has_points = any(row.get("false_accepts") for row in board.figures.values())
+    has_points = any(map(_fixed_point, board.figures.values()))
 
     def by_case(points: Callable[[str, Case], Sequence[Point]], variant: str = "") -> list[Series]:
         return [
@@ -142,6 +142,7 @@ def _roc(board: Scoreboard, name: str, case: Case) -> list[Point]:
 
 
 def _fixed_point(figures: dict[str, Any]) -> list[Point]:
-    """None without false accepts, since a logarithmic axis has no zero."""
-    point = figures.get("false_accepts"), figures.get("true_accepts")
-    return [Point(*point)] if point[0] and point[1] is not None else []  # type: ignore[arg-type]
+    """Where the fixed threshold lies on that curve, if it does."""
+    false, true = figures.get("false_accepts"), figures.get("true_accepts")
+    is_shown = false and true is not None and is_measurable(false, figures["stranger_pairs"])
+    return [Point(figures["false_accepts"], figures["true_accepts"])] if is_shown else []

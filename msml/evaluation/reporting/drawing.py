@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _MARKERS = "os^Dv<>P"
 _DASHES: tuple[Any, ...] = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _COLUMN_INCHES, _PAGE_INCHES, _MOST_ACROSS = 3.4, 7.0, 5
+_LETTERS_PER_INCH = 14
 _FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei")
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -75,7 +77,7 @@ def _figure(chart: Chart, models: Sequence[str]) -> Figure:
     names = max(len(series.points) for series in chart.series) * (chart.x_kind == "names")
     width = _PAGE_INCHES if across > 1 or names > 4 else _COLUMN_INCHES
     figure = Figure(
-        figsize=(width, 0.8 + (1.8 if across < 4 else 1.4) * down), layout="constrained"
+        figsize=(width, 0.8 + (1.8 if across < 4 else 1.5) * down), layout="constrained"
     )
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
     fills = list(dict.fromkeys(each.variant for each in chart.series if chart.x_kind == "share"))
@@ -84,7 +86,7 @@ def _figure(chart: Chart, models: Sequence[str]) -> Figure:
             model = models.index(series.model)
             style = _look(model, fills.index(series.variant) if fills[1:] else model)
             _plot(axes, chart, series, style, 0.5 * ((model + 0.5) / len(models) - 0.5))
-        axes.set_title(panel)
+        axes.set_title(_wrapped(panel, int(_LETTERS_PER_INCH * (width - 0.6) / across)))
     _set_axes(grid[0], chart)
     for at in range(len(panels), len(grid)):
         grid[at - across].tick_params(labelbottom=True)
@@ -100,9 +102,15 @@ def _figure(chart: Chart, models: Sequence[str]) -> Figure:
     variants = fills if fills[1:] else []
     keys += [Line2D([], [], color="#555555", linestyle=_DASHES[at]) for at in range(len(variants))]
     texts = [*models, *variants]
-    columns = max(1, int(width * 14 / (max(map(len, texts)) + 7)))
+    columns = max(1, int(width * _LETTERS_PER_INCH / (max(map(len, texts)) + 7)))
     figure.legend(keys, texts, loc="outside upper center", ncols=columns)
     return figure
+
+
+def _wrapped(title: str, letters: int) -> str:
+    """A long title breaks between its set and its condition, and then between words."""
+    parts = title.split(", ") if len(title) > letters else [title]
+    return "\n".join(textwrap.fill(part, letters) for part in parts)
 
 
 def _look(model: int, dashes: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _THRESHOLD_SOURCES = {
     "bare_faces": "fitted on {bare}",
     "gallery": "fitted on the strangers within the gallery",
 }
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_LISTED = 3, 4
 
 
 class _Change(NamedTuple):
@@ -212,6 +212,8 @@ class _Writer:
 
     def _where_cases(self, cases: Sequence[Case]) -> str:
         board, sets = self._board, self._labels.sets
+        if len(cases) > _MOST_LISTED and len(board.tasks) * len(board.study.fills) > 1:
+            return f"in {len(cases)} of the {len(board.cases)} sets and conditions"
         given = [sets[task.set_name] for task, condition in cases if condition is AS_GIVEN]
         places = []
         if given:
