@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from msml import images
 from msml.errors import MSMLError
+from msml.image_files import find_images
 from tests.data.builders import decode, encode, jpeg, noise, write_files
 
 
@@ -133,7 +134,7 @@ def test_finding_images_skips_strays_and_follows_links_once(tmp_path):
     root = write_files(tmp_path / "root", dict.fromkeys(wanted + strays, b""))
     (root / "a" / "loop").symlink_to(root)
     (root / "linked").symlink_to(write_files(tmp_path / "elsewhere", {"5.jpg": b""}))
-    assert images.find_images(root) == [root / name for name in [*wanted, "linked/5.jpg"]]
+    assert find_images(root) == [root / name for name in [*wanted, "linked/5.jpg"]]
 
 
 @given(st.sampled_from(["JPEG", "PNG", "BMP", "WEBP", "GIF"]), st.data())
@@ -183,7 +184,7 @@ def test_a_phones_formats_are_found_and_read_upright(tmp_path, kind, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6
     data = encode(np.rot90(RAMP).copy(), kind, exif=exif.tobytes(), quality=95)
-    [path] = images.find_images(write_files(tmp_path, {f"IMG_1.{suffix}": data}))
+    [path] = find_images(write_files(tmp_path, {f"IMG_1.{suffix}": data}))
     assert np.abs(images.read_image(path) - RAMP.astype(int)).mean() < 3
 
 

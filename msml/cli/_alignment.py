@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +10,6 @@ from msml.cli._common import positive_int
 from msml.errors import MSMLError
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from msml.inference.photos.aligner import Aligner
     from msml.inference.photos.reader import FaceReader
 
 _SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template")
@@ -95,32 +91,3 @@ def refuse_search_flags(args: argparse.Namespace, when: str, but: str = "") -> N
     for flag in _SEARCH_FLAGS:
         if flag != but and getattr(args, flag, None) is not None:
             raise MSMLError(f"--{flag.replace('_', '-')} has no effect {when}. Leave it out.")
-
-
-def load_aligner(args: argparse.Namespace, default: str = "largest") -> Aligner | None:
-    """None without `--align`, when `--detector` only serves to notice unaligned faces."""
-    from msml.inference.photos.aligner import Aligner
-
-    if args.align:
-        return Aligner(args.detector, args.face or default)
-    if args.face:
-        raise MSMLError("--face has no effect without --align. Add --align.")
-    return None
-
-
-def face_reader(args: argparse.Namespace) -> Callable[[np.ndarray, str], np.ndarray]:
-    """A function from an RGB image and its name to the face that a model should see."""
-    from msml.inference.photos.unaligned import warn_if_unaligned
-
-    if aligner := load_aligner(args):
-        return aligner.face
-    left_to_check = 2
-
-    def check(image: np.ndarray, name: str) -> np.ndarray:
-        nonlocal left_to_check
-        if left_to_check:
-            warned = warn_if_unaligned(1, lambda _: image, name, detector=args.detector)
-            left_to_check = 0 if warned else left_to_check - 1
-        return image
-
-    return check

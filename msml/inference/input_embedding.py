@@ -55,7 +55,8 @@ def embed_inputs(
     An image that is unreadable or shows no face is an error. If `skipped` is given, the image's
     name and the cause go into it instead, and so do videos.
     """
-    reading = FaceReader.of(aligner).read(inputs, model.crop_sizes, description="Embedding")
+    reader = FaceReader.of(aligner or FaceReader(model.aligner, model.align))
+    reading = reader.read(inputs, model.crop_sizes, description="Embedding")
     way_out = "--skip-failed lists such images and goes on."
     faces = reading.strictly(way_out) if skipped is None else reading
     embeddings = np.empty((len(reading.rows), model.embedding_size), np.float32)
@@ -75,8 +76,10 @@ def embed_inputs(
         quality.append(seen.quality)
         if seen.cover is not None:
             cover.append(seen.cover)
-    for each in reading.left_out if skipped is not None else ():
-        skipped[each.path if each.row is None else reading.inputs.names[each.row]] = each.reason
+    if skipped is not None:
+        for each in reading.left_out:
+            name = each.path if each.row is None else reading.inputs.names[each.row]
+            skipped[name] = each.reason
     if not names:
         raise MSMLError(f"No image could be used. {next(iter((skipped or {}).values()), '')}")
     return Embeddings(

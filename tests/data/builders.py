@@ -71,5 +71,5 @@ def write_record_set(folder, people):
         for name, images in people:
             for image in images:
                 writer.add([len(names)], [image])
-            names.append(name)
+            names += [name] * (writer.classes > len(names))
         write_names(writer.folder, names, [])

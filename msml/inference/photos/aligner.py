@@ -126,12 +126,9 @@ class Aligner:
     def face(self, photo: Picture, name: str | None = None) -> np.ndarray:
         """One crop, or NoFaceError. Whatever needs a look is logged as a warning."""
         face = self.faces(photo, name)[0]
-        self.warn_about(face, name or _name_of(photo))
-        return face.image
-
-    def warn_about(self, face: AlignedFace, name: str) -> None:
-        if note := self.note_on(face, name):
+        if note := self.note_on(face, name or _name_of(photo)):
             logger.warning("%s", note)
+        return face.image
 
     def note_on(self, face: AlignedFace, name: str) -> str | None:
         """What to tell the user, if this may be the wrong person or the wrong way up."""
