@@ -9,7 +9,7 @@ from msml.config.section import Section
 
 class SegmentationConfig(Section):
     enabled: bool = True
-    """Whether the network has the branch. Without it there are no masking operators either."""
+    """Off, there are no masking operators either."""
     design: str = "published"
     """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
     `separable` a deeper one that finds more for the same compute. `features`, for hardening, reads
@@ -88,7 +88,7 @@ class ModelConfig(Section):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout at the embedding layer."""
     pretrained: bool = False
-    """Start a timm backbone from its published weights, which are downloaded."""
+    """Download a timm backbone's weights."""
     options: dict[str, Any] = {}
     """Further settings for a backbone of your own."""
     realigner: bool = False

@@ -21,7 +21,7 @@ PUBLISHED_MIX = {
 
 class SyntheticConfig(Section):
     kind: Literal["people", "noise"] = "noise"
-    """Drawn `people`, who can be learned, or `noise`, to measure a machine."""
+    """Drawn `people`, or `noise` to measure a machine."""
     images: int = Field(default=100_000, ge=2)
     """Images in an epoch."""
     classes: int = Field(default=1000, ge=2)
@@ -46,9 +46,9 @@ class DataConfig(Section):
     detector: str | None = None
     """`--detector`: YuNet's file, for that check."""
     skip_damaged: bool = False
-    """Replace and count unreadable images, instead of stopping."""
+    """Replace and count unreadable images."""
     skip_covered: str | None = None
-    """A MODEL with a segmentation branch. Faces that it finds covered already are left out."""
+    """Leave out the faces that this MODEL finds covered."""
     skip_covered_input: str | None = None
     """What that model is fed, as for `init_input`."""
 
@@ -62,7 +62,7 @@ class OcclusionConfig(Section):
     enabled: bool = True
     """`--occ` or `--no-occ`."""
     mix: dict[str, NonNegative] = PUBLISHED_MIX
-    """Relative weights of the occluders, `none` among them. Yours go in as `module:Class`."""
+    """Relative weights of occluders, `none` and your `module:Class`."""
     options: dict[str, dict[str, Any]] = {}
     """Arguments for each occluder, such as `cutouts: {folder: my/pictures}`."""
 
@@ -87,13 +87,13 @@ class HeadConfig(Section):
     options: dict[str, Any] = {}
     """Constants other than the usual ones, such as `{s: 64, m: 0.5}`."""
     projection: int | None = Field(default=None, ge=2)
-    """Width of a linear layer between the embedding and the head."""
+    """Width of a linear layer before the head."""
     ring_weight: NonNegative = 0.0
     """Weight of the ring loss on the embedding's length."""
     partial_fc: bool = False
     """Split the class centres across processes."""
     sample_rate: float = Field(default=1.0, gt=0, le=1)
-    """The share of centres that a step uses. Below 1, it turns `partial_fc` on."""
+    """The share of centres in a step. Below 1, implies `partial_fc`."""
 
     @field_validator("kind")
     @classmethod
@@ -125,8 +125,8 @@ class DistillationConfig(Section):
     retired = ("cuda_graph",)
 
     teacher: str = "ema"
-    """`ema` (a moving average of the student), `clean` (a plain model that the run trains first,
-    on clean faces), `init` (the `--init` model), a MODEL, or `none`."""
+    """`ema` (the student's moving average), `clean` (a plain model, trained first), `init`, a
+    MODEL, or `none`."""
     teacher_input: str | None = None
     """What a MODEL that teaches is fed, as for `init_input`."""
     decay: float = Field(default=0.999, ge=0, lt=1)
@@ -189,7 +189,7 @@ class TrainConfig(Section):
     power: float = Field(default=2.0, gt=0)
     """The exponent for `polynomial`."""
     warmup_epochs: NonNegative = 0.0
-    """The rates rise from zero over this many epochs."""
+    """The rates rise from zero over these."""
     segmentation_only: bool = False
     """Train the segmentation branch alone."""
     freeze_backbone: bool = False
@@ -202,7 +202,7 @@ class TrainConfig(Section):
     """`auto` is `bfloat16` where the hardware has it, else `float16` on a GPU and `float32` on a
     CPU. A resumed run keeps its own on that kind of device."""
     compile: bool | None = None
-    """Use `torch.compile`. Unset, long runs turn it on after their first steps."""
+    """Use `torch.compile`. Unset, long runs do, after 50 steps."""
     log_every: int = Field(default=50, ge=1)
     """Steps between log lines."""
     validate_every: int = Field(default=8000, ge=1)

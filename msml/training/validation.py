@@ -89,7 +89,8 @@ class Validator:
         rng = np.random.default_rng(0)
         kinds = _KINDS[: len(faces)]
         shown = [masks.occluder(kind)(face, rng) for kind, face in zip(kinds, faces, strict=True)]
-        write_snapshots(model, [s[0] for s in shown], kinds, folder, [s[1] for s in shown])
+        pictures, truth = zip(*shown, strict=True)
+        write_snapshots(model, pictures, kinds, folder, truth, overwrite=True)
 
 
 def mean_quality(scores: Scores, with_covered: bool) -> float | None:

@@ -1,4 +1,4 @@
-"""The training commands of docs/paper.md, and the published trainer's own files."""
+"""The commands of docs/paper.md, and the published trainer's own files."""
 
 import json
 import math
@@ -12,6 +12,7 @@ import yaml
 from torch.nn import functional as F
 
 from msml import MSMLError
+from msml.cli import evaluate
 from msml.cli.train import main
 from msml.config import ModelConfig, load_config
 from msml.models import Network, load_model, save_weights
@@ -72,6 +73,14 @@ def test_each_command_trains_for_two_steps(command, downloads, tmp_path, monkeyp
     first, second = metrics(tmp_path)
     assert math.isfinite(second["loss"]) and second["consensus"] > 0
     assert not first["skipped_steps"] and "embedding_distillation" not in first
+
+
+def test_msml_eval_knows_the_flags_that_the_page_gives_it(monkeypatch):
+    commands = re.findall(r"^msml-eval (.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
+    parsed = []
+    monkeypatch.setattr(evaluate, "_evaluate", parsed.append)
+    assert [evaluate.main(shlex.split(command)) for command in commands] == [0] * 5
+    assert parsed[0].fill == ["black", "white", "noise"] and parsed[-1].each_in_turn
 
 
 @pytest.mark.parametrize("setting", ABLATIONS)

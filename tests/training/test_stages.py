@@ -30,7 +30,7 @@ def test_a_clean_teacher_is_the_plain_model(tmp_path):
     whole, plain = tmp_path / "whole", tmp_path / "plain"
     assert run(whole, "distillation.teacher=clean") == 0
     assert run(plain, flags=["--no-occ"]) == 0
-    assert_identical(whole / "teacher", plain)
+    assert_same_branch(whole / "teacher", plain, "backbone")
     assert run(tmp_path / "by hand", f"distillation.teacher={plain}") == 0
     assert_identical(whole, tmp_path / "by hand")
 

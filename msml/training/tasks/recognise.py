@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class Recognise(Task):
-    """A task that trains the embedding. `projection` is the width of a linear layer before a head."""
+    """A task that trains the embedding. `projection` is the width of a head's input."""
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -107,11 +107,8 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
 def _build(opened: OpenedModel, config: Config, device: torch.device) -> Teacher | OnnxTeacher:
     try:
         return Teacher(opened.network())
-    except MSMLError as error:
-        still_runs = isinstance(error, CannotRebuildError) or (
-            opened.onnx and opened.has_segmentation
-        )
-        if not (still_runs and config.distillation.embedding_weight):
+    except CannotRebuildError as error:
+        if not config.distillation.embedding_weight:
             raise
         logger.info(
             f"{error}\nSo this teacher runs in onnxruntime, and teaches only its embeddings."
