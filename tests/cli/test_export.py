@@ -6,15 +6,19 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 from msml import MSMLError, Recognizer
 from msml.cli.export import main
 from msml.inference.exporting import onnx_file as onnx_export
+from msml.models.files.opening import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.conftest import ROOT
+from tests.matching.toys import CALIBRATION
 from tests.models.helpers import eager, random_faces, tiny_network, unit
 from tests.models.onnx_helpers import write_like_insightface
+from tests.models.transformers import write_with_pytorch
 
 INSIGHTFACE = """
 import sys, numpy as np, insightface
@@ -118,6 +122,42 @@ def test_a_file_that_disagrees_with_pytorch_is_not_kept(exported, tmp_path, monk
     assert main([str(tmp_path), str(tmp_path / "m.onnx"), "--overwrite"]) == 1
     assert "differ from PyTorch's" in capsys.readouterr().err
     assert (tmp_path / "m.onnx").read_text() == "old"
+
+
+def test_a_calibration_decides_as_before(network, tmp_path):
+    weights, output = tmp_path / "m.safetensors", tmp_path / "m.onnx"
+    save_weights(weights, network, calibration=CALIBRATION)
+    assert main([str(weights), str(output)]) == 0
+    faces = random_faces(3)
+    before, after = (Recognizer.load(file).compare(faces, faces) for file in (weights, output))
+    assert abs(before.threshold - CALIBRATION.threshold).min() > 0.01
+    assert after.threshold == pytest.approx(before.threshold, abs=1e-3)
+
+
+def test_thresholds_are_dropped_for_another_input(exported, tmp_path, capsys):
+    output = tmp_path / "m.safetensors"
+    assert main([str(exported.parent), str(output), "--model-input", "imagenet"]) == 0
+    assert load_model(output).threshold is None and "is dropped" in capsys.readouterr().err
+
+
+def test_only_an_earlier_export_is_replaced(exported, network, tmp_path, capsys):
+    for source, name in ((exported.parent, "m.safetensors"), (exported, "m.onnx")):
+        words = [str(source), str(output := tmp_path / name)]
+        assert main(words) == main([*words, "--threshold", "0.5"]) == 0
+        model = open_model(output)
+        assert model.facts.threshold == 0.5
+        model.save(output, model.facts.with_calibration(CALIBRATION))
+        calibrated = output.read_bytes()
+        assert main(words) == 1 and "--overwrite" in capsys.readouterr().err
+        assert output.read_bytes() == calibrated
+        assert main([*words, "--overwrite"]) == 0 and output.read_bytes() != calibrated
+
+
+def test_a_guessed_scaling_stays_a_guess(tmp_path):
+    layers = [torch.nn.Conv2d(3, 4, 4, 4), torch.nn.Flatten(), torch.nn.Linear(64, 16)]
+    source = write_with_pytorch(tmp_path / "theirs.onnx", torch.nn.Sequential(*layers), 16)
+    assert main([str(source), str(tmp_path / "m.onnx")]) == 0
+    assert open_model(tmp_path / "m.onnx").facts.model_input.source == "assumed"
 
 
 def test_a_weight_file_takes_a_new_threshold(exported, tmp_path):

@@ -116,9 +116,10 @@ def test_a_plain_export_of_a_hardened_model_loads_in_opencv_and_gives_its_mask(j
     backbone, weights = tiny_network(segmentation=False), tmp_path / "m.safetensors"
     original = write_like_insightface(tmp_path / "t.onnx", backbone, after=normalize)
     network = stirred(with_repairs(load_model(original).network, width=16))
+    network.add_realigner().vote.weight.normal_(std=0.05)
     save_weights(weights, network)
     export(weights, tmp_path / "m.onnx")
-    faces = random_faces(2)
+    faces = random_faces(7)
     expected = eager(network, faces)
     found = judge("opencv4", OPENCV_SCALED, tmp_path / "m.onnx", faces)
     assert found == pytest.approx(unit(expected.embedding), abs=2e-4)

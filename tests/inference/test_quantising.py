@@ -5,15 +5,19 @@ import json
 import cv2
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 from msml import Recognizer
 from msml.cli.export import main
 from msml.images import find_images, write_image
-from msml.inference.exporting.int8 import round_weights
+from msml.inference.exporting.int8 import quantise, round_weights
+from msml.inference.exporting.onnx_file import OnnxModel
+from msml.models.files.opening import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.inference.test_drop_in import ports
 from tests.models.helpers import random_faces, tiny_network, unit
+from tests.models.onnx_helpers import write_graph
 
 
 def test_fitted_rounding_beats_the_nearest_on_other_inputs():
@@ -53,6 +57,23 @@ def test_a_drop_in_file_is_a_third_of_the_size(models, faces, tmp_path, capsys):
     network = cv2.dnn.readNetFromONNX(str(output))
     network.setInput(after.model_input.feed(cv2.imread(str(files[16]))[None, ..., ::-1]))
     assert unit(network.forward())[0] @ expected[0] > 0.998
+
+
+def test_thresholds_are_dropped_where_8_bits_move_the_embeddings(tmp_path, caplog):
+    """One huge weight on a dead input leaves the others of its row no steps."""
+    weights = np.random.default_rng(0).normal(size=(16, 4 * 8 * 8))
+    weights[:, 0], filters = 600, np.eye(4, 3, -1).reshape(4, 3, 1, 1)
+    nodes = [
+        make_node("Conv", ["x", "filters"], ["c"], strides=[2, 2]),
+        make_node("Flatten", ["c"], ["row"]),
+        make_node("Gemm", ["row", "weights"], ["y"], transB=1),
+    ]
+    file = write_graph(tmp_path / "m.onnx", nodes, {"filters": filters, "weights": weights})
+    model = open_model(file, model_input="insightface")
+    exported = OnnxModel(model.onnx.graph, model.facts.with_threshold(0.4))
+    result, agreement = quantise(exported, list(random_faces(8)))
+    assert agreement.clean < 0.995 and result.facts.threshold is None
+    assert "no threshold" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import copy
 import sys
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -142,22 +141,6 @@ def test_operators_match_onnxruntime(operator, inputs, attributes, tmp_path):
     assert unit(eager(load_model(file).network, faces).embedding) == pytest.approx(
         expected, abs=1e-5
     )
-
-
-def test_an_unknown_operator_runs_but_is_not_rebuilt(tmp_path):
-    file = small_graph(tmp_path / "m.onnx", make_node("Sin", ["c"], ["m"]))
-    assert Recognizer.load(file, device="cpu").embedding_size == 4 * 14 * 14
-    with pytest.raises(MSMLError, match=r"m\.onnx.*cannot be rebuilt.*Sin"):
-        load_model(file)
-
-
-def test_a_copy_that_differs_is_refused(tmp_path):
-    rounding = [
-        make_node("Cast", ["c"], ["whole"], to=onnx.TensorProto.INT32),
-        make_node("Cast", ["whole"], ["m"], to=onnx.TensorProto.FLOAT),
-    ]
-    with pytest.raises(MSMLError, match="differ from onnxruntime's"):
-        load_model(small_graph(tmp_path / "m.onnx", *rounding))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""A re-aligner in front of a graph that is not rebuilt."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import TensorProto, helper, numpy_helper
+
+from msml.inference.exporting.around import write_around
+from msml.models.files.opening import open_model
+from msml.models.hardening.realigner import Realigner, raw_pixels
+from msml.models.hardening.ways import hardening_way
+from tests.inference.test_drop_in import ports
+from tests.matching.toys import CALIBRATION
+from tests.models.helpers import random_faces, unit
+
+WEIGHT = np.random.default_rng(0).normal(size=(4, 3, 24, 24)).astype(np.float32)
+
+
+def write_original(file):
+    """Narrow BGR bytes, channels last, two at a time, at an early opset, with a second output."""
+    nodes = [
+        helper.make_node("Cast", ["in"], ["float"], "Sub_0", to=TensorProto.FLOAT),
+        helper.make_node("Transpose", ["float"], ["first"], "Mul_1", perm=[0, 3, 1, 2]),
+        helper.make_node("Conv", ["first", "weight"], ["map"], strides=[24, 24]),
+        helper.make_node("LRN", ["map"], ["odd"], size=3, alpha=1e-9),
+        helper.make_node("Flatten", ["odd"], ["out"]),
+        helper.make_node("ReduceMax", ["out"], ["quality"], axes=[1]),
+    ]
+    shapes = {"out": [2, 64], "quality": [2, 1]}
+    graph = helper.make_graph(
+        nodes,
+        "g",
+        [helper.make_tensor_value_info("in", TensorProto.UINT8, [2, 112, 96, 3])],
+        [helper.make_tensor_value_info(name, 1, shape) for name, shape in shapes.items()],
+        [numpy_helper.from_array(WEIGHT, "weight")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 9)], ir_version=4)
+    helper.set_model_props(model, {"channel_order": "BGR", "licence": "theirs"})
+    onnx.save(model, file)
+
+
+def test_the_original_gets_the_realigned_faces(tmp_path, caplog):
+    source, output = tmp_path / "theirs.onnx", tmp_path / "out.onnx"
+    write_original(source)
+    (plain := open_model(source)).save(source, plain.facts.with_calibration(CALIBRATION))
+    torch.manual_seed(0)
+    realigner = Realigner(raw_pixels(112)).requires_grad_(False)
+    realigner.vote.weight.normal_(std=0.05)
+    write_around(output, open_model(source), realigner.state_dict())
+
+    def embed(file, narrow):
+        feed = {"in": narrow[..., ::-1].copy()}
+        return unit(onnxruntime.InferenceSession(file).run(["out"], feed)[0])
+
+    faces = random_faces(2)[:, :, 8:104]
+    square = torch.from_numpy(np.pad(faces, [(0, 0), (0, 0), (8, 8), (0, 0)], "edge")).float()
+    moved = realigner(square.permute(0, 3, 1, 2)).images.permute(0, 2, 3, 1)[:, :, 8:104]
+    expected = embed(source, moved.clamp(0, 255).round().byte().numpy())
+    assert embed(output, faces) == pytest.approx(expected, abs=5e-4)
+    assert abs(embed(source, faces) - expected).max() > 1e-2
+
+    written, hardened = onnx.load(output), open_model(output)
+    onnx.checker.check_model(written, full_check=True)
+    assert ports(output) == ports(source) and hardened.onnx.metadata["licence"] == "theirs"
+    assert [node.op_type for node in written.graph.node[-6:]] == [
+        node.op_type for node in onnx.load(source).graph.node
+    ]
+    assert [node.name[:3] for node in written.graph.node[:2]] == ["Sub", "Mul"]
+    assert (hardened.facts.space, hardened.facts.threshold) == (plain.facts.space, 0.4)
+    assert hardened.facts.calibration is None and "msml-calibrate" in caplog.text
+    assert hardening_way(hardened).kind is None
