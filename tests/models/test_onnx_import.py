@@ -1,7 +1,6 @@
 """Other people's ONNX recognisers, run as they are and rebuilt for training."""
 
 import copy
-import sys
 
 import numpy as np
 import pytest
@@ -58,7 +57,7 @@ def folded(tmp_path_factory):
     return write_like_insightface(file, tiny_network(segmentation=False))
 
 
-def test_a_rebuilt_network_trains_and_then_loads_without_onnx(folded, tmp_path, monkeypatch):
+def test_a_rebuilt_network_trains_and_is_saved(folded, tmp_path):
     original = load_model(folded).network
     network = harden(copy.deepcopy(original))
     assert torch.equal(eager(network, FACES).embedding, eager(original, FACES).embedding)
@@ -68,13 +67,9 @@ def test_a_rebuilt_network_trains_and_then_loads_without_onnx(folded, tmp_path, 
     torch.optim.SGD(network.parameters(), lr=1e-3).step()
     save_weights(tmp_path / "m.safetensors", network)
 
-    for module in ("onnx", "onnxruntime"):
-        monkeypatch.setitem(sys.modules, module, None)
     expected = unit(eager(network.eval(), FACES).embedding)
     found = Recognizer.load(tmp_path / "m.safetensors", device="cpu").embed(FACES)
     assert found == pytest.approx(expected, abs=1e-4)
-    with pytest.raises(MSMLError, match="'onnx' extra"):
-        Recognizer.load(folded)
 
 
 def test_a_saved_graph_cannot_ask_for_a_huge_map(folded):

@@ -51,7 +51,7 @@ def write_around(output: Path, original: OpenedModel, weights: Mapping[str, Tens
     error = np.abs(found - wanted).max() / np.abs(wanted).max()
     require_within("embeddings", error, _EMBEDDING_TOLERANCE)
     warn_of_lost_calibration(original, facts)
-    hardened.write(output)
+    hardened.write(output, "msml-harden")
 
 
 class _Front(nn.Module):

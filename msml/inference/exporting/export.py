@@ -15,11 +15,9 @@ from msml.inference.exporting.int8 import Agreement, choose_faces, quantise
 from msml.inference.exporting.mask_port import add_mask_output
 from msml.inference.exporting.onnx_file import OnnxModel, to_onnx
 from msml.models.files.facts import ModelFacts
-from msml.models.files.opening import Model, OpenedModel, open_model
+from msml.models.files.opening import Model, OpenedModel, open_model, written_by
 from msml.models.onnx.session import MASKING_KEY
 from msml.models.weights import write_weights
-
-_COMMAND = "msml-export"
 
 
 class Export(NamedTuple):
@@ -43,12 +41,13 @@ def export(
     like_input: str | None = None,
     backbone: str | None = None,
     overwrite: bool = False,
+    command: str = "msml-export",
 ) -> Export:
     """`like` is an ONNX file that `output` is to replace, and `like_input` what that is fed.
 
     `threshold` takes the place of the model's own, and of its calibration. `int8` are aligned
-    faces, on which the weights are rounded to 8 bits. Without `overwrite`, only an earlier export
-    is replaced.
+    faces, on which the weights are rounded to 8 bits. Without `overwrite`, only an earlier output
+    of the same `command` is replaced.
     """
     output = Path(output)
     is_onnx = output.suffix.lower() == ".onnx"
@@ -64,15 +63,15 @@ def export(
         raise MSMLError(f"{source} has no segmentation branch to give a mask. Leave out --mask.")
     original = None if like is None else open_model(like, model_input=like_input)
     check_output(output, *(each.file for each in (source, original) if each))
-    check_replaceable(output, open_model, overwrite)
+    check_replaceable(output, lambda path: written_by(path) == command, overwrite)
     check_writable(output)
     if not is_onnx:
-        write_weights(output, source.network(), facts)
+        write_weights(output, source.network(), facts, command)
         return Export(output, facts.threshold, None)
     exported, agreement = _as_onnx(source, facts, original, like_input, mask), None
     if faces is not None:
         exported, agreement = quantise(exported, faces)
-    exported.write(output, _COMMAND)
+    exported.write(output, command)
     return Export(output, exported.facts.threshold, exported.difference, agreement)
 
 

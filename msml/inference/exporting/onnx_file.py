@@ -46,7 +46,7 @@ class OnnxModel(NamedTuple):
     """The largest between its unit embeddings and PyTorch's, if it was converted."""
 
     def write(self, path: str | Path, written_by: str | None = None) -> None:
-        stamp(self.graph, self.facts)
+        stamp(self.graph, self.facts, written_by)
         write_file(path, self.graph.SerializeToString())
 
     def opened(self) -> OnnxFile:
