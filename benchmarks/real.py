@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msml.images import find_images, read_image
+from msml.image_files import find_images
+from msml.images import read_image
 
 
 class Model(NamedTuple):

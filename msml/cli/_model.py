@@ -71,12 +71,14 @@ def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_from_flags(model: Model, args: argparse.Namespace) -> OpenedModel:
+def open_from_flags(model: Model, args: argparse.Namespace, few_faces: bool = False) -> OpenedModel:
     from msml.models.files.opening import OpenedModel, open_model
 
     if isinstance(model, OpenedModel):
         return model
-    return open_model(model, model_input=declared_input(model, args), backbone=args.backbone)
+    return open_model(
+        model, model_input=declared_input(model, args), backbone=args.backbone, few_faces=few_faces
+    )
 
 
 def load_recognizer(model: Model, args: argparse.Namespace, **options: bool) -> Recognizer:
@@ -84,6 +86,6 @@ def load_recognizer(model: Model, args: argparse.Namespace, **options: bool) -> 
     from msml.inference import Recognizer
     from msml.inference.runners import open_runner
 
-    opened = open_from_flags(model, args)
+    opened = open_from_flags(model, args, options.get("few_faces", False))
     runner = open_runner(opened, device=args.device, bfloat16=args.bfloat16, **options)
     return Recognizer(runner)

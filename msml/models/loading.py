@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msml.models.files.calibration import Calibration, parse_calibration
 from msml.models.files.facts import (
     THRESHOLD_KEY,
     ModelFacts,
@@ -15,14 +14,12 @@ from msml.models.files.facts import (
     facts_in_header,
     space_of,
 )
-from msml.models.files.formats import Format, find_model_file, name_in_errors
+from msml.models.files.formats import Format
 from msml.models.files.model_input import ModelInput
 from msml.models.files.opening import Model, OpenedModel, open_model
-from msml.models.files.scaling_check import check_scaling
 from msml.models.importers.checkpoints import import_checkpoint
 from msml.models.importers.tensors import read_checkpoint, read_safetensors
 from msml.models.network import Network
-from msml.models.onnx.session import OnnxFile
 from msml.models.preprocessing import Preprocess
 from msml.models.spaces import embedding_space, keep_space_until_trained
 from msml.models.weights import METADATA_KEY, parse_header, rebuild_network, write_weights
@@ -42,21 +39,6 @@ def load_model(
     """Any MODEL as a network that can be run or trained. The keywords are `open_model`'s."""
     model = open_model(path, backbone=backbone, model_input=model_input)
     return LoadedModel(model.network(), model.facts.threshold)
-
-
-def open_onnx(file: Path, device: None = None, model_input: str | None = None) -> OnnxFile:
-    model = OnnxFile(file, model_input=model_input)
-    with name_in_errors(file):
-        check_scaling(file, model)
-    return model
-
-
-def read_calibration(path: str | Path) -> Calibration | None:
-    file = find_model_file(path)
-    metadata = read_safetensors(file)[1] if file.suffix == ".safetensors" else {}
-    if METADATA_KEY in metadata:
-        return parse_calibration(parse_header(metadata[METADATA_KEY])[1].get("calibration"))
-    return open_model(path).facts.calibration
 
 
 class OpenedWeights(OpenedModel):

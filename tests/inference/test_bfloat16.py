@@ -6,7 +6,8 @@ import pytest
 import masks
 from msml import MSMLError, Recognizer
 from msml.cli.embed import main
-from msml.images import find_images, read_image, write_image
+from msml.image_files import find_images
+from msml.images import read_image, write_image
 from msml.inference.runners import bfloat16 as bfloat16_runner
 from msml.models.weights import save_weights
 from tests.models.helpers import random_faces, tiny_network

@@ -79,6 +79,15 @@ def test_embeddings_and_masks_stay_the_same(tmp_path, opened, caplog, slopes, ba
         np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("slopes", SLOPES)
+def test_for_a_few_faces_one_session_is_enough(tmp_path, opened, slopes):
+    file = recogniser(tmp_path / "m.onnx", SLOPES[slopes], 1)
+    model = OnnxFile(file, few_faces=True)
+    [operators] = opened
+    assert "PRelu" not in operators and model.space == OnnxFile(file).space
+    np.testing.assert_allclose(model.run(FACES)[0], as_written(file, FACES), atol=2e-5)
+
+
 @pytest.mark.parametrize("operator", ["Relu", "NoSuchOperator"])
 def test_a_faulty_rewrite_is_not_used(tmp_path, monkeypatch, operator):
     monkeypatch.setattr(onnx_tuning, "_write_prelu", lambda w, maps, _: w.add(operator, maps))

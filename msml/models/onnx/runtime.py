@@ -31,14 +31,11 @@ def runs_on_cuda(session: Any) -> bool:
 
 
 def open_session(
-    model: Any,
-    gpu: int | None = None,
-    exact: bool = False,
-    constants: dict[str, np.ndarray] | None = None,
+    model: Any, gpu: int | None = None, exact: bool = False, weights: dict[str, Any] | None = None
 ) -> Any:
     """A session on the CPU, or on the GPU of that number, where `exact` forbids TF32.
 
-    A caller that has the model's `constants` at hand saves the time for writing them out.
+    `weights` are those that `split_off_weights` has taken from the model.
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -52,7 +49,6 @@ def open_session(
             onnxruntime.preload_dlls()  # CUDA's libraries, where pip has put them.
         providers.insert(0, (_CUDA, {"device_id": gpu, "use_tf32": int(not exact)}))
     try:
-        model, weights = _without_large_weights(model, constants) if constants else (model, {})
         if weights:
             options.add_external_initializers(list(weights), list(weights.values()))
         content = model.SerializeToString()
@@ -65,7 +61,9 @@ def open_session(
     return session
 
 
-def _without_large_weights(model: Any, constants: dict[str, np.ndarray]) -> tuple[Any, dict]:
+def split_off_weights(model: Any, constants: dict[str, np.ndarray]) -> tuple[Any, dict[str, Any]]:
+    """A copy of `model` without its large weights, and those. It saves serialising them."""
+
     def all_but(message: Any, left_out: str) -> dict[str, Any]:
         return {
             field.name: value for field, value in message.ListFields() if field.name != left_out

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from msml.models.onnx.ports import (
     read_port,
     scales_pixels,
 )
-from msml.models.onnx.runtime import open_session, runs_on_cuda
+from msml.models.onnx.runtime import open_session, runs_on_cuda, split_off_weights
 from msml.models.onnx.tuning import loop_over_faces, replace_prelus
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,10 @@ class OnnxFile:
     interface: Interface
     space: str
 
-    def __init__(self, file: Path, *, model_input: str | None = None) -> None:
+    def __init__(
+        self, file: Path, *, model_input: str | None = None, few_faces: bool = False
+    ) -> None:
+        """`few_faces` starts with the part of `tuned` that needs no second session."""
         declaration = parse_declaration(model_input)
         model, constants = read_graph(file)
         self.file, self.graph = file, model
@@ -65,8 +68,7 @@ class OnnxFile:
             mask if mask and any(mask in node.output for node in model.graph.node) else None
         )
         self.has_mask, self.loops_over_faces = self._mask is not None, False
-        with _exposed(model, self._mask):
-            self._session = open_session(model, constants=constants)
+        self._session = self._open(constants, few_faces)
         if len(model.graph.input) != 1:
             raise NoRecognizerError(f"it has {len(model.graph.input)} inputs, and not one")
         self._port = read_port(model.graph.input[0])
@@ -92,6 +94,15 @@ class OnnxFile:
             self._origin, self.stated_input
         )
         self._take(overrule(self.stated_input, declaration, file))
+
+    def _open(self, constants: dict[str, np.ndarray], with_quick_prelus: bool) -> Any:
+        with _exposed(self.graph, self._mask):
+            model, weights = split_off_weights(self.graph, constants)
+        if with_quick_prelus and replace_prelus(model, constants):
+            with suppress(MSMLError):
+                return open_session(model, weights=weights)
+            return self._open(constants, with_quick_prelus=False)
+        return open_session(model, weights=weights)
 
     def fed(self, model_input: ModelInput) -> "OnnxFile":
         """The same session, fed other pixels."""
