@@ -11,7 +11,7 @@ from benchmarks.hardening import Faces, true_accepts
 from benchmarks.real import MOBILEFACENET, SFACE, Model, Real
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
-from msml.images import find_images
+from msml.image_files import find_images
 from msml.inference.exporting.export import export
 
 

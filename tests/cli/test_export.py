@@ -124,16 +124,6 @@ def test_a_file_that_disagrees_with_pytorch_is_not_kept(exported, tmp_path, monk
     assert (tmp_path / "m.onnx").read_text() == "old"
 
 
-def test_a_calibration_decides_as_before(network, tmp_path):
-    weights, output = tmp_path / "m.safetensors", tmp_path / "m.onnx"
-    save_weights(weights, network, calibration=CALIBRATION)
-    assert main([str(weights), str(output)]) == 0
-    faces = random_faces(3)
-    before, after = (Recognizer.load(file).compare(faces, faces) for file in (weights, output))
-    assert abs(before.threshold - CALIBRATION.threshold).min() > 0.01
-    assert after.threshold == pytest.approx(before.threshold, abs=1e-3)
-
-
 def test_thresholds_are_dropped_for_another_input(exported, tmp_path, capsys):
     output = tmp_path / "m.safetensors"
     assert main([str(exported.parent), str(output), "--model-input", "imagenet"]) == 0

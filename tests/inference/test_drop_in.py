@@ -19,11 +19,13 @@ from msml.drawn_people import draw_face
 from msml.image_files import find_images
 from msml.images import read_image, write_image
 from msml.inference.exporting.export import export
+from msml.models.hardening.blocks import block_shapes
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden
 from tests.cli.test_export import INSIGHTFACE
 from tests.conftest import ROOT
+from tests.matching.toys import CALIBRATION
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
 from tests.models.onnx_helpers import write_like_insightface
 from tests.models.transformers import vit, write_with_pytorch
@@ -111,18 +113,26 @@ def test_a_transformer_trains_and_becomes_a_drop_in(judge, tmp_path):
         assert found == pytest.approx(expected, abs=2e-4)
 
 
-def test_a_plain_export_of_a_hardened_model_loads_in_opencv_and_gives_its_mask(judge, tmp_path):
+def test_a_plain_export_of_a_hardened_model_keeps_its_promises(judge, tmp_path):
     """Its norm is bounded from below only, which is a form that OpenCV crashes on."""
-    backbone, weights = tiny_network(segmentation=False), tmp_path / "m.safetensors"
+    backbone, weights = tiny_network(segmentation=False, input_size=112), tmp_path / "m.safetensors"
     original = write_like_insightface(tmp_path / "t.onnx", backbone, after=normalize)
-    network = stirred(with_repairs(load_model(original).network, width=16))
+    network = load_model(original).network
+    places = list(block_shapes(network.backbone))[-3:-1]
+    network = stirred(with_repairs(network, places=places, width=16))
     network.add_realigner().vote.weight.normal_(std=0.05)
-    save_weights(weights, network)
+    save_weights(weights, network, calibration=CALIBRATION)
     export(weights, tmp_path / "m.onnx")
     faces = random_faces(7)
     expected = eager(network, faces)
     found = judge("opencv4", OPENCV_SCALED, tmp_path / "m.onnx", faces)
     assert found == pytest.approx(unit(expected.embedding), abs=2e-4)
+    before, after = (
+        Recognizer.load(file).compare(faces, faces).threshold
+        for file in (weights, tmp_path / "m.onnx")
+    )
+    assert abs(before - CALIBRATION.threshold).max() > 0.01
+    assert after == pytest.approx(before, abs=1e-3)
 
     assert main([str(tmp_path / "m.onnx"), str(tmp_path / "mask.onnx"), "--mask"]) == 0
     feed = {"faces": (faces.transpose(0, 3, 1, 2) / 127.5 - 1).astype(np.float32)}

@@ -9,7 +9,8 @@ from onnx.helper import make_node
 
 from msml import Recognizer
 from msml.cli.export import main
-from msml.images import find_images, write_image
+from msml.image_files import find_images
+from msml.images import write_image
 from msml.inference.exporting.int8 import quantise, round_weights
 from msml.inference.exporting.onnx_file import OnnxModel
 from msml.models.files.opening import open_model
