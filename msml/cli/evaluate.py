@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_reader
+from msml.cli._alignment import add_alignment_flags, load_reader, refuse_search_flags
 from msml.cli._common import (
     MODEL_HELP,
     add_json_flag,
@@ -154,6 +154,8 @@ def _evaluate(args: argparse.Namespace) -> None:
     from msml.evaluation import evaluate_models
     from msml.evaluation.conditions import SWEEP
 
+    if args.ijb and not (args.pairs or args.all_pairs or args.identify):
+        refuse_search_flags(args, "with --ijb, whose lists give each face's points")
     labels = dict(args.label)
     if len(labels) < len(set(args.label)):
         raise MSMLError("--label gives one name two labels. Keep one.")

@@ -62,13 +62,6 @@ def share_interval(share: float, count: float) -> tuple[float, float]:
     return max(0.0, centre - margin), min(1.0, centre + margin)
 
 
-def mean_rate(trials: ArrayLike, people: ArrayLike | None = None) -> Rate:
-    """The mean of trials from 0 to 1. With `people`, a person's trials count as one draw."""
-    trials = np.asarray(trials, np.float64)
-    share = float(trials.mean())
-    return Rate(share, *share_interval(share, effective_count(trials, people)))
-
-
 def resampled_rate(hits: np.ndarray, trials: np.ndarray, independent: int) -> Rate:
     """A share from its counts: the sample's own first, then those of its resamples.
 

@@ -117,6 +117,14 @@ def test_probes_are_matched_against_the_originals_gallery(run, models, pairs):
     assert alone["conditions"][1]["true_accepts"] < robust[1]["true_accepts"]
 
 
+def test_a_fill_given_twice_gives_both(run, models):
+    [entry] = run("original --pairs dev.bin --block 0.3 --fill black --fill white")
+    [white] = run("original --pairs dev.bin --block 0.3 --fill white")
+    black, second = entry["conditions"][1:]
+    assert (black["block_fill"], second["block_fill"]) == ("black", "white")
+    assert black["auc"] != second["auc"] == white["conditions"][1]["auc"]
+
+
 def test_the_table_shows_the_same_figures(run, models, capsys):
     [entry] = run("original --pairs dev.bin")
     assert evaluate.main(["original", "--pairs", "dev.bin"]) == 0
@@ -195,6 +203,7 @@ def test_output_holds_the_figures_and_keeps_names_as_text(run, models):
         ("--pairs dev.bin --group-by age", "--groups TABLE"),
         ("--pairs pairs.txt --images absent", "absent is no folder"),
         ("--pairs dev.bin --gallery narrow", "gallery model narrow of 7"),
+        ("--ijb ijb --detector yunet.onnx", "--detector has no effect"),
         ("--pairs dev.bin --far 5", "between 0 and 1"),
         ("--pairs dev.bin --label orignal=a", "Did you mean 'original'"),
         ("robust --pairs dev.bin --label original=robust", "Two are labelled 'robust'"),
