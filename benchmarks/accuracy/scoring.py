@@ -9,7 +9,7 @@ import masks
 from msml import MSMLError, Recognizer
 from msml.data.pairs import PairSet, load_pairs
 from msml.evaluation import PairEvaluator, check_pair_count
-from msml.images import find_images
+from msml.image_files import find_images
 from msml.inference.coverage import covered_share
 from msml.metrics.roc import roc_curve
 

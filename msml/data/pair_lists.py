@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msml.errors import MSMLError
 from msml.files import fold_name
-from msml.images import is_image_name
+from msml.image_files import is_image_name
 from msml.tables import Row, person_in_name, read_rows, whole_number
 
 logger = logging.getLogger(__name__)
