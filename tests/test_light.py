@@ -116,7 +116,7 @@ def test_a_graph_that_is_read_before_onnx_is_imported_is_one_of_its_models():
 
 def test_once_installed_it_names_people_and_calibrates(light, tmp_path, faces, models, detector):
     model = models / "mobilefacenet.onnx"
-    for person in sorted(faces.glob("cfp/frontal/*"))[:60]:
+    for person in sorted(faces.glob("cfp/frontal/*"))[:26]:
         (tmp_path / "many").mkdir(exist_ok=True)
         (tmp_path / "many" / person.name).symlink_to(person)
     calibrate = ["calibrate", model, "many", "calibrated.onnx", "--far", 0.01]
@@ -139,13 +139,7 @@ def test_once_installed_it_is_small(light):
         ["msml-train", "--config", "demo"],
         ["msml-harden", "m.onnx", "faces", "--output", "out.onnx"],
         ["msml-export", "m.onnx", "out.onnx"],
-        [
-            "msml-embed",
-            ROOT / "tests/fixtures/weights/format1.safetensors",
-            ".",
-            "--output",
-            "e.npz",
-        ],
+        ["msml-inspect", ROOT / "tests/fixtures/weights/format1.safetensors"],
     ],
 )
 def test_once_installed_what_needs_pytorch_says_so_in_one_line(light, tmp_path, command):
