@@ -7,7 +7,7 @@ hardening:
 data:
   validation: []
 occlusion:
-  mix: {worn_mask: 2, worn: 4, rectangle: 2.2, ellipse: 0.4, polygon: 0.4, scarf: 0.3, hand: 0.8, object: 0.6, patch: 0.3, textured: 2}
+  mix: {worn_mask: 2, worn: 4, sunglasses: 0.5, rectangle: 3, ellipse: 0.4, polygon: 0.4, scarf: 0.3, hand: 0.7, object: 0.5, patch: 0.3, textured: 1.8}
 augmentation:
   jitter: 0.03
   reframe: 0.15

@@ -89,12 +89,14 @@ def tinted(rng: np.random.Generator) -> np.ndarray:
     """Frames and lenses of sunglasses: mostly black or brown, and now and then a mirror."""
     family, darkness = rng.random(), rng.uniform(0.03, 0.25)
     frame = _neutral(rng, 0.02, 0.16) if rng.random() < 0.75 else _any_colour(rng)
-    if family < 0.55:
+    if family < 0.42:
         lens = _neutral(rng, 0.02, 0.18)
-    elif family < 0.88:
-        lens = colorsys.hsv_to_rgb(rng.choice([0.02, 0.07, 0.4, 0.65, 0.85]), 0.45, darkness)
+    elif family < 0.68:  # brown, amber and rose, through which skin still looks like skin
+        lens = colorsys.hsv_to_rgb(rng.normal(0.04, 0.04) % 1, rng.uniform(0.4, 0.9), 2 * darkness)
+    elif family < 0.82:
+        lens = colorsys.hsv_to_rgb(rng.choice([0.4, 0.65, 0.85]), 0.45, darkness)
     else:
-        lens = np.multiply(_any_colour(rng), 0.75)
+        lens = np.multiply(_any_colour(rng), 0.9)
     return _under_a_lamp(rng, frame, lens, _WHITE)
 
 

@@ -33,12 +33,12 @@ _LENSES = {
 _SHARES = (0.3, 0.35, 0.1, 0.13, 0.12)
 
 
-@bank(320)
+@bank(512)
 def sunglasses(rng: np.random.Generator) -> Sprite:
     canvas, style = Canvas(), rng.choice(list(_LENSES), p=_SHARES)
-    across, gap = rng.uniform(14, 18), rng.uniform(2.5, 5)
-    down = across * rng.uniform(0.85, 1.08)
-    x, y = CENTRE - gap - across, rng.uniform(52, 56)
+    across, gap = rng.uniform(12.5, 18), rng.uniform(2.5, 5)
+    down = across * rng.uniform(0.75, 1.1)
+    x, y = CENTRE - gap - across, rng.triangular(51, 54, 60)
     corners = np.array(_LENSES[style]) + rng.normal(0, 0.04, (6, 2))
     lens = rounded(corners * (across, down) + (x, y), passes=int(rng.integers(2, 4)))
     _tint(canvas, rng, filled(lens, mirrored(lens)), y, down)
@@ -64,7 +64,8 @@ def _tint(
     canvas: Canvas, rng: np.random.Generator, lenses: np.ndarray, y: float, down: float
 ) -> None:
     lower = edge((Y - y) / (1.6 * down))
-    opacity = min(1, rng.triangular(0.6, 1, 1.15)) - lower * max(0, rng.uniform(-0.4, 0.3))
+    opacity = min(1, rng.triangular(0.45, 0.95, 1.15))
+    opacity *= 1 - lower * max(0, rng.uniform(-0.5, 0.45))
     # Both lenses mirror the same scene.
     scene = clouds(rng) + noise(rng, 60, 8) * rng.uniform(0, 1) - lower * rng.uniform(0, 2)
     scene = np.where(X < CENTRE, scene, np.roll(scene, round(rng.uniform(33, 39)), 1))

@@ -6,7 +6,8 @@ import pytest
 
 import masks
 from masks.turning import estimate_yaw
-from msml.images import find_images, read_image
+from msml.image_files import find_images
+from msml.images import read_image
 
 FACE = np.full((112, 112, 3), 150, np.uint8)
 

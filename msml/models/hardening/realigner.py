@@ -25,7 +25,7 @@ SIDE, GRID = 56, 7
 _WIDTH, _DILATIONS = 64, (1, 2, 1)
 _VOTE_SCALE = 0.2
 # Chances of a cover. Below the first, a face is left exactly as it is.
-_OFF, _ON = 0.15, 0.5
+_OFF, _ON = 0.2, 0.5
 # Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
 _SHARPENING = 0.15
 
@@ -81,7 +81,8 @@ class Realigner(nn.Module):
             nn.init.kaiming_uniform_(layer.weight)
         nn.init.zeros_(self.vote.weight)
         self.register_buffer("realigns", torch.tensor([0.0, 1, 1, 1]))
-        self.register_buffer("repairs", torch.ones(len(COVER_KINDS)))
+        # Recognisers know real sunglasses, so repairs that were learnt on drawn ones do harm.
+        self.register_buffer("repairs", torch.tensor([1.0, 0, 1, 1]))
         self.warp, self.thumbnails = Warp(spec.size), _Thumbnails(spec)
         x, y = pixel_centres(GRID)
         laplacian = _SHARPENING * np.array([[0, -1, 0], [-1, 4, -1], [0, -1, 0]])

@@ -162,7 +162,9 @@ class Judged(Recognise):
             np.where(cover[..., None], _GREY // 2, np.full_like(face, _GREY))
             for face, cover in shown
         ]
-        write_snapshots(_Found(found), blanks, names, self.setup.folder.snapshots(step), truth)
+        write_snapshots(
+            _Found(found), blanks, names, self.setup.folder.snapshots(step), truth, overwrite=True
+        )
 
 
 class _Found:

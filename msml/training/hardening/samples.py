@@ -20,7 +20,7 @@ from msml.training.hardening.photographing import (
     with_cover_softened,
 )
 
-_BLACK_MARGINS, _PLAIN_COVERS, _SECOND_COVERS, _WELL_PLACED = 0.25, 0.3, 0.12, 0.3
+_BLACK_MARGINS, _PLAIN_COVERS, _SECOND_COVERS, _WELL_PLACED = 0.25, 0.3, 0.12, 0.4
 # A small cover, or one at the edge, costs a recogniser little, and so teaches little. Most copies
 # get the heaviest of a few draws.
 _DRAWS = (1, 3, 4, 6)
