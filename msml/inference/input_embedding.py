@@ -73,7 +73,8 @@ def embed_inputs(
         if len(names) > len(embeddings):  # Photos with several faces.
             embeddings = np.resize(embeddings, (2 * len(names), model.embedding_size))
         embeddings[start : len(names)] = seen.embeddings
-        quality.append(seen.quality)
+        if seen.quality is not None:
+            quality.append(seen.quality)
         if seen.cover is not None:
             cover.append(seen.cover)
     if skipped is not None:
@@ -91,5 +92,5 @@ def embed_inputs(
         flip,
         np.array(boxes, np.float32) if any(box is not _NO_BOX for box in boxes) else None,
         np.concatenate(cover) if cover else None,
-        np.concatenate(quality),
+        np.concatenate(quality) if quality else None,
     )
