@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx.helper import make_node, set_model_props
 
 from msml import MSMLError, Recognizer
 from msml.cli.export import main
@@ -17,7 +18,7 @@ from msml.models.weights import save_weights
 from tests.conftest import ROOT
 from tests.matching.toys import CALIBRATION
 from tests.models.helpers import eager, random_faces, tiny_network, unit
-from tests.models.onnx_helpers import write_like_insightface
+from tests.models.onnx_helpers import write_graph, write_like_insightface
 from tests.models.transformers import write_with_pytorch
 
 INSIGHTFACE = """
@@ -90,6 +91,23 @@ def test_mask_output(network, tmp_path):
     model = Recognizer.load(export(network, tmp_path, "--mask"), device="cpu")
     faces = random_faces(2)
     assert np.abs(model.segment(faces) - Recognizer(network).segment(faces)).max() < 1e-4
+
+
+def test_the_small_mask_inside_a_hardened_file_becomes_an_output(tmp_path):
+    nodes = [
+        make_node("Conv", ["x", "w"], ["logit"], strides=[4, 4]),
+        make_node("Sigmoid", ["logit"], ["inner"]),
+        make_node("Flatten", ["logit"], ["y"]),
+    ]
+    weights = {"w": np.random.default_rng(0).normal(size=(1, 3, 4, 4))}
+    model = onnx.load(source := write_graph(tmp_path / "hardened.onnx", nodes, weights))
+    set_model_props(model, {"msml_format": "1", "covered_tensor": "inner"})
+    onnx.save(model, source)
+    assert main([str(source), str(tmp_path / "m.onnx"), "--mask"]) == 0
+    faces = random_faces(2, 16)
+    feed = {"x": (faces.transpose(0, 3, 1, 2) / 127.5 - 1).astype(np.float32)}
+    [covered] = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["covered"], feed)
+    assert covered == pytest.approx(open_model(source).onnx.run(faces, True)[1], abs=1e-4)
 
 
 def test_a_small_grey_export_is_rebuilt_at_its_own_size(tmp_path):

@@ -1,5 +1,6 @@
 """A re-aligner in front of a graph that is not rebuilt."""
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -10,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from msml.inference.exporting.around import write_around
 from msml.models.files.opening import open_model
 from msml.models.hardening.realigner import Realigner, raw_pixels
+from msml.models.hardening.warping import Warp
 from msml.models.hardening.ways import hardening_way
 from tests.inference.test_drop_in import ports
 from tests.matching.toys import CALIBRATION
@@ -39,6 +41,17 @@ def write_original(file):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 9)], ir_version=4)
     helper.set_model_props(model, {"channel_order": "BGR", "licence": "theirs"})
     onnx.save(model, file)
+
+
+def test_a_warp_shows_what_lies_where_the_move_takes_each_point():
+    image, (a, b, x, y) = random_faces(1, 32)[0].astype(np.float32), (0.9, 0.2, 0.1, -0.05)
+    turn = np.array([[a, -b], [b, a]])
+    matrix = np.column_stack([turn, 16 * np.array([x, y]) + 15.5 - turn @ [15.5, 15.5]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    expected = cv2.warpAffine(image, matrix, (32, 32), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    found = Warp(32)(torch.from_numpy(image).permute(2, 0, 1)[None], torch.tensor([[a, b, x, y]]))
+    # OpenCV 4 places pixels to a 32nd of their width.
+    assert found[0].permute(1, 2, 0).numpy() == pytest.approx(expected, abs=6)
 
 
 def test_the_original_gets_the_realigned_faces(tmp_path, caplog):

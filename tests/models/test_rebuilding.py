@@ -169,7 +169,7 @@ FORMS = {
     "slice without axes": ([node("Slice", "c a b")], {"a": [0, 1, 2], "b": [2**62, 5, -1]}),
     "strided slice": ([node("Slice", "c a b k s")], {"a": [1], "b": [8], "k": [-1], "s": [2]}),
     "pad with axes": ([node("Pad", "c p v k")], {"p": [1, 2, 0, 3], "v": 0.5, "k": [-1, 2]}),
-    "early softmax": ([node("Softmax", "c", "s", axis=2), node("Mul", "s c")], {"opset": 11}),
+    "early softmax": ([node("Softmax", "c", "s", axis=2), node("Mul", "c s")], {"opset": 11}),
     "instance norm": ([node("InstanceNormalization", "c k k")], {"k": ROW}),
     "layer norm": ([node("LayerNormalization", "c k", axis=2)], {"k": FILTERS[:, :, 0, 0]}),
     "attention": ([node("Attention", "c c c")], {"opset": 23}),

@@ -39,19 +39,31 @@ class Points(nn.Module):
 class Warp(nn.Module):
     """Resamples square images, to show at each point what lies where a move takes it."""
 
+    centres: Tensor
+
     def __init__(self, side: int) -> None:
         super().__init__()
-        self.pixels = Points(pixel_centres(side))
+        keep_constants(self, centres=pixel_centres(side)[:1, :side])
 
     def forward(self, images: Tensor, moves: Tensor) -> Tensor:
         """Beyond the images' edges, those edges go on."""
         with in_float32(images):
-            x, y = self.pixels(moves)
             if torch.onnx.is_in_onnx_export():
-                return _gather_between(images, x, y).reshape(-1, *images.shape[1:])
-            grid = torch.stack([x, y], 2).unflatten(1, images.shape[2:])
+                half = images.shape[3] / 2
+                places = self._places(moves * half, half - 0.5)
+                return _gather_between(images, *places).reshape(-1, *images.shape[1:])
+            grid = torch.stack(self._places(moves.float(), 0.0), 3)
             warped = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
             return warped.to(images.dtype, memory_format=torch.channels_last)
+
+    def _places(self, moves: Tensor, origin: float) -> tuple[Tensor, Tensor]:
+        """The x and y (N, H, W) of each moved pixel, as a sum of its column's and its row's."""
+        (a, b, x, y), side = columns(moves), self.centres.shape[1]
+        along, across = a * self.centres, b * self.centres
+        return (
+            (along + (x + origin)).reshape(-1, 1, side) - across.reshape(-1, side, 1),
+            (across + (y + origin)).reshape(-1, 1, side) + along.reshape(-1, side, 1),
+        )
 
 
 def keep_constants(module: nn.Module, **constants: object) -> None:
@@ -70,12 +82,12 @@ def inverse(moves: Tensor) -> Tensor:
 
 
 def _gather_between(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """What `grid_sample` does, which OpenCV 4 cannot load."""
+    """What `grid_sample` does, which OpenCV 4 cannot load. `x` and `y` count pixels."""
     _, channels, side, _ = images.shape
     pixels = images.reshape(-1, channels, side * side)
 
     def cell(place: Tensor) -> tuple[Tensor, Tensor]:
-        place = place.reshape(-1, 1, side * side) * (side / 2) + (side - 1) / 2
+        place = place.reshape(-1, 1, side * side)
         first = place.clamp(0.0, side - 2.0).floor()
         return first, (place - first).clamp(0.0, 1.0)
 

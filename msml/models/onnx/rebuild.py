@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx.helper import get_attribute_value
+from onnx.helper import get_attribute_value, make_node
 from onnx.numpy_helper import to_array
 
 from msml.config import ModelConfig
@@ -77,12 +77,13 @@ def _walk(model: Any, original: OnnxFile) -> tuple[Trace, Value, str | None, flo
     nodes = _nodes_on_the_image(model, port.name, original.interface.embedding)
     batch = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
     face = original.model_input.feed(probe_faces(1, original.model_input.height)).astype(port.type)
-    found = _evaluate(model, nodes, {port.name: face.repeat(batch, 0)})
+    found = _evaluate(model, nodes, port.name, face.repeat(batch, 0))
     is_half = any(array.dtype == np.float16 for array in found.values())
     tolerance = _FLOAT16_TOLERANCE if is_half else _TOLERANCE
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     trace, suspect = Trace(original.model_input, face, opset), None
-    known: dict[str, Any] = {name: _one_row(array, batch) for name, array in found.items()}
+    constants = found.keys() - {name for node in nodes for name in _results(node)}
+    known: dict[str, Any] = {name: _one_row(found[name], batch) for name in constants}
     known |= {"": None, port.name: trace.image}
     not_broadcast = {name for n in nodes if n.op_type not in _BROADCASTING for name in n.input}
     for node in nodes:
@@ -90,7 +91,7 @@ def _walk(model: Any, original: OnnxFile) -> tuple[Trace, Value, str | None, flo
         if node.op_type == "Expand" and node.output[0] not in not_broadcast:
             known[node.output[0]] = inputs[0]
             continue
-        names = node.output if node.op_type == "Split" else node.output[:1]
+        names = _results(node)
         attributes = {each.name: get_attribute_value(each) for each in node.attribute}
         try:
             trace.result_shapes = [_for_one_face(found[name].shape, batch) for name in names]
@@ -123,24 +124,33 @@ def _nodes_on_the_image(model: Any, image: str, embedding: str) -> list[Any]:
     return nodes
 
 
-def _evaluate(model: Any, nodes: list[Any], feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """All that `nodes` read and give, from one run of onnxruntime, which so folds the constants."""
-    names = {name for node in nodes for name in node.input}
-    names.update(
-        name for n in nodes for name in (n.output if n.op_type == "Split" else n.output[:1])
-    )
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    wanted = sorted(names - {"", *feed, *stored})
+def _results(node: Any) -> list[str]:
+    """Other operators' further outputs are for training."""
+    return list(node.output if node.op_type == "Split" else node.output[:1])
+
+
+def _evaluate(model: Any, nodes: list[Any], image: str, faces: np.ndarray) -> dict[str, np.ndarray]:
+    """All that `nodes` read and give, from one run of onnxruntime, which so folds the constants.
+
+    The results for several faces would fill the memory, so those are zeros of the right shape.
+    """
+    graph, results = model.graph, {name for node in nodes for name in _results(node)}
+    names = results.union(*(node.input for node in nodes)) - {"", image}
+    found = {each.name: to_array(each) for each in graph.initializer if each.name in names}
+    shapes = {name: f"msml_shape_{name}" for name in results if len(faces) > 1}
+    graph.node.extend(make_node("Shape", [name], [shape]) for name, shape in shapes.items())
+    wanted = sorted(names - found.keys())
     for field in ("output", "value_info"):
-        model.graph.ClearField(field)
+        graph.ClearField(field)
     for name in wanted:
-        model.graph.output.add(name=name)
+        graph.output.add(name=shapes.get(name, name))
     try:
-        found = dict(zip(wanted, open_session(model).run(wanted, feed), strict=True))
+        arrays = open_session(model).run(None, {image: faces})
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise CannotRebuildError(f"its inner values cannot be read ({error!s:.200})") from None
-
-    return found | {name: to_array(stored[name]) for name in names & stored.keys()}
+    for name, array in zip(wanted, arrays, strict=True):
+        found[name] = np.broadcast_to(0.0, array) if name in shapes else array
+    return found
 
 
 def _for_one_face(shape: Shape, batch: int) -> Shape:
@@ -158,25 +168,28 @@ def _one_row(array: np.ndarray, batch: int) -> np.ndarray:
 
 
 def _to_network(trace: Trace, embedding: Value) -> Network:
-    layers, tensors = trace.layers_behind(embedding)
-    if not any(name.endswith("weight") for name in tensors):
-        raise CannotRebuildError("it has no layer with weights")
-    graph = parse_section(Graph, {"layers": layers, "stage_ends": []}, "its graph")
-    with torch.device("meta"):
-        shapes = GraphBackbone(graph, trace.spec).shapes
-    graph.stage_ends.extend(find_stage_ends(layers, shapes, find_maps(layers, shapes)))
-    if not graph.stage_ends:
+    steps, side = trace.steps_behind(embedding), trace.spec.size
+    layers = [step.layer for step in steps]
+    shapes = dict(enumerate([(1, 3, side, side), *(step.shape for step in steps)]))
+    stage_ends = find_stage_ends(layers, shapes, find_maps(layers, shapes)) if steps else []
+    if not stage_ends:
         raise CannotRebuildError("it has no feature map that a masking operator could correct")
+    graph = parse_section(Graph, {"layers": layers, "stage_ends": stage_ends}, "its graph")
+    tensors = {
+        f"backbone.layers.{index}.{name}": tensor
+        for index, step in enumerate(steps)
+        for name, tensor in step.weights.items()
+    }
     settings = {
         "backbone": GRAPH_BACKBONE,
-        "input_size": trace.spec.size,
+        "input_size": side,
         "embedding_size": embedding.shape[1],
         "segmentation": {"enabled": False},
     }
     config = parse_section(ModelConfig, settings, "its graph")
     return assemble(
         lambda: Network(config, GraphBackbone(graph, trace.spec)),
-        {f"backbone.{name}": tensor for name, tensor in tensors.items()},
+        tensors,
         check_first=False,
     )
 

@@ -50,6 +50,7 @@ class Step:
     layer: Layer
     weights: dict[str, Tensor]
     operands: list[Value]
+    shape: Shape
 
 
 class Trace:
@@ -126,20 +127,19 @@ class Trace:
     def step_of(self, value: Value) -> Step | None:
         return self.steps[value.number - 1] if value.number else None
 
-    def layers_behind(self, result: Value) -> tuple[list[Layer], dict[str, Tensor]]:
-        """The layers that `result` needs, numbered anew, and their weights."""
+    def steps_behind(self, result: Value) -> list[Step]:
+        """The steps that `result` needs, with their layers numbered anew."""
         needed = {result.number}
         for number in range(result.number, 0, -1):
             if number in needed:
                 needed.update(self.steps[number - 1].layer.inputs)
         numbers = {old: new for new, old in enumerate(sorted(needed))}
-        layers, tensors = [], {}
-        for index, old in enumerate(sorted(needed - {0})):
+        steps = []
+        for old in sorted(needed - {0}):
             step = self.steps[old - 1]
             inputs = [numbers[number] for number in step.layer.inputs]
-            layers.append(step.layer.model_copy(update={"inputs": inputs}))
-            tensors |= {f"layers.{index}.{name}": each for name, each in step.weights.items()}
-        return layers, tensors
+            steps.append(replace(step, layer=step.layer.model_copy(update={"inputs": inputs})))
+        return steps
 
     def _enter(self) -> Value:
         """The image as the graph has it, made from the square NCHW one that a backbone gets."""
@@ -167,7 +167,7 @@ class Trace:
         module.load_state_dict(weights, strict=False, assign=True)
         example = module(*(value.example for value in values))
         layer = Layer(kind=kind, inputs=[value.number for value in values], settings=settings)
-        self.steps.append(Step(layer, weights, values))
+        self.steps.append(Step(layer, weights, values, tuple(example.shape)))
         result = Value(len(self.steps), example, tuple(example.shape))
         return self._as_gelu(module, values, result) if kind in _PARTS_OF_GELU else result
 
