@@ -11,16 +11,17 @@ import numpy as np
 import torch
 
 from benchmarks import peers
-from benchmarks.real import MOBILEFACENET, SFACE, Model, Real
+from benchmarks.real import EDGEFACE, MOBILEFACENET, SFACE, Model, Real
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
 from msml.config import load_config
 from msml.data import open_faces
 from msml.data.sampler import Position
 from msml.inference.exporting.export import export
-from msml.models.loading import load_model
+from msml.models.files.opening import open_model
 from msml.models.weights import save_weights
 from msml.training.learner import Learner
+from msml.training.opening import StartModel
 from msml.training.runtime.acceleration import choose_precision, keep_freed_memory
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
@@ -28,7 +29,7 @@ from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 
-_TARGETS = {SFACE: "at most 1.25", MOBILEFACENET: "at most 1.5"}
+_TARGETS = {SFACE: "at most 1.2", MOBILEFACENET: "at most 1.35", EDGEFACE: "at most 1.5"}
 _CPU = torch.device("cpu")
 
 
@@ -62,11 +63,13 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
 def _learner(real: Real, model: Model, folder: Path) -> Learner:
     file = real.models / model.file
     config = load_config("harden", ["data.workers=0"]).changed({"init": str(file)})
-    kind, start = choose_task(config), load_model(file, model_input=model.input)
+    kind, start = choose_task(config), StartModel(open_model(file, model_input=model.input))
     sources = kind.select_faces(Sources(open_faces(real.frontal)), config)
     precision = getattr(torch, choose_precision(config.train, _CPU, None))
     setup = Setup(config, sources, Processes(_CPU), RunFolder(folder), precision, start)
-    learner = Learner(kind(setup))
+    task = kind(setup)
+    task.network.add_realigner()
+    learner = Learner(task)
     learner.updater.set_rates(0.1)
     return learner
 

@@ -91,7 +91,7 @@ def compare(cosines: list[np.ndarray], probes: Faces, gallery: Faces, fixed: flo
     """The original's cosines beside the hardened model's. Accepts are in percent."""
     same = probes.people[:, None] == gallery.people
     accepted = [_accepted(each, same) for each in cosines]
-    gain = paired_interval(*accepted[::-1], people=probes.people[np.nonzero(same)[0]])
+    gain = paired_interval(accepted[1], accepted[0], probes.people[np.nonzero(same)[0]])
 
     def both(values: list, scale: float) -> str:
         return " → ".join(f"{scale * np.mean(each):.1f}" for each in values)

@@ -24,6 +24,7 @@ COVER_KINDS = ("bare", "sunglasses", "mask", "other")
 SIDE, GRID = 56, 7
 _WIDTH, _DILATIONS = 64, (1, 2, 1)
 _VOTE_SCALE = 0.2
+_SURE = 0.5
 # Chances of a cover. Below the first, a face is left exactly as it is.
 _OFF, _ON = 0.2, 0.5
 # Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
@@ -37,6 +38,12 @@ class Placing(NamedTuple):
     """(N, 4), for `COVER_KINDS`."""
     votes: tuple[Tensor, Tensor]
     """The x and y (N, GRID²) at which each cell believes that it belongs."""
+
+    @property
+    def kinds(self) -> Tensor:
+        """Each face's place in `COVER_KINDS`. In doubt, it is bare."""
+        chances, kinds = self.kind_logits.softmax(1).max(1)
+        return kinds * (chances > _SURE)
 
 
 class Realigned(NamedTuple):

@@ -76,7 +76,7 @@ def harden(
     folder = RunFolder(output.with_name(f"{output.stem}-run"))
     config = _config(model, folder, minutes, device, settings)
     began = load_config(folder.config) if folder.has_begun else None
-    model_input = model_input or config.init_input or (began and began.init_input)
+    model_input = model_input or config.init_input or (began.init_input if began else None)
     config = config.changed({"init_input": model_input})
     if backbone is not None:
         config = config.changed({"model.backbone": backbone})
@@ -95,8 +95,7 @@ def harden(
             original = settle_scaling(original, list(sample.values()))
             if (fed := original.facts.model_input).source != "assumed":
                 config = config.changed({"init_input": fed.pixels})
-        if around:
-            config = config.changed(_AROUND)
+        config = config.changed({"hardening.around": around or config.hardening.around})
         if began.hardening.around if began else goes_around(original, config, output):
             config = config.changed(_AROUND)
         result = _train(config, folder, faces)
@@ -236,4 +235,4 @@ def _train(config: Config, folder: RunFolder, faces: InputFaces) -> TrainingResu
 
 def _export(model: Path, original: OpenedModel, output: Path, backbone: str | None) -> None:
     like = original if original.onnx is not None and output.suffix.lower() == ".onnx" else None
-    export(model, output, like=like, backbone=backbone, overwrite=True)
+    export(model, output, like=like, backbone=backbone, overwrite=True, command="msml-harden")

@@ -7,7 +7,6 @@ import numpy as np
 
 from msml.config import Config
 from msml.data.faces import spread
-from msml.evaluation import write_snapshots
 from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import is_called_covered
@@ -15,8 +14,9 @@ from msml.inference.runners.base import export_size
 from msml.models import Network
 from msml.models.spaces import embedding_space
 from msml.training.hardening import judging
-from msml.training.hardening.judge import DRAWN, HELD_OUT, Judge, Judgement, drawn_cover
+from msml.training.hardening.judge import HELD_OUT, Judge, Judgement
 from msml.training.hardening.realigning import read_realigner
+from msml.training.hardening.sheet import draw_sheet
 from msml.training.opening import open_init
 from msml.training.sources import Sources, readable_faces
 from msml.training.storage.checkpoints import NETWORK, Progress
@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 REJECTED_WEIGHTS = "rejected.safetensors"
 _FEWEST_STEPS = 150
 _FACES_TO_COUNT_COVERS = 1000
-_GREY = 160
 
 
 class Judged(Recognise):
@@ -90,7 +89,11 @@ class Judged(Recognise):
     def validate(self, progress: Progress) -> None:
         """Only the last weights are judged, since the rate falls to zero."""
         if self.processes.writes and self.network.segmentation is not None:
-            self._draw_sheet(progress.step)
+            draw_sheet(
+                crop_recognizer(self.network),
+                self._faces,
+                self.setup.folder.snapshots(progress.step),
+            )
 
     def conclude(self, progress: Progress, finished: bool) -> None:
         folder = self.setup.folder
@@ -150,31 +153,6 @@ class Judged(Recognise):
         plain = self.network.config.model_copy(deep=True)
         plain.segmentation.enabled = False
         return crop_recognizer(Network(plain, self.network.backbone).to(self.processes.device))
-
-    def _draw_sheet(self, step: int) -> None:
-        """The faces themselves are left out, so that the run folder keeps no picture of anyone."""
-        shown = [drawn_cover(face, name, 0) for face, name in zip(self._faces, DRAWN, strict=False)]
-        names = [*list(DRAWN)[: len(shown)], *["bare"] * len(shown)]
-        shown += [(face, np.zeros(face.shape[:2], bool)) for face in self._faces[-len(shown) :]]
-        faces, truth = zip(*shown, strict=True)
-        found = crop_recognizer(self.network).segment(faces)
-        blanks = [
-            np.where(cover[..., None], _GREY // 2, np.full_like(face, _GREY))
-            for face, cover in shown
-        ]
-        write_snapshots(
-            _Found(found), blanks, names, self.setup.folder.snapshots(step), truth, overwrite=True
-        )
-
-
-class _Found:
-    """Masks that are known already, in the place of a model."""
-
-    def __init__(self, masks: np.ndarray) -> None:
-        self._masks = iter(masks)
-
-    def segment(self, faces: list[np.ndarray]) -> np.ndarray:
-        return np.stack([next(self._masks) for _ in faces])
 
 
 def _realigns(config: Config) -> bool:

@@ -93,7 +93,7 @@ def cover_kinds(realigner: Realigner, faces: list[np.ndarray]) -> np.ndarray:
     viewer = Realigner(raw_pixels(SIDE))
     viewer.load_state_dict(realigner.state_dict())
     small = torch.from_numpy(np.stack([resize(face, SIDE) for face in faces])).permute(0, 3, 1, 2)
-    return torch.cat([viewer.place(some).kind_logits.argmax(1) for some in small.split(64)]).numpy()
+    return torch.cat([viewer.place(some).kinds for some in small.split(64)]).numpy()
 
 
 def warn_if_short(task: Task, steps: int, fewest: int) -> None:

@@ -15,7 +15,7 @@ from msml.models.designs import Output, realigned
 from msml.models.hardening.parts import features_at, features_up_to, run_hardened
 from msml.training.hardening.doubtful import DoubtfulFaces
 from msml.training.hardening.losses import RecentFaces
-from msml.training.tasks.objective import Objective
+from msml.training.tasks.objective import Objective, resize_masks
 
 
 class Results(NamedTuple):
@@ -57,7 +57,7 @@ class CopiesObjective(Objective):
         """The re-aligner's second opinion on faces that were given as bare."""
         if self.network.realigner is None:
             return torch.zeros(len(bare), dtype=torch.bool, device=bare.device)
-        return self.network.realigner.place(self._images(bare, None)).kind_logits.argmax(1) > 0
+        return self.network.realigner.place(self._images(bare, None)).kinds > 0
 
     def _results(
         self, output: Output, teacher: Output, whose: Tensor, covered: Tensor, suspect: Tensor
@@ -69,8 +69,8 @@ class CopiesObjective(Objective):
         count, truth = len(teacher.embedding), None
         if self._segments and (logits := output.mask_logits) is not None:
             nothing = covered.new_zeros(len(logits) - len(covered), *covered.shape[1:])
-            truth = self._true_masks(torch.cat([covered, nothing]))
-            truth = truth | ((logits[:, 0] > logits[:, 1]) & suspect[:, None, None])
+            drawn = resize_masks(torch.cat([covered, nothing]), logits.shape[-1])
+            truth = drawn | ((logits[:, 0] > logits[:, 1]) & suspect[:, None, None])
         # Earlier maps hold much that is not identity.
         later = slice((len(output.stages) + 1) // 2, None)
         inputs = TermInputs(
