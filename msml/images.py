@@ -18,8 +18,6 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from msml.errors import MSMLError
 from msml.files import check_replaceable, write_file
-from msml.image_files import find_images as find_images
-from msml.image_files import is_image_name as is_image_name
 
 __all__ = ["read_image", "write_image"]
 

@@ -1,6 +1,8 @@
 """What all commands share: one clear message for a mistake, and clean JSON."""
 
 import argparse
+import atexit
+import gc
 import io
 import json
 import logging
@@ -26,6 +28,11 @@ def run_command(
     argv: Sequence[str] | None,
 ) -> int:
     """Parse `argv`, run `action` with log lines on standard error, and give the exit code."""
+    if argv is None:
+        # The process is ours. Collecting among the libraries' objects, while they load and at
+        # exit, takes a tenth of a short command.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     _refuse_repeats(parser)
     args = parser.parse_args(argv)
     vars(args).pop("_given", None)
