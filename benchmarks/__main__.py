@@ -1,8 +1,7 @@
-"""Run the speed and memory benchmarks: python -m benchmarks [NAME ...] [--faces FOLDER]"""
+"""Run the benchmarks: python -m benchmarks [NAME ...] [--faces FOLDER]"""
 
 import argparse
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +10,11 @@ import torch
 
 from benchmarks import (
     calibration,
+    distractors,
     embedding,
     evaluation,
     hardened,
+    hardening,
     head,
     ijb,
     index,
@@ -43,12 +44,12 @@ def _parser() -> argparse.ArgumentParser:
     add, faces = parser.add_argument, Path(os.environ.get("MSML_FACES", "../shared/faces"))
     add("names", nargs="*", metavar="NAME", help="default: all of them")
     add("--faces", type=Path, default=faces / "lfw", help="holds train.rec, train.idx and a .bin")
-    add("--real-faces", type=Path, default=faces, help="holds cfp/, groups/ and mfr2/")
+    add("--real-faces", type=Path, default=faces, help="holds cfp/, rof/ and the others")
     models = os.environ.get("MSML_MODELS", "../shared/models")
-    add("--models", type=Path, default=models, help="holds sface.onnx and mobilefacenet.onnx")
+    add("--models", type=Path, default=models, help="holds sface.onnx and the others")
     detector = os.environ.get("MSML_DETECTOR", ".venv-tools/face_detection_yunet_2023mar.onnx")
     add("--detector", type=Path, default=detector, help="YuNet, which `make judges` fetches")
-    add("--hardened", type=Path, default="hardened.onnx", help="a model for `calibration`")
+    add("--hardened", type=Path, default="runs/hardened", help="where `hardening` puts its models")
     add("--threads", type=int, default=1, help="for the comparisons with other tools (default: 1)")
     return parser
 
@@ -59,11 +60,10 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
     sface, portraits = real.models / SFACE.file, real.faces / "mfr2/photos"
     both = (real.frontal, sface, real.models / MOBILEFACENET.file)
 
-    def calibrate() -> list[Row]:
-        with tempfile.TemporaryDirectory() as cache:
-            return calibration.measure(str(args.hardened), real.faces, Path(cache))
+    hardened_sface = args.hardened / SFACE.file
 
     return {
+        "hardening": _Benchmark(lambda: hardening.measure(real, args.hardened), both),
         "recognisers": _Benchmark(lambda: recognisers.measure(real), both, args.threads),
         "hardened": _Benchmark(lambda: hardened.measure(real), both, args.threads),
         "int8": _Benchmark(lambda: int8.measure(real), both, args.threads),
@@ -73,13 +73,21 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
             (portraits, sface, args.detector),
         ),
         "startup": _Benchmark(startup.measure),
+        "verify": _Benchmark(
+            lambda: startup.measure_verify(sface, args.detector, sorted(portraits.glob("*/*.jpg"))),
+            (portraits, sface, args.detector),
+        ),
+        "distractors": _Benchmark(distractors.measure),
         "loading": _Benchmark(lambda: loading.measure(records), (records,)),
         "packing": _Benchmark(packing.measure),
         "index": _Benchmark(lambda: index.measure() + index.measure(10 * index.MS1M_RECORDS)),
         "head": _Benchmark(head.measure),
         "ijb": _Benchmark(ijb.measure),
         "search": _Benchmark(search.measure),
-        "calibration": _Benchmark(calibrate, (args.hardened, real.frontal)),
+        "calibration": _Benchmark(
+            lambda: calibration.measure(str(hardened_sface), real.faces),
+            (hardened_sface, real.frontal),
+        ),
         "embedding": _Benchmark(lambda: embedding.measure("cpu")),
         "evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cpu"), (pairs,)),
         "training": _Benchmark(lambda: training.measure(args.faces, "cpu"), (records,)),
