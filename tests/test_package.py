@@ -38,7 +38,9 @@ def test_the_config_reference_is_current():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, source):
+def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, source, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
     def call(*command, **options):
         return subprocess.check_output([str(part) for part in command], text=True, **options)
 
