@@ -67,7 +67,7 @@ def charts(board: Scoreboard, labels: Labels) -> list[Chart]:
     found = [
         Chart(
             "headline",
-            f"{label}, with 95% intervals",
+            "The models side by side, with 95% intervals",
             *("names", "", label, ("faces", key)),
             _named_cases(board, labels),
         ),

@@ -14,6 +14,7 @@ _UNMEASURABLE_NOTE = "* Too few strangers to measure this rate. A rate of 1e-3 n
 _SHARE, _SMALL_SHARE, _NUMBER = "{:.2%}", "{:.3%}", "{:.3f}"
 _WITH_INTERVAL = "{value:.2%} ({low:.2%} to {high:.2%})"
 _CHANGE = "{difference:+.2%} ({low:+.2%} to {high:+.2%})"
+_CHANGES = {_SHARE: _CHANGE, _SMALL_SHARE: _CHANGE.replace(".2%", ".3%")}
 _ACCEPTS = {
     "true_accepts": ("True accepts", _SHARE),
     "false_accepts": ("False accepts", _SMALL_SHARE),
@@ -89,8 +90,8 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
         f"versus_first.{board.headline}": (label, _CHANGE),
         "won_back": ("Loss won back", "{:.0%}"),
         **{
-            f"versus_first.{key}": (f"{name} (fixed)", _CHANGE)
-            for key, (name, _) in _ACCEPTS.items()
+            f"versus_first.{key}": (f"{name} (fixed)", _CHANGES[share])
+            for key, (name, share) in _ACCEPTS.items()
         },
     }
     is_alone = len(board.cases) == 1
