@@ -14,7 +14,6 @@ _ONLY_IN_THE_FULL_INSTALL = {
     "filelock",
     "jinja2",
     "onnxscript",
-    "scipy",
     "tensorboard",
     "thop",
     "torch",

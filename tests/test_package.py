@@ -69,7 +69,7 @@ def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, sourc
 
     where = call(scripts / "python", "-c", "import msml; print(msml.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(environment)
-    assert list(library.glob("msml/evaluation/*.jinja"))
+    assert list(library.glob("msml/evaluation/**/*.jinja"))
     brief = ["--set", "train.max_steps=1", "train.batch_size=8", "data.validation=[]"]
     call(scripts / "msml-train", "--occ", "--config", "demo", *brief, cwd=tmp_path)
     assert (tmp_path / "runs/demo/model.safetensors").exists()
