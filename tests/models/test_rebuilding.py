@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx.helper import make_node
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
 from msml.models.files.opening import open_model
@@ -126,6 +127,15 @@ def test_files_from_converters(name):
     network = assert_rebuilt(file, *[CONVERTED / "keras.onnx", 2e-3] * is_half)
     assert {shape[0] for shape in block_shapes(network.backbone).values()} == {8}
     assert hardening_way(opened(file)).kind == "inside"
+
+
+def test_float16_with_its_nodes_out_of_order(tmp_path):
+    model = convert_float_to_float16(onnx.load(CONVERTED / "keras.onnx"), keep_io_types=True)
+    with pytest.raises(onnx.checker.ValidationError, match="topologically sorted"):
+        onnx.checker.check_model(model)
+    onnx.save(model, tmp_path / "m.onnx")
+    assert_rebuilt(tmp_path / "m.onnx", CONVERTED / "keras.onnx", 2e-3)
+    assert hardening_way(opened(tmp_path / "m.onnx")).kind == "inside"
 
 
 def test_a_branch_on_a_shape(tmp_path):
