@@ -41,10 +41,10 @@ _SPOILERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "shrunk to 16 pixels": lambda face: cv2.resize(
         cv2.resize(face, (16, 16), interpolation=cv2.INTER_AREA), (112, 112)
     ),
-    # A calibration draws neither of these.
     "at JPEG quality 5": lambda face: cv2.imdecode(
         cv2.imencode(".jpg", face, [cv2.IMWRITE_JPEG_QUALITY, 5])[1], cv2.IMREAD_COLOR
     ),
+    # A calibration does not draw this.
     "overexposed": lambda face: cv2.convertScaleAbs(face, alpha=2, beta=20),
 }
 
@@ -113,7 +113,7 @@ def _read(
 def _pairs(model: Recognizer, faces: Path) -> Iterator[Row]:
     rule, bare = model.rule(), _read(model, faces / "rof/bare", 4)
     sets = {"bare": bare}
-    sets |= {name: _read(model, faces / "rof/bare", 3, spoil) for name, spoil in _SPOILERS.items()}
+    sets |= {name: _read(model, faces / "rof/bare", 2, spoil) for name, spoil in _SPOILERS.items()}
     sets |= {
         f"in real {k}": _read(model, faces / "rof" / k, _MOST_PHOTOS)
         for k in ("sunglasses", "masks")
@@ -137,23 +137,33 @@ def _pairs(model: Recognizer, faces: Path) -> Iterator[Row]:
             too_covered=None if too_covered is None else 100 * too_covered.mean(),
         )
     seen, groups = _read(model, faces / "groups", 120)
-    too_poor = {
-        group: 100 * rule.too_poor(seen)[groups == group].mean() for group in sorted(set(groups))
-    }
-    yield _row("too poor, by group", **too_poor)
+    called = {"too poor": rule.too_poor(seen)}
+    if seen.covered_parts is not None:
+        called |= {
+            "too covered": rule.too_covered(seen),
+            "covered": list(map(bool, seen.covered_parts)),
+        }
+    for what, faces_are in called.items():
+        shares = {
+            each: 100 * np.mean(faces_are, where=groups == each) for each in sorted(set(groups))
+        }
+        yield _row(f"{what}, by group", **shares)
 
 
 def _galleries(model: Recognizer, faces: Path, folder: Path) -> Iterator[Row]:
     lfw, rof = _read(model, faces / "lfw", 3, people=150), _read(model, faces / "rof/gallery", 2)
+    more = _read(model, faces / "lfw", 1, people=450)
     visitors = {
         k: _read(model, faces / "rof" / k, _MOST_PHOTOS) for k in ("bare", "sunglasses", "masks")
     }
-    # UTKFace's people are in no other set.
-    strangers = _read(model, faces / "groups", 120).faces
+    strangers = {
+        "from_the_same_set": more.faces.take(~np.isin(more.names, lfw.names)),
+        "from_another": _read(model, faces / "groups", 120).faces,
+    }
     for size in (20, 150):
         with Gallery(folder / f"{size}.db", model) as gallery:
             _enroll(gallery, lfw.take(np.isin(lfw.names, list(dict.fromkeys(lfw.names))[:size])))
-            named = {"bare": _named(gallery.search(strangers))}
+            named = {kind: _named(gallery.search(seen)) for kind, seen in strangers.items()}
             yield _row(f"strangers named in 100, with {size} people", **named)
 
     # Each half of ROF's people is enrolled in turn, and the other half are the strangers.

@@ -1,4 +1,4 @@
-"""Searching a gallery of a million faces, beside a bare matrix product (Linux).
+"""Searching a million faces beside a bare matrix product, and how importing scales (Linux).
 
 python -m benchmarks.search [FACES]
 """
@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,11 +19,11 @@ import numpy as np
 
 from benchmarks.timing import Row, row, side_by_side
 from msml import Gallery, Recognizer
-from msml.config import ModelConfig
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examining import Examined
-from msml.models import Network
+from msml.inference.runners.base import Runner
 from msml.models.files.calibration import GRID, Calibration, CoverCurves
+from msml.models.files.model_input import ModelInput
 
 _SIZE, _FACES_AT_ONCE = 512, 100_000
 
@@ -33,13 +34,51 @@ def measure(faces: int = 1_000_000) -> list[Row]:
         _enroll(path, faces)
         # A process of its own, so that the peak is that of searching alone.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_search, path, faces).result()
+            return [*pool.submit(_search, path, faces).result(), *measure_imports()]
+
+
+def measure_imports() -> list[Row]:
+    logging.getLogger("msml").setLevel(logging.ERROR)
+    model, rows = _model(), []
+
+    def importing(count: int, people: int) -> Callable[[], None]:
+        rng = np.random.default_rng(0)
+        owners = np.arange(count) * people // count
+        looks = rng.standard_normal((people, _SIZE), np.float32)[owners]
+        looks += rng.standard_normal(looks.shape, np.float32)
+        given = Embeddings(looks, people=owners.astype(str).tolist(), space=model.space)
+
+        def work() -> None:
+            with tempfile.TemporaryDirectory() as at, Gallery(f"{at}/g.db", model) as gallery:
+                assert gallery.import_embeddings(given).added.total() == count
+
+        return work
+
+    for count, people in ((5_000, 1), (40_000, 10_000)):
+        sizes = {
+            "all": importing(count, people),
+            "tenth": importing(count // 10, people // 10 or 1),
+        }
+        seconds = side_by_side(sizes, 3, time.process_time)
+        work = f"importing {count:,} faces of {'one person' if people == 1 else 'many'}"
+        ratio = seconds["all"] / seconds["tenth"]
+        rows.append(row(work, "a tenth as many", ratio, "at most 12"))
+        rows[-1]["cpu_seconds"] = round(seconds["all"], 2)
+    return rows
+
+
+class _Unused(Runner):
+    """Never run. It lends a gallery its space."""
+
+    input_size, sides, batch_size, embedding_size, has_segmentation = 112, (112,), 1, _SIZE, True
+    model_input, space = ModelInput(), "made up"
+
+    def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, None]:
+        raise AssertionError("Only embeddings are searched.")
 
 
 def _model() -> Recognizer:
-    """Never run. It lends the gallery a space, and a calibration like a hardened model's."""
-    network = Network(ModelConfig(backbone="mobilefacenet"))
-    network.backbone.space = "made up"
+    """With a calibration like a hardened model's."""
     curves = CoverCurves(
         weights=(1 / GRID**2,) * GRID**2,
         knots=(0, 1),
@@ -55,7 +94,7 @@ def _model() -> Recognizer:
         threshold_under_cover=0.4,
         cover=curves,
     )
-    return Recognizer(network, calibration=calibration)
+    return Recognizer(_Unused(), calibration=calibration)
 
 
 def _faces(count: int, seed: int) -> Examined:

@@ -11,7 +11,10 @@ from tests.matching.toys import CALIBRATION, PixelRunner, blurred, face, toy_mod
 
 # Random unit vectors of 196 numbers have cosines with a spread of 1/14.
 EXACT = CALIBRATION.model_copy(
-    update={"threshold": 3.09 / 14, "tail": StrangerTail(start=2.33 / 14, slope=0.34 / 14)}
+    update={
+        "threshold": 3.09 / 14,
+        "tail": StrangerTail(start=2.33 / 14, slope=0.34 / 14, reach=2.95 / 14),
+    }
 )
 
 
@@ -40,6 +43,14 @@ def test_the_stranger_rate_holds_however_the_gallery_grows(tmp_path, size, rate)
     assert gallery.false_matches_per_search() == pytest.approx(rate or 0.01)
     own = gallery.search(photos_of(people[:size], 1, 0.6, 2)[:, 0])
     assert [match.name for match in own] == list(map(str, range(size)))
+
+
+def test_the_rate_holds_among_people_who_are_more_alike_than_the_calibrations(tmp_path):
+    rng = np.random.default_rng(0)
+    people = rng.standard_normal((2050, 196)) + 0.4 * rng.standard_normal(196)
+    assert (unit(people[:50]) @ unit(people[50:]).T > EXACT.threshold).mean() > 0.05
+    gallery = enrolled(tmp_path / "g.db", unit(people[:50, None]))
+    assert np.mean([match.name is not None for match in gallery.search(people[50:])]) < 0.02
 
 
 def test_more_photos_on_either_side_halve_the_misses(tmp_path):

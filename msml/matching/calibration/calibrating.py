@@ -1,6 +1,7 @@
 """Calibrating a recogniser on the user's people, under drawn covers and in poor pictures."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,8 +28,9 @@ from msml.progress import track
 
 logger = logging.getLogger(__name__)
 
-# Of one person: the photos to read, to keep bare, and to spoil the picture of.
-_PHOTOS_READ, _PHOTOS_KEPT, _PHOTOS_SPOILT = 8, 4, 2
+# Of one person: the photos to read, to keep bare, and at least to put under each condition.
+_PHOTOS_READ, _PHOTOS_KEPT, _PHOTOS_CHANGED = 8, 4, 2
+_ACCEPTS_IN_A_CONDITION = 120
 _USUAL_PEOPLE = 300
 _LARGEST_KEPT = 112
 # Of the people that a rate needs, the share that our own leaving out may cost.
@@ -109,7 +111,9 @@ def calibrate(
     given = Sample(seen, owners, np.arange(len(faces)))
     bare = _few_of_each(given.take(~is_covered & ~misfiled), _PHOTOS_KEPT)
     require_people(len(set(bare.people)), far, " different ones with a usable photo", slack=_SLACK)
-    samples = {BARE: bare, **_under_conditions(model, faces, bare, conditions)}
+    wanted = math.sqrt(_ACCEPTS_IN_A_CONDITION / far) / len(set(bare.people))
+    some = _few_of_each(bare, max(math.ceil(wanted), _PHOTOS_CHANGED))
+    samples = {BARE: bare, **_under_conditions(model, faces, some, conditions)}
     if is_covered.any():
         samples[REAL_COVER] = given.take(is_covered)
 
@@ -157,13 +161,12 @@ def _few_of_each(sample: Sample, photos: int) -> Sample:
 
 
 def _under_conditions(
-    model: Recognizer, faces: Sequence[Face], bare: Sample, conditions: Mapping[str, Condition]
+    model: Recognizer, faces: Sequence[Face], source: Sample, conditions: Mapping[str, Condition]
 ) -> dict[str, Sample]:
     """What a condition draws follows from its name and the face's number."""
     samples = {}
     for name in track(conditions, "Covering and embedding", len(conditions)):
-        apply, is_cover = conditions[name]
-        source = bare if is_cover else _few_of_each(bare, _PHOTOS_SPOILT)
+        apply = conditions[name].apply
         changed = (
             faces[photo]._replace(
                 image=apply(faces[photo].image, np.random.default_rng([photo, *name.encode()]))

@@ -50,6 +50,11 @@ def _small(face: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.resize(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), face.shape[:2])  # type: ignore[arg-type]
 
 
+def _compressed(face: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    jpeg = cv2.imencode(".jpg", face, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(3, 10))])[1]
+    return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))
+
+
 def _noise(face: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     noisy = face + rng.normal(0, rng.uniform(18, 40) * len(face) / 112, face.shape)
     return noisy.clip(0, 255).astype(np.uint8)
@@ -69,6 +74,7 @@ CONDITIONS = {
     "blur": Condition(_blur, False),
     "motion": Condition(_motion, False),
     "few pixels": Condition(_small, False),
+    "compression": Condition(_compressed, False),
     "noise": Condition(_noise, False),
     "faint": Condition(_faint, False),
 }

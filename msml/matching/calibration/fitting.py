@@ -22,7 +22,7 @@ from msml.matching.calibration.pairs import (
     count_strangers,
     rise_needed,
 )
-from msml.models.files.calibration import TAIL_RATE, Calibration, StrangerTail
+from msml.models.files.calibration import TAIL_RATE, Calibration, StrangerTail, reach_of
 
 # A pair counts as accepted by degrees, over this share of the spread of strangers' similarities.
 _SOFTNESS = 0.04
@@ -127,9 +127,10 @@ def _fit_tail(bare: Sample, threshold: float, far: float) -> StrangerTail:
     start = float(np.clip(rise_needed(few, few, Rule(0, "given"), TAIL_RATE), -1, 1))
     pairs = accepted_pairs(few, few, Rule(start, "given"))
     above = pairs.similarity[few.people[pairs.first] != few.people[pairs.second]]
-    if len(above) < _PAIRS_FOR_A_SLOPE:
-        return StrangerTail.guess(threshold, far)
-    return StrangerTail(start=start, slope=float(np.clip(above.mean() - start, 0, 1)))
+    tail = StrangerTail.guess(threshold, far)
+    if len(above) >= _PAIRS_FOR_A_SLOPE:
+        tail = StrangerTail(start=start, slope=float(np.clip(above.mean() - start, 0, 1)))
+    return tail.model_copy(update={"reach": reach_of(few.faces.embeddings, few.people)})
 
 
 def _fit_in_stages(curves: Curves, pairings: Sequence[Pairing], rate: float) -> Calibration:

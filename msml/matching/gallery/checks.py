@@ -90,11 +90,9 @@ class Checks:
         self._people = np.empty(len(arrivals), int)
         self._known: dict[int, np.ndarray] = {}
         for number, rows in enumerate(rows_of.values()):
-            ids = self._store.ids_of(arrivals[rows[0]].name) if self._store else []
-            self._people[rows] = ids[0] if ids else -1 - number
-            if self._store and ids:
-                self._known[ids[0]] = self._store.embeddings_of(ids)
+            self._people[rows] = -1 - number
         if self._store:
+            self._look_up(self._store, rows_of)
             self._find_repeats()
         self._judge_pictures()
         for rows in rows_of.values():
@@ -106,6 +104,12 @@ class Checks:
         if kind not in self._keep:
             name, source, *_ = self._arrivals[row]
             self._found.objections[row] = Objection(source, name, kind, f"{source} {what}.")
+
+    def _look_up(self, store: Store, rows_of: dict[str, list[int]]) -> None:
+        with store.transaction():
+            for key, rows in rows_of.items():
+                if ids := store.ids_of(key):
+                    self._people[rows], self._known[ids[0]] = ids[0], store.embeddings_of(ids)
 
     def _known_of(self, row: int) -> np.ndarray:
         return self._known.get(int(self._people[row]), self._seen.embeddings[:0])

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -21,6 +22,7 @@ from msml.matching.gallery.results import CoveredFace, Enrolment, Objection
 from msml.matching.gallery.store import Entry, Store
 
 OnAdded = Callable[[Counter[str]], object]
+_FACES_PER_COMMIT = 8192
 
 
 @dataclass
@@ -67,8 +69,15 @@ class Enroller:
     def add(
         self, arrivals: Sequence[Arrival], seen: Examined, mirrored: bool | None, is_import: bool
     ) -> Enrolment:
-        """Check and store the faces, in one transaction, so that two processes cannot both."""
+        """Check and store the faces.
+
+        A few take one transaction, so that two processes cannot both add them. Many take several,
+        so that others are not kept waiting.
+        """
         with self.store.transaction(write=True):
+            pass  # Brings an old file up to date, which the checks need to be quick.
+        is_few = len(arrivals) <= _FACES_PER_COMMIT
+        with self.store.transaction(write=True) if is_few else nullcontext():
             found = Checks(self.rule, self.store, self.keep, is_import).run(arrivals, seen)
             quality = self.rule.traits(seen).quality.tolist()
             entries = [
@@ -85,7 +94,10 @@ class Enroller:
                 for row, arrival in enumerate(arrivals)
                 if found.is_open(row)
             ]
-            names = self.store.add(entries) if entries else []
+            starts = range(0, len(entries), _FACES_PER_COMMIT)
+            names = [
+                n for at in starts for n in self.store.add(entries[at : at + _FACES_PER_COMMIT])
+            ]
         report = self.report
         report.already_there += len(found.repeated - found.objections.keys())
         report.added.update(names)

@@ -150,8 +150,8 @@ class Gallery:
             return enroller.add(*read_embeddings(given, label), given.mirrored, is_import=True)
         except MemoryError:
             raise MSMLError(
-                f"There is not enough memory to import {label}, and nothing was added. Import "
-                "fewer faces at a time."
+                f"There is not enough memory to import {label}. Import fewer faces at a time; "
+                "any that were added are then passed over."
             ) from None
 
     # Searching. `threshold`, a cosine, replaces the model's own, and the stranger rate with it.

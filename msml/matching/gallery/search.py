@@ -11,7 +11,7 @@ _PROBES_AT_ONCE = 512
 _PAIRS_AT_ONCE = 16384
 # A mean of photos keeps what they share, a likeness to strangers too. Scaled up to unit length,
 # its strangers' highest scores grow by about this power of the scale.
-_WIDENING = 0.25
+_WIDENING = 0.3
 
 
 class Probes(NamedTuple):
@@ -53,12 +53,21 @@ class Search:
     """A search of `snapshot`. Under a calibration, it names a share `stranger_rate` of strangers.
 
     That rate is shared out among the people, and each one's part among their photos and centre.
-    No comparison gets more than the calibration's own rate.
+    No comparison gets more than the calibration's own rate. If the enrolled people are more alike
+    than the calibration's were, as one camera's are, their visitors are taken to be so too.
     """
 
     def __init__(self, snapshot: Snapshot, rule: Rule, stranger_rate: float) -> None:
         self._snapshot, self._rule = snapshot, rule
         self._rate_of_a_person = stranger_rate / max(snapshot.people, 1)
+        self._slope = self._likeness = 0.0
+        if rule.calibration and rule.far:
+            tail = rule.calibration.stranger_tail()
+            self._slope = tail.slope
+            if tail.reach is not None and rule.threshold is not None:
+                # What a model without masks adds for cover is room for such a likeness already.
+                room = max(rule.threshold - tail.threshold(rule.far), 0)
+                self._likeness = max(snapshot.reach - tail.reach - room, 0)
 
     def false_matches(self) -> float | None:
         """How many candidates a stranger passes, on average; None without a calibration."""
@@ -105,10 +114,10 @@ class Search:
         self, of_pairs: np.ndarray, share: np.ndarray, agreement: np.ndarray
     ) -> np.ndarray:
         """The thresholds that take the place of those for pairs of photos."""
-        if self._rule.far is None or self._rule.calibration is None:
+        if self._rule.far is None:
             return of_pairs
-        slope = self._rule.calibration.stranger_tail().slope
-        stricter = of_pairs + slope * np.log(self._rule.far / self._rates(share))
+        for_size = self._slope * np.log(self._rule.far / self._rates(share))
+        stricter = of_pairs + self._likeness + for_size
         return np.maximum(stricter, stricter * agreement**-_WIDENING).clip(-1, 1)
 
     def _offer(

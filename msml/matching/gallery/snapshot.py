@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msml.models.files.calibration import GRID
+from msml.models.files.calibration import GRID, reach_of
 
 BLOCK_SIZE = 8192
 COVER_LEVELS = 128
@@ -15,6 +15,7 @@ COVER_LEVELS = 128
 
 # Of the false matches that a person with several photos may have, the share for their centre.
 _SHARE_OF_THE_CENTRE = 0.8
+_FACES_FOR_THE_REACH = 600
 
 
 class Block(NamedTuple):
@@ -56,6 +57,19 @@ class Snapshot:
     @cached_property
     def people(self) -> int:
         return int(np.count_nonzero(self.photos_of))
+
+    @cached_property
+    def reach(self) -> float:
+        """`reach_of` some of the faces that are not known to be covered."""
+        step = max(sum(len(block.ids) for block in self.blocks) // _FACES_FOR_THE_REACH, 1)
+        embeddings, people = [], []
+        for block in self.blocks:
+            rows = np.arange(0, len(block.ids), step)
+            if block.cover is not None:
+                rows = rows[block.cover[rows].mean(1) < COVER_LEVELS / 10]
+            embeddings.append(block.embeddings[rows])
+            people.append(block.people[rows])
+        return reach_of(np.concatenate(embeddings), np.concatenate(people), -1) if people else -1
 
     @cached_property
     def candidates(self) -> list[Candidates]:

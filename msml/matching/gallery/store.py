@@ -71,7 +71,8 @@ class Store:
 
     def source_of(self, face: int) -> str:
         with self.transaction() as db:
-            return db.execute("SELECT source FROM faces WHERE id = ?", (face,)).fetchone()[0]
+            row = db.execute("SELECT source FROM faces WHERE id = ?", (face,)).fetchone()
+        return row[0] if row else "a photo that was removed since"
 
     def ids_of(self, name: str) -> list[int]:
         """One at most, but in a file from before spellings were merged."""

@@ -20,6 +20,7 @@ GRID = 14
 LEAST_QUALITY = 0.25
 """A face of lower quality is too poor to judge."""
 TAIL_RATE = 0.01
+_PEOPLE_FOR_A_REACH = 8
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Cosine = Annotated[float, Field(ge=-1, le=1)]
@@ -105,6 +106,8 @@ class StrangerTail(Section):
     """The similarity that a share TAIL_RATE of them pass."""
     slope: float = Field(ge=0, le=1)
     """The rise in threshold that lets in e times fewer."""
+    reach: float | None = None
+    """`reach_of` the people that it was fitted on."""
 
     @classmethod
     def guess(cls, threshold: float, rate: float) -> "StrangerTail":
@@ -146,6 +149,19 @@ class Calibration(Section):
         """Where none was fitted, one that lets in 20 times fewer of the poorest strangers."""
         rise = math.log(20) * self.stranger_tail().slope
         return self.quality or QualityCurve(knots=(LEAST_QUALITY, 0.85), rise=(rise, 0))
+
+
+def reach_of(embeddings: np.ndarray, people: np.ndarray, side: int = 0) -> float:
+    """How alike these people are: three deviations above their strangers' mean similarity.
+
+    Unlike a high quantile, a few people show it. `side` of -1 errs low. Of too few, it is -1.
+    """
+    count = len(np.unique(people))
+    if count < _PEOPLE_FOR_A_REACH:
+        return -1
+    strangers = (embeddings @ embeddings.T)[people[:, None] != people]
+    usual = strangers.clip(None, np.quantile(strangers, 0.98))  # Not one person under two names.
+    return float(usual.mean() + usual.std() * (3 + side / 2 / math.sqrt(count)))
 
 
 def describe_rate(rate: float) -> str:
