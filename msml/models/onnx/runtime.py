@@ -31,11 +31,16 @@ def runs_on_cuda(session: Any) -> bool:
 
 
 def open_session(
-    model: Any, gpu: int | None = None, exact: bool = False, weights: dict[str, Any] | None = None
+    model: Any,
+    gpu: int | None = None,
+    exact: bool = False,
+    weights: dict[str, Any] | None = None,
+    few_faces: bool = False,
 ) -> Any:
     """A session on the CPU, or on the GPU of that number, where `exact` forbids TF32.
 
-    `weights` are those that `split_off_weights` has taken from the model.
+    `weights` are those that `split_off_weights` has taken from the model. `few_faces` saves time
+    at the start, at a cost for large batches.
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -43,6 +48,8 @@ def open_session(
     if not any(node.op_type == "QuantizeLinear" for node in model.graph.node):
         # Only weights are quantised: turn them to floats once, and not at every call.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if few_faces:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     providers: list[Any] = [_CPU]
     if gpu is not None:
         if "torch" not in sys.modules and hasattr(onnxruntime, "preload_dlls"):

@@ -95,14 +95,14 @@ class OnnxFile:
         )
         self._take(overrule(self.stated_input, declaration, file))
 
-    def _open(self, constants: dict[str, np.ndarray], with_quick_prelus: bool) -> Any:
+    def _open(self, constants: dict[str, np.ndarray], few_faces: bool) -> Any:
         with _exposed(self.graph, self._mask):
             model, weights = split_off_weights(self.graph, constants)
-        if with_quick_prelus and replace_prelus(model, constants):
+        if few_faces and replace_prelus(model, constants):
             with suppress(MSMLError):
-                return open_session(model, weights=weights)
-            return self._open(constants, with_quick_prelus=False)
-        return open_session(model, weights=weights)
+                return open_session(model, weights=weights, few_faces=True)
+            return self._open(constants, few_faces=False)
+        return open_session(model, weights=weights, few_faces=few_faces)
 
     def fed(self, model_input: ModelInput) -> "OnnxFile":
         """The same session, fed other pixels."""
