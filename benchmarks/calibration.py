@@ -35,7 +35,7 @@ from msml.models.files.opening import open_model
 
 FAR = 1e-3
 _MOST_PHOTOS = 8
-_SPOILERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+_SPOILERS: dict[str, Callable[[np.ndarray], Any]] = {
     "blurred by 2 pixels": lambda face: cv2.GaussianBlur(face, (0, 0), 2),
     "blurred by 4 pixels": lambda face: cv2.GaussianBlur(face, (0, 0), 4),
     "shrunk to 16 pixels": lambda face: cv2.resize(
@@ -66,7 +66,7 @@ def measure(model: str, faces: Path, cache: Path | None = None) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         name = hashlib.sha256(opened.file.read_bytes()).hexdigest()[:16]
         with closing(sqlite3.connect((cache or Path(folder)) / f"{name}.db")) as results:
-            runner.run = _remembering(runner.run, results)
+            runner.run = _remembering(runner.run, results)  # type: ignore[method-assign]
             recognizer = Recognizer(runner)
             recognizer.calibration = calibrate(recognizer, faces / "cfp/frontal", FAR).calibration
             return [*_pairs(recognizer, faces), *_galleries(recognizer, faces, Path(folder))]
@@ -83,7 +83,7 @@ def _remembering(run: Callable, results: sqlite3.Connection) -> Callable:
             with results:
                 for row, i in enumerate(new):
                     mask = (
-                        cv2.imencode(".png", np.uint8(masks[row] > 0.5))[1].tobytes()
+                        cv2.imencode(".png", (masks[row] > 0.5).astype(np.uint8))[1].tobytes()
                         if with_mask
                         else None
                     )
@@ -137,7 +137,7 @@ def _pairs(model: Recognizer, faces: Path) -> Iterator[Row]:
             too_covered=None if too_covered is None else 100 * too_covered.mean(),
         )
     seen, groups = _read(model, faces / "groups", 120)
-    called = {"too poor": rule.too_poor(seen)}
+    called: dict[str, Any] = {"too poor": rule.too_poor(seen)}
     if seen.covered_parts is not None:
         called |= {
             "too covered": rule.too_covered(seen),
@@ -177,9 +177,9 @@ def _galleries(model: Recognizer, faces: Path, folder: Path) -> Iterator[Row]:
                 alone = gallery.search(seen)
                 one = [(names[row], alone[row]) for row in sorted({r for v in visits for r in v})]
                 three = [(names[v[0]], gallery.identify_together(seen.take(v))) for v in visits]
-                for frames, answers in (("one photo", one), ("three together", three)):
+                for frames, given in (("one photo", one), ("three together", three)):
                     outcomes.setdefault((kind, frames), []).extend(
-                        (name in known, match.name == name, match) for name, match in answers
+                        (name in known, match.name == name, match) for name, match in given
                     )
     for (kind, frames), answers in outcomes.items():
         others = [match for is_known, _, match in answers if not is_known]
@@ -206,7 +206,7 @@ def _enroll(gallery: Gallery, people: People) -> None:
     gallery.import_embeddings(
         Embeddings(
             seen.embeddings,
-            people=people.names,
+            people=people.names.tolist(),
             space=gallery.model.space,
             cover=seen.cover,
             quality=quality,
@@ -219,7 +219,11 @@ def _named(matches: Sequence[Match]) -> float:
 
 
 def _margin(match: Match) -> float:
-    return -2 if match.too_poor or match.too_covered else match.similarity - match.threshold
+    return (
+        -2
+        if match.too_poor or match.too_covered
+        else (match.similarity or 0) - (match.threshold or 0)
+    )
 
 
 def _row(work: str, **figures: Any) -> Row:

@@ -105,7 +105,7 @@ def _as_json(report: CalibrationReport) -> dict[str, Any]:
     def plain(row: Any) -> Any:
         return (
             {key: plain(each) for key, each in row._asdict().items()}
-            if isinstance(row, tuple)
+            if hasattr(row, "_asdict")
             else row
         )
 

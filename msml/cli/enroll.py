@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="append",
         default=[],
         metavar="KIND",
-        help="enrol the faces that would be left out as poor, covered, no_face, unlike or "
+        help="enrol the faces that would be left out as poor, covered, not_a_face, unlike or "
         "someone_else, or all of them; may be repeated",
     )
     instead = parser.add_argument_group("looking after a gallery").add_mutually_exclusive_group()

@@ -101,8 +101,8 @@ def _identify(args: argparse.Namespace) -> None:
                     copies.write(row, shown)
         for each in reading.left_out:
             logger.warning("%s", each.reason)
-        for name, number in copies.numbers.items() if copies else ():
-            logger.info("In the pictures, #%d is %s.", number, name)
+        if copies and copies.numbers:
+            logger.info("%s says whom the numbers in the pictures stand for.", copies.key)
         logger.info("%s", describe_risk(gallery, args.threshold))
     if args.json:
         print_json(answers)

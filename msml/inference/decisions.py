@@ -153,7 +153,7 @@ class Rule:
     def reasons(self, faces: Examined) -> list[str | None]:
         """For each face, why it cannot be judged."""
         reasons: list[str | None] = [None] * len(faces)
-        for row in np.flatnonzero(self.too_poor(faces)):
+        for row in np.flatnonzero(self.too_poor(faces)).tolist():
             reasons[row] = "too poor to tell" + (f": {faces.faults[row]}" if faces.faults else "")
         if (too_covered := self.too_covered(faces)) is not None:
             for row in np.flatnonzero(too_covered):

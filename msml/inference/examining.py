@@ -35,14 +35,12 @@ class Examined:
         return len(self.embeddings)
 
     def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Examined":
-        if isinstance(rows, slice):
-            return Examined(*(None if each is None else each[rows] for each in vars(self).values()))
-        indices = np.arange(len(self))[rows if isinstance(rows, np.ndarray) else list(rows)]
+        indices = rows if isinstance(rows, slice | np.ndarray) else np.array(rows, int)
 
         def some(column: Any) -> Any:
-            if column is None or isinstance(column, np.ndarray):
+            if column is None or isinstance(column, np.ndarray) or isinstance(indices, slice):
                 return None if column is None else column[indices]
-            return [column[row] for row in indices]
+            return [column[row] for row in np.arange(len(self))[indices]]
 
         return Examined(*map(some, vars(self).values()))
 

@@ -25,7 +25,7 @@ def kinds(report):
     ("kind", "image"),
     [
         ("poor", blurred(face(1, 3))),
-        ("no_face", np.full_like(face(1), 9)),
+        ("not_a_face", np.full_like(face(1), 9)),
         ("covered", face(1, 3, hidden_rows=25)),
         ("unlike", face(2)),
     ],

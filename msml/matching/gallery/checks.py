@@ -17,7 +17,7 @@ from msml.matching.gallery.results import LookAlike, Objection
 from msml.matching.gallery.store import Store
 from msml.models.files.calibration import StrangerTail
 
-OVERRULABLE = ("poor", "covered", "no_face", "unlike", "someone_else")
+OVERRULABLE = ("poor", "covered", "not_a_face", "unlike", "someone_else")
 
 # Without a calibration, a threshold is taken to keep this rate. This is a usual one.
 _USUAL_RATE, _USUAL_THRESHOLD = 1e-3, 0.36
@@ -131,7 +131,7 @@ class Checks:
             if too_covered is not None and too_covered[row]:
                 self._object(row, "covered", f"is {reason}")
             elif faults and faults[row] == NO_FACE:
-                self._object(row, "no_face", NO_FACE)
+                self._object(row, "not_a_face", NO_FACE)
             else:
                 self._object(row, "poor", f"is {reason}")
 

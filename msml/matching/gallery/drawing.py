@@ -1,7 +1,9 @@
 """Copies of photos with the names drawn on them."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
@@ -38,8 +40,12 @@ class LabelledCopies:
         for path, original in zip(self._paths, inputs.paths, strict=True):
             check_outside(path, original)
         check_own_pictures(self._paths, _MAKER, overwrite)
-        self._key, self._inputs, self._overwrite = folder / _KEY_FILE, inputs, overwrite
+        self.key, self._inputs, self._overwrite = folder / _KEY_FILE, inputs, overwrite
         self.numbers: dict[str, int] = {}
+        with suppress(MSMLError):  # Earlier copies keep their meaning.
+            if (key := read_text(self.key)).startswith(_KEY_HEADING):
+                earlier = re.findall(r"(?m)^#\d+ (.+)$", key)
+                self.numbers = {name: number for number, name in enumerate(earlier, 1)}
 
     def write(self, row: int, matches: Sequence[Match]) -> None:
         labels = [self._label(match) for match in matches]
@@ -57,10 +63,10 @@ class LabelledCopies:
         if name not in self.numbers:
             self.numbers[name] = len(self.numbers) + 1
             check_replaceable(
-                self._key, lambda f: read_text(f).startswith(_KEY_HEADING), self._overwrite
+                self.key, lambda f: read_text(f).startswith(_KEY_HEADING), self._overwrite
             )
             lines = (f"#{number} {printable(each)}\n" for each, number in self.numbers.items())
-            write_file(self._key, _KEY_HEADING + "".join(lines))
+            write_file(self.key, _KEY_HEADING + "".join(lines))
         return self.numbers[name]
 
 

@@ -93,7 +93,9 @@ class Snapshot:
             rows = np.flatnonzero(self.photos_of[block.people] > 1)
             rows = rows[np.argsort(block.people[rows], kind="stable")]
             columns = [np.ones_like(block.quality), block.unseen, block.quality, block.embeddings]
-            values = np.column_stack(columns + [block.cover] * (block.cover is not None))[rows]
+            if block.cover is not None:
+                columns.append(block.cover)
+            values = np.column_stack(columns)[rows]
             values *= np.where(block.quality > 0, block.quality, 1)[rows, None]
             owners, starts = np.unique(block.people[rows], return_index=True)
             if len(rows):

@@ -37,6 +37,11 @@ class Entry(NamedTuple):
 class Store:
     """Reads and changes a `Database`, and keeps a snapshot of it up to date."""
 
+    _snapshot: Snapshot
+    _signature: tuple[int, ...]
+    _token: tuple[bytes] | None
+    """The file's state and revision when the snapshot was taken."""
+
     def __init__(self, database: Database) -> None:
         self.database, self.transaction = database, database.transaction
         self._forget()
@@ -110,7 +115,7 @@ class Store:
     def remove(self, names: Sequence[str]) -> int:
         """Delete these people and those in their subfolders, all or none. Gives the faces gone."""
         with self._erasing() as db:
-            people = set()
+            people: set[int] = set()
             for name in names:
                 inside = f"{name_key(name).removesuffix('/')}/"
                 query = "SELECT id FROM people WHERE substr(key, 1, ?) = ?"
@@ -170,8 +175,7 @@ class Store:
     def _forget(self) -> None:
         self._names: dict[int, str] = {}
         self._snapshot = Snapshot([], self._names)
-        self._signature: tuple[int, ...] = ()
-        self._token: tuple[bytes] | None = None
+        self._signature, self._token = (), None
 
     def _require(self, name: str) -> list[int]:
         if people := self.ids_of(name):
