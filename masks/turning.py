@@ -74,7 +74,8 @@ def _source_columns(surface: Surface, yaw: int) -> np.ndarray:
     behind = surface.sides * (around + (share - 1).clip(0))
     sine, cosine = np.sin(np.radians(yaw)), np.cos(np.radians(yaw))
     rows = []
-    for front in np.interp(Y[:, 0], *zip(*surface.front, strict=True)):
+    heights, depths = zip(*surface.front, strict=True)
+    for front in np.interp(Y[:, 0], heights, depths):
         seen = CENTRE + across * cosine + (front - _PIVOT_DEPTH - behind) * sine
         last = seen.argmax() + 1  # What lies further round is hidden.
         rows.append(np.interp(X[0], seen[:last], CENTRE + across[:last], -SIDE, -SIDE))

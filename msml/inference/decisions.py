@@ -156,7 +156,7 @@ class Rule:
         for row in np.flatnonzero(self.too_poor(faces)).tolist():
             reasons[row] = "too poor to tell" + (f": {faces.faults[row]}" if faces.faults else "")
         if (too_covered := self.too_covered(faces)) is not None:
-            for row in np.flatnonzero(too_covered):
+            for row in np.flatnonzero(too_covered).tolist():
                 reasons[row] = "too covered to tell"
         return reasons
 
