@@ -72,7 +72,8 @@ def test_it_trains_what_is_missing_and_counts_the_teachers_time(tmp_path, comman
 
 @pytest.mark.parametrize("flag", ["--pairs", "--cutouts", "--real-masks"])
 def test_a_missing_test_set_is_refused_before_training(tmp_path, command, capsys, flag):
-    assert main([*command, flag, str(tmp_path / "absent"), "--models", PLAIN]) == 1
+    others = [word for word in command if not word.startswith(f"{flag}=")]
+    assert main([*others, flag, str(tmp_path / "absent"), "--models", PLAIN]) == 1
     assert str(tmp_path / "absent") in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
 

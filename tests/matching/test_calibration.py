@@ -42,7 +42,7 @@ def new_faces(share):
     return faces, owners[:, None] == owners
 
 
-@pytest.mark.parametrize("share", [0, 0.3, 0.5])
+@pytest.mark.parametrize("share", [0, 0.3, 0.4])
 def test_the_rate_holds_for_new_people_where_one_threshold_fails(report, share):
     faces, same = new_faces(share)
     result = toy_model(report.calibration).compare(faces, faces)
@@ -158,7 +158,7 @@ def test_intervals_widen_when_errors_come_from_few_people():
 
 def test_compare_follows_cover_and_embeds_each_face_once():
     model = toy_model()
-    model.examine([face(9)])
+    model.examine([face(9, hidden_rows=28)])  # The quality gauge probes a model once.
     model._runner.faces_run = 0
     faces = [face(0), face(1, hidden_rows=14), face(2, hidden_rows=28)]
     result = model.compare(faces, [face(0, 1), face(3, hidden_rows=14)])

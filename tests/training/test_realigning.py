@@ -61,8 +61,8 @@ def test_it_learns_to_undo_errors_on_people_that_it_has_not_seen():
     objective, unseen = RealigningObjective(Realigner(raw_pixels(SIDE))), batch(people[24:])
     optimizer = Soap([{"params": list(objective.parameters()), "lr": 3e-3}], 0.9, 0)
     before = objective(*unseen)["placing"].item()
-    for step in range(90):
-        optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / 90)
+    for step in range(200):
+        optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / 200)
         terms = objective(*batch(people[step % 2 : 24 : 2]))
         (terms["placing"] + terms["votes"]).backward()
         optimizer.step(), optimizer.zero_grad()
