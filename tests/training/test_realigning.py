@@ -208,3 +208,18 @@ def test_real_photos_without_people_are_refused(tmp_path):
         write_image(tmp_path / f"{person}.png", draw_face(person, 0))
     with pytest.raises(MSMLError, match="a folder for each of two or more people"):
         read_real_photos(load_config("harden", [f"hardening.real={tmp_path}"]), None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shift", "share"), [("other", 0.08, 0), ("other", 0.2, 1), ("mask", 0.08, 1)]
+)
+def test_under_a_hand_or_object_only_a_plain_error_is_undone(monkeypatch, kind, shift, share):
+    realigner, images = Realigner(raw_pixels(112)), as_images([draw_face(0, 0)])
+    logits = 20 * torch.eye(4)[[COVER_KINDS.index(kind)]]
+    found = realigner.place(images)._replace(
+        moves=torch.tensor([[1, 0, shift, 0]]), kind_logits=logits
+    )
+    monkeypatch.setattr(realigner, "place", lambda _: found)
+    result = realigner(images)
+    assert result.moves[0].tolist() == pytest.approx([1, 0, share * shift, 0])
+    assert torch.allclose(result.images, images, atol=0.01) == (share == 0)

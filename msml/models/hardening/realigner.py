@@ -27,6 +27,9 @@ _VOTE_SCALE = 0.2
 _SURE = 0.5
 # Chances of a cover. Below the first, a face is left exactly as it is.
 _OFF, _ON = 0.2, 0.5
+# Lengths of a move. A hand or an object need not mislead the detector, and under one the
+# re-aligner's own error reaches the first.
+_DOUBTFUL, _PLAIN = 0.1, 0.13
 # Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
 _SHARPENING = 0.15
 
@@ -67,6 +70,8 @@ class Realigner(nn.Module):
     repairs: Tensor
     """For each, how far the operators may act."""
     still: Tensor
+    other: Tensor
+    total: Tensor
     cell_x: Tensor
     cell_y: Tensor
     distrust: Tensor
@@ -96,6 +101,8 @@ class Realigner(nn.Module):
         keep_constants(
             self,
             still=[STILL],
+            other=[kind == "other" for kind in COVER_KINDS],
+            total=np.ones((len(STILL), 1)),
             cell_x=[x],
             cell_y=[y],
             distrust=[2 * (x * x + y * y)],
@@ -109,12 +116,19 @@ class Realigner(nn.Module):
         with in_float32(images):
             given = images.float()
             chances = kind_logits.softmax(1)
-            share = ((chances @ self.realigns[:, None] - _OFF) / (_ON - _OFF)).clamp(0.0, 1.0)
-            moves = self.still + share * (moves - self.still)
+            change = moves - self.still
+            share = self._share(chances, change)
+            moves = self.still + share * change
             detail = F.conv2d(given, self.sharpen, padding=1, groups=images.shape[1]) * self.inner
             warped = self.warp(given + share.reshape(-1, 1, 1, 1) * detail, moves)
             repairing = (chances @ self.repairs[:, None]).reshape(-1, 1, 1, 1)
         return Realigned(warped.to(images.dtype), moves, repairing.to(images.dtype))
+
+    def _share(self, chances: Tensor, change: Tensor) -> Tensor:
+        """How much of its move each face gets, (N, 1)."""
+        doubt = _ramp((change * change) @ self.total, _PLAIN**2, _DOUBTFUL**2)
+        of_other = chances @ (self.realigns * self.other)[:, None]
+        return _ramp(chances @ self.realigns[:, None] - doubt * of_other, _OFF, _ON)
 
     def place(self, images: Tensor) -> Placing:
         """Each cell votes for its place in the right crop, and a move is fitted to the votes."""
@@ -141,6 +155,10 @@ class Realigner(nn.Module):
         a = (across_x + down_y - x * to_x - y * to_y) / spread
         b = (down_x - across_y - x * to_y + y * to_x) / spread
         return torch.cat([a, b, to_x - a * x + b * y, to_y - b * x - a * y], 1)
+
+
+def _ramp(values: Tensor, zero_at: float, one_at: float) -> Tensor:
+    return ((values - zero_at) / (one_at - zero_at)).clamp(0.0, 1.0)
 
 
 class _Thumbnails(nn.Module):
