@@ -25,7 +25,7 @@ from msml.inference.runners.base import Runner
 from msml.models.files.calibration import GRID, Calibration, CoverCurves
 from msml.models.files.model_input import ModelInput
 
-_SIZE, _FACES_AT_ONCE = 512, 100_000
+_SIZE = 512
 
 
 def measure(faces: int = 1_000_000) -> list[Row]:
@@ -109,14 +109,10 @@ def _faces(count: int, seed: int) -> Examined:
 def _enroll(path: Path, count: int) -> None:
     logging.getLogger("msml").setLevel(logging.ERROR)
     with Gallery(path, _model()) as gallery:
-        for start in range(0, count, _FACES_AT_ONCE):
-            names = [str(number) for number in range(count)[start : start + _FACES_AT_ONCE]]
-            faces = _faces(len(names), start)
-            gallery.import_embeddings(
-                Embeddings(
-                    faces.embeddings, names, names, names, "made up", True, cover=faces.cover
-                )
-            )
+        names, faces = list(map(str, range(count))), _faces(count, seed=0)
+        gallery.import_embeddings(
+            Embeddings(faces.embeddings, names, names, names, "made up", True, cover=faces.cover)
+        )
 
 
 def _bytes_held(field: str) -> int:
