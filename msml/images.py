@@ -19,7 +19,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from msml.errors import MSMLError
 from msml.files import check_replaceable, write_file
 
-__all__ = ["read_image", "write_image"]
+__all__ = ["as_rgb", "read_image", "write_image"]
 
 logger = logging.getLogger(__name__)
 
