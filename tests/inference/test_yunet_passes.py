@@ -20,7 +20,7 @@ def group(faces):
 
 def test_both_give_the_same_rows(detector, group):
     ours, theirs = (kind(detector.read_bytes()) for kind in (OnnxRuntimePass, OpenCvPass))
-    pixels = np.ascontiguousarray(group[..., ::-1])
+    pixels = group
     assert len(theirs(pixels)) >= 3
     np.testing.assert_allclose(ours(pixels), theirs(pixels), atol=2e-3)
     np.testing.assert_array_equal(OnnxRuntimePass(detector.read_bytes(), 2)(pixels), ours(pixels))

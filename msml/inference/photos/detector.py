@@ -73,7 +73,7 @@ class FaceDetector:
 
     def glance(self, image: np.ndarray) -> list[Detection]:
         """The faces that one pass over a small RGB image shows, the surest first."""
-        seen = self._network.scan(View(image, np.eye(3)), fixed_size=True)
+        seen = self._network.scan(View(image, np.eye(3)))
         return [face for face in seen if face.score >= MIN_SCORE]
 
     def _views(self, photo: np.ndarray) -> Iterator[View]:
@@ -149,7 +149,7 @@ class FaceDetector:
         self, photo: np.ndarray, hint: Detection, turns: int, least: float
     ) -> Detection | None:
         close = close_view(photo, hint.centre, hint.size * _CLOSE_SIDE / _CLOSE_FACE, _CLOSE_SIDE)
-        seen = self._network.scan(close.turned(turns), fixed_size=True)
+        seen = self._network.scan(close.turned(turns))
         return next((f for f in seen if f.score >= least and _is_same(f, hint)), None)
 
 

@@ -70,7 +70,7 @@ def _two_scores(
 
 
 def _score(network: YuNet, close: View) -> float:
-    return max((face.score for face in network.scan(close, fixed_size=True)), default=0)
+    return max((face.score for face in network.scan(close)), default=0)
 
 
 def _view_of(photo: np.ndarray, face: Detection) -> View:

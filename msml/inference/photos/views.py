@@ -77,8 +77,8 @@ def _resized(image: np.ndarray, width: int, height: int) -> View:
         halvings += 1
     across, down = image.shape[1] / width * 2**halvings, image.shape[0] / height * 2**halvings
     if image.shape[:2] != (height, width):
-        method = cv2.INTER_AREA if width <= image.shape[1] else cv2.INTER_LINEAR
-        image = cv2.resize(image, (width, height), interpolation=method)
+        # What is left is less than a halving, for which this still reads every pixel.
+        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
     return View(
         image, np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
     )

@@ -23,7 +23,7 @@ _ON_THE_HUB = HubName(
 )
 _SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 _MOST_THREADS = 4
-_LARGEST_IN_OPENCV = 256  # A smaller view gains nothing from onnxruntime.
+_LARGEST_ON_ONE_THREAD = 256
 
 
 class NoDetectorError(MSMLError):
@@ -61,28 +61,28 @@ class YuNet:
         try:
             # From memory, since OpenCV cannot open every path on Windows.
             self._content = path.read_bytes()
-            self._in_opencv = OpenCvPass(self._content)
-            self.scan(View(np.zeros((2 * STRIDE, 2 * STRIDE, 3), np.uint8), np.eye(3)))
+            # Other releases of YuNet are left to OpenCV, which knows their outputs.
+            self._in_opencv = None if _is_genuine(path) else OpenCvPass(self._content)
+            if self._in_opencv:
+                self.scan(View(np.zeros((2 * STRIDE, 2 * STRIDE, 3), np.uint8), np.eye(3)))
         except OSError as error:
             raise MSMLError(f"Cannot read the face detector {path}: {error.strerror}.") from None
         except cv2.error:
             raise MSMLError(f"{path} is no YuNet face detector. Use {_FILE}.") from None
-        # Other releases of YuNet are left to OpenCV, which knows their outputs.
-        self._is_known = _is_genuine(path)
         self._in_onnxruntime = cache(partial(OnnxRuntimePass, self._content))
+        if not self._in_opencv:
+            self._in_onnxruntime(1)  # Or each of several threads would make its own.
 
-    def scan(self, view: View, fixed_size: bool = False) -> list[Detection]:
-        """Whatever may be a face, the surest first. `fixed_size` says that its size comes often."""
-        height, width = view.pixels.shape[:2]
-        # OpenCV pads to the stride too, but gives nonsense for a view of a single stride.
-        padding = (0, max(0, 2 * STRIDE - height), 0, max(0, 2 * STRIDE - width))
-        pixels = cv2.copyMakeBorder(view.pixels, *padding, cv2.BORDER_CONSTANT)
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-        if max(height, width) > _LARGEST_IN_OPENCV and self._is_known:
-            threads = 1 if is_worker() else min(cv2.getNumThreads(), _MOST_THREADS)
-            rows = self._in_onnxruntime(threads)(pixels)
-        else:
-            rows = self._in_opencv(pixels, fixed_size)
+    def scan(self, view: View) -> list[Detection]:
+        """Whatever may be a face, the surest first."""
+        pixels, (height, width) = view.pixels, view.pixels.shape[:2]
+        if min(height, width) < 2 * STRIDE:
+            # Both pad to the stride too, but OpenCV gives nonsense for a view of a single stride.
+            padding = (0, max(0, 2 * STRIDE - height), 0, max(0, 2 * STRIDE - width))
+            pixels = cv2.copyMakeBorder(pixels, *padding, cv2.BORDER_CONSTANT)
+        is_alone = is_worker() or max(height, width) <= _LARGEST_ON_ONE_THREAD
+        threads = 1 if is_alone else min(cv2.getNumThreads(), _MOST_THREADS)
+        rows = (self._in_opencv or self._in_onnxruntime(threads))(pixels)
         faces = (_detection(row, view) for row in rows if min(row[2:4]) >= 1)
         return sorted(faces, key=lambda face: -face.score)
 

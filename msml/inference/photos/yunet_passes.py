@@ -1,10 +1,9 @@
-"""Two ways to run YuNet on BGR pixels, with the same results. Threads may share either.
+"""Two ways to run YuNet on RGB pixels, with the same results. Threads may share either.
 
 Each gives a row for a face: left, top, width, height, five points and the score.
 """
 
 import threading
-from collections import defaultdict
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 
 STRIDE = 32
 _STRIDES = (8, 16, STRIDE)
-_OUTPUTS = [f"{part}_{stride}" for stride in _STRIDES for part in ("cls", "obj", "bbox", "kps")]
+_OUTPUTS = [f"{part}_{stride}" for part in ("cls", "obj", "bbox", "kps") for stride in _STRIDES]
 LOWEST_SCORE = 0.3  # No face yet, but worth a closer look.
 _MOST_OVERLAP, _MOST_FACES = 0.3, 5000  # As in OpenCV.
 _CREATING = threading.Lock()
@@ -23,20 +22,17 @@ class OpenCvPass:
     """OpenCV's network serves one thread at a time, so each pass borrows an idle copy."""
 
     def __init__(self, content: bytes) -> None:
-        self._idle: dict[tuple[int, int] | None, SimpleQueue[Any]] = defaultdict(SimpleQueue)
+        self._idle: SimpleQueue[Any] = SimpleQueue()
         self._weights = np.frombuffer(content, np.uint8)
 
-    def __call__(self, pixels: np.ndarray, fixed_size: bool = False) -> np.ndarray:
-        """A change of size costs as much as a small pass, so a `fixed_size` has its own copies."""
-        size = pixels.shape[1], pixels.shape[0]
-        idle = self._idle[size if fixed_size else None]
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
         try:
-            network = idle.get_nowait()
+            network = self._idle.get_nowait()
         except Empty:
             network = self._new_network()
-        network.setInputSize(size)
-        _, rows = network.detect(pixels)
-        idle.put(network)
+        network.setInputSize(pixels.shape[1::-1])
+        _, rows = network.detect(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
+        self._idle.put(network)
         return np.empty((0, 15), np.float32) if rows is None else rows
 
     def _new_network(self) -> Any:
@@ -53,7 +49,7 @@ class OpenCvPass:
 
 
 class OnnxRuntimePass:
-    """Faster on a whole photo, but its libraries take a while to import."""
+    """Faster, for the one release of YuNet whose outputs it knows."""
 
     def __init__(self, content: bytes, threads: int = 1) -> None:
         import onnxruntime
@@ -78,31 +74,30 @@ class OnnxRuntimePass:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width = pixels.shape[:2]
         fed = np.zeros((1, 3, height + -height % STRIDE, width + -width % STRIDE), np.float32)
-        fed[0, :, :height, :width] = pixels.transpose(2, 0, 1)
-        maps = [each[0] for each in self._session.run(_OUTPUTS, {self._input: fed})]
-        rows = np.concatenate(
-            [
-                _candidates(stride, fed.shape[3] // stride, *maps[4 * level : 4 * level + 4])
-                for level, stride in enumerate(_STRIDES)
-            ]
-        )
+        fed[0, ::-1, :height, :width] = cv2.split(pixels)
+        maps = self._session.run(_OUTPUTS, {self._input: fed})
+        parts = (np.concatenate(maps[at : at + 3], 1)[0] for at in range(0, len(maps), 3))
+        rows = _candidates(*fed.shape[2:], *parts)
         boxes, scores = rows[:, :4].astype(int).tolist(), rows[:, 14].tolist()
         kept = cv2.dnn.NMSBoxes(boxes, scores, LOWEST_SCORE, _MOST_OVERLAP, top_k=_MOST_FACES)
         return rows[list(kept)]
 
 
 def _candidates(
-    stride: int,
-    columns: int,
+    height: int,
+    width: int,
     is_face: np.ndarray,
     is_object: np.ndarray,
     boxes: np.ndarray,
     points: np.ndarray,
 ) -> np.ndarray:
-    """The maps have a row for each cell, and measure from that cell, in strides."""
-    scores = np.sqrt(is_face.clip(0, 1) * is_object.clip(0, 1))
+    """The maps have a row for each cell of each stride, and measure from that cell, in strides."""
+    scores = np.sqrt(is_face * is_object)
     cells = np.flatnonzero(scores >= LOWEST_SCORE)
-    places = np.stack([cells % columns, cells // columns], 1).astype(np.float32)
+    starts = np.cumsum([0, *(height * width // stride**2 for stride in _STRIDES)])
+    levels = starts.searchsorted(cells, "right") - 1
+    strides = np.take(_STRIDES, levels)
+    places = np.stack(np.divmod(cells - starts[levels], width // strides)[::-1], 1)
     sizes = np.exp(boxes[cells, 2:])
     measures = [places + boxes[cells, :2] - sizes / 2, sizes, np.tile(places, 5) + points[cells]]
-    return np.hstack([stride * np.hstack(measures), scores[cells]])
+    return np.hstack([strides[:, None] * np.hstack(measures), scores[cells]], dtype=np.float32)
