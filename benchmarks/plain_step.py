@@ -3,10 +3,12 @@
 import copy
 
 import torch
+from torch.nn import functional as F
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from msml.config import Config
 from msml.data.samples import Batch
+from msml.losses.heads import margin_logits
 from msml.losses.terms import EmbeddingDistillation, StageDistillation
 from msml.models import Network
 from msml.training.optimization.statistics import replacing_statistics
@@ -25,12 +27,13 @@ class PlainStep:
         network.preprocess.register_forward_hook(lambda _, __, images: images.contiguous())
         with torch.no_grad(), replacing_statistics([network]):
             network(network.preprocess(apply_spots(batch.faces, batch.spots)))
-        self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
-        terms = [
-            consensus_term(config),
-            EmbeddingDistillation(config.distillation.embedding_weight),
-            StageDistillation(config.distillation.stage_weight),
-        ]
+        self.teacher, terms = None, [consensus_term(config)]
+        if config.distillation.teacher != "none":
+            self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
+            terms += [
+                EmbeddingDistillation(config.distillation.embedding_weight),
+                StageDistillation(config.distillation.stage_weight),
+            ]
         self.objective = Objective(network, terms, segments=True)
         size = network.backbone.embedding_size
         self.head = build_head(config.head, size, config.data.num_classes, None, 0).to(device)
@@ -40,17 +43,19 @@ class PlainStep:
         self._average = get_ema_multi_avg_fn(0.999)
         self._averaged = [
             [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
-            for model in (self.teacher, network)
+            for model in filter(None, (self.teacher, network))
         ]
 
     def __call__(self, batch: Batch) -> None:
         with torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
-            with torch.no_grad():
-                target = self.teacher(self.teacher.preprocess(batch.clean), with_mask=False)
+            target = None
+            if self.teacher:
+                with torch.no_grad():
+                    target = self.teacher(self.teacher.preprocess(batch.clean), with_mask=False)
             features, terms = self.objective(
                 batch.faces, batch.spots, batch.labels, batch.covered, None, target
             )
-        loss = self.head(features, batch.labels)
+        loss = self._cross_entropy(features, batch.labels)
         for term in self.objective.terms:
             loss = loss + term.weight * terms[term.name]
         self.scaler.scale(loss).backward()
@@ -59,4 +64,12 @@ class PlainStep:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        self._average(*self._averaged, None)
+        if self.teacher:
+            self._average(*self._averaged, None)
+
+    def _cross_entropy(self, features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        centres, margin = self.head.weight, self.head.margin
+        cosines = F.linear(F.normalize(features), centres) / centres.norm(dim=1).clamp(1e-12)
+        own = margin.own_by_length(cosines.gather(1, labels[:, None])[:, 0], features.norm(dim=1))
+        is_own = labels[:, None] == torch.arange(len(centres), device=labels.device)
+        return F.cross_entropy(margin_logits(margin, cosines, own, is_own), labels)

@@ -1,8 +1,11 @@
 """A training step of `ms1m.yaml` beside plain PyTorch, and on a GPU also fed from disk."""
 
 import itertools
+import multiprocessing
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -15,9 +18,11 @@ from msml.config import Config, load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
 from msml.data.samples import Batch
+from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.processes import Processes
 
 MS1M_CLASSES = 93_431
+_SHORT_RUN = ["distillation.teacher=none", "train.precision=float32", "data.workers=0"]
 
 
 def measure(faces: Path, device: str) -> list[Row]:
@@ -31,13 +36,47 @@ def measure(faces: Path, device: str) -> list[Row]:
         return (_on_gpu if on_gpu else _on_cpu)(config, batches)
 
 
-def our_step(config: Config, batch: Batch) -> Callable[[Batch], object]:
-    """The step of a long run, once it is compiled."""
+def measure_short_run(faces: Path) -> Iterator[Row]:
+    """Without a teacher, and uncompiled, as a run of under 2,000 steps is.
+
+    Each side has a process, since a run also changes how its process reuses memory.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as plain:
+
+        def step(pool: ProcessPoolExecutor, size: int) -> None:
+            pool.submit(_short_step, faces, size, pool is ours).result()
+
+        for size, repeats in ((4, 7), (32, 3)):
+            steps = {"ours": partial(step, ours, size), "plain": partial(step, plain, size)}
+            seconds = side_by_side(steps, repeats)
+            work = f"An uncompiled step without a teacher, batch {size} ({seconds['ours']:.2f} s)"
+            ratio = seconds["plain"] / seconds["ours"]
+            yield row(work, "plain eager PyTorch", ratio, "at least 1.3")
+
+
+def _short_step(faces: Path, batch_size: int, is_ours: bool) -> None:
+    _prepared_step(faces, batch_size, is_ours)()
+
+
+@lru_cache(1)
+def _prepared_step(faces: Path, batch_size: int, is_ours: bool) -> Callable[[], object]:
+    settings = [f"train.batch_size={batch_size}", f"data.num_classes={MS1M_CLASSES}"]
+    config = load_config("ms1m", [*settings, *_SHORT_RUN])
+    batch = next(Loader(open_faces(faces), config).tensors(Position(), 1, torch.device("cpu")))
+    if not is_ours:
+        return partial(PlainStep(config, batch), batch)
+    keep_freed_memory()
+    return partial(our_step(config, batch, compiled=False), batch)
+
+
+def our_step(config: Config, batch: Batch, compiled: bool = True) -> Callable[[Batch], object]:
     learner = new_learner(config, Processes(batch.faces.device))
     learner.updater.set_rates(0.02)
     steps = itertools.count()
     learner.step([batch], next(steps))
-    learner.compile()
+    if compiled:
+        learner.compile()
     return lambda batch: learner.step([batch], next(steps))
 
 

@@ -1,6 +1,7 @@
 """Classification heads: embeddings and labels in, mean cross-entropy out, all in float32."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +27,27 @@ def draw_centres(classes: range, num_classes: int, size: int) -> Tensor:
     return centres
 
 
+class _Cosines(torch.autograd.Function):
+    """Makes one tensor of the centres' size, their gradient. Autograd would make four."""
+
+    @staticmethod
+    def forward(ctx: Any, units: Tensor, centres: Tensor) -> Tensor:
+        lengths = centres.norm(dim=1).clamp(1e-12)
+        cosines = F.linear(units, centres).div_(lengths)
+        ctx.save_for_backward(units, centres, lengths, cosines)
+        return cosines
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        units, centres, lengths, cosines = ctx.saved_tensors
+        gradient = gradient / lengths
+        # A centre's length changes no cosine, so its gradient loses the part along it.
+        along = (gradient * cosines).sum(0) / lengths
+        return gradient @ centres, (centres * -along[:, None]).addmm_(gradient.T, units)
+
+
 def cosines_to(embeddings: Tensor, centres: Tensor) -> Tensor:
-    # Dividing the product spares a normalised copy of all the centres.
-    return F.linear(F.normalize(embeddings.float()), centres) / centres.norm(dim=1).clamp(1e-12)
+    return _Cosines.apply(F.normalize(embeddings.float()), centres)
 
 
 class SoftmaxHead(nn.Module):

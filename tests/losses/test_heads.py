@@ -6,6 +6,7 @@ import torch
 
 from msml import MSMLError
 from msml.losses import MARGINS, MarginHead, PartialFC, RingLoss, SoftmaxHead
+from msml.losses.heads import cosines_to
 
 
 def test_matches_the_published_heads(parity):
@@ -24,6 +25,17 @@ def test_matches_the_published_heads(parity):
         np.testing.assert_allclose(logits, vectors[f"{case}.logits"], atol=1e-4)
         assert loss.item() == pytest.approx(vectors[f"{case}.loss"], rel=1e-5)
         np.testing.assert_allclose(embeddings.grad, vectors[f"{case}.grad_embedding"], atol=1e-4)
+
+
+def test_cosines_have_the_gradients_of_normalised_centres():
+    torch.manual_seed(0)
+    embeddings = torch.randn(5, 8, requires_grad=True)
+    centres = (torch.randn(7, 8) * torch.logspace(-2, 2, 7)[:, None]).requires_grad_()
+    plain = torch.cosine_similarity(embeddings[:, None], centres[None], dim=2)
+    ours, weights = cosines_to(embeddings, centres), torch.randn(5, 7)
+    torch.testing.assert_close(ours, plain)
+    found, wanted = (torch.autograd.grad(x, (embeddings, centres), weights) for x in (ours, plain))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
 
 
 def falling(angle):

@@ -146,7 +146,7 @@ class Task(ABC):
         Call what this returns, which averages the gradients over the processes if `replicated`.
         """
         self.modules[name] = module
-        if self.processes.device.type == "cpu" and self.setup.precision == torch.bfloat16:
+        if self.processes.device.type == "cpu":
             use_quick_layers(module)
         module.to(self.processes.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         runner = replicate(module, self.processes) if replicated else module
