@@ -5,12 +5,8 @@ python -m benchmarks.photos PHOTOS SFACE DETECTOR [--count N]
 
 import argparse
 import io
-import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,13 +16,12 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import plain_photos
-from benchmarks.timing import Row, on_threads, row, side_by_side
+from benchmarks.timing import Row, row, run_python, side_by_side, two_cores
 from msml import Gallery
 from msml.image_files import find_images
 from msml.images import decode_image, encode_jpeg, read_image, resize, write_image
 from msml.inference import Aligner, Embeddings, Recognizer
 
-_CORES = 2
 _PEER = "OpenCV's YuNet and SFace"
 _FRAME, _SMALLEST_FACE = (1920, 1080), 80
 
@@ -41,7 +36,7 @@ def measure(photos: Path, sface: Path, detector: Path, count: int = 2000) -> lis
         (len(portraits) // 4, _FRAME, None),
     ]
     rows = [_decoding(portraits)]
-    with _two_cores():
+    with two_cores():
         for number, frame, target in jobs:
             with tempfile.TemporaryDirectory() as folder:
                 for index, portrait in enumerate(islice(cycle(portraits), number)):
@@ -54,11 +49,12 @@ def _whole_command(folder: Path, sface: Path, detector: Path, target: str | None
     files = find_images(folder)
     height, width = read_image(files[0]).shape[:2]
     ours = ["msml.cli.embed", sface, folder, "--detector", detector, "--skip-failed"]
+    run = partial(run_python, "-m", OMP_NUM_THREADS="2")
     commands: dict[str, Callable[[], object]] = {
-        "ours": partial(_run, *ours, "--device", "cpu", "--output", folder / "ours.npz"),
-        "plain": partial(_run, plain_photos.__name__, sface, detector, folder),
+        "ours": partial(run, *ours, "--device", "cpu", "--output", folder / "ours.npz"),
+        "plain": partial(run, plain_photos.__name__, sface, detector, folder),
     }
-    seconds = side_by_side(commands, repeats=3 if len(files) < 1000 else 1)
+    seconds = side_by_side(commands, repeats=7 if target and len(files) < 1000 else 2)
     work = f"msml-embed on {len(files):,} photos of {width}×{height}, from start to exit"
     result = row(work, _PEER, seconds["plain"] / seconds["ours"], target)
     return result | {"photos_per_second": len(files) / seconds["ours"]}
@@ -120,23 +116,6 @@ def _framed(portrait: np.ndarray, frame: tuple[int, int] | None) -> np.ndarray:
     left, top = (width - side) // 2, (height - side) // 2
     margins = (top, height - side - top, left, width - side - left)
     return cv2.copyMakeBorder(resize(portrait, side), *margins, cv2.BORDER_REPLICATE)
-
-
-def _run(*arguments: object) -> None:
-    environment = os.environ | {"OMP_NUM_THREADS": str(_CORES)}
-    command = [sys.executable, "-m", *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True, env=environment)
-
-
-@contextmanager
-def _two_cores() -> Iterator[None]:
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:_CORES])
-    try:
-        with on_threads(_CORES):
-            yield
-    finally:
-        os.sched_setaffinity(0, cores)
 
 
 def main() -> None:

@@ -9,19 +9,18 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.iresnet_file import write_iresnet50
-from benchmarks.real import MOBILEFACENET, SFACE, Real
+from benchmarks.real import ESPRESSIF, MOBILEFACENET, SFACE, Real
 from benchmarks.timing import Row, in_this_process, row
 from msml import Recognizer
 from msml.inference.runners.devices import cpu_has_bfloat16
 
 _OPENCV_SF = "cv2.FaceRecognizerSF"
-_SFACE_TARGETS = {1: "at least 1.2", 32: "at least 1.5"}
 _LEAST_COSINES = {"float32": 0.99999, "bfloat16": 0.999}
 
 
 def measure(real: Real) -> Iterator[Row]:
     faces = real.some_faces(32)
-    for model in (SFACE, MOBILEFACENET):
+    for model in (SFACE, ESPRESSIF, MOBILEFACENET):
         yield from compare(model.name, real.models / model.file, faces, model.input)
     with tempfile.TemporaryDirectory() as folder:
         file = write_iresnet50(Path(folder, "iresnet50.onnx"))
@@ -60,10 +59,10 @@ def compare(
         calls = {path: partial(embed, faces[:batch]) for path, embed in paths.items()}
         seconds = in_this_process(calls, turns)
         times = {f"{path} ms": 1000 * taken / batch for path, taken in seconds.items()}
-        peer = _OPENCV_SF if is_sface else min(theirs, key=seconds.__getitem__)
+        peer = min(theirs, key=seconds.__getitem__)
         work = f"Embedding with {name} at batch {batch}"
-        target = _SFACE_TARGETS[batch] if is_sface else "at least 1"
-        yield row(f"{work}, float32", peer, seconds[peer] / seconds["float32"], target) | times
+        ratio = seconds[peer] / seconds["float32"]
+        yield row(f"{work}, float32", peer, ratio, "at least 1") | times
         if has_bfloat16:
             best = min(ours, key=seconds.__getitem__)
             yield row(f"{work}, fastest: {best}", peer, seconds[peer] / seconds[best], "at least 2")

@@ -4,6 +4,8 @@ import os
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -44,6 +46,13 @@ def in_this_process(
     return side_by_side(contenders, repeats, clock)
 
 
+def run_python(*arguments: object, **variables: str) -> None:
+    """With its modules' bytecode kept from one call to the next, as installing a wheel has it."""
+    environment = os.environ | variables | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, *map(str, arguments)]
+    subprocess.run(command, check=True, capture_output=True, env=environment)
+
+
 @contextmanager
 def on_threads(count: int) -> Iterator[None]:
     """For PyTorch and OpenCV. onnxruntime is given as many as PyTorch has."""
@@ -57,6 +66,18 @@ def on_threads(count: int) -> Iterator[None]:
     finally:
         torch.set_num_threads(before[0])
         cv2.setNumThreads(before[1])
+
+
+@contextmanager
+def two_cores() -> Iterator[None]:
+    """For this process, and those that it starts (Linux)."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        with on_threads(2):
+            yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def describe_machine() -> str:

@@ -71,21 +71,25 @@ def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_from_flags(model: Model, args: argparse.Namespace, few_faces: bool = False) -> OpenedModel:
+def open_from_flags(
+    model: Model, args: argparse.Namespace, images: int | None = None
+) -> OpenedModel:
     from msml.models.files.opening import OpenedModel, open_model
 
     if isinstance(model, OpenedModel):
         return model
     return open_model(
-        model, model_input=declared_input(model, args), backbone=args.backbone, few_faces=few_faces
+        model, model_input=declared_input(model, args), backbone=args.backbone, images=images
     )
 
 
-def load_recognizer(model: Model, args: argparse.Namespace, **options: bool) -> Recognizer:
-    """`options` are `open_runner`'s, such as `few_faces`."""
+def load_recognizer(
+    model: Model, args: argparse.Namespace, images: int | None = None, may_settle: bool = False
+) -> Recognizer:
+    """`images` is `open_model`'s, and `may_settle` is `open_runner`'s."""
     from msml.inference import Recognizer
     from msml.inference.runners import open_runner
 
-    opened = open_from_flags(model, args, options.get("few_faces", False))
-    runner = open_runner(opened, device=args.device, bfloat16=args.bfloat16, **options)
+    opened = open_from_flags(model, args, None if args.bfloat16 else images)
+    runner = open_runner(opened, device=args.device, bfloat16=args.bfloat16, may_settle=may_settle)
     return Recognizer(runner)

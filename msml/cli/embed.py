@@ -57,7 +57,7 @@ def _embed(args: argparse.Namespace) -> None:
     inputs = reader.open(args.inputs)
     skipped: dict[str, str] = {}
     result = embed_inputs(
-        load_recognizer(args.model, args),
+        load_recognizer(args.model, args, len(inputs)),
         inputs,
         aligner=reader,
         flip=args.flip,

@@ -148,7 +148,8 @@ def _enroll(model: str, path: str, people: Path, args: argparse.Namespace) -> No
     reader, checks = load_reader(args), {"threshold": args.threshold, "keep": args.keep}
     # Before the gallery is made, so that a mistyped PEOPLE leaves no file.
     given = Embeddings.load(people) if is_import else reader.open(people)
-    with Gallery(path, load_recognizer(model, args), same_space=args.same_space) as gallery:
+    recognizer = load_recognizer(model, args, 0 if isinstance(given, Embeddings) else len(given))
+    with Gallery(path, recognizer, same_space=args.same_space) as gallery:
         if isinstance(given, Embeddings):
             report = gallery.import_embeddings(given, **checks)
         else:

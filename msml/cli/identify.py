@@ -74,7 +74,7 @@ def _identify(args: argparse.Namespace) -> None:
 
         check_outside(args.output, args.inputs)
         copies = LabelledCopies(args.output, inputs, args.overwrite)
-    model = load_recognizer(args.model, args, few_faces=len(inputs) < 8)
+    model = load_recognizer(args.model, args, len(inputs))
     options = {"same_space": args.same_space, "stranger_rate": args.stranger_rate}
     answers: list[dict[str, Any]] = []
     with Gallery(args.gallery, model, create=False, **options) as gallery:

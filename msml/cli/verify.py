@@ -42,7 +42,7 @@ def _verify(args: argparse.Namespace) -> None:
     inputs = reader.open(paths)
     if [source.size for source, _ in inputs.by_source()] != [1, 1]:
         raise MSMLError("A and B must be one image each. For many, see msml-identify.")
-    model = load_recognizer(args.model, args, few_faces=True)
+    model = load_recognizer(args.model, args, images=2)
     a, b = reader.read(inputs, model.crop_sizes).strictly()
     result = model.verify(a.image, b.image, args.threshold)
     if args.json:

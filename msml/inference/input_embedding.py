@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from msml.errors import MSMLError
 from msml.inference.embedding_file import Embeddings
+from msml.inference.examining import Examined
 from msml.inference.photos.reader import Face, FaceReader
+from msml.parallel import map_in_threads
 
 if TYPE_CHECKING:
     from msml.data.inputs import AnyInput
-    from msml.inference.examining import Examined
     from msml.inference.photos.aligner import Aligner
     from msml.inference.recognizer import Recognizer
 
-# Aligning and embedding take turns, so that each has all the cores.
-_FACES_PER_STEP = 256
+# For a model that uses all the cores in one call, aligning and embedding take turns.
+_FACES_PER_STEP, _FACES_PER_PIECE = 256, 8
 _NO_BOX = (np.nan,) * 4
 
 
-def in_steps(faces: Iterable[Face]) -> Iterator[list[Face]]:
+def in_steps(faces: Iterable[Face], size: int | None = None) -> Iterator[list[Face]]:
     """A few hundred faces at a time. Those of one photo stay together."""
     step: list[Face] = []
     for face in faces:
-        if len(step) >= _FACES_PER_STEP and face.row != step[-1].row:
+        if len(step) >= (size or _FACES_PER_STEP) and face.row != step[-1].row:
             yield step
             step = []
         step.append(face)
@@ -37,9 +39,17 @@ def in_steps(faces: Iterable[Face]) -> Iterator[list[Face]]:
 def examine_faces(
     model: Recognizer, faces: Iterable[Face], flip: bool = True
 ) -> Iterator[tuple[list[Face], Examined]]:
-    """Each of `in_steps`, with what the model makes of it."""
-    for step in in_steps(faces):
-        yield step, model.examine_crops([face.image for face in step], flip=flip)
+    """A few hundred faces at a time, as in `in_steps`, with what the model makes of them."""
+
+    def examine(step: list[Face]) -> tuple[list[Face], Examined]:
+        return step, model.examine_crops([face.image for face in step], flip=flip)
+
+    if model.callers == 1:
+        yield from map(examine, in_steps(faces))
+        return
+    pieces = map_in_threads(examine, in_steps(faces, _FACES_PER_PIECE), model.callers)
+    while done := list(islice(pieces, max(1, _FACES_PER_STEP // _FACES_PER_PIECE))):
+        yield [face for some, _ in done for face in some], Examined.join(seen for _, seen in done)
 
 
 def embed_inputs(

@@ -59,6 +59,7 @@ class Recognizer:
         if calibration and threshold not in (None, calibration.threshold):
             self.threshold = threshold
         self._is_stated = is_stated
+        self.callers = self._runner.callers
         self.input_size = self._runner.input_size
         self.face_size = self._runner.sides[0]
         self.model_input = self._runner.model_input
@@ -199,9 +200,17 @@ class Recognizer:
     def _run(
         self, batch: np.ndarray, flip: bool, with_mask: bool
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        embeddings, masks = self._runner.run(batch, with_mask)
-        if flip:
-            embeddings = embeddings + self._runner.run(_mirrored(batch), with_mask=False)[0]
+        count, run = len(batch), self._runner.run
+        if flip and 2 * count <= self._runner.batch_size:
+            both, masks = run(np.concatenate([batch, _mirrored(batch)]), with_mask)
+            embeddings, masks = (
+                both[:count] + both[count:],
+                masks if masks is None else masks[:count],
+            )
+        else:
+            embeddings, masks = run(batch, with_mask)
+            if flip:
+                embeddings = embeddings + run(_mirrored(batch), with_mask=False)[0]
         if not np.isfinite(embeddings).all():
             raise MSMLError(
                 "The model gives embeddings that are NaN or infinite. Its weights are damaged, "

@@ -7,10 +7,15 @@ from onnx.helper import make_node
 
 from msml import Recognizer
 from msml.images import read_image
+from msml.inference.input_embedding import examine_faces
+from msml.inference.photos.reader import Face
+from msml.models.files.opening import open_model
 from msml.models.files.probing import probe_faces
 from msml.models.onnx import session as onnx_file
 from msml.models.onnx import tuning as onnx_tuning
+from msml.models.onnx.runtime import has_cuda
 from msml.models.onnx.session import OnnxFile
+from tests.models.helpers import unit
 from tests.models.onnx_helpers import edit, write_graph
 
 SLOPES = {
@@ -58,7 +63,7 @@ def recogniser(file, slopes, batch, last="Identity"):
 
 
 def as_written(file, faces):
-    session = onnxruntime.InferenceSession(file)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     images = (faces.transpose(0, 3, 1, 2).astype(np.float32) - 127.5) / 127.5
     return np.concatenate([session.run(None, {"x": image[None]})[0] for image in images])
 
@@ -82,10 +87,35 @@ def test_embeddings_and_masks_stay_the_same(tmp_path, opened, caplog, slopes, ba
 @pytest.mark.parametrize("slopes", SLOPES)
 def test_for_a_few_faces_one_session_is_enough(tmp_path, opened, slopes):
     file = recogniser(tmp_path / "m.onnx", SLOPES[slopes], 1)
-    model = OnnxFile(file, few_faces=True)
+    model = OnnxFile(file, images=2).tuned()
     [operators] = opened
     assert "PRelu" not in operators and model.space == OnnxFile(file).space
     np.testing.assert_allclose(model.run(FACES)[0], as_written(file, FACES), atol=2e-5)
+
+
+@pytest.mark.parametrize("images", [70, 1000])
+def test_threads_side_by_side_give_the_rows_in_order(tmp_path, monkeypatch, images):
+    monkeypatch.setattr("msml.models.onnx.runtime._thread_count", lambda: 3)
+    monkeypatch.setattr("msml.inference.input_embedding._FACES_PER_STEP", 16)
+    file = recogniser(tmp_path / "m.onnx", SLOPES["below one"], 1)
+    model = Recognizer.load(open_model(file, model_input="insightface", images=images))
+    pixels = np.random.default_rng(0).integers(256, size=(70, 16, 16, 3), dtype=np.uint8)
+    faces = [Face(image, number // 3, "", "", "") for number, image in enumerate(pixels)]
+    steps = list(examine_faces(model, faces))
+    assert model.callers == 3 and len(steps) > 2
+    assert all(len(step) % 3 == 0 for step, _ in steps[:-1]), "a photo's faces were parted"
+    np.testing.assert_array_equal([face.image for step, _ in steps for face in step], pixels)
+    expected = as_written(file, pixels) + as_written(file, pixels[:, :, ::-1].copy())
+    found = np.concatenate([seen.embeddings for _, seen in steps])
+    np.testing.assert_allclose(found, unit(expected), atol=2e-5)
+
+
+@pytest.mark.skipif(not has_cuda(), reason="needs onnxruntime-gpu")
+def test_gpu_gives_what_the_file_does(tmp_path):
+    file = recogniser(tmp_path / "m.onnx", SLOPES["below one"], "N")
+    model = Recognizer.load(file, device="cuda", exact=True, model_input="insightface")
+    expected = as_written(file, FACES)
+    np.testing.assert_allclose(model.embed(FACES, normalize=False), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("operator", ["Relu", "NoSuchOperator"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -14,6 +15,7 @@ from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.alignment import TEMPLATE_SIZE, similarity_transform
 from msml.inference.photos.crops import CropSizes, Shape, shape_of
 from msml.inference.photos.detector import FaceDetector
+from msml.parallel import map_in_threads
 
 SAMPLE = 32
 _DOUBLED = (2 * TEMPLATE_SIZE, 2 * TEMPLATE_SIZE)
@@ -101,7 +103,8 @@ def _against_other_squares(
 
 
 def _measure_all(images: list[np.ndarray], detector: FaceDetector) -> list[tuple[float, ...]]:
-    return [face for image in images if (face := _measure(image, detector))]
+    each = map_in_threads if len(images) > SAMPLE // 4 else map
+    return [face for face in each(partial(_measure, detector=detector), images) if face]
 
 
 def _measure(image: np.ndarray, detector: FaceDetector) -> tuple[float, ...] | None:

@@ -18,14 +18,12 @@ def open_runner(
     device: object = None,
     exact: bool = False,
     bfloat16: bool = False,
-    few_faces: bool = False,
     may_settle: bool = False,
 ) -> Runner:
     """The fastest runner of `model` on `device`, which is a name or a `torch.device`.
 
-    `exact` and `bfloat16` are as in `Recognizer.load`. `few_faces` skips preparations that pay
-    only after dozens of faces. `may_settle` lets a wrongly assumed scaling pass until the first
-    run, since `settle` may mend it. For ONNX, only `bfloat16` imports PyTorch.
+    `exact` and `bfloat16` are as in `Recognizer.load`. `may_settle` lets a wrongly assumed scaling
+    pass until the first run, since `settle` may mend it. For ONNX, only `bfloat16` imports PyTorch.
     """
     if exact and bfloat16:
         raise MSMLError("exact=True asks for float32, so leave out bfloat16=True.")
@@ -37,7 +35,7 @@ def open_runner(
         is_put_off = may_settle and model.can_be_settled
         if not is_put_off:
             model.check_scaling()
-        runner = OnnxRunner(model.onnx, name, exact, tune=not few_faces)
+        runner = OnnxRunner(model.onnx, name, exact)
         runner.before_first_run = model.check_scaling if is_put_off else None
     else:
         runner = _in_pytorch(model, name, exact)

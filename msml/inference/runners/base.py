@@ -35,6 +35,8 @@ class Runner(ABC):
     """Sides of the faces that `run` takes. Other faces are resized to the first."""
     model_input: ModelInput
     is_on_cpu: bool = True
+    callers: int = 1
+    """So many threads have to call `run` at once, to use the cores."""
     facts: ModelFacts | None = None
     """Those of the file that it was opened from."""
     settle: Callable[[Any, Any], "Runner | None"] | None = None

@@ -18,19 +18,20 @@ _FACES_IN_A_LOOP = 32
 
 
 class OnnxRunner(Runner):
-    """A graph on a GPU or, unless `tune` is off, in its fastest form on the CPU."""
+    """A graph on a GPU or in its fastest form on the CPU."""
 
     before_first_run: Callable[[], None] | None = None
 
-    def __init__(self, file: OnnxFile, device: str, exact: bool, tune: bool) -> None:
+    def __init__(self, file: OnnxFile, device: str, exact: bool) -> None:
         on_gpu = _on_gpu(file, device, exact)
         self.is_on_cpu = on_gpu is None
-        self._file = copy.copy(on_gpu or (file.tuned() if tune else file))
+        self._file = copy.copy(on_gpu or file.tuned())
         self._file.graph = None  # The session has its own weights.
         self.model_input = file.model_input
         self.input_size = file.model_input.height
         self.embedding_size = file.embedding_size
         self.has_segmentation = file.has_mask
+        self.callers = self._file.callers
         self.sides = (self.input_size,)
         self.batch_size = choose_batch_size(self.is_on_cpu, self.input_size)
         if self._file.loops_over_faces:

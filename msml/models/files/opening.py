@@ -88,12 +88,13 @@ def open_model(
     *,
     model_input: str | None = None,
     backbone: str | None = None,
-    few_faces: bool = False,
+    images: int | None = None,
 ) -> OpenedModel:
     """Read a MODEL, unless it is open already. Only weight files and checkpoints need PyTorch.
 
     `model_input` declares what it is fed, such as `imagenet` or `unit,bgr`. `backbone` permits
-    the `module:Class` that a weight file may need. `few_faces` goes with `open_runner`'s.
+    the `module:Class` that a weight file may need. `images` is how many are about to go
+    through `examine_faces`, for which an ONNX file is then set up.
     """
     declaration = parse_declaration(model_input)
     if not isinstance(model, OpenedModel):
@@ -101,9 +102,7 @@ def open_model(
         kind = file_format(file)
         if kind == "onnx":
             with name_in_errors(file):
-                return OpenedGraph(
-                    file, OnnxFile(file, model_input=model_input, few_faces=few_faces)
-                )
+                return OpenedGraph(file, OnnxFile(file, model_input=model_input, images=images))
         with needs_full_install(f"{file} is no ONNX file. Reading it"):
             from msml.models.loading import read_weights
         with name_in_errors(file):

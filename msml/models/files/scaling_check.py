@@ -14,6 +14,7 @@ from msml.files import write_file
 from msml.images import resize
 from msml.models.files.model_input import SCALINGS
 from msml.models.onnx.session import OnnxFile
+from msml.parallel import map_in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,8 @@ def _scores(model: OnnxFile) -> dict[str, float]:
         if fed.pixels in scores:
             continue
         people = ([resize(face, fed.height) for face in person] for person in _drawn_people())
-        scores[fed.pixels] = _auc([model.fed(fed).run(np.stack(own))[0] for own in people])
+        runs = map_in_threads(model.fed(fed).run, map(np.stack, people), model.callers)
+        scores[fed.pixels] = _auc([embeddings for embeddings, *_ in runs])
         if scores[model.model_input.pixels] >= _SOUND:
             break
     return scores

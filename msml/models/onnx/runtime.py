@@ -9,11 +9,13 @@ import numpy as np
 import onnxruntime
 
 from msml.errors import MSMLError
+from msml.parallel import usable_cores
 
 logger = logging.getLogger(__name__)
 
 _FATAL_ONLY = 4
 _LARGE_WEIGHT = 2**14
+_IMAGES_FOR_A_CALLER = 16
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
@@ -36,6 +38,7 @@ def open_session(
     exact: bool = False,
     weights: dict[str, Any] | None = None,
     few_faces: bool = False,
+    threads: int | None = None,
 ) -> Any:
     """A session on the CPU, or on the GPU of that number, where `exact` forbids TF32.
 
@@ -44,7 +47,9 @@ def open_session(
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = _thread_count()
+    options.intra_op_num_threads = threads or _thread_count()
+    # Waiting threads would take the cores from the detector, or from the caller's own work.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if not any(node.op_type == "QuantizeLinear" for node in model.graph.node):
         # Only weights are quantised: turn them to floats once, and not at every call.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -88,6 +93,12 @@ def split_off_weights(model: Any, constants: dict[str, np.ndarray]) -> tuple[Any
         stub.data_type, stub.data_location = tensor.data_type, tensor.EXTERNAL
         stub.external_data.add(key="location", value="memory")
     return rest, weights
+
+
+def callers_for(images: int | None) -> int:
+    """How many threads should each run whole faces. That beats sharing out every small layer."""
+    threads = _thread_count() or usable_cores()
+    return threads if (images or 0) >= _IMAGES_FOR_A_CALLER * threads else 1
 
 
 def _thread_count() -> int:

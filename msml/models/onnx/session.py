@@ -23,7 +23,7 @@ from msml.models.onnx.ports import (
     read_port,
     scales_pixels,
 )
-from msml.models.onnx.runtime import open_session, runs_on_cuda, split_off_weights
+from msml.models.onnx.runtime import callers_for, open_session, runs_on_cuda, split_off_weights
 from msml.models.onnx.tuning import loop_over_faces, replace_prelus
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ INNER_MASK_KEY = "covered_tensor"
 
 # Of a probability, or of an embedding's largest number. Float32 noise is a tenth of this.
 _TUNING_TOLERANCE = 1e-4
+_IMAGES_THAT_REPAY_TUNING = 500
 
 
 class OnnxFile:
@@ -46,11 +47,18 @@ class OnnxFile:
     """What it is fed. `stated_input` is what the file itself says, or leaves to be assumed."""
     interface: Interface
     space: str
+    callers: int
+    """So many threads have to call `run` at once, to use the cores."""
 
     def __init__(
-        self, file: Path, *, model_input: str | None = None, few_faces: bool = False
+        self, file: Path, *, model_input: str | None = None, images: int | None = None
     ) -> None:
-        """`few_faces` starts with the part of `tuned` that needs no second session."""
+        """`images` is how many are about to be examined, if that is known.
+
+        For few, it starts with the part of `tuned` that needs no second session, and stays so.
+        """
+        self._few_faces = images is not None and images < _IMAGES_THAT_REPAY_TUNING
+        self.callers = callers_for(images)
         declaration = parse_declaration(model_input)
         model, constants = read_graph(file)
         self.file, self.graph = file, model
@@ -68,7 +76,7 @@ class OnnxFile:
             mask if mask and any(mask in node.output for node in model.graph.node) else None
         )
         self.has_mask, self.loops_over_faces = self._mask is not None, False
-        self._session = self._open(constants, few_faces)
+        self._session = self._open(constants, self._few_faces)
         if len(model.graph.input) != 1:
             raise NoRecognizerError(f"it has {len(model.graph.input)} inputs, and not one")
         self._port = read_port(model.graph.input[0])
@@ -100,9 +108,12 @@ class OnnxFile:
             model, weights = split_off_weights(self.graph, constants)
         if few_faces and replace_prelus(model, constants):
             with suppress(MSMLError):
-                return open_session(model, weights=weights, few_faces=True)
+                return self._on_cpu(model, weights=weights, few_faces=True)
             return self._open(constants, few_faces=False)
-        return open_session(model, weights=weights, few_faces=few_faces)
+        return self._on_cpu(model, weights=weights, few_faces=few_faces)
+
+    def _on_cpu(self, model: Any, **options: Any) -> Any:
+        return open_session(model, threads=1 if self.callers > 1 else None, **options)
 
     def fed(self, model_input: ModelInput) -> "OnnxFile":
         """The same session, fed other pixels."""
@@ -140,11 +151,13 @@ class OnnxFile:
         """The same in a session on that GPU, if onnxruntime can use it."""
         other = copy.copy(self)
         with _exposed(self.graph, self._mask):
-            other._session = open_session(self.graph, number, exact)
+            other._session, other.callers = open_session(self.graph, number, exact), 1
         return other if runs_on_cuda(other._session) else None
 
     def tuned(self) -> "OnnxFile":
         """The same in a form that is faster on a CPU, if there is one that gives its results."""
+        if self._few_faces:
+            return self
         with _exposed(self.graph, self._mask):
             model = copy.deepcopy(self.graph)
         fed, outputs = self.model_input, [self._embedding, *filter(None, [self._mask])]
@@ -156,7 +169,7 @@ class OnnxFile:
         elif not changed:
             return self
         try:
-            other._session = open_session(model)
+            other._session = self._on_cpu(model)
             results = [each.run(faces, self.has_mask) for each in (other, self)]
             for found, wanted in zip(*results, strict=True):
                 limit = _TUNING_TOLERANCE * (np.abs(wanted).max() if wanted.ndim == 2 else 1)
