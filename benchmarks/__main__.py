@@ -91,9 +91,11 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
         "embedding": _Benchmark(lambda: embedding.measure("cpu")),
         "evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cpu"), (pairs,)),
         "training": _Benchmark(lambda: training.measure(args.faces, "cpu"), (records,)),
+        "short-run": _Benchmark(lambda: training.measure_short_run(args.faces), (records,)),
         "precision": _Benchmark(lambda: precision.measure(args.faces), (records,), args.threads),
         "gpu-embedding": _Benchmark(lambda: embedding.measure("cuda")),
         "gpu-evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cuda"), (pairs,)),
+        "gpu-hardening": _Benchmark(lambda: hardened.measure_steps(real, "cuda"), (real.frontal,)),
         "gpu-training": _Benchmark(lambda: training.measure(args.faces, "cuda"), (records,)),
     }
 

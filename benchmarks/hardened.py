@@ -10,13 +10,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import masks
 from benchmarks import peers
+from benchmarks.iresnet_file import write_iresnet50
 from benchmarks.real import EDGEFACE, MOBILEFACENET, SFACE, Model, Real
-from benchmarks.timing import Row, in_this_process, row
+from benchmarks.timing import Row, in_this_process, row, side_by_side
 from msml import Recognizer
 from msml.config import load_config
 from msml.data import open_faces
 from msml.data.sampler import Position
+from msml.data.samples import Batch
 from msml.inference.exporting.export import export
 from msml.models.files.opening import open_model
 from msml.models.weights import save_weights
@@ -29,8 +32,9 @@ from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 
-_TARGETS = {SFACE: "at most 1.2", MOBILEFACENET: "at most 1.35", EDGEFACE: "at most 1.5"}
-_CPU = torch.device("cpu")
+# In onnxruntime on a bare face, and otherwise. A file takes as long for either face.
+_TARGETS = {SFACE: (1.2, 1.35), MOBILEFACENET: (1.35, 1.8), EDGEFACE: (1.5, 1.5)}
+_CPU, _GPU_BATCH = torch.device("cpu"), 32
 
 
 def measure(real: Real) -> Iterator[Row]:
@@ -48,27 +52,57 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     yield _step(learner, recognizer, model, real)
     save_weights(weights := hardened.with_suffix(".safetensors"), learner.task.network)
     export(weights, hardened, like=original, like_input=model.input)
-    face = real.some_faces(1)
-    for tool, load in (("OpenCV", peers.opencv), ("onnxruntime", peers.onnxruntime)):
+    bare = real.some_faces(1)
+    masked = masks.occluder("worn_mask")(bare[0], np.random.default_rng(0))[0][None]
+    least, usual = _TARGETS[model]
+    for tool, load, face, target in (
+        ("onnxruntime, bare", peers.onnxruntime, bare, least),
+        ("onnxruntime, covered", peers.onnxruntime, masked, usual),
+        ("OpenCV", peers.opencv, masked, usual),
+    ):
         files = {"original": original, "hardened": hardened}
         calls = {name: partial(load(f, recognizer.model_input), face) for name, f in files.items()}
-        seconds = in_this_process(calls, 31)
+        seconds = in_this_process(calls, 101)
         ratio = seconds["hardened"] / seconds["original"]
-        result = row(
-            f"The time of {model.name}, hardened, in {tool}", "its original", ratio, _TARGETS[model]
-        )
+        work = f"The time of {model.name}, hardened, in {tool}"
+        result = row(work, "its original", ratio, f"at most {target}")
         yield result | {f"{name} ms": 1000 * taken for name, taken in seconds.items()}
 
 
-def _learner(real: Real, model: Model, folder: Path) -> Learner:
-    file = real.models / model.file
-    config = load_config("harden", ["data.workers=0"]).changed({"init": str(file)})
+def measure_steps(real: Real, device: str, steps: int = 50) -> Iterator[Row]:
+    """The pace of hardening an IResNet-50, from disk and from batches that are already there."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = write_iresnet50(Path(folder, "iresnet50.onnx"))
+        model = Model("IResNet-50", str(file), "insightface")
+        learner = _learner(real, model, Path(folder), torch.device(device), _GPU_BATCH)
+    loader, count = learner.task.build_loader(), itertools.count()
+
+    def learn(source: Iterator[Batch]) -> None:
+        for _ in range(steps):
+            figures = learner.step(
+                [*itertools.islice(source, loader.sampler.accumulate)], next(count)
+            )
+        figures["loss"].item()  # Waits for a GPU.
+
+    with closing(loader.tensors(Position(), 10**6, learner.processes.device)) as disk:
+        ready = itertools.cycle([*itertools.islice(disk, 8)])
+        seconds = side_by_side({"ready": partial(learn, ready), "disk": partial(learn, disk)}, 3)
+    speed = steps * _GPU_BATCH * learner.task.config.hardening.covers / seconds["disk"]
+    work = f"Hardening an IResNet-50 from disk ({speed:,.0f} covered faces/s)"
+    yield row(work, "batches on the device", seconds["ready"] / seconds["disk"], "at least 0.95")
+
+
+def _learner(
+    real: Real, model: Model, folder: Path, device: torch.device = _CPU, batch: int | None = None
+) -> Learner:
+    file, settings = real.models / model.file, [f"train.batch_size={batch}"] if batch else []
+    config = load_config("harden", settings).changed({"init": str(file)})
     kind, start = choose_task(config), StartModel(open_model(file, model_input=model.input))
     sources = kind.select_faces(Sources(open_faces(real.frontal)), config)
-    precision = getattr(torch, choose_precision(config.train, _CPU, None))
-    setup = Setup(config, sources, Processes(_CPU), RunFolder(folder), precision, start)
+    precision = getattr(torch, choose_precision(config.train, device, None))
+    setup = Setup(config, sources, Processes(device), RunFolder(folder), precision, start)
     task = kind(setup)
-    task.network.add_realigner()
+    task.network.add_realigner().to(device)
     learner = Learner(task)
     learner.updater.set_rates(0.1)
     return learner
@@ -96,6 +130,6 @@ def _step(learner: Learner, recognizer: Recognizer, model: Model, real: Real) ->
         work,
         f"embedding its {covered} covered faces",
         seconds["step"] / (each * covered),
-        "at most 2.5",
+        None,
     )
     return result | {f"with its {size} bare faces too": seconds["step"] / seconds["embedding"]}

@@ -54,10 +54,11 @@ class MaskingConfig(Section):
     """Start with M = 0, which leaves a trained backbone's features as they are."""
     places: list[int] | None = Field(default=None, max_length=64)
     """`features`: the blocks that are followed by an operator. The branch reads the first. Unset,
-    up to nine, from a quarter of the input's side to the end."""
+    up to nine from a quarter of the input's side to the end, or six in a backbone of under 1 G
+    multiply-accumulates."""
     width: int | None = Field(default=None, ge=4, le=512)
-    """`features`: the operators' channels. Unset, as many as keep all the added parts within a
-    fifth of the backbone's multiply-accumulates, or two fifths if it has under 0.3 G."""
+    """`features`: the operators' channels. Unset, as many as keep all the added parts within 15%
+    of the backbone's multiply-accumulates, but 32 at least."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "MaskingConfig":

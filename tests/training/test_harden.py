@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torch.nn import functional as F
 
 import masks
 from masks.looks import Look
@@ -24,6 +25,7 @@ from msml.training import harden, plan_training
 from msml.training.hardening.doubtful import DoubtfulFaces
 from msml.training.hardening.figures import Yardstick
 from msml.training.hardening.input_faces import InputFaces
+from msml.training.hardening.objective import split_copies
 from msml.training.hardening.samples import CoveredCopies
 from msml.training.learner import Learner
 from msml.training.opening import StartModel
@@ -270,17 +272,21 @@ def test_the_plan_names_the_tasks_and_shares_the_minutes(original, drawn):
     assert "in 2 minutes" in str(plan.stages[0]) and "in 8 minutes" in str(plan.stages[1])
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, drawn, tmp_path):
-    settings = [*QUICK, f"init={original}", f"train.freeze_backbone={frozen}"]
-    config, device = load_config("harden", settings), torch.device("cpu")
-    kind = choose_task(config)
+def hardening_task(original, drawn, folder, *settings):
+    config = load_config("harden", [*QUICK, f"init={original}", *settings])
+    kind, processes = choose_task(config), Processes(torch.device("cpu"))
     sources = kind.select_faces(Sources(InputFaces([drawn])), config)
-    folder, start = RunFolder(tmp_path), StartModel(open_model(original))
-    task = kind(Setup(config, sources, Processes(device), folder, torch.float32, start))
+    start = StartModel(open_model(original))
+    task = kind(Setup(config, sources, processes, RunFolder(folder), torch.float32, start))
     task.network.add_realigner()
     stirred(task.network)
-    batches = task.build_loader().tensors(Position(), 1, device)
+    return task
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, drawn, tmp_path):
+    task = hardening_task(original, drawn, tmp_path, f"train.freeze_backbone={frozen}")
+    batches = task.build_loader().tensors(Position(), 1, torch.device("cpu"))
     learner = Learner(task)
     for step in range(8):  # To fill the recent faces beyond those that count as the same person.
         learner.step([next(batches)], step)
@@ -296,6 +302,33 @@ def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, 
         pairs = zip(named, found, strict=True)
         moved[name] = {part for (part, _), grad in pairs if grad is not None and grad.any()}
     assert moved == expected
+
+
+def test_the_copy_that_leaves_the_repairs_least_to_do_is_spared():
+    covered = torch.zeros(8, 112, 112, dtype=torch.bool)
+    covered[:, 70:] = True
+    covered[2], covered[2, :40] = False, True  # A large hat.
+    covered[5] = True
+    repairing = torch.tensor([1, 1, 1, 1, 1, 0, 1, 1.0])
+    taught, spared = split_copies(covered, repairing, 4)
+    assert (taught.tolist(), spared.tolist()) == ([0, 1, 3, 4, 6, 7], [2, 5])
+    assert split_copies(covered, None, 2)[0].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("covers", [1, 4])
+def test_sparing_a_copy_leaves_each_mask_with_its_own_face(covers, original, drawn, tmp_path):
+    task = hardening_task(original, drawn, tmp_path, f"hardening.covers={covers}")
+    batch = next(task.build_loader().tensors(Position(), 1, torch.device("cpu")))
+    network, objective = task.network, task.objective
+    with torch.no_grad():
+        network.realigner.kind.bias[0] = 99  # No face is taken for one that was covered already.
+        found = objective(batch.faces, batch.clean, batch.covered, batch.clean).terms["mask"]
+        faces = torch.cat([batch.faces, batch.clean, batch.clean])
+        logits = network(network.preprocess(faces)).mask_logits
+    truth = torch.zeros(len(faces), 112, 112)
+    truth[: len(batch.faces)] = batch.covered
+    visible = F.interpolate(truth[:, None], logits.shape[-2:], mode="bilinear")[:, 0] < 0.5
+    torch.testing.assert_close(found, F.cross_entropy(logits, visible.long()), rtol=1e-4, atol=0)
 
 
 def test_copies_differ_from_their_bare_face_only_where_they_are_covered(drawn, monkeypatch):

@@ -15,11 +15,10 @@ from msml.models.hardening.blocks import Shape, block_shapes, probe, run_blocks
 from msml.models.hardening.finder import CoverFinder
 from msml.models.hardening.repair import FirstRepair, Repair
 
-_MOST_REPAIRS = 8
-_WIDTHS = range(16, 129, 8)
-# What the added parts may cost, as a share of the backbone's multiply-accumulates. A light
-# backbone would otherwise leave too little to learn with.
-_SHARE, _SHARE_IF_LIGHT, _LIGHT_MACS = 0.2, 0.4, 300e6
+# Each repair costs a light backbone as much time as one of its own blocks.
+_MOST_REPAIRS, _MOST_REPAIRS_IF_LIGHT, _LIGHT_MACS = 8, 5, 1e9
+_WIDTHS = range(32, 129, 16)  # onnxruntime pads channels to such numbers anyway.
+_SHARE = 0.15  # Of the backbone's multiply-accumulates, for all the added parts.
 
 
 def build_parts(
@@ -27,14 +26,16 @@ def build_parts(
 ) -> tuple[MaskingConfig, CoverFinder, nn.ModuleDict]:
     """The parts, and `config` with the places and the width that it left open."""
     shapes = block_shapes(backbone)
-    places = config.places or _choose_places(shapes, backbone.input.size)
+    own = 0 if config.places and config.width else _macs(backbone)
+    most = _MOST_REPAIRS_IF_LIGHT if own < _LIGHT_MACS else _MOST_REPAIRS
+    places = config.places or _choose_places(shapes, backbone.input.size, most)
     if len(places) < 2 or places != sorted(set(places) & set(shapes)):
         raise MSMLError(
             f"model.masking.places is {places}, and needs two or more of this backbone's block "
             f"ends, in order: {list(shapes)}."
         )
     chosen = {place: shapes[place] for place in places}
-    width = config.width or _affordable_width(backbone, chosen)
+    width = config.width or _affordable_width(chosen, _SHARE * own)
     return config.model_copy(update={"places": places, "width": width}), *_parts(chosen, width)
 
 
@@ -123,13 +124,13 @@ def features_up_to(backbone: Backbone, place: int, images: Tensor) -> Tensor:
     raise ValueError(f"The backbone has no place {place}.")
 
 
-def _choose_places(shapes: dict[int, Shape], input_size: int) -> list[int]:
+def _choose_places(shapes: dict[int, Shape], input_size: int, most: int) -> list[int]:
     """The last block at a quarter of the input's side, then blocks spread from there to the end."""
     places = list(shapes)
     fine = [index for index, place in enumerate(places[:-1]) if 4 * shapes[place][1] >= input_size]
     # A transformer's maps all have one side, and its first blocks know too little of faces.
     first = fine[-1] if fine else len(places) // 5 * (len({*shapes.values()}) == 1)
-    count = min(_MOST_REPAIRS + 1, len(places) - first)
+    count = min(most + 1, len(places) - first)
     return [places[round(index)] for index in np.linspace(first, len(places) - 1, count)]
 
 
@@ -140,11 +141,13 @@ def _parts(shapes: dict[int, Shape], width: int) -> tuple[CoverFinder, nn.Module
     return CoverFinder(read), repairs
 
 
-def _affordable_width(backbone: Backbone, shapes: dict[int, Shape]) -> int:
+def _macs(backbone: Backbone) -> float:
     with FlopCounterMode(display=False) as counter:
         probe(backbone, lambda _, features: features)
-    own = counter.get_total_flops() / 2
-    budget = own * (_SHARE_IF_LIGHT if own < _LIGHT_MACS else _SHARE)
+    return counter.get_total_flops() / 2
+
+
+def _affordable_width(shapes: dict[int, Shape], budget: float) -> int:
     too_wide = bisect.bisect(_WIDTHS, budget, key=lambda width: _added_macs(shapes, width))
     return _WIDTHS[max(too_wide - 1, 0)]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from masks.faces import middle_of_face
 from msml.inference.runners.folding import fold_batch_norms
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import LossTerm, TermInputs
@@ -16,6 +17,8 @@ from msml.models.hardening.parts import features_at, features_up_to, run_hardene
 from msml.training.hardening.doubtful import DoubtfulFaces
 from msml.training.hardening.losses import RecentFaces
 from msml.training.tasks.objective import Objective, resize_masks
+
+_ONE_IN_UNREPAIRED = 4
 
 
 class Results(NamedTuple):
@@ -31,6 +34,18 @@ class Results(NamedTuple):
 def _rows(features: Tensor, rows: Tensor) -> Tensor:
     # Indexing would lose channels-last order, and every later sum of two orders is slow.
     return features.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+
+
+def split_copies(covered: Tensor, repairing: Tensor | None, copies: int) -> tuple[Tensor, Tensor]:
+    """The rows that teach the repairs, and those of each face that leave them least to do."""
+    rows, columns = middle_of_face(*covered.shape[1:])
+    work = covered[:, rows, columns].float().mean((1, 2))
+    if repairing is not None:
+        work = work * repairing.flatten()
+    order = work.view(-1, copies).argsort(dim=1, stable=True)
+    order = order + torch.arange(0, len(work), copies, device=work.device)[:, None]
+    spared = copies // _ONE_IN_UNREPAIRED
+    return order[:, spared:].sort().values.flatten(), order[:, :spared].flatten()
 
 
 class CopiesObjective(Objective):
@@ -50,7 +65,8 @@ class CopiesObjective(Objective):
             teacher = teacher._replace(stages=())
         copies, rows = len(faces) // len(bare), torch.arange(len(bare), device=bare.device)
         whose = torch.cat([rows.repeat_interleave(copies), rows])
-        return self._results(output, teacher, whose, covered, self._are_covered(bare)[whose])
+        suspect = self._are_covered(bare)[whose]
+        return self._results(output, teacher, whose, covered, suspect, copies)
 
     @torch.no_grad()
     def _are_covered(self, bare: Tensor) -> Tensor:
@@ -60,11 +76,18 @@ class CopiesObjective(Objective):
         return self.network.realigner.place(self._images(bare, None)).kinds > 0
 
     def _results(
-        self, output: Output, teacher: Output, whose: Tensor, covered: Tensor, suspect: Tensor
+        self,
+        output: Output,
+        teacher: Output,
+        whose: Tensor,
+        covered: Tensor,
+        suspect: Tensor,
+        copies: int,
     ) -> Results:
         """`whose` gives the teacher's row for each of the output's. Bare faces' masks come last.
 
         On a `suspect` face, which was covered already, whatever is found counts as covered.
+        The output begins with as many `copies` of each face.
         """
         count, truth = len(teacher.embedding), None
         if self._segments and (logits := output.mask_logits) is not None:
@@ -82,14 +105,15 @@ class CopiesObjective(Objective):
             teacher_embedding=teacher.embedding[whose],
             teacher_stages=tuple(_rows(features, whose) for features in teacher.stages[later]),
         )
-        first_copies = output.embedding[: len(covered) : len(covered) // count]
+        first_copies = output.embedding[: count * copies : copies]
         return Results(self._values(inputs), teacher.embedding, first_copies.detach())
 
 
 class FrozenObjective(CopiesObjective):
     """For parts around a frozen backbone, which is then its own teacher.
 
-    The pass that gives a bare face's targets also gives the finder its example of no cover.
+    The pass that gives a bare face's targets also gives the finder its example of no cover. A copy
+    that leaves the repairs little to do, as one in sunglasses, goes only as far as the finder.
     """
 
     def __init__(
@@ -113,19 +137,32 @@ class FrozenObjective(CopiesObjective):
         [backbone], finder = self._quick, self.network.segmentation
         with torch.no_grad():
             target, maps = features_at(backbone, self._places, self._images(bare, None))
-            images, moves, _ = realigned(self.network, self._images(faces, None))
-        embedding, logit, repaired = run_hardened(backbone, finder, self.network.masking, images)
-        whose = torch.arange(len(faces), device=faces.device) // (len(faces) // len(bare))
+            images, moves, repairing = realigned(self.network, self._images(faces, None))
+        taught, spared = split_copies(covered, repairing, len(faces) // len(bare))
+        embedding, logit, repaired = run_hardened(
+            backbone, finder, self.network.masking, _rows(images, taught)
+        )
+        rows = torch.cat([taught, spared])
+        whose = rows // (len(faces) // len(bare))
         suspect, mask, doubts = self._are_covered(torch.cat([bare, doubtful])), None, None
         if self._segments:
             with torch.no_grad():
-                again = features_up_to(backbone, self._places[0], self._images(doubtful, None))
-            bare_logit, _ = finder(torch.cat([maps[0], again]))
+                others = torch.cat([_rows(images, spared), self._images(doubtful, None)])
+                read = features_up_to(backbone, self._places[0], others)
+            read = torch.cat([read[: len(spared)], maps[0], read[len(spared) :]])
+            spared_logit, bare_logit = finder(read)[0].tensor_split([len(spared)])
             called = finder.middle_share(bare_logit[: len(bare)].detach().sigmoid()).flatten()
             doubts, side = called * ~suspect[: len(bare)], images.shape[-1]
+            logit, moves = torch.cat([logit, spared_logit]), None if moves is None else moves[rows]
             mask = torch.cat(
                 [finder.mask_logits(logit, side, moves), finder.mask_logits(bare_logit, side)]
             )
-        outputs = Output(embedding, mask, repaired), Output(target, None, tuple(maps))
-        results = self._results(*outputs, whose, covered, torch.cat([suspect[whose], suspect]))
+        results = self._results(
+            Output(embedding, mask, repaired),
+            Output(target, None, tuple(maps)),
+            whose[: len(taught)],
+            covered[rows],
+            torch.cat([suspect[whose], suspect]),
+            len(taught) // len(bare),
+        )
         return results._replace(doubts=doubts)
