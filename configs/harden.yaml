@@ -25,7 +25,7 @@ train:
   batch_size: 8
   optimizer: soap
   weight_decay: 0
-  lr: 0.024
+  lr: 0.018
   segmentation_lr: 0.04
   freeze_backbone: true
   freeze_batch_norm: true

@@ -57,8 +57,8 @@ class MaskingConfig(Section):
     up to nine from a quarter of the input's side to the end, or six in a backbone of under 1 G
     multiply-accumulates."""
     width: int | None = Field(default=None, ge=4, le=512)
-    """`features`: the operators' channels. Unset, as many as keep all the added parts within 15%
-    of the backbone's multiply-accumulates, but 32 at least."""
+    """`features`: the operators' channels. Unset, as many as keep all the added parts within a
+    fifth of the backbone's multiply-accumulates, but 48 at least."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "MaskingConfig":

@@ -54,7 +54,7 @@ def test_places_that_the_backbone_lacks_are_refused():
         with_repairs(tiny_network(segmentation=False), places=[1, 99])
 
 
-@pytest.mark.parametrize(("name", "share"), [("sface", 0.15), ("mobilefacenet", 0.22)])
+@pytest.mark.parametrize(("name", "share"), [("sface", 0.2), ("mobilefacenet", 0.3)])
 def test_the_parts_fill_their_share_of_a_real_models_compute(models, name, share):
     def macs(network):
         with FlopCounterMode(display=False) as counter, torch.no_grad():

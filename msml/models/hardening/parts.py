@@ -17,8 +17,8 @@ from msml.models.hardening.repair import FirstRepair, Repair
 
 # Each repair costs a light backbone as much time as one of its own blocks.
 _MOST_REPAIRS, _MOST_REPAIRS_IF_LIGHT, _LIGHT_MACS = 8, 5, 1e9
-_WIDTHS = range(32, 129, 16)  # onnxruntime pads channels to such numbers anyway.
-_SHARE = 0.15  # Of the backbone's multiply-accumulates, for all the added parts.
+_WIDTHS = range(48, 129, 16)  # onnxruntime pads channels to such numbers anyway.
+_SHARE = 0.2  # Of the backbone's multiply-accumulates, for all the added parts.
 
 
 def build_parts(
