@@ -8,7 +8,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from msml.config import Config
 from msml.data.samples import Batch
-from msml.losses.heads import margin_logits
+from msml.losses.heads import MarginHead, margin_logits
 from msml.losses.terms import EmbeddingDistillation, StageDistillation
 from msml.models import Network
 from msml.training.optimization.statistics import replacing_statistics
@@ -68,6 +68,7 @@ class PlainStep:
             self._average(*self._averaged, None)
 
     def _cross_entropy(self, features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        assert isinstance(self.head, MarginHead)
         centres, margin = self.head.weight, self.head.margin
         cosines = F.linear(F.normalize(features), centres) / centres.norm(dim=1).clamp(1e-12)
         own = margin.own_by_length(cosines.gather(1, labels[:, None])[:, 0], features.norm(dim=1))
