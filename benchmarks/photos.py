@@ -65,9 +65,9 @@ def naming(portraits: list[np.ndarray], sface: Path, detector: Path) -> list[Row
     model = Recognizer.load(sface, device="cpu")
     aligner = Aligner(detector, "all", smallest_face=_SMALLEST_FACE)
     networks = plain_photos.load(sface, detector)
-    known = [Aligner(detector).face(portrait) for portrait in portraits[::5][:20]]
-    enrolled = model.embed(known)
-    texture = np.random.default_rng(0).integers(256, size=(27, 48, 3), dtype=np.uint8)
+    rng = np.random.default_rng(0)
+    enrolled = rng.standard_normal((20, model.embedding_size), np.float32)
+    texture = rng.integers(256, size=(27, 48, 3), dtype=np.uint8)
     empty = cv2.resize(texture, _FRAME, interpolation=cv2.INTER_CUBIC)
     visitors = [empty.copy() for _ in portraits[1::20]]
     for frame, portrait in zip(visitors, portraits[1::20], strict=True):
@@ -79,7 +79,7 @@ def naming(portraits: list[np.ndarray], sface: Path, detector: Path) -> list[Row
 
     rows = []
     with tempfile.TemporaryDirectory() as folder, Gallery(Path(folder, "g.db"), model) as gallery:
-        people = list(map(str, range(len(known))))
+        people = list(map(str, range(len(enrolled))))
         gallery.import_embeddings(
             Embeddings(enrolled, people=people, space=model.space, mirrored=True)
         )
