@@ -141,6 +141,7 @@ def test_a_face_that_was_covered_already_does_not_teach_that_its_cover_is_skin(s
         torch.tensor([0]),
         torch.zeros(1, side, side, dtype=torch.bool),
         torch.tensor([suspect]),
+        copies=1,
     )
     [gradient] = torch.autograd.grad(results.terms["mask"], log_odds)
     assert bool((gradient < 0).all()) == suspect
