@@ -23,6 +23,7 @@ ROWS = [
     {"data", "models", "losses"},
     {"config", "images", "metrics"},
     {
+        "assets",
         "drawn_people",
         "files",
         "hub",

@@ -1,0 +1,115 @@
+"""Make faces that show nobody from a folder of photos, as those in msml/assets were made.
+
+    python tools/faces_of_nobody.py PHOTOS msml/assets/faces_of_nobody.jpg
+
+Each is the mean face plus a random Gaussian mix of how all the photos differ from it, so no photo
+has more than a sliver in it. That takes some hundreds of photos, of as many people.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from msml.assets import SHEET_COLUMNS, SIDE
+from msml.errors import MSMLError
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.reader import FaceReader
+
+COUNT, FEWEST_PHOTOS = 200, 300
+_ROUNDS, _FLOW_BLUR = 3, 5.0
+# The flow is partly noise, which would bend the faces. It fails on profiles and covered faces.
+_SHAPE_GAIN, _USABLE_SHARE = 0.6, 0.7
+_MIDDLE = np.s_[32:104, 24:88]
+_GRID = np.dstack(np.meshgrid(np.arange(SIDE), np.arange(SIDE))).astype(np.float32)
+
+
+def aligned_faces(photos: str | Path, detector: str | Path | None = None) -> np.ndarray:
+    """The most central face of each photo, since others are bystanders."""
+    reader = FaceReader(Aligner(detector, choose="central"), align=True)
+    return np.array([face.image for face in reader.read(photos, description="Aligning")])
+
+
+def mix_faces(faces: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
+    """Shapes and colours are mixed apart. Mixing the pixels as they lie would double every edge."""
+    flows, textures = _in_one_shape(faces)
+    mean = _contrasts(textures.mean(0))[_MIDDLE].astype(float)
+    misfits = [np.square(_contrasts(each)[_MIDDLE] - mean).mean() for each in textures]
+    usable = np.argsort(misfits)[: round(_USABLE_SHARE * len(faces))]
+    flows, textures = _SHAPE_GAIN * flows[usable], textures[usable]
+    weights = np.random.default_rng(seed).standard_normal((count, len(usable)), np.float32)
+    weights /= len(usable) ** 0.5
+
+    def mixed(parts: np.ndarray) -> np.ndarray:
+        return parts.mean(0) + np.tensordot(weights, parts - parts.mean(0), 1)
+
+    made = map(_warp, mixed(textures), map(_inverse, mixed(flows)))
+    return np.array(list(made)).round().clip(0, 255).astype(np.uint8)
+
+
+def _in_one_shape(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The optical flow from the mean face to each, and each face warped to the mean's shape."""
+    tracker = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    textures = faces.astype(np.float32)
+    for _ in range(_ROUNDS):
+        mean = _contrasts(textures.mean(0))
+        found = (tracker.calc(mean, _contrasts(face), None) for face in faces)  # type: ignore
+        flows = np.array([cv2.GaussianBlur(flow, (0, 0), _FLOW_BLUR) for flow in found])
+        flows -= flows.mean(0)
+        textures = np.array(list(map(_warp, faces, flows)))
+    return flows, textures
+
+
+def _contrasts(face: np.ndarray) -> np.ndarray:
+    """Grey, without the lighting, which would mislead the flow."""
+    grey = face.mean(2, dtype=np.float32)
+    detail = grey - cv2.GaussianBlur(grey, (0, 0), 8)
+    spread = np.sqrt(cv2.GaussianBlur(detail**2, (0, 0), 12)) + 2
+    return (128 + 40 * detail / spread).clip(0, 255).astype(np.uint8)
+
+
+def _warp(image: np.ndarray, flow: np.ndarray) -> np.ndarray:
+    x, y = np.moveaxis(_GRID + flow, 2, 0)
+    return cv2.remap(image.astype(np.float32), x, y, cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE)
+
+
+def _inverse(flow: np.ndarray) -> np.ndarray:
+    back = -flow
+    for _ in range(5):
+        back = -_warp(flow, back)
+    return back
+
+
+def write_sheet(path: str | Path, faces: np.ndarray) -> None:
+    rows = faces.reshape(-1, SHEET_COLUMNS, SIDE, SIDE, 3).swapaxes(1, 2)
+    sheet = Image.fromarray(rows.reshape(-1, SHEET_COLUMNS * SIDE, 3))
+    # With colour at full size, no face bleeds into the next.
+    sheet.save(path, "JPEG", quality=88, subsampling="4:4:4", optimize=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("photos", help="a folder of photos, each of one person in the middle")
+    parser.add_argument("output", help=f"a JPEG file for the sheet of {COUNT} faces")
+    parser.add_argument("--detector", metavar="FILE", help="YuNet, if it is not to be downloaded")
+    args = parser.parse_args(argv)
+    try:
+        faces = aligned_faces(args.photos, args.detector)
+    except MSMLError as error:
+        parser.error(str(error))
+    if len(faces) < FEWEST_PHOTOS:
+        parser.error(
+            f"a mix of {len(faces)} faces could be taken for one of them. "
+            f"Give {FEWEST_PHOTOS} photos or more."
+        )
+    write_sheet(args.output, mix_faces(faces, COUNT))
+    print(f"Wrote {args.output}, from {len(faces)} faces.")
+
+
+if __name__ == "__main__":
+    main()
