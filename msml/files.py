@@ -1,5 +1,6 @@
 """Reading users' text files, naming new files, and writing them without leaving half of one."""
 
+import difflib
 import os
 import platform
 import re
@@ -10,12 +11,16 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import islice, takewhile
 from pathlib import Path
 
 from msml.errors import MSMLError
 
 Paths = str | Path | Sequence[str | Path]
 
+MAX_TEXT_BYTES = 512 << 20
+
+_MOST_LOOKED_AT, _MOST_SUGGESTED = 500, 4
 # Not made from the target's name, which may already be as long as a name can be.
 _PARTIAL_NAME = re.compile(r"\.msml-(?P<host>\w{8})-(?P<process>\d{1,9})-\w{16}\.partial")
 
@@ -29,11 +34,53 @@ def as_paths(paths: Paths) -> list[Path]:
 def read_text(path: Path) -> str:
     """A UTF-8 file's text, without a byte-order mark and with plain line ends."""
     try:
+        check_text_size(path)
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise MSMLError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except OSError as error:
         raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def check_text_size(path: Path) -> None:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise MSMLError(
+            f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a list or a table. "
+            "Check that it is the right file, or split it."
+        )
+
+
+def nearby(path: Path) -> Iterator[Path]:
+    """What lies in a folder, and then in its subfolders. Of large ones, only some is given."""
+
+    def entries(folder: Path) -> list[Path]:
+        with suppress(OSError), os.scandir(folder) as listing:
+            names = [entry.name for entry in islice(listing, _MOST_LOOKED_AT)]
+            return [folder / name for name in sorted(names) if not name.startswith(".")]
+        return []
+
+    yield from (inner := entries(path))
+    for folder in inner:
+        yield from entries(folder)
+
+
+def nearby_hint(path: Path, endings: tuple[str, ...] = ()) -> str:
+    """The end of a message about a path that is not what was wanted: what the user may mean.
+
+    That is a file with one of these `endings`, in the folder or beside the file. For a path that
+    does not exist it may also be a like name.
+    """
+    folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
+    found: list[Path] = []
+    if not os.path.lexists(path):
+        beside = takewhile(lambda each: each.parent == folder, nearby(folder))
+        names = {fold_name(key): each for each in beside for key in (each.stem, each.name)}
+        alike = difflib.get_close_matches(fold_name(path.name), names, n=1, cutoff=0.8)
+        found = [names[name] for name in alike]
+    if not found and endings:
+        found = [each for each in nearby(folder) if each.name.lower().endswith(endings)]
+    shown = [str(each) for each in found if each != path][:_MOST_SUGGESTED]
+    return f" Did you mean {' or '.join(shown)}?" if shown else ""
 
 
 def write_file(path: str | Path, content: bytes | str, private: bool = False) -> None:

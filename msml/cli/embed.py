@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _embed(args: argparse.Namespace) -> None:
-    from msml.data.inputs import video_note
+    from msml.image_files import why_not_read
     from msml.inference.input_embedding import embed_inputs
 
     _check_output(args.output, [Path(args.model), *args.inputs], args.overwrite)
@@ -63,8 +63,7 @@ def _embed(args: argparse.Namespace) -> None:
         flip=args.flip,
         skipped=skipped if args.skip_failed else None,
     )
-    for video in inputs.videos:
-        skipped[video] = video_note(video)
+    skipped |= {path: why_not_read(path) for path in inputs.unread}
     result.save(args.output)
     count, size = result.embeddings.shape
     if args.json:

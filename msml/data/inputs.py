@@ -15,8 +15,17 @@ from msml.data.pairs import PairSet, load_pairs
 from msml.data.selections import Selection, is_selection, select_files
 from msml.data.sources import open_faces
 from msml.errors import DamagedRecordError, MSMLError
-from msml.files import Paths, UnusedNames, as_paths
-from msml.image_files import is_image_name, is_video_name, list_media
+from msml.files import Paths, UnusedNames, as_paths, nearby_hint
+from msml.image_files import (
+    is_image_name,
+    is_media_name,
+    is_video_name,
+    list_media,
+    no_images_hint,
+    unread_paths,
+    warn_of_unread,
+    why_not_read,
+)
 from msml.images import Picture, as_rgb, read_image
 
 
@@ -31,7 +40,7 @@ class Source:
     name: Callable[[int], str]
     path: Callable[[int], str]
     person: Callable[[int], str] = lambda _: ""
-    videos: Sequence[str] = ()
+    unread: Sequence[str] = ()
 
 
 class Inputs:
@@ -39,7 +48,8 @@ class Inputs:
 
     `names` are distinct, relative POSIX paths. `paths` say where each image is, as the user gave
     it, with `#KEY` for one within a file. `people` holds each image's folder or a record set's
-    name for its class, and "" where nothing says whose it is. `videos` are not read.
+    name for its class, and "" where nothing says whose it is. `unread` holds the paths of
+    what is no image, such as videos, raw photos and empty folders.
     """
 
     def __init__(self, sources: Sequence[Source]) -> None:
@@ -48,7 +58,7 @@ class Inputs:
         self.names: Sequence[str] = _Column(self, "name")
         self.paths: Sequence[str] = _Column(self, "path")
         self.people: Sequence[str] = _Column(self, "person")
-        self.videos = [video for source in sources for video in source.videos]
+        self.unread = [path for source in sources for path in source.unread]
 
     @classmethod
     def of_pictures(cls, pictures: Iterable[Picture]) -> "Inputs":
@@ -114,13 +124,9 @@ def open_inputs(paths: AnyInput, ignore: Sequence[str] = ()) -> Inputs:
         return Inputs([_of_face_set(paths)])
     given, names = as_paths(paths), UnusedNames()
     inputs = Inputs([_open(path, names, len(given) == 1, ignore) for path in given])
-    if inputs.videos and not len(inputs):
-        raise MSMLError(video_note(inputs.videos[0]))
+    if inputs.unread and not len(inputs):
+        raise MSMLError(why_not_read(inputs.unread[0]))
     return inputs
-
-
-def video_note(path: str) -> str:
-    return f"{path} is a video, and was not read. Save its frames as images."
 
 
 def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) -> Source:
@@ -129,16 +135,20 @@ def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) ->
     if not path.exists():
         raise MSMLError(
             f"{path} does not exist. Give an image, a folder, a record set or a .bin pair file."
+            + nearby_hint(path)
         )
     if (records_path := find_records(path)) is not None:
         return _of_records(RecordSet(records_path), names.claim(_plain(records_path.stem)))
     if not is_image_name(path.name) and find_stream([path]) is not None:
         open_faces(path)  # Raises the message that says to pack it.
     if is_video_name(path.name) and not path.is_dir():
-        return _of_files(path, Selection(path.parent, [path.name]), None)
+        return _of_files(path, Selection(path.parent, [path.name]), None if alone else names)
     if path.is_dir():
-        if not (files := list_media(path, ignore)):
-            raise MSMLError(f"{path} holds no images, and no train.rec.")
+        files = list_media(path, ignore)
+        # Among several people's folders, one that gives nothing does not stop the rest.
+        if not any(map(is_image_name, files)) and (alone or not any(map(is_media_name, files))):
+            hint = no_images_hint(path, files)
+            raise MSMLError(f"{path} holds no images, and no train.rec.{hint}")
         return _of_files(path, Selection(path, files), None if alone else names)
     top = names.claim(_plain(path.stem))
     if path.suffix.lower() == ".bin":
@@ -156,6 +166,8 @@ def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) ->
 
 def _of_files(given: Path, selection: Selection, names: UnusedNames | None) -> Source:
     folder, files = selection.root, list(filter(is_image_name, selection.names))
+    if files or names:
+        warn_of_unread(folder, selection.names)
     own_name = folder.resolve().name if names else ""
     prefix = f"{names.claim(_plain(own_name))}/" if names else ""
     return Source(
@@ -166,7 +178,7 @@ def _of_files(given: Path, selection: Selection, names: UnusedNames | None) -> S
         name=lambda i: prefix + files[i],
         path=lambda i: (folder / files[i]).as_posix(),
         person=lambda i: files[i].rpartition("/")[0] or own_name,
-        videos=[(folder / name).as_posix() for name in filter(is_video_name, selection.names)],
+        unread=unread_paths(folder, selection.names),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from msml.data.pair_lists import read_pair_list
 from msml.data.unpickling import read_pair_pickle
 from msml.errors import DamagedRecordError, MSMLError
-from msml.files import atomic_path
+from msml.files import atomic_path, nearby_hint
 from msml.images import MAX_FACE_PIXELS, MAX_PHOTO_PIXELS, decode_image
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
@@ -55,9 +55,12 @@ def load_pairs(
     if path.is_dir():
         folder, path = path, _pair_file_in(path)
         if not path.exists():
-            raise MSMLError(f"{folder} holds no pairs.txt. Give a .bin file or a pair list.")
+            raise MSMLError(
+                f"{folder} holds no pairs.txt. Give a .bin file or a pair list."
+                + nearby_hint(folder, PAIR_SUFFIXES)
+            )
     if not path.exists():
-        raise MSMLError(f"The pair file {path} does not exist.")
+        raise MSMLError(f"The pair file {path} does not exist.{nearby_hint(path)}")
     files: list[Path] = []
     encoded: Sequence[bytes]
     if path.suffix.lower() in _LIST_SUFFIXES:

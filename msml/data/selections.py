@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msml.errors import MSMLError
 from msml.files import fold_name, read_text
-from msml.image_files import is_image_name, is_video_name, list_media
+from msml.image_files import is_media_name, list_media
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _WILDCARD = re.compile(r"[*?[]")
@@ -71,8 +71,7 @@ def _listed(path: Path) -> Selection:
         if not text or re.match(r"#(\s|$)", text):
             continue
         places = (path.parent / text, Path(text))
-        is_media = is_image_name(text) or is_video_name(text)
-        file = next(filter(os.path.isfile, places), None) if is_media else None
+        file = next(filter(os.path.isfile, places), None) if is_media_name(text) else None
         if file is None:
             raise MSMLError(
                 f"{path}, line {number}: there is no image {text[:200]!r}. A list of inputs has "

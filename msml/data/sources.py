@@ -8,6 +8,7 @@ from msml.data.formats import FORMATS, FolderSet, find_format
 from msml.data.formats.folders import missing_data_error
 from msml.data.formats.streams import FaceStream
 from msml.errors import MSMLError
+from msml.files import nearby_hint
 
 
 def open_faces(root: str | Path, people: str | None = None) -> FaceSet:
@@ -32,9 +33,10 @@ def open_source(path: str | Path, people: str | None = None) -> tuple[str, FaceS
             FolderSet(path, people) if found.open is FolderSet else found.open(found.find(path))
         )
         return found.name, source
+    hint = nearby_hint(path, (".rec",))
     if not path.exists():
-        raise missing_data_error(path)
+        raise missing_data_error(path, hint)
     raise MSMLError(
         f"{path} is no training set. Give a .rec file, or a folder. "
-        f"The formats are: {', '.join(each.name for each in FORMATS)}."
+        f"The formats are: {', '.join(each.name for each in FORMATS)}.{hint}"
     )

@@ -35,10 +35,11 @@ def test_landmarks_refer_to_the_upright_photo_and_nothing_is_dropped_silently(tm
     exif[0x0112] = 6
     sideways = encode(np.rot90(PHOTO).copy(), exif=exif, quality=98, subsampling=0)
     listed = {"数据/café.jpg": sideways, "数据/café.png": encode(PHOTO, "PNG"), "bad.jpg": b"?"}
-    photos = listed | {"unlisted.jpg": jpeg(0), ".DS_Store": b""}
+    photos = listed | {"unlisted.jpg": jpeg(0), ".DS_Store": b"", "bo/1.DNG": b""}
     code, report, _ = run(*with_table(tmp_path, photos, [*listed, "gone.jpg"]))
     assert (code, report["photos"], report["aligned"]) == (0, 4, 2)
-    assert (report["no_face"], set(report["failed"])) == (["unlisted.jpg"], {"bad.jpg", "gone.jpg"})
+    assert report["no_face"] == ["unlisted.jpg"]
+    assert set(report["failed"]) == {"bad.jpg", "gone.jpg", "bo/1.DNG"}
     written = read_files(tmp_path / "out")
     assert set(written) == {"数据/café.jpg", "数据/café-2.jpg"}
     for data in written.values():
@@ -105,7 +106,7 @@ def test_odd_names_and_links_do_not_stop_the_rest(tmp_path, run):
     for link in ("self.jpg", "folder"):
         (arguments[0] / link).symlink_to(link)
     code, report, _ = run(*arguments)
-    assert (code, set(report["failed"])) == (0, {"self.jpg", f"{longest}.png"})
+    assert (code, set(report["failed"])) == (0, {"self.jpg", "folder", f"{longest}.png"})
     assert set(read_files(tmp_path / "out")) == {f"{long}.jpg", f"{longest}.jpg", "z.jpg"}
 
 

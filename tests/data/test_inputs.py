@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from msml.data.inputs import open_inputs
-from msml.data.pairs import write_pairs
+from msml.data.pairs import load_pairs, write_pairs
+from msml.data.sources import open_faces
 from msml.errors import MSMLError
 from tests.data.builders import decode, encode, jpeg, write_files, write_record_set
 
@@ -61,9 +62,62 @@ def test_some_files_are_chosen_by_a_pattern_or_a_list(tmp_path, given):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [("*/*.png", "No image matches"), ("list.txt", "line 2.*gone"), ("a.mp4", "is a video")],
+    [
+        ("*/*.png", "No image matches"),
+        ("list.txt", "line 2.*gone"),
+        ("a.mp4", "is a video.*examples/door_camera.py"),
+    ],
 )
 def test_a_choice_of_nothing_is_refused(tmp_path, given, message):
     write_files(tmp_path, {"a/1.jpg": b"", "list.txt": b"a/1.jpg\na/gone.jpg", "a.mp4": b""})
     with pytest.raises(MSMLError, match=message):
         open_inputs(tmp_path / given)
+
+
+STRAYS = ["ann/2.DNG", "ann/scan.pdf", "bo/1.CR3", "cy/IMG_7", "di/notes.txt", "old/1.nef"]
+NOTES = ["README", "ann/1.5pt", "ann/Thumbs.db", "ann/a.xmp", "pairs.bin"]
+
+
+def test_whatever_may_be_somebodys_picture_is_listed_as_not_read(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(write_files(tmp_path, dict.fromkeys(["ann/1.jpg", *STRAYS, *NOTES], b"")))
+    inputs = open_inputs(".", ignore=["*.nef"])
+    assert inputs.names[:] == ["ann/1.jpg"]
+    assert inputs.unread == ["ann/2.DNG", "ann/scan.pdf", "bo/1.CR3", "cy/IMG_7", "di/"]
+    assert "give no image: bo, cy, di." in caplog.text
+    assert open_inputs(["ann", "bo"]).unread == ["ann/2.DNG", "ann/scan.pdf", "bo/1.CR3"]
+    with pytest.raises(MSMLError, match=r"1\.CR3 is a raw photo.*JPEG"):
+        open_inputs("bo")
+
+
+def test_a_training_set_names_the_people_that_it_loses(tmp_path, caplog):
+    faces = open_faces(write_files(tmp_path, dict.fromkeys(["ann/1.jpg", *STRAYS, *NOTES], b"")))
+    assert faces.people == ["ann"]
+    assert "ann/2.DNG" in caplog.text and "give no image: bo, cy, di, old." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("opener", "given", "meant"),
+    [
+        *((opener, "sets/a", "sets/a/faces.rec") for opener in (open_faces, open_inputs)),
+        *((opener, "sets", "sets/a/faces.rec") for opener in (open_faces, open_inputs)),
+        (open_faces, "sets/a/property", "sets/a/faces.rec"),
+        (open_faces, "sets/a/faces", "sets/a/faces.rec"),
+        (open_inputs, "tests", "tests/lfw.bin"),
+        (open_inputs, "test", "tests"),
+        (load_pairs, "tests", "tests/lfw.bin"),
+        (load_pairs, "tests/LFW", "tests/lfw.bin"),
+    ],
+)
+def test_what_lies_one_step_away_is_named(tmp_path, monkeypatch, opener, given, meant):
+    files = ["sets/a/faces.rec", "sets/a/faces.idx", "sets/a/property", "tests/lfw.bin"]
+    monkeypatch.chdir(write_files(tmp_path, dict.fromkeys(files, b"")))
+    with pytest.raises(MSMLError, match=rf"Did you mean {meant}\?"):
+        opener(given)
+
+
+@pytest.mark.parametrize("opener", [open_inputs, load_pairs])
+def test_a_list_of_3_gb_is_refused_unread(tmp_path, opener):
+    with (tmp_path / "list.txt").open("wb") as file:
+        file.truncate(3 << 30)
+    with pytest.raises(MSMLError, match=r"list\.txt is over the limit of 512 MiB"):
+        opener(tmp_path / "list.txt")

@@ -13,7 +13,7 @@ import numpy as np
 from msml.data.faces import UNLABELLED, FaceSet, even_sample
 from msml.data.sharing import SharedArray
 from msml.errors import DamagedRecordError, MSMLError, choices_hint
-from msml.image_files import is_image_name, list_media
+from msml.image_files import is_image_name, list_media, no_images_hint, warn_of_unread
 from msml.images import read_image
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,11 @@ class FolderSet(FaceSet):
         if people not in (None, *PEOPLE_LEVELS):
             raise MSMLError(f"People cannot be '{people}'. {choices_hint(people, PEOPLE_LEVELS)}")
         self.path = Path(root)
-        listed = filter(is_image_name, list_media(self.path, ignore))
-        files = [tuple(name.split("/")) for name in listed]
+        listed = list_media(self.path, ignore)
+        files = [tuple(name.split("/")) for name in filter(is_image_name, listed)]
         if not files:
-            raise missing_data_error(self.path)
+            raise missing_data_error(self.path, no_images_hint(self.path, listed))
+        warn_of_unread(self.path, listed)
         owners = [""] * len(files)
         if in_folders := _in_folders(self.path, files):
             files = in_folders
@@ -91,11 +92,11 @@ def find_folder(path: Path) -> Path | None:
     return path if path.is_dir() else None
 
 
-def missing_data_error(root: Path) -> MSMLError:
+def missing_data_error(root: Path, hint: str) -> MSMLError:
     state = "holds no faces" if root.exists() else "does not exist"
     return MSMLError(
         f"{root.absolute()} {state}. Expected {root / 'train.rec'} and {root / 'train.idx'}, "
-        f"or a folder of images for each person, such as {root / 'alice' / '001.jpg'}."
+        f"or a folder of images for each person, such as {root / 'alice' / '001.jpg'}.{hint}"
     )
 
 

@@ -104,7 +104,7 @@ def snapshot_inputs(
             draw = draws[number % len(draws)]
             image, truth = draw.apply(face.image, face.row) if draw else (face.image, None)
             yield number, image, truth
-        if len(reading.left_out) >= len(chosen) + len(images.videos) > 0:
+        if len(reading.left_out) >= len(chosen) + len(images.unread) > 0:
             raise reading.left_out[-1].error()
 
     names = [images.names[at] for at in chosen]

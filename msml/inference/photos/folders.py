@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msml.data.inputs import video_note
 from msml.errors import MSMLError
-from msml.files import UnusedNames, check_writable
-from msml.image_files import is_video_name, list_media
+from msml.files import UnusedNames, check_writable, nearby_hint
+from msml.image_files import is_image_name, is_video_name, list_media, no_images_hint, why_not_read
 from msml.images import read_image
 from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.inference.photos.alignment import (
@@ -66,10 +65,9 @@ def align_folder(
     template_points(size, template)
     if out.exists() and not out.is_dir():
         raise MSMLError(f"{out} is a file. OUT must be a folder.")
-    folder, found = _list_photos(Path(photos), out, ignore)
-    names = [name for name in found if not is_video_name(name)]
-    videos = {name: video_note(name) for name in found if is_video_name(name)}
-    report, aligner, table = AlignmentReport(len(names), failed=videos), None, {}
+    folder, names, others = _list_photos(Path(photos), out, ignore)
+    unread = {name: why_not_read(name) for name in others}
+    report, aligner, table = AlignmentReport(len(names), failed=unread), None, {}
     if landmarks is None:
         aligner = Aligner(
             detector,
@@ -80,7 +78,7 @@ def align_folder(
             template=template,
         )
         _ = aligner.detector  # Its absence is no fault of a photo.
-    elif names:
+    else:
         table = _read_table(Path(landmarks), folder, names, report)
     job = _Job(folder, out, size, template, overwrite, aligner, table)
     check_writable(out / "crop.jpg")
@@ -182,16 +180,20 @@ def _record(report: AlignmentReport, name: str, outcome: _Done | str | None) -> 
             report.doubtful.append(name)
 
 
-def _list_photos(path: Path, out: Path, ignore: Sequence[str]) -> tuple[Path, list[str]]:
-    """The folder, and the photos' paths within it. Crops that went into it are no photos."""
+def _list_photos(path: Path, out: Path, ignore: Sequence[str]) -> tuple[Path, list[str], list[str]]:
+    """The folder, its photos, and what is not read. Crops that went into it are no photos."""
+    if not path.exists():
+        raise MSMLError(f"{path} does not exist.{nearby_hint(path)}")
     if path.is_file():
-        return path.parent, [path.name]
+        if is_video_name(path.name):
+            raise MSMLError(why_not_read(str(path)))
+        return path.parent, [path.name], []
     files = list_media(path, ignore, but_not=out)
     if out.resolve() == path.resolve():
         files = [file for file in files if read_stamp(path / file) is None]
-    if not files:
-        raise MSMLError(f"{path} holds no images.")
-    return path, files
+    if not (photos := list(filter(is_image_name, files))):
+        raise MSMLError(f"{path} holds no images.{no_images_hint(path, files)}")
+    return path, photos, [file for file in files if not is_image_name(file)]
 
 
 def _read_table(

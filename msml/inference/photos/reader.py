@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from msml.data.inputs import AnyInput, Inputs, Source, open_inputs, video_note
+from msml.data.inputs import AnyInput, Inputs, Source, open_inputs
 from msml.errors import MSMLError
+from msml.image_files import is_video_name, why_not_read
 from msml.inference.photos.aligner import Aligner, NoDetectorError, NoFaceError
 from msml.inference.photos.crop_files import read_stamp
 from msml.inference.photos.crops import CropSizes, shape_of
@@ -49,9 +50,9 @@ class LeftOut(NamedTuple):
     """A file that gave no face."""
 
     row: int | None
-    """Its index in the inputs; None for a video."""
+    """Its index in the inputs; None for a file that is no image."""
     path: str
-    kind: Literal["no_face", "unreadable", "video"]
+    kind: Literal["no_face", "unreadable", "video", "no_image"]
     reason: str
     """A sentence that names the file."""
 
@@ -142,7 +143,10 @@ class Reading:
 
     def by_image(self) -> Iterator[list[Face] | LeftOut]:
         """For each of `rows` its chosen faces, the largest first, or why it has none."""
-        self.left_out = [LeftOut(None, at, "video", video_note(at)) for at in self.inputs.videos]
+        self.left_out = [
+            LeftOut(None, path, "video" if is_video_name(path) else "no_image", why_not_read(path))
+            for path in self.inputs.unread
+        ]
         notes = 0
         for outcome, note in track(self._outcomes(), self._description, len(self.rows)):
             if isinstance(outcome, LeftOut):

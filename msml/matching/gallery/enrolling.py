@@ -62,8 +62,8 @@ class Enroller:
             waiting.append((arrivals[last:], seen.take(slice(last, None))))
         if waiting:
             self._add_parts(waiting)
-        for video in reading.left_out[: len(inputs.videos)]:
-            self.report.leave_out(Objection(video.path, "", video.kind, video.reason))
+        for each in reading.left_out[: len(inputs.unread)]:
+            self.report.leave_out(Objection(each.path, "", each.kind, each.reason))
         return self.report
 
     def add(
