@@ -3,13 +3,15 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv-oldest
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
-DEMO := runs/demo
+SEED :=
+DEMO := runs/demo$(if $(SEED),-$(SEED))
 DETECTOR := .venv-tools/face_detection_yunet_2023mar.onnx
 
 .PHONY: demo test test-light test-oldest lint install judges converter-fixtures benchmarks
 
+# Another model, in another folder: make demo SEED=1 DEMO=runs/other
 demo: $(READY)
-	$(BIN)/msml-train --occ --config demo --output $(DEMO) $(if $(wildcard $(DEMO)/checkpoints/step-*),--resume)
+	$(BIN)/msml-train --occ --config demo --output $(DEMO) $(if $(SEED),--set seed=$(SEED)) $(if $(wildcard $(DEMO)/checkpoints/step-*),--resume)
 	$(BIN)/msml-eval $(DEMO) --pairs $(DEMO)/pairs.bin --block 0.3 --occluder surgical_mask
 	$(BIN)/msml-snapshot $(DEMO) $(DEMO)/pairs.bin --occ --limit 8 --output $(DEMO)/snapshots/unseen
 	$(BIN)/python examples/draw_people.py $(DEMO)/faces

@@ -99,6 +99,30 @@ def test_real_covered_photos_get_a_row_and_leave_bare_faces_their_threshold(tmp_
     assert same[~np.eye(150, dtype=bool)].mean() < 1.5 * FAR
 
 
+@pytest.mark.parametrize("wearers", [[7, 7], [1, 2, 3, 4]])
+def test_real_cover_on_a_few_people_is_not_judged_and_changes_nothing(tmp_path, report, wearers):
+    write_people(tmp_path, range(60))
+    for photo, person in enumerate(wearers, 2):
+        write_image(tmp_path / f"{person}/masked{photo}.png", face(person, photo, hidden_rows=13))
+    few = calibrate(toy_model(None), tmp_path, FAR, without=SLOW)
+    assert [row[:2] for row in few.conditions] == [row[:2] for row in report.conditions]
+    assert ["masked" in each and "not judged" in each for each in few.left_out] == [True] * len(
+        wearers
+    )
+    assert few.faces == 120
+    assert few.calibration.threshold == pytest.approx(report.calibration.threshold, abs=0.03)
+
+
+def test_a_calibration_that_passes_nobody_says_so(tmp_path, caplog):
+    for person in range(9):
+        for photo in range(2):  # The model sees no likeness between one person's photos.
+            write_image(tmp_path / f"{person}/{photo}.png", face(2 * person + photo))
+    with caplog.at_level(logging.WARNING, "msml"):
+        useless = calibrate(toy_model(None, False), tmp_path, 0.1, without=SLOW)
+    assert useless.conditions[0].true_accepts.value == 0
+    assert "nobody will be named" in caplog.text and "--far" in caplog.text
+
+
 def test_too_few_people_are_refused_before_any_face_is_embedded(people):
     assert [people_needed(far) for far in (1e-2, 1e-3, 1e-4)] == [25, 78, 246]
     model = toy_model(None)

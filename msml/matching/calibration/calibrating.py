@@ -21,7 +21,13 @@ from msml.inference.recognizer import Recognizer
 from msml.matching.calibration.conditions import BARE, REAL_COVER, Condition, choose_conditions
 from msml.matching.calibration.fitting import bare_threshold, fit_calibration, pairings_of, rule_of
 from msml.matching.calibration.pairs import Sample, accepted_pairs, error_rates
-from msml.matching.calibration.people import draw_rows, people_needed, require_people, untangle
+from msml.matching.calibration.people import (
+    HIGHEST_FAR,
+    draw_rows,
+    people_needed,
+    require_people,
+    untangle,
+)
 from msml.metrics.intervals import Rate
 from msml.models.files.calibration import Calibration
 from msml.progress import track
@@ -101,6 +107,13 @@ def calibrate(
         is_covered[:] = False
     owners, misfiled, merged = untangle(seen.embeddings, filed, names.tolist(), ~is_covered)
     left_out += [f"{faces[row].path} shows someone else." for row in np.flatnonzero(misfiled)]
+    wearers, fewest = len(set(owners[is_covered])), people_needed(HIGHEST_FAR)
+    if wearers < fewest:  # So few show no rate, and one chance likeness would set every threshold.
+        left_out += [
+            f"{faces[row].path} is covered. Real cover is not judged, since that takes {fewest} "
+            f"people in it, and not {wearers}."
+            for row in np.flatnonzero(is_covered)
+        ]
     if merged:
         logger.warning(
             "Taking %d pair(s) of names for one person, as %s and %s.", len(merged), *merged[0]
@@ -114,7 +127,7 @@ def calibrate(
     wanted = math.sqrt(_ACCEPTS_IN_A_CONDITION / far) / len(set(bare.people))
     some = _few_of_each(bare, max(math.ceil(wanted), _PHOTOS_CHANGED))
     samples = {BARE: bare, **_under_conditions(model, faces, some, conditions)}
-    if is_covered.any():
+    if wearers >= fewest:
         samples[REAL_COVER] = given.take(is_covered)
 
     calibration = fit_calibration(samples, far).model_copy(update={"space": model.space})
@@ -123,8 +136,14 @@ def calibrate(
         alone = bare_threshold(bare, far)
         accepted = accepted_pairs(bare, bare, Rule(alone, "given"))
         cost = CostOfCover(alone, error_rates(accepted, bare, bare)[1])
-    count = len(bare.people) + int(is_covered.sum())
+    count = sum(len(samples[name].people) for name in (BARE, REAL_COVER) if name in samples)
     rows = list(_measure(samples, rule_of(calibration)))
+    if calibration.threshold >= 1 or ((own := rows[0].true_accepts) and not own.value):
+        logger.warning(
+            f"No two photos of one person pass the threshold of {calibration.threshold:.3f}, so "
+            "nobody will be named: this model does not tell these people apart at that rate. "
+            "Raise --far, look for people who are filed twice, or use a stronger model."
+        )
     return CalibrationReport(calibration, count, rows, cost, merged, left_out)
 
 

@@ -92,7 +92,11 @@ def fit_calibration(samples: Mapping[str, Sample], far: float) -> Calibration:
     lacking = max(rise_needed(a, b, rule, far) for *_, a, b in pairings)
     threshold = under_cover = min(calibration.threshold + max(lacking + _HAIR, 0), 1)
     if has_masks:
-        usual = (each for name, each in samples.items() if _is_cover(name) and name != LARGE_BLOCK)
+        usual = (
+            each
+            for name, affected, each, _ in pairings
+            if affected == 2 and _is_cover(name) and name != LARGE_BLOCK
+        )
         under_cover = max([threshold, *(bare_threshold(each, far) for each in usual)])
     blind = Rule(threshold, "calibrated", calibration.model_copy(update={"cover": None}))
     worst = max(_false_accepts(a, b, blind) for *_, a, b in pairings)
