@@ -1,5 +1,7 @@
 """Fitting a threshold to a rate of false accepts. A pair is accepted above its threshold."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -43,9 +45,14 @@ def fit_threshold(strangers: ArrayLike, rate: float) -> float:
     return scores.threshold(rate)
 
 
+def strangers_needed(rate: float) -> int:
+    """The fewest comparisons of strangers that can show such a rate."""
+    return math.ceil(round(_FALSE_ACCEPTS_NEEDED / rate, 6))
+
+
 def is_measurable(rate: float, strangers: int) -> bool:
     """Whether this many comparisons of strangers can show such a rate."""
-    return _accepts_allowed(rate, strangers) >= _FALSE_ACCEPTS_NEEDED
+    return rate > 0 and strangers >= strangers_needed(rate)
 
 
 def _accepts_allowed(rate: float, strangers: int) -> int:

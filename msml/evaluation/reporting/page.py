@@ -63,7 +63,11 @@ def _section(board: Scoreboard, charts: Sequence[DrawnChart], labels: Labels) ->
         "tables": tables(board, labels),
         "verdict": verdict(board, labels),
         "left_out": left_out_lines(board),
-        "mistakes": {where: list(map(_card, found)) for where, found in mistakes.items() if found},
+        "mistakes": {
+            where: [_card(each, labels) for each in found]
+            for where, found in mistakes.items()
+            if found
+        },
     }
 
 
@@ -71,14 +75,14 @@ def _width(svg: bytes) -> int:
     return round(_PIXELS_PER_POINT * float(re.findall(rb'width="([\d.]+)pt"', svg)[0]))
 
 
-def _card(mistake: Mistake) -> dict[str, Any]:
+def _card(mistake: Mistake, labels: Labels) -> dict[str, Any]:
     faces = [
         {
-            "name": name,
+            "name": name if set_name is None else f"{labels.sets[set_name]}: {name}",
             "image": _thumbnail(face),
             "predicted": None if predicted is None else _thumbnail(overlay(face, predicted)),
         }
-        for name, face, predicted in mistake.faces
+        for name, face, predicted, set_name in mistake.faces
     ]
     return {**mistake._asdict(), "faces": faces}
 

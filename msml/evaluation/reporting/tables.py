@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from msml.evaluation.reporting.labels import Labels, headline_label, rate_label
+from msml.evaluation.reporting.labels import Labels, headline_label, listed, rate_label
 from msml.evaluation.scoreboard import Case, Scoreboard
 from msml.metrics.roc import rate_key
+from msml.metrics.thresholds import strangers_needed
 
 _WHOLE = ("headline", "scores", "fixed-threshold", "calibrated", "distractors", "versus-first")
 TABLE_KEYS = (*_WHOLE, *(f"{key}-by-group" for key in _WHOLE))
-_UNMEASURABLE_NOTE = "* Too few strangers to measure this rate. A rate of 1e-3 needs 3,000."
 _SHARE, _SMALL_SHARE, _NUMBER = "{:.2%}", "{:.3%}", "{:.3f}"
 _WITH_INTERVAL = "{value:.2%} ({low:.2%} to {high:.2%})"
 _CHANGE = "{difference:+.2%} ({low:+.2%} to {high:+.2%})"
@@ -34,11 +34,8 @@ class Table(NamedTuple):
     rows: list[list[str]]
     text_columns: int
     """How many columns at the left hold names."""
-
-    @property
-    def note(self) -> str | None:
-        cells = (cell for row in self.rows for cell in row[self.text_columns :])
-        return _UNMEASURABLE_NOTE if any("%*" in cell for cell in cells) else None
+    note: str | None
+    """What its stars mean, if it has any."""
 
 
 class _Place(NamedTuple):
@@ -55,8 +52,10 @@ def tables(board: Scoreboard, labels: Labels) -> list[Table]:
     found = []
     for by_group in (False, True):
         for key, (caption, figures) in zip(_WHOLE, _contents(board, labels), strict=True):
-            if cells := dict(_cells(board, labels, figures, by_group)):
-                table = Table(key, caption, *_lay_out(cells, key))
+            if cells := list(_cells(board, labels, figures, by_group)):
+                texts = {place: text for place, text, _ in cells}
+                note = _note({starred for *_, starred in cells if starred})
+                table = Table(key, caption, *_lay_out(texts, key), note)
                 grouped = table._replace(key=f"{key}-by-group", caption=f"{caption}, by group")
                 found.append(grouped if by_group else table)
     return found
@@ -115,7 +114,8 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
 
 def _cells(
     board: Scoreboard, labels: Labels, figures: _Figures, by_group: bool
-) -> Iterator[tuple[_Place, str]]:
+) -> Iterator[tuple[_Place, str, float | None]]:
+    """Each one's place and text, and its rate if there are too few strangers for that."""
     for (name, case), whole in board.figures.items():
         for group, own in (whole.get("groups", {}) if by_group else {"": whole}).items():
             values = dict(with_dotted_keys(own))
@@ -131,10 +131,19 @@ def _cells(
                         if isinstance(value, dict)
                         else pattern.format(value)
                     )
-                    if _rate_of(key, case) in own["unmeasurable_rates"]:
-                        text = text.replace("%", "%*", 1)
+                    starred = None
+                    if (rate := _rate_of(key, case)) in own["unmeasurable_rates"]:
+                        text, starred = text.replace("%", "%*", 1), float(rate)
                     text = re.sub(r"%(?= to |\))", "", text)  # An interval has its figure's unit.
-                    yield _Place(labels.models[name], labels.case(board, case), group, figure), text
+                    place = _Place(labels.models[name], labels.case(board, case), group, figure)
+                    yield place, text, starred
+
+
+def _note(rates: set[float]) -> str | None:
+    if not rates:
+        return None
+    needs = [f"{rate_label(r)} needs {strangers_needed(r):,}" for r in sorted(rates, reverse=True)]
+    return f"* Too few strangers to measure this rate. A rate of {listed(needs)}."
 
 
 def _rate_of(key: str, case: Case) -> str:

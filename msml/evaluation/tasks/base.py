@@ -29,6 +29,8 @@ class SeenFace(NamedTuple):
     name: str
     face: np.ndarray
     predicted: np.ndarray | None
+    set_name: str | None = None
+    """Where the faces of a pair are from two sets, its own."""
 
     @classmethod
     def by(

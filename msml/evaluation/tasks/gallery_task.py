@@ -140,7 +140,9 @@ class GalleryTask(ScoringTask[Measured]):
         ):
             position = people.positions[index]
             shown = people.short_name(index), people.read(position)
-            seen.append(SeenFace.by(study.models[model], *shown, draw, position))
+            own = people.name if self._probes.name != self._gallery.name else None
+            as_seen = SeenFace.by(study.models[model], *shown, draw, position)
+            seen.append(as_seen._replace(set_name=own))
         return seen
 
 

@@ -1,6 +1,7 @@
 """The task of telling whether two faces show one person, on a pair file."""
 
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,19 +148,22 @@ class PairVerification(ScoringTask[_Measured]):
     def _as_seen(self, name: str, condition: Condition, pair: int) -> list[SeenFace]:
         study, files, seen = self.study, self._pairs.files, []
         occlusion = study.draws(condition)[0]
+        names = _told_apart(*files[2 * pair : 2 * pair + 2]) if files else None
         for side, model in enumerate([name, study.enroller(name)]):
-            index = 2 * pair + side
-            position = self._positions[index]
+            position = self._positions[2 * pair + side]
             drawn = occlusion if side == 0 or study.covered_side == "both" else None
-            file = (
-                f"{files[index].parent.name}/{files[index].name}"
-                if files
-                else f"image {2 * self._numbers[pair] + side}"
-            )
+            file = names[side] if names else f"image {2 * self._numbers[pair] + side}"
             seen.append(
                 SeenFace.by(study.models[model], file, self._pairs.image(position), drawn, position)
             )
         return seen
+
+
+def _told_apart(first: Path, second: Path) -> list[str]:
+    """Each file with its folder, and with as many more as it takes for the two to differ."""
+    depths = range(2, max(len(first.parts), len(second.parts)) + 1)
+    depth = next((at for at in depths if first.parts[-at:] != second.parts[-at:]), 2)
+    return [Path(*file.parts[-depth:]).as_posix() for file in (first, second)]
 
 
 def _over_folds(correct: np.ndarray, chosen: Chosen) -> tuple[float, float | None]:
