@@ -3,18 +3,20 @@
 import io
 import logging
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from msml.errors import MSMLError
 from msml.files import check_replaceable, write_file
@@ -26,12 +28,21 @@ logger = logging.getLogger(__name__)
 Picture = np.ndarray | str | Path | Image.Image | bytes | bytearray | memoryview
 
 MAX_FACE_PIXELS = 4096 * 4096
-MAX_PHOTO_PIXELS = 160_000_000
+MAX_PHOTO_PIXELS = 210_000_000
 MAX_PHOTO_BYTES = 1 << 30
 
+# Of all formats but JPEG. Pillow refuses a little more than this, for the whole process.
+_MAX_PILLOW_PIXELS = 160_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MISSING_DATA_GREY = 128
+_JPEG_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
+_MOST_SEGMENTS = 10_000
+# How a motion photo's video begins, and the blocks that Samsung's phones append.
+_TRAILER = re.compile(rb"\0\0\0.ftyp|\0\0...\0\0\0[A-Z][A-Za-z]{2,20}_", re.DOTALL)
+# With every restart marker, since the decoder may be waiting for one.
+_FILLER = b"".join(bytes([*[0x55] * 256, 0xFF, 0xD0 + n % 8]) for n in range(9))
+_CUT_SHORT = "the image is cut short"
 # For each EXIF orientation: whether to transpose, and then `cv2.flip`'s code.
 _TO_UPRIGHT = {
     **{2: (False, 1), 3: (False, -1), 4: (False, 0)},
@@ -53,10 +64,20 @@ def decode_image(
     """
     data = bytes(data)
     image = _decode_sound_jpeg(data, max_pixels)
-    if image is None:
-        image = _decode_with_pillow(data, max_pixels, name)
-        if _jpeg_ends_early(data, image, max_pixels):
-            raise MSMLError("the image is cut short")
+    if image is not None:
+        return image
+    if not data.startswith(_JPEG_START):
+        return _decode_with_pillow(data, max_pixels, name)
+    with _explained():
+        _open(data, max_pixels)  # A size past the limit is the first thing to tell.
+    body, had_end = _jpeg_body(data)
+    image = _decode_with_pillow(body + _JPEG_END, max_pixels, name)
+    corners = image[[0, 0, -1, -1], [0, -1, 0, -1]]
+    if not had_end or (corners == _MISSING_DATA_GREY).all(axis=1).any():
+        # A whole picture is finished before the decoder reaches the filler; a cut one reads on.
+        with_filler = _decode_with_pillow(body + _FILLER + _JPEG_END, max_pixels)
+        if not np.array_equal(with_filler, image):
+            raise MSMLError(_CUT_SHORT)
     return image
 
 
@@ -71,26 +92,29 @@ def decode_jpeg_into(data: bytes, target: np.ndarray) -> bool:
         return False
 
 
-def read_image(path: str | Path) -> np.ndarray:
+def read_image(path: str | Path, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:
     """Read a photo of any common kind, turned upright. Transparency is dropped."""
     path = Path(path)
     try:
         if path.stat().st_size > MAX_PHOTO_BYTES:
             raise MSMLError(f"the file is over the limit of {MAX_PHOTO_BYTES >> 20} MiB")
-        return decode_image(path.read_bytes(), MAX_PHOTO_PIXELS, str(path))
+        return decode_image(path.read_bytes(), max_pixels, str(path))
     except OSError as error:
         raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
     except MSMLError as error:
         raise MSMLError(f"Cannot read {path}: {error}.") from None
 
 
-def as_rgb(face: Picture) -> np.ndarray:
-    """A path, a file's bytes, a Pillow image or a uint8 array (grey, RGB or RGBA) as RGB."""
+def as_rgb(face: Picture, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:
+    """A path, a file's bytes, a Pillow image or a uint8 array (grey, RGB or RGBA) as RGB.
+
+    A file of more than `max_pixels` is refused before it is decoded.
+    """
     if isinstance(face, str | os.PathLike):
-        return read_image(face)
+        return read_image(face, max_pixels=max_pixels)
     if isinstance(face, bytes | bytearray | memoryview):
         try:
-            return decode_image(face, MAX_PHOTO_PIXELS)
+            return decode_image(face, max_pixels)
         except MSMLError as error:
             raise MSMLError(f"Cannot read these {len(face):,} bytes: {error}.") from None
     if isinstance(face, Image.Image):
@@ -187,7 +211,7 @@ def _decode_with_pillow(data: bytes, max_pixels: int, name: str = "") -> np.ndar
     with _explained(), _open(data, max_pixels) as image:
         pixels = _pillow_to_rgb(image)
         with suppress(Exception):  # Later frames may be damaged.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
+            if getattr(image, "is_animated", False):
                 used = "main one" if image.format == "HEIF" else "first"
                 logger.warning("%s has several frames; using the %s.", name, used)
         return pixels
@@ -195,10 +219,16 @@ def _decode_with_pillow(data: bytes, max_pixels: int, name: str = "") -> np.ndar
 
 def _open(data: bytes, max_pixels: int) -> Image.Image:
     formats = _phone_formats() if data[4:8] == b"ftyp" else _FORMATS
+    is_jpeg = data.startswith(_JPEG_START)
+    max_pixels = max_pixels if is_jpeg else min(max_pixels, _MAX_PILLOW_PIXELS)
     too_large = MSMLError(f"the image is over the limit of {max_pixels:,} pixels")
     try:
         with _no_warnings():
-            image = Image.open(io.BytesIO(data), formats=formats)
+            file = io.BytesIO(data)
+            # `Image.open` would take a phone's 200 megapixels for an attack.
+            image = (
+                JpegImagePlugin.JpegImageFile(file) if is_jpeg else Image.open(file, "r", formats)
+            )
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
@@ -278,13 +308,27 @@ def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
     return pixels if flip is None else cv2.flip(pixels, flip, pixels)
 
 
-def _jpeg_ends_early(data: bytes, image: np.ndarray, max_pixels: int) -> bool:
-    """Whether a grey corner is libjpeg's stand-in for data missing before the end marker."""
-    if not data.startswith(_JPEG_START) or not data.endswith(_JPEG_END):
-        return False
-    corners = image[[0, 0, -1, -1], [0, -1, 0, -1]]
-    if not (corners == _MISSING_DATA_GREY).all(axis=1).any():
-        return False
-    # A whole picture is finished before the decoder reaches the filler; a cut one reads on.
-    with_filler = _decode_with_pillow(data[:-2] + b"\x55" * 256 + _JPEG_END, max_pixels)
-    return not np.array_equal(with_filler, image)
+def _jpeg_body(data: bytes) -> tuple[bytes, bool]:
+    """A JPEG without its end marker and whatever follows that, and whether it had the marker."""
+    at, scans, is_progressive, awaited = len(_JPEG_START), 0, False, set()
+    for _ in range(_MOST_SEGMENTS):
+        marker = _JPEG_MARKER.search(data, at)
+        if marker and marker[0] == _JPEG_END:
+            return data[: marker.start()], True
+        if scans and not awaited:
+            # Zeros, as in a download that stopped, would be decoded as the rest of the picture.
+            body = data[: marker.start() if marker else None].rstrip(b"\0")
+            return body + b"\0" * body.endswith(b"\xff"), False
+        if not marker:
+            break
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
+        kind, segment = marker[0][1], data[marker.end() + 2 : at]
+        if kind in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):  # The frame's header lists the channels.
+            is_progressive, awaited = kind in (0xC2, 0xCA), set(product(segment[6::3], range(64)))
+        elif kind == 0xDA and len(segment) > 3:  # A scan holds some of their coefficients.
+            if (scans := scans + 1) == 1 and (trailer := _TRAILER.search(data, at)):
+                data = data[: trailer.start()]
+            first, last, bits_left = segment[-3:] if is_progressive else (0, 63, 0)
+            if not bits_left & 15:
+                awaited -= set(product(segment[1:-3:2], range(first, last + 1)))
+    raise MSMLError(_CUT_SHORT)

@@ -31,7 +31,50 @@ def test_half_a_jpeg_is_an_error(ending):
         images.decode_image(data[: len(data) // 2] + ending)
 
 
-@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
+SCANS = [{}, {"progressive": True}, {"restart_marker_blocks": 1}]
+TRAILERS = {
+    "none": b"",
+    "zeros": bytes(5000),
+    "Samsung": b"\0\0\x01\x0a\x0e\0\0\0Image_UTC_Data1700000000000SEFH" + bytes(range(200)) * 9,
+    "video": b"\0\0\0\x18ftypmp42" + bytes(range(256)) * 20 + b"\xff\xd9",
+    "second JPEG": jpeg(1),
+}
+
+
+@pytest.mark.parametrize("options", SCANS)
+@pytest.mark.parametrize("trailer", [*TRAILERS, "text"])
+def test_a_whole_jpeg_needs_no_end_marker(options, trailer):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for seed in range(20):
+        data = encode(noise(seed, 30, 50), exif=exif, **options)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        found = images.decode_image(data[:-2] + TRAILERS.get(trailer, b"Shot on a phone"))
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("options", SCANS)
+@pytest.mark.parametrize("trailer", TRAILERS)
+def test_a_jpeg_that_is_cut_anywhere_is_refused(options, trailer):
+    data = encode(noise(0, 32, 32), quality=50, **options)
+    for end in range(data.index(b"\xff\xda") + 14, len(data) - 12):  # But for its last block.
+        with pytest.raises(MSMLError, match="cut short"):
+            images.decode_image(data[:end] + TRAILERS[trailer])
+
+
+def test_a_phones_200_megapixels_are_read_upright():
+    """Every block of a flat picture is coded alike, so a small one's data can be repeated."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = bytearray(encode(Image.new("L", (32, 8), 128), exif=exif))
+    struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, 12_240, 16_320)
+    four_blocks = data[-5:-2]
+    data[-5:-2] = four_blocks * (12_240 * 16_320 // 256)
+    image = images.as_rgb(data)
+    assert image.shape == (16_320, 12_240, 3) and (image[::999, ::999] == 128).all()
+
+
+@pytest.mark.parametrize("options", SCANS)
 def test_a_picture_that_really_ends_in_grey_is_sound(options):
     pixels = noise(0, 64, 64)
     pixels[32:] = 128
