@@ -14,10 +14,12 @@ from msml.errors import MSMLError
 
 # One slash is enough, since `Path` makes one of two.
 _PREFIX = "hf:/"
+# What ends so is a file, such as `m@2x.onnx`, and no revision.
+_FILE_ENDING = r"\.(?i:onnx|safetensors|pth?|ckpt|tar|bin|json|yaml)$"
 _NAME = re.compile(
     r"hf://?(?:(?P<kind>model|dataset|space)s/)?(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?:/(?P<file>.*))?"
-    r"|(?:/(?P<file_first>[^@]*)(?:@(?P<revision_last>.+))?)?)"
+    rf"|(?:/(?P<file_first>.*?)(?:@(?!.*{_FILE_ENDING})(?P<revision_last>[^@]+))?)?)"
 )
 
 

@@ -45,6 +45,11 @@ def repository(tmp_path, monkeypatch):
         ("hf://a/b@v1/c/d.onnx", ("a/b", "c/d.onnx", "v1")),
         ("hf://models/a/b@refs/pr/2/d.onnx", ("a/b", "d.onnx", "refs/pr/2")),
         ("hf://a/b@fix%2Fone/c/", ("a/b", "c", "fix/one")),
+        ("hf://a/b/m@2x.onnx", ("a/b", "m@2x.onnx", None)),
+        ("hf://a/b/m@2x.onnx@v1.0", ("a/b", "m@2x.onnx", "v1.0")),
+        ("hf://a/b@v1/m@2x.onnx", ("a/b", "m@2x.onnx", "v1")),
+        ("hf://a/b/r50@112/m.PTH", ("a/b", "r50@112/m.PTH", None)),
+        ("hf://a/b/c@v1.x", ("a/b", "c", "v1.x")),
         ("hf://models/b", ("models/b", None, None)),
     ],
 )
