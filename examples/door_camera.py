@@ -1,7 +1,7 @@
 """A door camera: python examples/door_camera.py MODEL GALLERY VIDEO
 
-VIDEO is a file, or a camera's number such as 0. It follows the largest face, and prints one line
-for each visit, as soon as the visit's frames together name someone or else when it ends.
+VIDEO is a file, or a camera's number such as 0. It follows every face, and prints one line for
+each visit, as soon as the visit's frames together name someone or else when it ends.
 """
 
 import argparse
@@ -12,14 +12,14 @@ import cv2
 import numpy as np
 
 from msml import Gallery, MSMLError, Recognizer
-from msml.inference import Aligner, NoFaceError
+from msml.inference import AlignedFace, Aligner, NoFaceError
 
 LOOKS_PER_SECOND = 4
 # Each decision is another chance for a stranger, so a visit gets only these, by its frames so far.
 DECISIONS_AT = (3, 10)
 STRANGERS_PER_VISIT = 0.01
-EMPTY_LOOKS_AFTER_A_VISIT = 2
-# Below this cosine to the last frame, someone else has stepped up.
+MISSED_LOOKS_AFTER_A_VISIT = 2
+# Below this cosine to the last frame, a face is someone else's.
 SAME_VISITOR = 0.2
 
 
@@ -39,49 +39,72 @@ def looks(source: str) -> Iterator[tuple[float, np.ndarray]]:
 class Visit:
     """The aligned faces of one visitor, from a time in seconds."""
 
-    def __init__(self, gallery: Gallery, threshold: float | None, start: float) -> None:
+    def __init__(
+        self, gallery: Gallery, threshold: float | None, start: float, face: AlignedFace
+    ) -> None:
         self.gallery, self.threshold, self.start = gallery, threshold, start
         self.usable: list[np.ndarray] = []
-        self.last: np.ndarray | None = None
-        self.is_answered = False
+        self.embedding: np.ndarray | None = None
+        self.last, self.looks_missed, self.is_answered = face, 0, False
 
-    def takes(self, face: np.ndarray) -> bool:
-        """Add a face, unless it is someone else's."""
-        verdict = self.gallery.model.verify(face, self.usable[-1] if self.usable else face)
-        if verdict.reasons[0] is None:
-            if verdict.similarity < SAME_VISITOR:
-                return False
-            self.usable = [*self.usable[-DECISIONS_AT[-1] :], face]
+    def likeness(self, face: AlignedFace, embedding: np.ndarray | None) -> float:
+        """The cosine to this visitor. Where either face is too poor to tell, its place decides."""
+        if embedding is not None and self.embedding is not None:
+            return float(embedding @ self.embedding)
+        is_near = np.hypot(*(face.centre - self.last.centre)) < self.last.size
+        return SAME_VISITOR if is_near else -1
+
+    def add(self, face: AlignedFace, embedding: np.ndarray | None) -> None:
+        self.last, self.looks_missed = face, 0
+        if embedding is not None:
+            self.embedding = embedding
+            self.usable = [*self.usable[-DECISIONS_AT[-1] :], face.image]
             if len(self.usable) in DECISIONS_AT:
                 self.answer(is_final=len(self.usable) == DECISIONS_AT[-1])
-        self.last = face
-        return True
 
     def answer(self, is_final: bool = True) -> None:
         if self.is_answered:
             return
-        match = self.gallery.identify_together(self.usable or [self.last], self.threshold)
+        match = self.gallery.identify_together(self.usable or [self.last.image], self.threshold)
         if match.name or is_final:
             self.is_answered = True
             print(f"{self.start:.1f} s: {match.name or match.reason or 'unknown'}", flush=True)
 
 
+def faces_in(
+    picture: np.ndarray, aligner: Aligner, model: Recognizer
+) -> dict[AlignedFace, np.ndarray | None]:
+    """Each face with its embedding, or with None if it is too poor or too covered to judge."""
+    try:
+        faces = aligner.faces(picture)
+    except NoFaceError:
+        return {}
+    crops = [face.image for face in faces]
+    reasons, _ = model.compare(crops, crops).reasons
+    return {
+        face: None if reason else embedding
+        for face, embedding, reason in zip(faces, model.embed(crops), reasons, strict=True)
+    }
+
+
 def watch(gallery: Gallery, aligner: Aligner, source: str, threshold: float | None) -> None:
-    visit, empty = None, 0
+    visits: list[Visit] = []
     for seconds, picture in looks(source):
-        try:
-            face, empty = aligner.faces(picture)[0].image, 0
-        except NoFaceError:
-            face, empty = None, empty + 1
-        if visit and (
-            empty >= EMPTY_LOOKS_AFTER_A_VISIT if face is None else not visit.takes(face)
-        ):
+        faces = faces_in(picture, aligner, gallery.model)
+        for visit in visits:
+            visit.looks_missed += 1
+        # The most alike go together first, and a visit gets one face of a frame.
+        pairs = [(v.likeness(face, faces[face]), v, face) for v in visits for face in faces]
+        for likeness, visit, face in sorted(pairs, key=lambda pair: -pair[0]):
+            if likeness >= SAME_VISITOR and visit.looks_missed and face in faces:
+                visit.add(face, faces.pop(face))
+        for visit in [each for each in visits if each.looks_missed >= MISSED_LOOKS_AFTER_A_VISIT]:
             visit.answer()
-            visit = None
-        if visit is None and face is not None:
-            visit = Visit(gallery, threshold, seconds)
-            visit.takes(face)
-    if visit:
+            visits.remove(visit)
+        for face, embedding in faces.items():
+            visits.append(Visit(gallery, threshold, seconds, face))
+            visits[-1].add(face, embedding)
+    for visit in visits:
         visit.answer()
 
 
@@ -96,7 +119,7 @@ def main(argv: list[str] | None = None) -> None:
     rate = None if args.threshold is not None else STRANGERS_PER_VISIT / len(DECISIONS_AT)
     try:
         model = Recognizer.load(args.model)
-        aligner = Aligner(args.detector, smallest_face=args.smallest_face)
+        aligner = Aligner(args.detector, "all", smallest_face=args.smallest_face)
         with Gallery(args.gallery, model, create=False, stranger_rate=rate) as gallery:
             gallery.identify([], args.threshold)  # A missing threshold should show now.
             watch(gallery, aligner, args.video, args.threshold)

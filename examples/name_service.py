@@ -20,6 +20,8 @@ from msml.inference import Aligner, FaceDetector
 
 THIS_COMPUTER = "127.0.0.1"
 MOST_BYTES = 20_000_000
+# A small file can hold a huge picture, and each pixel takes memory and time.
+MOST_PIXELS = 51_000_000
 
 
 def create_app(gallery: Gallery, aligner: Aligner, threshold: float | None, host: str) -> Flask:
@@ -35,7 +37,7 @@ def create_app(gallery: Gallery, aligner: Aligner, threshold: float | None, host
         if len(content) >= MOST_BYTES:  # One of no stated length is cut off there.
             raise RequestEntityTooLarge
         try:
-            photo = as_rgb(content)
+            photo = as_rgb(content, max_pixels=MOST_PIXELS)
         except MSMLError as error:
             raise BadRequest(str(error)) from None
         return [asdict(match) for match in gallery.identify_photo(photo, aligner, threshold)]
