@@ -2,11 +2,17 @@
 
 import csv
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from msml.errors import MSMLError
 from msml.files import read_text
+
+_MARKS = "\t;,|"
+_COMMENT = re.compile(r"#+(\s+|$)")
+_DECIMAL_COMMA = re.compile(r"(?<![^;|])\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*(?![^;|])")
+_LINES_SAMPLED = 2000
 
 
 class Row(NamedTuple):
@@ -14,25 +20,66 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(path: Path) -> list[Row]:
+class Table(NamedTuple):
+    rows: list[Row]
+    comments: list[Row]
+    """The lines that begin with `# `, without it. They are never data, but one may be the header:
+    NumPy writes it so, and a column of row numbers is often headed `#`."""
+
+    def comments_above(self, row: Row) -> list[Row]:
+        """The nearest first."""
+        return [comment for comment in reversed(self.comments) if comment.line < row.line]
+
+
+def read_table(path: Path) -> Table:
     """The rows that hold anything, split at tabs, semicolons, commas, bars or else spaces."""
     lines = read_text(path).split("\n")
-    filled = [re.sub(r'"[^"]*"', "x", line.strip()) for line in lines if line.strip()]
-    delimiter = next(
-        (mark for mark in "\t;,|" if 2 * sum(mark in line for line in filled) > len(filled)), " "
-    )
+    delimiter = _delimiter(lines)
     if delimiter == " ":
-        lines = [line.replace("\t", " ") for line in lines]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        lines = [line.replace("\t", " ").rstrip() for line in lines]
+    reader = csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True)
+    table, row, end = Table([], []), Row(0, []), 0
     try:
-        rows = [
-            Row(reader.line_num, [cell.strip() for cell in cells])
-            for cells in reader
-            if cells and not re.match(r"sep=.?$|#(\s|$)", cells[0])
-        ]
+        for cells in reader:
+            row, end = Row(end + 1, [cell.strip() for cell in cells]), reader.line_num
+            if any(row.cells) and not re.match(r"sep=.?$", row.cells[0]):
+                (table.comments if _COMMENT.match(row.cells[0]) else table.rows).append(row)
     except csv.Error as error:
-        raise MSMLError(f"{path}, line {reader.line_num}, is no row of a table: {error}.") from None
-    return [row for row in rows if any(row.cells)]
+        raise MSMLError(f"{path}, line {end + 1}, is no row of a table: {error}.") from None
+    if row.cells:  # The empty line that was added has been taken into a cell.
+        raise MSMLError(f'{path}, line {row.line}, opens a quote (") that is never closed.')
+    last = table.rows[-1].cells if table.rows else [""]
+    for _, cells in table.comments:
+        heads_numbers = len(cells) == len(last) and whole_number(last[0]) is not None
+        cells[0] = _COMMENT.sub("", cells[0], 1)
+        if delimiter == " " and not heads_numbers:
+            del cells[0]
+    return table
+
+
+def column_names(header: Row) -> list[str]:
+    """In lower case, with only letters and digits. A header may have other separators than rows."""
+    cells = header.cells
+    if not any(cells[1:]) and cells:
+        marks = _MARKS if any(mark in cells[0] for mark in _MARKS) else " "
+        cells = re.split(f"[{marks}] *", cells[0])
+    return [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+
+
+def _delimiter(lines: list[str]) -> str:
+    """Of the marks that most lines hold, the one that is least like punctuation within a cell."""
+    sample = (line.strip() for line in lines[:_LINES_SAMPLED])
+    filled = [re.sub(r'"[^"]*"', "x", line) for line in sample if line and not _COMMENT.match(line)]
+    filled = [_DECIMAL_COMMA.sub("0", x) if ";" in x or "|" in x else x for x in filled]
+
+    def likelihood(mark: str) -> tuple[int, ...]:
+        counts = Counter(line.count(mark) for line in filled if mark in line)
+        [(usual, agreeing)] = counts.most_common(1)
+        unspaced = sum(line.count(mark) > line.count(f"{mark} ") for line in filled)
+        return mark == "\t", counts.total(), unspaced, agreeing, usual
+
+    marks = [mark for mark in _MARKS if 2 * sum(mark in line for line in filled) > len(filled)]
+    return max(marks, key=likelihood, default=" ")
 
 
 def whole_number(cell: str) -> int | None:

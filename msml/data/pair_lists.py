@@ -4,13 +4,16 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from msml.errors import MSMLError
-from msml.files import fold_name
+from msml.files import fold_name, nearby
 from msml.image_files import is_image_name
-from msml.tables import Row, person_in_name, read_rows, whole_number
+from msml.tables import Row, Table, column_names, person_in_name, read_table, whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -21,26 +24,90 @@ _LABELS = {
         ("0", "-1", "false", "no", "different", "mismatch", "impostor", "negative"), False
     ),
 }
-_LABEL_COLUMN = re.compile(r"label|target|(is[ _]?)?(same|match)", re.IGNORECASE)
+# These say what a pair is, whatever their column is headed.
+_PLAIN_LABELS = ("same", "match", "genuine", "different", "mismatch", "impostor")
+_WHO = "(person|people|identity|id|label)?"
+_HEADINGS = {
+    "same": f"(is|are)?(same|match|genuine){_WHO}",
+    "different": f"(is|are)?(diff(erent|ers?)?|not?same|no[nt]?match|mismatch|impost[eo]r){_WHO}",
+    "label": "label|target",
+}
+_PLAIN_SHARE = 0.9
+_MOST_TRIED = 200
 _Pair = tuple[Path, Path, bool]
+_Labelled = Sequence[tuple[Row, list[str], str]]
 
 
 def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], list[bool]]:
     """Two files for each pair, from the folder `images` or beside the list, and who is the same."""
     if images is not None and not images.is_dir():
         raise MSMLError(f"{images} is no folder. Give --images the one that {path} refers to.")
-    rows = read_rows(path)
-    photos = _Photos(images or path.parent, path)
+    table = read_table(path)
+    rows, photos, heading = table.rows, _Photos(images or path.parent, path), _find_heading(table)
     named = [count for row in rows if (count := len(_files_and_rest(row.cells)[0]))]
+    labelled = list(_labelled_rows(rows, heading))
     if 2 * len(named) < len(rows) and len(named) < 2:
         pairs = list(_numbered_pairs(rows, photos, path))
-    elif set(named) == {1} and not any(label for _, _, label in _labelled_rows(rows)):
-        pairs = list(_unlabelled_pairs(rows, photos, path))
-    elif 2 * named.count(1) > len(named):
-        pairs = list(_two_line_pairs(rows, photos, path))
+    elif set(named) == {1} and not any(label for _, _, label in labelled):
+        pairs = list(_unlabelled_pairs(labelled, photos, path))
     else:
-        pairs = list(_path_pairs(rows, photos, path))
+        read = _two_line_pairs if 2 * named.count(1) > len(named) else _path_pairs
+        pairs = list(read(labelled, photos, path))
+        _check_not_inverted(pairs, heading, path)
     return [file for pair in pairs for file in pair[:2]], [pair[2] for pair in pairs]
+
+
+class _Heading(NamedTuple):
+    """The column of labels, in a header of `width` columns. `kind` is a key of `_HEADINGS`."""
+
+    kind: str
+    column: int
+    width: int
+
+
+def _find_heading(table: Table) -> _Heading | None:
+    rows = table.rows
+    start = _first_with_files(rows)
+    if start == len(rows):
+        return None
+    cells = rows[start].cells
+    # Spaces in a path make more cells than there are columns.
+    widths = (len(cells), sum(map(len, _files_and_rest(cells))))
+    for header in (*rows[:start][-1:], *table.comments_above(rows[start])):
+        names = column_names(header)
+        # The second is a title such as "same or different".
+        if len(names) not in widths or {"same", "or", "different"} <= set(names):
+            continue
+        for kind, pattern in _HEADINGS.items():
+            for at, name in enumerate(names):
+                holds_files = len(names) == len(cells) and is_image_name(cells[at])
+                if re.fullmatch(pattern, name) and not holds_files:
+                    return _Heading(kind, at, len(names))
+    return None
+
+
+def _check_not_inverted(pairs: Sequence[_Pair], heading: _Heading | None, path: Path) -> None:
+    """Folders and file names often say who is who, and so can contradict the labels."""
+    agreement = []
+    for person in (lambda file: file.parent, lambda file: person_in_name(file.stem) or file):
+        same = [person(a) == person(b) for a, b, is_same in pairs if is_same]
+        others = [person(a) != person(b) for a, b, is_same in pairs if not is_same]
+        # Two folders may as well be two conditions, such as masked and bare.
+        if same and others and len({person(file) for pair in pairs for file in pair[:2]}) > 2:
+            agreement.append((sum(same) / len(same), sum(others) / len(others)))
+    if any(min(each) >= _PLAIN_SHARE for each in agreement):
+        return
+    if any(max(each) <= 1 - _PLAIN_SHARE for each in agreement):
+        message = (
+            f"The labels of {path} look inverted: by the files' names, its true pairs show two "
+            "people, and its strangers one."
+        )
+        if heading is None or heading.kind != "same":
+            raise MSMLError(
+                f"{message} Head the column of labels 'different' if 1 means two people, or "
+                "'same' if 1 means one person."
+            )
+        logger.warning("%s If so, head their column 'different'.", message)
 
 
 def _numbered_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
@@ -72,8 +139,8 @@ def _parse_numbered(cells: list[str]) -> list[tuple[str, int]] | None:
     return None if first is None or second is None else [(cells[0], first), (cells[2], second)]
 
 
-def _path_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
-    for row, files, label in _labelled_rows(rows):
+def _path_pairs(rows: _Labelled, photos: "_Photos", path: Path) -> Iterator[_Pair]:
+    for row, files, label in rows:
         same = _LABELS.get(label)
         if len(files) != 2 or same is None:
             raise _bad_row(
@@ -85,10 +152,10 @@ def _path_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[
         yield photos.at(files[0], row.line), photos.at(files[1], row.line), same
 
 
-def _two_line_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
+def _two_line_pairs(rows: _Labelled, photos: "_Photos", path: Path) -> Iterator[_Pair]:
     """CPLFW's and CALFW's form, where any label but 0 means one person."""
     faces = []
-    for row, files, label in _labelled_rows(rows):
+    for row, files, label in rows:
         if len(files) != 1 or not (label.isdecimal() or label in _LABELS):
             raise _bad_row(
                 path, row, "an image file and its pair's label, which is 0 for strangers"
@@ -104,12 +171,12 @@ def _two_line_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Itera
             )
         yield first, second, _LABELS.get(label, True)
     if len(faces) % 2:
-        raise MSMLError(f"{path}, line {rows[-1].line}, is half a pair. Each takes two lines.")
+        raise MSMLError(f"{path}, line {faces[-1][2]}, is half a pair. Each takes two lines.")
 
 
-def _unlabelled_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
+def _unlabelled_pairs(rows: _Labelled, photos: "_Photos", path: Path) -> Iterator[_Pair]:
     """PKU-Masked-Face's form: two lines make a pair, and the first half are of one person."""
-    listed = [(photos.at(files[0], row.line), row.line) for row, files, _ in _labelled_rows(rows)]
+    listed = [(photos.at(files[0], row.line), row.line) for row, files, _ in rows]
     if len(listed) % 4:
         raise MSMLError(
             f"{path} has {len(listed)} files and no labels. In such a list two lines make a pair, "
@@ -128,17 +195,23 @@ def _unlabelled_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Ite
         yield first, second, same
 
 
-def _labelled_rows(rows: Sequence[Row]) -> Iterator[tuple[Row, list[str], str]]:
+def _first_with_files(rows: Sequence[Row]) -> int:
+    return next((at for at, row in enumerate(rows) if _files_and_rest(row.cells)[0]), len(rows))
+
+
+def _labelled_rows(
+    rows: Sequence[Row], heading: _Heading | None
+) -> Iterator[tuple[Row, list[str], str]]:
     """Each row below any title and header, with its image files, and its label or ""."""
-    start = next((at for at, row in enumerate(rows) if _files_and_rest(row.cells)[0]), len(rows))
-    header = rows[start - 1].cells if start else []
-    column = next((at for at, name in enumerate(header) if _LABEL_COLUMN.fullmatch(name)), None)
-    for row in rows[start:]:
-        if column is not None and len(row.cells) == len(header):
-            files, rest = list(filter(is_image_name, row.cells)), [row.cells[column]]
+    for row in rows[_first_with_files(rows) :]:
+        if heading and len(row.cells) == heading.width:
+            files, rest = list(filter(is_image_name, row.cells)), [row.cells[heading.column]]
         else:
             files, rest = _files_and_rest(row.cells)
-        yield row, files, _label(rest[0]) if len(rest) == 1 else ""
+        label = _label(rest[0]) if len(rest) == 1 else ""
+        if heading and heading.kind == "different" and label not in _PLAIN_LABELS:
+            label = {True: "different", False: "same", None: ""}[_LABELS.get(label)]
+        yield row, files, label
 
 
 def _files_and_rest(cells: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -191,11 +264,16 @@ class _Photos:
             return file, folder.name
         if file := self._images(self._root).get(stem):
             return file, fold_name(name)
-        raise self._missing(f"{self._root / name / name}_{number:04d}.jpg", line)
+        raise self._missing(Path(name, f"{name}_{number:04d}.jpg"), line)
 
     def at(self, text: str, line: int) -> Path:
-        """A bare `name_1.jpg` may also lie in its person's folder."""
         given = Path(text.replace("\\", "/"))
+        if file := self._find(given):
+            return file
+        raise self._missing(given, line)
+
+    def _find(self, given: Path) -> Path | None:
+        """A bare `name_1.jpg` may also lie in its person's folder."""
         if (self._root / given).is_file():
             return self._root / given
         places = [given.parts[:-1]]
@@ -205,7 +283,7 @@ class _Photos:
             images = self._images(folder)
             if file := images.get(fold_name(given.name)) or images.get(fold_name(given.stem)):
                 return file
-        raise self._missing(str(self._root / given), line)
+        return None
 
     def _folder(self, parts: Sequence[str]) -> Path | None:
         folder = self._root
@@ -223,8 +301,18 @@ class _Photos:
         files = sorted(file for file in folder.iterdir() if is_image_name(file.name))
         return {fold_name(key): file for file in files for key in (file.stem, file.name)}
 
-    def _missing(self, file: str, line: int) -> MSMLError:
+    def _missing(self, file: Path, line: int) -> MSMLError:
         return MSMLError(
-            f"{self._list}, line {line}: {file} does not exist. "
-            "If the images lie elsewhere, give msml-eval their folder with --images DIR."
+            f"{self._list}, line {line}: {self._root / file} does not exist. If the images lie "
+            f"elsewhere, give msml-eval their folder with --images DIR.{self._hint(file)}"
         )
+
+    def _hint(self, file: Path) -> str:
+        """A folder near the root that has the file."""
+        above = self._root.absolute().parent
+        near = (islice(nearby(folder), _MOST_TRIED) for folder in (self._root, above))
+        for folder in chain(*near, [above]):
+            with suppress(OSError):
+                if folder.is_dir() and _Photos(folder, self._list)._find(file):
+                    return f" Did you mean {folder}?"
+        return ""

@@ -1,6 +1,7 @@
 """A user's lists of images to leave out, such as MegaFace's known duplicates."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ class Exclusions:
 
     def __init__(self, lists: Sequence[Path] = ()) -> None:
         self._listed = {
-            path: {_key(line.strip().strip("\"'")) for line in read_text(path).split("\n")} - {""}
+            path: {_key(_path_in(line)) for line in read_text(path).split("\n")} - {""}
             for path in lists
         }
         self._named: Counter[Path] = Counter()
@@ -42,6 +43,13 @@ class Exclusions:
                     f"path, such as ann/1.jpg, and one is '{min(listed, default='')[:120]}'."
                 )
             logger.info("%s leaves out %d image(s).", path, self._named[path])
+
+
+def _path_in(line: str) -> str:
+    """Without its quotes, and without the empty cells or the notes that may follow it."""
+    line = line.strip().strip("\"',;\t ")
+    starts = (line[: end.start()] for end in re.finditer(r"""[\s"',;|]""", line))
+    return next(filter(is_image_name, starts), line)
 
 
 def _key(path: str) -> str:

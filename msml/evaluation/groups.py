@@ -9,7 +9,7 @@ import numpy as np
 
 from msml.errors import MSMLError, choices_hint
 from msml.files import fold_name
-from msml.tables import Row, person_in_name, read_rows, whole_number
+from msml.tables import Row, person_in_name, read_table, whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class GroupTable:
 
     def __init__(self, path: str | Path, column: str | None = None) -> None:
         self.path = Path(path)
-        rows = read_rows(self.path)
+        rows, comments = read_table(self.path)
         self._width = max((len(row.cells) for row in rows), default=0)
         if self._width < 2:
             raise MSMLError(
@@ -31,8 +31,9 @@ class GroupTable:
         self._rows = rows
         self._group_column: int | None = None
         if column is not None:
-            header, self._group_column = self._find_header(column)
-            self._rows = [row for row in rows if row.line > header.line]
+            header, self._group_column = self._find_header(column, comments)
+            if header not in comments:
+                self._rows = [row for row in rows if row.line > header.line]
 
     def split(self, names: Sequence[Sequence[str]], source: str) -> dict[str, np.ndarray]:
         """A boolean mask for each group. Each item comes with all its names, the best first."""
@@ -57,12 +58,15 @@ class GroupTable:
         order = sorted(counts, key=lambda group: (group == UNLISTED, fold_name(group)))
         return {group: groups == np.array(group, object) for group in order}
 
-    def _find_header(self, column: str) -> tuple[Row, int]:
-        for row in self._rows:
-            cells = [fold_name(cell) for cell in row.cells]
-            if fold_name(column) in cells and sum(map(bool, cells)) > 1:
-                return row, cells.index(fold_name(column))
-        header = max(self._rows, key=lambda row: sum(map(bool, row.cells)))
+    def _find_header(self, column: str, comments: list[Row]) -> tuple[Row, int]:
+        # A comment that is no header may well mention the column, but seldom has the rows' width.
+        widths = {len(row.cells) for row in self._rows}
+        fitting = [row for row in comments if len(row.cells) in widths]
+        for row in (*self._rows, *reversed(fitting)):
+            cells = [fold_name(cell.lstrip("#")) for cell in row.cells]
+            if (name := fold_name(column.lstrip("#"))) in cells and _filled(row) > 1:
+                return row, cells.index(name)
+        header = max(sorted([*self._rows, *fitting]), key=_filled)
         hint = choices_hint(column, filter(None, header.cells))
         raise MSMLError(f"{self.path} has no column '{column}'. {hint}")
 
@@ -146,6 +150,11 @@ def names_of_file(file: Path, person: str | None = None) -> list[str]:
 
 def _cell(row: Row, column: int) -> str:
     return row.cells[column] if column < len(row.cells) else ""
+
+
+def _filled(row: Row) -> int:
+    """How many cells hold something. The first counts anyway, since it may head row numbers."""
+    return 1 + sum(map(bool, row.cells[1:]))
 
 
 def _key(name: str) -> str:

@@ -145,6 +145,14 @@ TWO_LINES = "Ann_Lee_0001.jpg 7\nAnn_Lee_0012.jpg 7\nAnn_Lee_0012.jpg 0\nJosé_0
         f"My pairs;;\nleft;right;same\n./{A};{B};TRUE\n{B};{C};FALSE\n;;\n",
         f",who,a,b,Label,fold\n0,Ann,{A},{B},1.0,0\n1,Ann,{B},{C},0.0,1\n",
         f"1 {A} {B}\n-1 {B} {C}\n",
+        f"first,second,different\n{A},{B},0\n{B},{C},1\n",
+        f"# first second is_impostor\n{A},{B},no\n{B},{C},yes\n",
+        f"a,b,different\n{A},{B},same\n{B},{C},different\n",
+        f"# same or different\n{PATHS}",
+        f"genuine,impostor,label\n{PATHS.replace(' ', ',')}",
+        f"#,a,b,label\n1,{A},{B},1\n# 2,{A},{C},0\n3,{B},{C},0\n",
+        f"# a b fold label\n{A} {B} 0 1\n{B} {C} 1 0\n",
+        f"a,b,label,note\n{A},{B},1,mask; hat\n{B},{C},0,dark; old\n",
         TWO_LINES,
         f"{A} {B} 1E+00\n{B} {C} -1.0\n",
         "file,label\n" + TWO_LINES.replace(" ", ",").replace("7", "1.0"),
@@ -155,7 +163,7 @@ def test_every_form_of_list_is_read_apart_from_its_images(tmp_path, text):
     pairs = load_pairs(tmp_path / "lists/dev.txt", write_files(tmp_path / "photos", PHOTOS))
     assert pairs.images == [PHOTOS[name] for name in (A, B, B, C)]
     assert pairs.same.tolist() == [True, False]
-    with pytest.raises(MSMLError, match=r"does not exist.*--images DIR"):
+    with pytest.raises(MSMLError, match=r"does not exist.*--images DIR.*mean .*photos\?"):
         load_pairs(tmp_path / "lists/dev.txt")
 
 
@@ -187,3 +195,24 @@ def test_paths_may_hold_spaces(tmp_path):
 def test_a_list_that_could_mean_two_things_is_refused(tmp_path, text, message):
     with pytest.raises(MSMLError, match=message):
         load_pairs(write_files(tmp_path, PHOTOS | {"pairs.txt": text.encode()}))
+
+
+@pytest.mark.parametrize("mark", ["/", "_"])
+def test_labels_that_the_names_contradict_are_not_taken_in_silence(tmp_path, mark, caplog):
+    write_files(tmp_path, {f"{who}{mark}{n}.jpg": b"" for who in "abc" for n in (1, 2)})
+    rows = "a/1.jpg,a/2.jpg,0\nb/1.jpg,b/2.jpg,0\na/1.jpg,c/1.jpg,1\n".replace("/", mark)
+
+    def same(header):
+        return load_pairs(write_files(tmp_path, {"pairs.txt": (header + rows).encode()})).same
+
+    for header in ("", "a,b,label\n"):
+        with pytest.raises(MSMLError, match=r"look inverted.*'different'"):
+            same(header)
+    assert same("a,b,different\n").tolist() == [True, True, False] and not caplog.text
+    assert same("a,b,same\n").tolist() == [False, False, True] and "inverted" in caplog.text
+
+
+def test_folders_of_conditions_say_nothing_of_the_labels(tmp_path):
+    files = dict.fromkeys(["masked/1.jpg", "bare/1.jpg", "bare/2.jpg"], b"")
+    rows = b"masked/1.jpg bare/1.jpg 1\nbare/1.jpg bare/2.jpg 0\n"
+    assert load_pairs(write_files(tmp_path, files | {"pairs.txt": rows})).same.tolist() == [1, 0]

@@ -72,6 +72,10 @@ def test_a_profile_is_possible():
     check_landmarks(np.zeros((112, 112, 3), np.uint8), TEMPLATE * (0.15, 1))
 
 
+BY_AXIS = "x1,x2,x3,x4,x5,y1,y2,y3,y4,y5"
+ROW_BY_AXIS = "数据/café.jpg,0.5,2.5,4.5,6.5,8.5,1.5,3.5,5.5,7.5,9.5\n"
+
+
 def table(tmp_path, text):
     (tmp_path / "points.csv").write_bytes(text.encode())
     return read_landmarks(tmp_path / "points.csv", tmp_path, ["数据/café.jpg"])
@@ -87,6 +91,15 @@ def table(tmp_path, text):
         (HEADER + ROW).replace(",", ";").replace(".5", ",5"),
         (HEADER + ROW).replace(",", "\t"),
         (HEADER + ROW).replace(",", "  "),
+        "# " + HEADER + "# " + ROW.replace("0.5", "7") + ROW,
+        "# Made by hand, on a day\n# and, with, commas\n" + ROW.replace(",", " "),
+        *(f"# Landmarks\n# file{mark}{BY_AXIS.replace(',', mark)}\n{ROW_BY_AXIS}" for mark in ", "),
+        *(f"#,img,{BY_AXIS}\n1,{ROW_BY_AXIS}".replace(",", mark) for mark in ",\t "),
+        f"# {BY_AXIS}\n{ROW_BY_AXIS}".replace(",", " "),
+        *(f"none.jpg{f',{gap}' * 10}\n{ROW}" for gap in ("nan", "NA", "#N/A", "None")),
+        HEADER + ROW + ROW.replace("café", "half").replace("2.5", "NaN"),
+        HEADER.replace("\n", ",notes\n") + ROW.replace("\n", ",blurred; dark;old\n"),
+        ROW.replace(",", ";").replace(".5", ",5"),
         "Landmarks\n\n" + HEADER + ".\\" + ROW.replace("/", "\\") + "none.jpg,,,,,,,,,,\n",
         "x1,x2,x3,x4,x5,y1,y2,y3,y4,y5,score,File\n"
         "0.5,2.5,4.5,6.5,8.5,1.5,3.5,5.5,7.5,9.5,1,数据/cafe\u0301.jpg\n",
@@ -106,6 +119,8 @@ def test_a_table_reads_alike_however_it_is_saved(tmp_path, text):
         (HEADER + ROW.replace(".5", ",5"), "line 2, has over 11 columns"),
         (HEADER + ROW + ROW.replace("2.5", "3"), "line 3: .* twice"),
         ("file,a,b,c,d,e,f,g,h,i,j\n" + ROW, "by the header file,a,b"),
+        (f"# file,{BY_AXIS},x6,y6,x0,y0\n{ROW}", "by the header file,x1"),
+        (HEADER + ROW + '"' + ROW + ROW, "line 3, opens a quote"),
         (HEADER, "no landmarks"),
     ],
 )
