@@ -13,7 +13,7 @@ import logging
 import os
 import sqlite3
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import combinations
@@ -168,6 +168,7 @@ def _galleries(model: Recognizer, faces: Path, folder: Path) -> Iterator[Row]:
 
     # Each half of ROF's people is enrolled in turn, and the other half are the strangers.
     outcomes: dict[tuple[str, str], list[Any]] = {}
+    split, slipped, rng = defaultdict(list), defaultdict(list), np.random.default_rng(0)
     for half in (0, 1):
         known = sorted(set(rof.names))[half::2]
         with Gallery(folder / f"half-{half}.db", model) as gallery:
@@ -177,10 +178,22 @@ def _galleries(model: Recognizer, faces: Path, folder: Path) -> Iterator[Row]:
                 alone = gallery.search(seen)
                 one = [(names[row], alone[row]) for row in sorted({r for v in visits for r in v})]
                 three = [(names[v[0]], gallery.identify_together(seen.take(v))) for v in visits]
+                unknown = np.flatnonzero(~np.isin(names, known))
+                for visit, (name, match) in zip(visits, three, strict=True):
+                    if match.name == name:
+                        split[kind].append(len(match.left_out) / len(visit))
+                        mixed = gallery.identify_together(seen.take([*visit, rng.choice(unknown)]))
+                        slipped[kind].append(bool(mixed.name) and len(visit) not in mixed.left_out)
                 for frames, given in (("one photo", one), ("three together", three)):
                     outcomes.setdefault((kind, frames), []).extend(
                         (name in known, match.name == name, match) for name, match in given
                     )
+    for kind in split:
+        yield _row(
+            f"named visitors {kind}, three together",
+            own_frames_left_out=100 * np.mean(split[kind]),
+            a_strangers_frame_named=100 * np.mean(slipped[kind]),
+        )
     for (kind, frames), answers in outcomes.items():
         others = [match for is_known, _, match in answers if not is_known]
         bar = fit_threshold([_margin(match) for match in others], 0.01)

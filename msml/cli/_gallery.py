@@ -33,4 +33,6 @@ def describe_risk(gallery: Gallery, threshold: float | None) -> str:
             "Under a fixed threshold, more strangers get a name as the gallery grows. "
             "A model from msml-calibrate keeps them at 1 in 100."
         )
+    if not expected:
+        return "No face gets a name."
     return f"Expect up to {describe_rate(min(expected, 1))} strangers to get a name."

@@ -68,7 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="erase one face, by the id or file that --photos shows; may be repeated",
     )
     instead.add_argument(
-        "--remove", action="append", metavar="NAME", help="erase this person; may be repeated"
+        "--remove",
+        action="append",
+        metavar="NAME",
+        help="erase this person or, as FOLDER/, everyone in a folder; may be repeated",
     )
     instead.add_argument(
         "--export", type=Path, metavar="FILE.npz", help="write the embeddings, as msml-embed does"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
@@ -27,7 +27,7 @@ from msml.files import check_outside
 from msml.printing import printable
 
 if TYPE_CHECKING:
-    from msml.inference.photos.reader import Face, Reading
+    from msml.inference.photos.reader import Reading
     from msml.matching import Gallery, Match
 
 logger = logging.getLogger("msml.cli.identify")
@@ -82,22 +82,13 @@ def _identify(args: argparse.Namespace) -> None:
         if not len(gallery):
             logger.warning("%s holds no faces, so everyone is unknown.", args.gallery)
         reading = reader.read(inputs, model.crop_sizes, description="Identifying")
-        for faces, matches in (_together if args.together else _one_by_one)(gallery, reading, args):
-            files = [face.path for face in faces]
-            if args.together:
-                answers.append({"file": files[0], "files": files} | asdict(matches[0]))
-                lines = [_describe(f"{counted(len(files), 'image')} together", matches[0])]
-                drawn = [(face.row, [replace(matches[0], box=face.box)]) for face in faces]
+        for answer in (_together if args.together else _one_by_one)(gallery, reading, args):
+            if args.json:
+                answers += answer.objects
             else:
-                answers += [{"file": files[0]} | asdict(each) for each in matches if args.json]
-                lines, drawn = (
-                    [_describe(files[0], each) for each in matches],
-                    [(faces[0].row, matches)],
-                )
-            if not args.json:
-                print(*lines, sep="\n")
+                print(*answer.lines, sep="\n")
             if copies:
-                for row, shown in drawn:
+                for row, shown in answer.drawn:
                     copies.write(row, shown)
         for each in reading.left_out:
             logger.warning("%s", each.reason)
@@ -110,32 +101,52 @@ def _identify(args: argparse.Namespace) -> None:
         raise MSMLError(f"{counted(unreadable, 'image')} could not be read, and got no answer.")
 
 
-def _one_by_one(
-    gallery: Gallery, reading: Reading, args: argparse.Namespace
-) -> Iterator[tuple[list[Face], list[Match]]]:
-    """For each image that shows any, its faces and their matches."""
+class _Answer(NamedTuple):
+    """As JSON, as text, and as the matches to draw on each row of the inputs."""
+
+    objects: list[dict[str, Any]]
+    lines: list[str]
+    drawn: list[tuple[int, list[Match]]]
+
+
+def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
+    """For each image that shows any faces."""
     from msml.inference.input_embedding import examine_faces
 
     for step, seen in examine_faces(gallery.model, reading):
-        matches = iter(gallery.search(seen, args.threshold, photos=[face.row for face in step]))
-        for _, group in groupby(step, lambda face: face.row):
-            faces = list(group)
-            yield faces, [replace(next(matches), box=face.box) for face in faces]
+        found = iter(gallery.search(seen, args.threshold, photos=[face.row for face in step]))
+        for (row, file), faces in groupby(step, lambda face: (face.row, face.path)):
+            matches = [replace(next(found), box=face.box) for face in faces]
+            objects = [{"file": file} | asdict(each) for each in matches if args.json]
+            yield _Answer(objects, [_describe(file, each) for each in matches], [(row, matches)])
 
 
-def _together(
-    gallery: Gallery, reading: Reading, args: argparse.Namespace
-) -> Iterator[tuple[list[Face], list[Match]]]:
-    """All the faces and their one match, if there are any."""
+def _together(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
+    """One for all the faces, if there are any."""
     from msml.inference.examining import Examined
     from msml.inference.input_embedding import examine_faces
 
-    if steps := list(examine_faces(gallery.model, reading)):
-        frames = Examined.join(seen for _, seen in steps)
-        yield (
-            [f for step, _ in steps for f in step],
-            [gallery.identify_together(frames, args.threshold)],
-        )
+    if not (steps := list(examine_faces(gallery.model, reading))):
+        return
+    faces = [face for step, _ in steps for face in step]
+    frames = Examined.join(seen for _, seen in steps)
+    match = gallery.identify_together(frames, args.threshold)
+    files = [face.path for place, face in enumerate(faces) if place not in match.left_out]
+    lines, left_out = [_describe(f"{counted(len(files), 'image')} together", match)], []
+    shown: list[Match] = [match] * len(faces)
+    alone = gallery.search(frames.take(list(match.left_out)), args.threshold)
+    for (place, reason), own in zip(match.left_out.items(), alone, strict=True):
+        shown[place] = replace(own, name=None, reason=reason)
+        lines.append(_describe(faces[place].path, shown[place]))
+        left_out.append({"file": faces[place].path, "reason": reason})
+    yield _Answer(
+        [{"file": files[0], "files": files} | asdict(match) | {"left_out": left_out}],
+        lines,
+        [
+            (face.row, [replace(each, box=face.box)])
+            for face, each in zip(faces, shown, strict=True)
+        ],
+    )
 
 
 def _describe(file: str, match: Match) -> str:

@@ -205,10 +205,17 @@ def test_poor_faces_are_listed_refused_and_can_be_kept(toy, run):
 
 def test_frames_together_get_one_answer(toy, run):
     run(enroll, "toy", "g.db", "people")
-    [answer] = run(
-        identify, "toy", "g.db", "probes/hidden.png", "probes/bo.png", "--together", "--json"
-    )
-    assert answer["name"] == "Bo" and len(answer["files"]) == 2
+    write_image("probes/bo2.png", face(1, 6))
+    [answer] = run(identify, "toy", "g.db", "probes", "--together", "--json", "--output", "out")
+    assert answer["name"] == "Bo" and answer["files"] == ["probes/bo.png", "probes/bo2.png"]
+    assert answer["left_out"] == [
+        {"file": "probes/hidden.png", "reason": "too covered to tell"},
+        {"file": "probes/new.png", "reason": "unlike the other frames"},
+    ]
+    text = run(identify, "toy", "g.db", "probes", "--together")
+    assert "2 images together: Bo" in text and "probes/new.png: unknown" in text
+    run(identify, "toy", "g.db", "probes/new.png", "--output", "alone")
+    assert (read_image("out/new.png") == read_image("alone/new.png")).all()
 
 
 def test_copies_replace_only_copies_and_every_name_can_be_read(toy, run):

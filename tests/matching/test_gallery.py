@@ -7,7 +7,7 @@ import sqlite3
 import stat
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from msml import Gallery, MSMLError
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examining import Examined
 from msml.matching.gallery import store
+from msml.matching.gallery.database import address_of
 from tests.matching.toys import face, toy_model, write_people
 
 NAMES = ["O'Brien\"; DROP TABLE faces;--", "José/García", "李雷", "007", "%_\\"]
@@ -273,6 +274,27 @@ def test_a_gallery_is_private_keeps_its_mode_and_exports_no_absolute_path(galler
     gallery.path.chmod(0o640)
     gallery.remove("Cy")
     assert stat.S_IMODE(gallery.path.stat().st_mode) == 0o640
+
+
+def test_a_folder_of_people_is_erased_only_if_it_is_asked_for_as_one(gallery):
+    for person, name in enumerate(["sales/ana", "sales/bo", "salesman"], 30):
+        gallery.add(name, [face(person)])
+    before = gallery.people()
+    with pytest.raises(MSMLError, match=r"nobody called 'Sales'.* 2 name.*'Sales/' to erase"):
+        gallery.remove("salesman", "Sales")
+    assert gallery.people() == before
+    assert gallery.remove("Sales/") == 2
+    assert before.keys() - gallery.people().keys() == {"sales/ana", "sales/bo"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the path stands in as the name of one file")
+@pytest.mark.parametrize("path", [r"\\nas\share\people.db", r"\\?\C:\50% #1\Zoë?.db"])
+def test_sqlite_opens_a_windows_path_exactly_as_it_is_written(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 7")
+    with closing(sqlite3.connect(address_of(PureWindowsPath(path)), uri=True)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (7,)
 
 
 def test_spellings_of_a_name_are_one_person(gallery):

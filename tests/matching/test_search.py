@@ -1,5 +1,7 @@
 """Whom a gallery names, and how many strangers."""
 
+import logging
+
 import numpy as np
 import pytest
 
@@ -81,6 +83,56 @@ def test_together_weighs_by_quality_and_names_no_mixture(tmp_path):
         assert gallery.identify_together([blurred(face(0, 1))]).too_poor
         with pytest.raises(MSMLError, match="None of the frames"):
             gallery.identify_together([])
+
+
+@pytest.mark.parametrize("hidden_rows", [0, 7])
+def test_together_gives_a_strangers_frames_no_name(tmp_path, hidden_rows):
+    own = [face(0, photo, hidden_rows) for photo in (1, 2, 3)]
+    other = [face(9, photo, hidden_rows) for photo in (1, 2, 3)]
+    with Gallery(tmp_path / "g.db", toy_model()) as gallery:
+        gallery.add("Ann", [face(0)])
+        alone = gallery.identify_together(own)
+        assert (alone.name, alone.left_out) == ("Ann", {})
+        frames = [other[0], *own, blurred(other[2]), other[1]]
+        mixed = gallery.identify_together(frames)
+        assert (mixed.name, mixed.similarity) == ("Ann", pytest.approx(alone.similarity))
+        assert list(mixed.left_out) == [0, 4, 5]
+        assert "unlike" in mixed.left_out[0] and "too poor" in mixed.left_out[4]
+        for frames in ([own[0], *other], [own[0], other[0]]):
+            most = gallery.identify_together(frames)
+            assert most.name is None and "different people" in most.reason
+
+
+def test_together_keeps_most_frames_in_real_covers_and_drops_a_strangers(tmp_path, faces, models):
+    model = Recognizer.load(models / "sface.onnx")
+    people = sorted(each for each in (faces / "rof/masks").iterdir() if len([*each.iterdir()]) > 2)
+    visits = [model.examine(sorted(person.iterdir())[:3]) for person in people[:12]]
+    kept = []
+    for number, (person, visit) in enumerate(zip(people, visits, strict=False)):
+        with Gallery(tmp_path / f"{number}.db", model) as gallery:
+            gallery.add("own", sorted((faces / "rof/gallery" / person.name).iterdir()))
+            frames = Examined.join([visit, visits[number - 1].take([0])])
+            match = gallery.identify_together(frames, threshold=0.363)
+        if match.name:
+            assert 3 in match.left_out
+            kept.append(4 - len(match.left_out))
+    assert len(kept) >= 8 and sum(kept) >= 0.9 * 3 * len(kept)
+
+
+def test_thresholds_of_1_are_told_with_the_way_out(tmp_path, caplog):
+    steep = CALIBRATION.model_copy(update={"tail": StrangerTail(start=0.3, slope=0.3)})
+    with Gallery(tmp_path / "g.db", toy_model(steep), stranger_rate=1e-5) as gallery:
+        gallery.add("Ann", [face(0), face(0, 1)])
+        for match in (*gallery.identify([face(0)]), gallery.identify_together([face(0)] * 2)):
+            assert (match.name, match.threshold) == (None, 1) and "--stranger-rate" in match.reason
+        with caplog.at_level(logging.WARNING, "msml"):
+            assert gallery.false_matches_per_search() == 0
+        assert "Nobody in" in caplog.text
+    with Gallery(tmp_path / "g.db", toy_model(steep), stranger_rate=0.01) as gallery:
+        assert [(m.name, m.reason) for m in gallery.identify([face(0, 2), face(9)])] == [
+            ("Ann", None),
+            (None, None),
+        ]
 
 
 def test_search_finds_the_largest_margin_across_blocks(tmp_path, monkeypatch):

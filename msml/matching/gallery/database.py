@@ -1,10 +1,12 @@
 """A gallery's SQLite file: its format, and transactions on whatever file is at its path now."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 from msml.errors import MSMLError
 from msml.files import clear_abandoned
@@ -36,6 +38,11 @@ _TO_FORMAT_2 = (
 )
 # Reading a file's header drops the locks that this process holds on it, so none may be held then.
 _LOCKS: dict[Path, threading.RLock] = {}
+
+
+def address_of(path: PurePath) -> str:
+    """SQLite's URI for a file that exists. It refuses `as_uri`'s host for a network share."""
+    return f"file:{quote(os.fsencode(path), safe='')}?mode=rw"
 
 
 class Database:
@@ -127,7 +134,7 @@ class Database:
     def _connect(self) -> sqlite3.Connection:
         if self.is_closed:
             raise MSMLError(f"Cannot use the gallery {self.path}: it is closed.")
-        address = f"{self._absolute.as_uri()}?mode=rw"
+        address = address_of(self._absolute)
         db = sqlite3.connect(address, timeout=_SECONDS_TO_WAIT, isolation_level=None, uri=True)
         # The default page of 4 KiB would hold one embedding, and waste half of the file.
         for setting in ("page_size = 32768", "secure_delete = ON", "trusted_schema = OFF"):

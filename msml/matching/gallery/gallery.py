@@ -1,5 +1,6 @@
 """Known people in one file, and who a face is."""
 
+import logging
 import numbers
 import os
 from collections.abc import Hashable, Iterable, Sequence
@@ -25,9 +26,11 @@ from msml.matching.gallery.database import Database
 from msml.matching.gallery.enrolling import Enroller, OnAdded
 from msml.matching.gallery.exchange import read_embeddings, stored_embeddings, unit_rows
 from msml.matching.gallery.names import clean_name
-from msml.matching.gallery.naming import Namer
-from msml.matching.gallery.results import Enrolment, Match, Objection, Photo
+from msml.matching.gallery.naming import OUT_OF_REACH, Namer
+from msml.matching.gallery.results import Enrolment, JointMatch, Match, Objection, Photo
 from msml.matching.gallery.store import Store
+
+logger = logging.getLogger(__name__)
 
 STRANGER_RATE = 0.01
 Keep = str | Iterable[str]
@@ -171,16 +174,28 @@ class Gallery:
         matches = namer.each(self.model.examine_crops(crops), [0] * len(found))
         return [replace(match, box=face.box) for match, face in zip(matches, found, strict=True)]
 
-    def identify_together(self, frames: Faces | Examined, threshold: float | None = None) -> Match:
-        """One answer for several crops or photos of one visitor. Better frames count more."""
+    def identify_together(
+        self, frames: Faces | Examined, threshold: float | None = None
+    ) -> JointMatch:
+        """One answer for several crops or photos of one visitor. Better frames count more.
+
+        Frames that show someone else or cannot be judged do not get it, and are in its `left_out`.
+        """
         namer = self._namer(threshold)
-        if not isinstance(frames, Examined):
-            reading = self._reader(None).read(_in_memory(frames), self.model.crop_sizes)
-            parts = [seen for _, seen in examine_faces(self.model, reading)]
-            frames = Examined.join(parts or [self.model.examine([])])
-        if not len(frames):
+        if isinstance(frames, Examined):
+            rows = list(range(count := len(frames)))
+        else:
+            count = len(inputs := _in_memory(frames))
+            reading = self._reader(None).read(inputs, self.model.crop_sizes)
+            steps = list(examine_faces(self.model, reading))
+            rows = [face.row for step, _ in steps for face in step]
+            frames = Examined.join([seen for _, seen in steps] or [self.model.examine([])])
+        if not rows:
             raise NoFaceError("None of the frames shows a face.")
-        return namer.together(self._checked(frames))
+        match = namer.together(self._checked(frames))
+        left_out = dict.fromkeys(set(range(count)) - set(rows), "no face was found")
+        left_out |= {rows[place]: reason for place, reason in match.left_out.items()}
+        return replace(match, left_out=dict(sorted(left_out.items())))
 
     def search(
         self,
@@ -199,12 +214,18 @@ class Gallery:
         return self._namer(threshold).each(faces, photos)
 
     def false_matches_per_search(self, threshold: float | None = None) -> float | None:
-        """At most how many matches a stranger has, on average; None without a calibration."""
-        return (
-            None
-            if self.model.rule(threshold).far is None
-            else self._namer(threshold).search.false_matches()
-        )
+        """At most how many matches a stranger has, on average; None without a calibration.
+
+        It warns if the thresholds are so high that nobody can be named.
+        """
+        if self.model.rule(threshold).far is None:
+            return None
+        search = self._namer(threshold).search
+        if search.can_name():
+            return search.false_matches()
+        if len(self):
+            logger.warning("Nobody in %s can be named: %s.", self.path, OUT_OF_REACH)
+        return 0.0
 
     # Looking after it. Whatever is removed or renamed leaves no trace in the file.
 
@@ -230,7 +251,10 @@ class Gallery:
         return [(photos[row], objection) for row, objection in sorted(found.items())]
 
     def remove(self, *names: str) -> int:
-        """Erase these people, with their subfolders' `NAME/...`. Gives the number of faces gone."""
+        """Erase these people, with their subfolders' `NAME/...`. Gives the number of faces gone.
+
+        A whole folder of people is named with its slash, as `sales/`.
+        """
         return self._store.remove([clean_name(name) for name in names])
 
     def remove_photo(self, *photos: int | str | Path) -> int:

@@ -16,7 +16,7 @@ _WARNINGS_OF_A_KIND = 10
 
 @dataclass(frozen=True)
 class Match:
-    """The answer for one face, or for one visitor's. Figures are None if the gallery is empty."""
+    """The answer for one face. Figures are None if the gallery is empty."""
 
     name: str | None
     """None for a stranger, and for a face that cannot be judged."""
@@ -33,6 +33,14 @@ class Match:
     reason: str | None
     """Why there is no name, where that is not simply that nobody matches."""
     box: Box | None = None
+
+
+@dataclass(frozen=True)
+class JointMatch(Match):
+    """The answer for several frames of one visitor."""
+
+    left_out: dict[int, str] = field(default_factory=dict, hash=False)
+    """The frames that it is not for, by their place from 0, each with the reason."""
 
 
 class Photo(NamedTuple):

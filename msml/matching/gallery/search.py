@@ -6,12 +6,16 @@ import numpy as np
 
 from msml.inference.decisions import Rule, Traits
 from msml.matching.gallery.snapshot import COVER_LEVELS, Candidates, Snapshot
+from msml.models.files.calibration import StrangerTail
 
 _PROBES_AT_ONCE = 512
 _PAIRS_AT_ONCE = 16384
 # A mean of photos keeps what they share, a likeness to strangers too. Scaled up to unit length,
 # its strangers' highest scores grow by about this power of the scale.
 _WIDENING = 0.3
+# The share of bare strangers who have a likeness to one given person, and the rate that a
+# threshold is taken to keep without a calibration.
+_RATE_OF_A_LIKENESS, _USUAL_RATE = 3e-3, 1e-3
 
 
 class Probes(NamedTuple):
@@ -74,6 +78,23 @@ class Search:
         if self._rule.far is None:
             return None
         return float(sum(self._rates(each.share).sum() for each in self._snapshot.candidates))
+
+    def can_name(self) -> bool:
+        """Whether a good, bare face has a threshold under 1 for anyone."""
+        threshold = np.asarray(self._rule.threshold)
+        return any(
+            self._for_a_search(threshold, each.share, each.agreement).min() < 1
+            for each in self._snapshot.candidates
+        )
+
+    def of_a_likeness(self) -> float:
+        """The cosine above which a face is like a person whom other evidence has named already."""
+        rule = self._rule
+        assert rule.threshold is not None
+        tail = StrangerTail.guess(rule.threshold, _USUAL_RATE)
+        if rule.calibration:
+            tail = rule.calibration.stranger_tail()
+        return tail.threshold(_RATE_OF_A_LIKENESS) + self._likeness
 
     def run(self, probes: Probes) -> Best:
         rule, best = self._rule, Best(len(probes.embeddings))

@@ -58,6 +58,9 @@ class Snapshot:
     def people(self) -> int:
         return int(np.count_nonzero(self.photos_of))
 
+    def embeddings_of(self, person: int) -> np.ndarray:
+        return np.concatenate([block.embeddings[block.people == person] for block in self.blocks])
+
     @cached_property
     def reach(self) -> float:
         """`reach_of` some of the faces that are not known to be covered."""

@@ -113,14 +113,24 @@ class Store:
         return [people[entry.name][1] for entry in entries]
 
     def remove(self, names: Sequence[str]) -> int:
-        """Delete these people and those in their subfolders, all or none. Gives the faces gone."""
+        """Delete these people and those in their subfolders, all or none. Gives the faces gone.
+
+        A folder that is nobody's own goes only if its name ends in a slash.
+        """
         with self._erasing() as db:
             people: set[int] = set()
             for name in names:
                 inside = f"{name_key(name).removesuffix('/')}/"
                 query = "SELECT id FROM people WHERE substr(key, 1, ?) = ?"
                 below = [person for (person,) in db.execute(query, (len(inside), inside))]
-                people.update(below, self.ids_of(name) if below else self._require(name))
+                own = self.ids_of(name) if below else self._require(name)
+                if not own and not name.endswith("/"):
+                    raise MSMLError(
+                        f"{self.database.path} holds nobody called {name!r}, so nothing was done. "
+                        f"That is a folder, with {len(below):,} name(s) in it. Give one in full, "
+                        f"as --list shows it, or {name + '/'!r} to erase them all."
+                    )
+                people.update(below, own, self.ids_of(name.removesuffix("/")))
             query = "DELETE FROM faces WHERE person = ?"
             return db.executemany(query, [(person,) for person in people]).rowcount
 
