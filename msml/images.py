@@ -94,15 +94,21 @@ def decode_jpeg_into(data: bytes, target: np.ndarray) -> bool:
 
 def read_image(path: str | Path, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:
     """Read a photo of any common kind, turned upright. Transparency is dropped."""
-    path = Path(path)
+    data = read_image_bytes(Path(path))
     try:
-        if path.stat().st_size > MAX_PHOTO_BYTES:
-            raise MSMLError(f"the file is over the limit of {MAX_PHOTO_BYTES >> 20} MiB")
-        return decode_image(path.read_bytes(), max_pixels, str(path))
-    except OSError as error:
-        raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
+        return decode_image(data, max_pixels, str(path))
     except MSMLError as error:
         raise MSMLError(f"Cannot read {path}: {error}.") from None
+
+
+def read_image_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_PHOTO_BYTES:
+            limit = f"{MAX_PHOTO_BYTES >> 20} MiB"
+            raise MSMLError(f"Cannot read {path}: the file is over the limit of {limit}.")
+        return path.read_bytes()
+    except OSError as error:
+        raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def as_rgb(face: Picture, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:

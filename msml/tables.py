@@ -25,6 +25,7 @@ class Table(NamedTuple):
     comments: list[Row]
     """The lines that begin with `# `, without it. They are never data, but one may be the header:
     NumPy writes it so, and a column of row numbers is often headed `#`."""
+    delimiter: str
 
     def comments_above(self, row: Row) -> list[Row]:
         """The nearest first."""
@@ -38,7 +39,7 @@ def read_table(path: Path) -> Table:
     if delimiter == " ":
         lines = [line.replace("\t", " ").rstrip() for line in lines]
     reader = csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True)
-    table, row, end = Table([], []), Row(0, []), 0
+    table, row, end = Table([], [], delimiter), Row(0, []), 0
     try:
         for cells in reader:
             row, end = Row(end + 1, [cell.strip() for cell in cells]), reader.line_num

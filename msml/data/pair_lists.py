@@ -58,11 +58,15 @@ def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], 
 
 
 class _Heading(NamedTuple):
-    """The column of labels, in a header of `width` columns. `kind` is a key of `_HEADINGS`."""
+    """The column of labels. `kind` is a key of `_HEADINGS`."""
 
     kind: str
     column: int
-    width: int
+    width: int | None
+    """The header's, where spaces part the cells: a row of another width has them in a path."""
+
+    def fits(self, row: Row) -> bool:
+        return len(row.cells) == self.width if self.width else len(row.cells) > self.column
 
 
 def _find_heading(table: Table) -> _Heading | None:
@@ -70,19 +74,18 @@ def _find_heading(table: Table) -> _Heading | None:
     start = _first_with_files(rows)
     if start == len(rows):
         return None
-    cells = rows[start].cells
-    # Spaces in a path make more cells than there are columns.
-    widths = (len(cells), sum(map(len, _files_and_rest(cells))))
-    for header in (*rows[:start][-1:], *table.comments_above(rows[start])):
+    first = rows[start]
+    widths = (len(first.cells), sum(map(len, _files_and_rest(first.cells))))
+    for header in (*reversed(rows[:start]), *table.comments_above(first)):
         names = column_names(header)
-        # The second is a title such as "same or different".
-        if len(names) not in widths or {"same", "or", "different"} <= set(names):
-            continue
+        width = len(names) if table.delimiter == " " or not any(header.cells[1:]) else None
+        if (width and width not in widths) or {"same", "or", "different"} <= set(names):
+            continue  # A title.
         for kind, pattern in _HEADINGS.items():
-            for at, name in enumerate(names):
-                holds_files = len(names) == len(cells) and is_image_name(cells[at])
-                if re.fullmatch(pattern, name) and not holds_files:
-                    return _Heading(kind, at, len(names))
+            for at in (at for at, name in enumerate(names) if re.fullmatch(pattern, name)):
+                heading = _Heading(kind, at, width)
+                if not (heading.fits(first) and is_image_name(first.cells[at])):
+                    return heading
     return None
 
 
@@ -204,7 +207,7 @@ def _labelled_rows(
 ) -> Iterator[tuple[Row, list[str], str]]:
     """Each row below any title and header, with its image files, and its label or ""."""
     for row in rows[_first_with_files(rows) :]:
-        if heading and len(row.cells) == heading.width:
+        if heading and heading.fits(row):
             files, rest = list(filter(is_image_name, row.cells)), [row.cells[heading.column]]
         else:
             files, rest = _files_and_rest(row.cells)

@@ -12,7 +12,7 @@ from msml.data.pair_lists import read_pair_list
 from msml.data.unpickling import read_pair_pickle
 from msml.errors import DamagedRecordError, MSMLError
 from msml.files import atomic_path, nearby_hint
-from msml.images import MAX_FACE_PIXELS, MAX_PHOTO_PIXELS, decode_image
+from msml.images import MAX_FACE_PIXELS, MAX_PHOTO_PIXELS, decode_image, read_image_bytes
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 PAIR_SUFFIXES = (".bin", *_LIST_SUFFIXES)
@@ -103,10 +103,7 @@ class _Files(Sequence[bytes]):
 
 
 def _read_files(files: list[Path]) -> list[bytes]:
-    try:
-        contents = {file: file.read_bytes() for file in dict.fromkeys(files)}
-    except OSError as error:
-        raise MSMLError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    contents = {file: read_image_bytes(file) for file in dict.fromkeys(files)}
     return [contents[file] for file in files]
 
 

@@ -22,7 +22,7 @@ class GroupTable:
 
     def __init__(self, path: str | Path, column: str | None = None) -> None:
         self.path = Path(path)
-        rows, comments = read_table(self.path)
+        rows, comments, _ = read_table(self.path)
         self._width = max((len(row.cells) for row in rows), default=0)
         if self._width < 2:
             raise MSMLError(

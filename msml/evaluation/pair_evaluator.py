@@ -1,5 +1,6 @@
 """A model's scores on a pair file, clean or covered."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from msml.evaluation.scores import (
     score_pairs,
 )
 from msml.metrics.overlap import no_overlap, pooled_iou
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,10 @@ class PairEvaluator:
             embed_pairs(*embedders, self.positions, occlusion, cover)
             for occlusion in occlusions(occluder, repeats, seed)
         ]
-        return score_draws(draws, self.pairs.same)
+        result = score_draws(draws, self.pairs.same)
+        if occluder is None:
+            warn_if_inverted(self.pairs, result)
+        return result
 
 
 def evaluate_pairs(
@@ -98,6 +104,21 @@ def evaluate_pairs(
     return PairEvaluator(model, pairs, processes=processes).evaluate(
         occluder, cover=cover, repeats=repeats, seed=seed, gallery=enrolled
     )
+
+
+def warn_if_inverted(pairs: PairSet, result: PairResult) -> None:
+    """A poor model scores at chance. One that is plainly below it has been given wrong labels."""
+    if result.auc is None:
+        return
+    count, same = len(pairs.same), int(pairs.same.sum())
+    error_at_chance = np.sqrt((count + 1) / (12 * same * (count - same)))
+    if result.auc < 0.5 - max(0.2, 2.5 * error_at_chance):
+        logger.warning(
+            "The labels of %s look inverted: its strangers are more alike than its true pairs "
+            "(AUC %.2f). 1 means one person, unless a list's column is headed 'different'.",
+            pairs.path,
+            result.auc,
+        )
 
 
 def first_positions(pairs: PairSet) -> list[int]:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,8 @@ from msml.data.inputs import open_inputs
 from msml.data.pairs import load_pairs, write_pairs
 from msml.data.sources import open_faces
 from msml.errors import MSMLError
+from msml.evaluation.tasks.ijb_lists import read_ijb_lists
+from msml.models.files.formats import find_model_file
 from tests.data.builders import decode, encode, jpeg, write_files, write_record_set
 
 
@@ -104,15 +108,19 @@ def test_a_training_set_names_the_people_that_it_loses(tmp_path, caplog):
         (open_faces, "sets/a/faces", "sets/a/faces.rec"),
         (open_inputs, "tests", "tests/lfw.bin"),
         (open_inputs, "test", "tests"),
+        (find_model_file, "runs", "runs/a/r50.pth"),
+        (find_model_file, "runs/a/r50", "runs/a/r50.pth"),
+        (read_ijb_lists, "ijb", "ijb/IJBC"),
         (load_pairs, "tests", "tests/lfw.bin"),
         (load_pairs, "tests/LFW", "tests/lfw.bin"),
     ],
 )
 def test_what_lies_one_step_away_is_named(tmp_path, monkeypatch, opener, given, meant):
     files = ["sets/a/faces.rec", "sets/a/faces.idx", "sets/a/property", "tests/lfw.bin"]
+    files += ["runs/a/r50.pth", "ijb/IJBC/meta/a.txt"]
     monkeypatch.chdir(write_files(tmp_path, dict.fromkeys(files, b"")))
     with pytest.raises(MSMLError, match=rf"Did you mean {meant}\?"):
-        opener(given)
+        opener(Path(given))
 
 
 @pytest.mark.parametrize("opener", [open_inputs, load_pairs])

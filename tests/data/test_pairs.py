@@ -147,6 +147,7 @@ TWO_LINES = "Ann_Lee_0001.jpg 7\nAnn_Lee_0012.jpg 7\nAnn_Lee_0012.jpg 0\nJosé_0
         f"1 {A} {B}\n-1 {B} {C}\n",
         f"first,second,different\n{A},{B},0\n{B},{C},1\n",
         f"# first second is_impostor\n{A},{B},no\n{B},{C},yes\n",
+        f"a,b,different,note\n(file),(file),(0 or 1)\n{A},{B},0\n{B},{C},1,dark\n",
         f"a,b,different\n{A},{B},same\n{B},{C},different\n",
         f"# same or different\n{PATHS}",
         f"genuine,impostor,label\n{PATHS.replace(' ', ',')}",

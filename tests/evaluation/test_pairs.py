@@ -152,3 +152,12 @@ def test_memory_for_12000_images_is_the_file_a_batch_and_the_embeddings(tmp_path
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size + 30e6  # Decoded, the images are 450 MB.
+
+
+def test_labels_that_the_scores_contradict_are_reported(caplog):
+    pairs = make_pairs(40)
+    evaluate_pairs(PixelModel(), pairs)
+    assert "inverted" not in caplog.text
+    pairs.same = ~pairs.same
+    evaluate_pairs(PixelModel(), pairs)
+    assert "look inverted" in caplog.text

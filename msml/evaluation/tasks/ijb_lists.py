@@ -1,5 +1,6 @@
 """The lists of IJB-B and IJB-C, in InsightFace's layout."""
 
+import os
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from msml.errors import MSMLError
+from msml.files import check_text_size, nearby
 
 _FACES = "_face_tid_mid.txt"
 _POINTS = "_name_5pts_score.txt"
@@ -79,14 +81,18 @@ def _find_lists(root: Path) -> dict[str, Path]:
     prefix = sets[0] if sets else "ijbc"
     for end in _COLUMNS:
         if prefix + end not in files:
+            near = (root.absolute().parent, *nearby(root))
+            found = next((each for each in near if os.path.isdir(each / "meta")), None)  # noqa: PTH112
             raise MSMLError(
                 f"{meta / (prefix + end)} does not exist. "
                 "Give the folder of IJB-B or IJB-C that holds meta/ and loose_crop/."
+                + (f" Did you mean {found}?" if found else "")
             )
     return {end: files[prefix + end] for end in _COLUMNS}
 
 
 def _read_list(path: Path, kind: str) -> np.ndarray:
+    check_text_size(path)
     try:
         rows = _parse(path, kind)
     except UnicodeDecodeError:

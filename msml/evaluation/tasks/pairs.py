@@ -10,7 +10,13 @@ from msml.data.faces import spread
 from msml.data.pairs import PairSet
 from msml.evaluation.conditions import AS_GIVEN, Condition
 from msml.evaluation.groups import names_of_file
-from msml.evaluation.pair_evaluator import PairResult, embed_pairs, first_positions, score_draws
+from msml.evaluation.pair_evaluator import (
+    PairResult,
+    embed_pairs,
+    first_positions,
+    score_draws,
+    warn_if_inverted,
+)
 from msml.evaluation.scores import FALSE_ACCEPT_RATES, FOLDS
 from msml.evaluation.study import FixedThreshold, Study
 from msml.evaluation.tasks.base import (
@@ -104,6 +110,8 @@ class PairVerification(ScoringTask[_Measured]):
             for occlusion in study.draws(condition)
         ]
         result = score_draws(draws, self._pairs.same)
+        if condition is AS_GIVEN and name == enroller:
+            warn_if_inverted(self._pairs, result)
         if result.collapsed and condition is AS_GIVEN:
             logger.warning(
                 "%s gives nearly the same embedding for every face of %s. It has collapsed, "

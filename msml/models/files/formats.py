@@ -8,6 +8,7 @@ from typing import Literal
 
 from msml import hub
 from msml.errors import MSMLError
+from msml.files import nearby_hint
 
 Format = Literal["safetensors", "pytorch", "onnx"]
 CONFIG_FILES = ("model.yaml", "config.yaml", "config.json", "pretrained_model/model.yaml")
@@ -44,6 +45,7 @@ def find_model_file(path: str | Path) -> Path:
     if not path.is_dir():
         raise MSMLError(
             f"There is no model at {path}. Give a run folder, a model file or hf://OWNER/NAME."
+            + nearby_hint(path)
         )
     for name in _NAMES_IN_FOLDER:
         if (path / name).is_file():
@@ -52,7 +54,7 @@ def find_model_file(path: str | Path) -> Path:
         return _recogniser_in_pack(path, pack)
     raise MSMLError(
         f"{path} holds no model: none of {', '.join(_NAMES_IN_FOLDER)} is in it, and no .onnx "
-        "file. Give a run folder or the model file itself."
+        "file. Give a run folder or the model file itself." + nearby_hint(path, _SUFFIXES)
     )
 
 
