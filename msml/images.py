@@ -42,7 +42,7 @@ _MOST_SEGMENTS = 10_000
 _TRAILER = re.compile(rb"\0\0\0.ftyp|\0\0...\0\0\0[A-Z][A-Za-z]{2,20}_", re.DOTALL)
 # With every restart marker, since the decoder may be waiting for one.
 _FILLER = b"".join(bytes([*[0x55] * 256, 0xFF, 0xD0 + n % 8]) for n in range(9))
-_CUT_SHORT = "the image is cut short"
+_CUT_SHORT = "the image is damaged or cut short"
 # For each EXIF orientation: whether to transpose, and then `cv2.flip`'s code.
 _TO_UPRIGHT = {
     **{2: (False, 1), 3: (False, -1), 4: (False, 0)},
@@ -316,7 +316,8 @@ def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
 
 def _jpeg_body(data: bytes) -> tuple[bytes, bool]:
     """A JPEG without its end marker and whatever follows that, and whether it had the marker."""
-    at, scans, is_progressive, awaited = len(_JPEG_START), 0, False, set()
+    at, scans, is_progressive = len(_JPEG_START), 0, False
+    awaited: set[tuple[int, int]] = set()
     for _ in range(_MOST_SEGMENTS):
         marker = _JPEG_MARKER.search(data, at)
         if marker and marker[0] == _JPEG_END:
