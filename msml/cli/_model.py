@@ -84,12 +84,11 @@ def open_from_flags(
 
 
 def load_recognizer(
-    model: Model, args: argparse.Namespace, images: int | None = None, may_settle: bool = False
+    model: Model, args: argparse.Namespace, images: int | None = None
 ) -> Recognizer:
-    """`images` is `open_model`'s, and `may_settle` is `open_runner`'s."""
+    """`images` is `open_model`'s."""
     from msml.inference import Recognizer
     from msml.inference.runners import open_runner
 
     opened = open_from_flags(model, args, None if args.bfloat16 else images)
-    runner = open_runner(opened, device=args.device, bfloat16=args.bfloat16, may_settle=may_settle)
-    return Recognizer(runner)
+    return Recognizer(open_runner(opened, device=args.device, bfloat16=args.bfloat16))

@@ -77,14 +77,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _calibrate(args: argparse.Namespace) -> None:
     from msml.matching import calibrate, save_calibrated
-    from msml.matching.calibration.people import people_needed, settle_on_people
+    from msml.matching.calibration.people import people_needed
     from msml.matching.calibration.saving import check_output
 
     people_needed(args.far)
     model, reader = open_from_flags(args.model, args), load_reader(args)
     check_output(model, args.output, args.overwrite, args.backbone)
     people = reader.open(args.people)
-    model = settle_on_people(model, people, reader)
     report = calibrate(
         load_recognizer(model, args),
         people,

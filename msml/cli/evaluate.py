@@ -159,16 +159,14 @@ def _evaluate(args: argparse.Namespace) -> None:
     labels = dict(args.label)
     if len(labels) < len(set(args.label)):
         raise MSMLError("--label gives one name two labels. Keep one.")
-    models = {
-        name: load_recognizer(name, args, may_settle=True) for name in dict.fromkeys(args.models)
-    }
+    models = {name: load_recognizer(name, args) for name in dict.fromkeys(args.models)}
     gallery = None
     if args.gallery is not None:
         listed = (name for name in models if Path(name).resolve() == Path(args.gallery).resolve())
         name = next(listed, args.gallery)
         gallery = (
             name,
-            models[name] if name in models else load_recognizer(name, args, may_settle=True),
+            models[name] if name in models else load_recognizer(name, args),
         )
     evaluation = evaluate_models(
         models,

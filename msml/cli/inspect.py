@@ -21,13 +21,14 @@ _WAYS_TO_HARDEN = {
 }
 _NOT_FIELDS = (
     "hardening_operator",
-    "input_fault",
     "input_scores",
     "best_model_input",
     "macs",
     "branch_parameters",
 )
 _MOST_LINES = 20
+# Inputs that are all but the same, such as `imagenet` and `per-image`, swap places by chance.
+_AS_GOOD = 0.95
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,8 +85,6 @@ def _inspect(args: argparse.Namespace) -> None:
         from msml.data import inspect_data
 
         report = inspect_data(args.path, unpack=args.unpack)
-    # With --pairs, the scores say the same, and better.
-    fault = None if args.pairs else report.get("input_fault")
     if args.json:
         print_json(report)
     else:
@@ -97,8 +96,6 @@ def _inspect(args: argparse.Namespace) -> None:
             print("\n" + _cost_table(report["macs"], report["branch_parameters"]))
         if args.pairs:
             _print_scores(report["input_scores"], report["model_input"])
-    if fault:
-        raise MSMLError(f"{args.path}: {fault}")
     if report.get("damaged"):
         raise MSMLError(
             f"{len(report['damaged']):,} of the {report['images']:,} images in {args.path} "
@@ -150,7 +147,7 @@ def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
         return describe_model(args.path, model_input=declared_input(args.path, args))
     report = describe_model(model)
     if args.pairs is None:
-        return report if "input_fault" in report else report | describe_network_of(model)
+        return report | describe_network_of(model)
     from msml.data import load_pairs
     from msml.evaluation import rank_model_inputs
 
@@ -172,9 +169,13 @@ def _print_scores(scores: list[dict[str, Any]], in_use: str) -> None:
         for kind, separation, accuracy in map(dict.values, scores)
     ]
     print("\n" + format_table(["input", "separation", "accuracy", ""], rows))
+    separations = {score["model_input"]: score["separation"] for score in scores}
     best = scores[0]["model_input"]
-    advice = "which is in use." if best == in_use else f"so pass --model-input {shlex.quote(best)}"
-    print(f"\nPeople are told apart best with {best}, {advice}")
+    if separations[in_use] >= _AS_GOOD * separations[best]:
+        print(f"\nNo input tells people apart clearly better than {in_use}, which is in use.")
+    else:
+        advice = f"so pass --model-input {shlex.quote(best)}"
+        print(f"\nPeople are told apart best with {best}, {advice}")
 
 
 def _print_fields(fields: dict[str, Any], indent: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Finding out what a model should be fed, by scoring each usual kind of input on real pairs."""
+"""Scoring each usual kind of input on real pairs, for the user to check what a model is fed."""
 
 import logging
 from typing import NamedTuple
@@ -12,8 +12,9 @@ from msml.inference import Recognizer
 from msml.inference.runners import open_runner
 from msml.log_levels import at_level
 from msml.models.files import facts
-from msml.models.files.model_input import SCALINGS, ModelInput
+from msml.models.files.model_input import ModelInput
 from msml.models.files.opening import Model, OpenedModel, open_model
+from msml.models.files.scaling import usual_scalings
 from msml.progress import track
 
 logger = logging.getLogger(__name__)
@@ -70,18 +71,8 @@ def _sample(pairs: PairSet) -> np.ndarray:
 
 def _kinds(model: OpenedModel) -> dict[str, ModelInput]:
     in_use = model.facts.model_input
-    takes_bytes = model.onnx is not None and model.onnx.interface.input.type == "uint8"
-    is_grey = len(in_use.mean) == 1
-    scalings = (
-        ["raw"] if takes_bytes else [n for n in SCALINGS if not (is_grey and n == "imagenet")]
-    )
-    usual = [
-        in_use.declared({"scaling": scaling, "channel_order": order})
-        for order in ("RGB", "BGR")
-        for scaling in scalings
-    ]
-    in_use = in_use.model_copy(update={"source": "declared"})  # Even a wrong guess is scored.
-    return {each.pixels: each for each in (in_use, *usual)}
+    orders = (in_use.declared({"channel_order": order}) for order in ("RGB", "BGR"))
+    return {each.pixels: each for fed in orders for each in usual_scalings(model.onnx, fed)}
 
 
 def _separation(cosines: np.ndarray, same: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from msml.evaluation.reading import SetReader
 from msml.evaluation.reporting.files import ReportFolder
 from msml.evaluation.reporting.labels import Labels
 from msml.evaluation.reporting.text import as_text, results_of
-from msml.evaluation.scaling import faces_of_ijb, faces_of_pairs, faces_of_people, settled
 from msml.evaluation.scoreboard import Scoreboard
 from msml.evaluation.study import Study
 from msml.evaluation.tasks.all_pairs import AllPairs
@@ -143,12 +142,6 @@ def evaluate_models(
         identify, probes or ([identify] if each_in_turn and identify else ()), open_set
     )
     ijb_sets = [check_images(read_ijb_lists(root)) for root in _distinct(ijb)]
-    samples = [
-        *(partial(faces_of_people, *sides) for sides in verified + searched),
-        *(partial(faces_of_pairs, each.pairs) for each in pair_files),
-        *(partial(faces_of_ijb, lists) for lists in ijb_sets),
-    ]
-    study = settled(study, *samples[0]())
 
     known = [people for sides in searched for people in sides]
     crowd = (

@@ -59,6 +59,8 @@ class Recognizer:
         if calibration and threshold not in (None, calibration.threshold):
             self.threshold = threshold
         self._is_stated = is_stated
+        self.guessed_space = facts.guessed_space if facts else None
+        """Its space in releases that guessed its pixel scaling, where they guessed wrongly."""
         self.callers = self._runner.callers
         self.input_size = self._runner.input_size
         self.face_size = self._runner.sides[0]
@@ -95,14 +97,14 @@ class Recognizer:
         return cls(open_runner(model, device=device, exact=exact, bfloat16=bfloat16))
 
     def settled(self, faces: Any, people: Any = None) -> Recognizer:
-        """This model or, if its pixel scaling is assumed, one that is fed what suits `faces`.
+        """This model, whose pixel scaling was settled when it was loaded."""
+        return self
 
-        They are a sequence of aligned arrays, and `people` has a label for each.
-        """
-        runner = self._runner.settle(faces, people) if self._runner.settle else None
-        if runner is None:
+    def as_guessed(self) -> Recognizer:
+        """This model, fed for its `guessed_space`. A copy of the original stays as it is."""
+        if self._runner.as_guessed is None:
             return self
-        other = Recognizer(runner)
+        other = Recognizer(self._runner.as_guessed())
         other.aligner, other.align = self.aligner, self.align
         other._given_threshold = self._given_threshold
         return other

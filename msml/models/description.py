@@ -5,7 +5,7 @@ from typing import Any
 from msml.errors import MSMLError
 from msml.models.files.formats import find_model_file
 from msml.models.files.model_input import ModelInput
-from msml.models.files.opening import Model, OpenedGraph, OpenedModel, open_model
+from msml.models.files.opening import Model, OpenedModel, open_model
 from msml.plugins import UntrustedBackboneError, needs_full_install
 
 
@@ -14,8 +14,7 @@ def describe_model(
 ) -> dict[str, Any]:
     """The facts of a model, which is read whole, so that a damaged one is refused.
 
-    A user's backbone is loaded only if `backbone` permits it. Where the assumed pixel scaling
-    proves wrong, `input_fault` says so.
+    A user's backbone is loaded only if `backbone` permits it.
     """
     model = path if isinstance(path, OpenedModel) else find_model_file(path)
     try:
@@ -32,7 +31,9 @@ def describe_model(
         "segmentation": model.has_segmentation,
         "cosine_threshold": facts.threshold,
     }
-    return known | (_describe_graph(model) if isinstance(model, OpenedGraph) else _describe(model))
+    if model.onnx is not None:
+        return known | {"backbone": model.onnx.metadata.get("backbone")}
+    return known | _describe(model)
 
 
 def describe_network_of(model: OpenedModel) -> dict[str, Any]:
@@ -79,12 +80,3 @@ def _describe(model: OpenedModel) -> dict[str, Any]:
         "masking_stages": [int(stage) for stage in network.masking],
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
     }
-
-
-def _describe_graph(model: OpenedGraph) -> dict[str, Any]:
-    description = {"backbone": model.onnx.metadata.get("backbone")}
-    try:
-        model.check_scaling()
-    except MSMLError as error:
-        description["input_fault"] = str(error)
-    return description

@@ -1,13 +1,11 @@
-"""What a model file brings to its scores: a calibration, and a pixel scaling that was assumed."""
+"""What a model file brings to its scores: its calibration or threshold."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
 
 from msml import Recognizer
-from msml.cli import evaluate
 from msml.evaluation import evaluate_models
 from msml.models.files.calibration import Calibration
 from msml.models.files.opening import open_model
@@ -48,10 +46,3 @@ def test_a_calibrated_model_is_also_scored_as_it_decides(faces, models, tmp_path
     named = (decided.same & same)[np.arange(10), decided.similarity.argmax(axis=1)]
     assert searched["calibrated_true_identifications"] == named.mean() > 0
     assert decided.same[~same].any() and str(evaluation).count("At the model's calibration") == 3
-
-
-def test_an_assumed_pixel_scaling_is_settled_on_the_people(faces, models, capsys):
-    model, people = str(models / "mobilefacenet.onnx"), str(faces / "rof/gallery/0[0-6]*")
-    assert evaluate.main([model, "--all-pairs", people, "--json"]) == 0
-    output = capsys.readouterr()
-    assert json.loads(output.out)[0]["model_input"] == "imagenet" and "imagenet" in output.err

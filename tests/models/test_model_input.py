@@ -97,6 +97,7 @@ def test_contradicting_the_file_warns_and_leaves_its_space(plain, caplog):
     metadata = {"pixel_mean": "127.5", "pixel_std": "127.5"}
     assert Recognizer.load(edit(plain, plain, metadata=metadata)).space == unnamed
     edit(plain, plain, metadata=metadata | {"embedding_space": "kept"})
+    caplog.clear()
     assert Recognizer.load(plain, model_input="insightface").space == "kept" and not caplog.text
     assert Recognizer.load(plain, model_input="raw").space != "kept"
     assert "indicates 'insightface'" in caplog.text

@@ -13,7 +13,6 @@ from msml import MSMLError, Recognizer
 from msml.cli import inspect
 from msml.data.pairs import load_pairs, write_pairs
 from msml.images import read_image
-from msml.models.files import scaling_check
 from msml.models.files.opening import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
@@ -25,11 +24,6 @@ STD = np.array([58.395, 57.12, 57.375]).reshape(3, 1, 1)
 FROM_UNIT, FROM_BGR = step("Mul", 255.0), step("Gather", [2, 1, 0], axis=1)
 FROM_IMAGENET = [step("Mul", STD), step("Add", MEAN)]
 FROM_NHWC = step("Transpose", perm=[0, 3, 1, 2])
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +73,8 @@ def test_sface(models, people, name):
 def test_mobilefacenet(models, people):
     file = models / "mobilefacenet.onnx"
     declared = assert_embeds(file, people, plainly(file, people, MEAN, STD), "imagenet")
-    guessed = Recognizer.load(file)
-    assert guessed.model_input.source == "assumed" and guessed.space != declared.space
+    tested = Recognizer.load(file)
+    assert tested.model_input.source == "tested" and tested.space == declared.space
 
 
 @pytest.mark.parametrize(
@@ -152,20 +146,6 @@ def test_int8_activations_embed_but_cannot_be_rebuilt(raw, people, expected, tmp
         load_model(file)
 
 
-def test_a_wrong_guess_is_caught_and_tested_once(models, tmp_path, monkeypatch, capsys):
-    file = edit(models / "sface.onnx", tmp_path / "m.onnx", FROM_UNIT)
-    with pytest.raises(MSMLError, match=r"m\.onnx.*pixel scaling looks wrong.*--model-input unit"):
-        Recognizer.load(file)
-    monkeypatch.delattr(scaling_check, "_scores")
-    with pytest.raises(MSMLError, match="pixel scaling looks wrong"):
-        load_model(file, model_input="rgb")
-    assert inspect.main([str(file)]) == 1
-    out, err = capsys.readouterr()
-    assert "scaling source: assumed" in out and "pixel scaling looks wrong" in err
-    assert inspect.main([str(file), "--model-input", "unit"]) == 0
-    assert "scaling source: declared" in capsys.readouterr().out
-
-
 def test_real_pairs_name_the_best_input(raw, faces, tmp_path, capsys):
     pairs = load_pairs(faces / "lfw/lfw_dev.bin")
     chosen = np.concatenate([np.flatnonzero(pairs.same == same)[:60:10] for same in (True, False)])
@@ -176,7 +156,7 @@ def test_real_pairs_name_the_best_input(raw, faces, tmp_path, capsys):
     out, err = capsys.readouterr()
     report = json.loads(out)
     assert report["model_input"] == "unit" and report["best_model_input"] in ("raw", "raw,bgr")
-    assert len(report["input_scores"]) == 10 and "indicates" not in err and "too few" in err
+    assert len(report["input_scores"]) == 14 and "indicates" not in err and "too few" in err
 
 
 @pytest.fixture

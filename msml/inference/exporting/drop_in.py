@@ -42,7 +42,6 @@ def open_original(like: Model, declared: str | None, network: Network) -> Opened
         is_known = now.source == "assumed" and was.source in ("declared", "tested")
         if is_known or same_size.onnx.fed(was).space == embedding_space(network):
             original = same_size.fed(was)
-    original.check_scaling()
     return original
 
 
@@ -58,10 +57,12 @@ def facts_like(original: OpenedGraph, facts: ModelFacts) -> ModelFacts:
             f"This model's embeddings cannot be compared with those of {original}. Enrol every "
             "face again, and use this model's own threshold."
         )
-    elif facts.threshold is None:
-        facts = replace(
-            facts, threshold=theirs.threshold, threshold_is_stated=theirs.threshold_is_stated
-        )
+    else:
+        facts = replace(facts, guessed_space=theirs.guessed_space)
+        if facts.threshold is None:
+            facts = replace(
+                facts, threshold=theirs.threshold, threshold_is_stated=theirs.threshold_is_stated
+            )
     warn_of_lost_calibration(original, facts)
     return facts
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from msml.errors import MSMLError
 from msml.inference.runners.base import Runner
@@ -18,12 +19,10 @@ def open_runner(
     device: object = None,
     exact: bool = False,
     bfloat16: bool = False,
-    may_settle: bool = False,
 ) -> Runner:
     """The fastest runner of `model` on `device`, which is a name or a `torch.device`.
 
-    `exact` and `bfloat16` are as in `Recognizer.load`. `may_settle` lets a wrongly assumed scaling
-    pass until the first run, since `settle` may mend it. For ONNX, only `bfloat16` imports PyTorch.
+    `exact` and `bfloat16` are as in `Recognizer.load`. For ONNX, only `bfloat16` imports PyTorch.
     """
     if exact and bfloat16:
         raise MSMLError("exact=True asks for float32, so leave out bfloat16=True.")
@@ -32,11 +31,7 @@ def open_runner(
     if model.onnx is not None:
         from msml.inference.runners.onnx import OnnxRunner
 
-        is_put_off = may_settle and model.can_be_settled
-        if not is_put_off:
-            model.check_scaling()
         runner = OnnxRunner(model.onnx, name, exact)
-        runner.before_first_run = model.check_scaling if is_put_off else None
     else:
         runner = _in_pytorch(model, name, exact)
     if bfloat16 and runner.is_on_cpu:
@@ -44,16 +39,10 @@ def open_runner(
             from msml.inference.runners.bfloat16 import in_bfloat16
         runner = in_bfloat16(runner, model)
     runner.facts = model.facts
-
-    def settle(faces: Any, people: Any) -> Runner | None:
-        from msml.models.files.settling import settle_scaling
-
-        settled = settle_scaling(model, faces, people)
-        if settled is model:
-            return None
-        return open_runner(settled, device=device, exact=exact, bfloat16=bfloat16)
-
-    runner.settle = settle if model.can_be_settled else None
+    if model.as_guessed:
+        runner.as_guessed = partial(
+            open_runner, model.as_guessed, device=device, exact=exact, bfloat16=bfloat16
+        )
     return runner
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -39,8 +38,8 @@ class Runner(ABC):
     """So many threads have to call `run` at once, to use the cores."""
     facts: ModelFacts | None = None
     """Those of the file that it was opened from."""
-    settle: Callable[[Any, Any], "Runner | None"] | None = None
-    """If its scaling is a guess: takes faces and people, and gives a runner that knows better."""
+    as_guessed: Callable[[], "Runner"] | None = None
+    """Opens a runner of `OpenedModel.as_guessed`, if there is such a model."""
 
     @property
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Callable
 
 import numpy as np
 
@@ -19,8 +18,6 @@ _FACES_IN_A_LOOP = 32
 
 class OnnxRunner(Runner):
     """A graph on a GPU or in its fastest form on the CPU."""
-
-    before_first_run: Callable[[], None] | None = None
 
     def __init__(self, file: OnnxFile, device: str, exact: bool) -> None:
         on_gpu = _on_gpu(file, device, exact)
@@ -42,9 +39,6 @@ class OnnxRunner(Runner):
         return self._file.space
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        if self.before_first_run:
-            self.before_first_run()
-            self.before_first_run = None
         results = self._file.run(faces, with_mask)
         return results[0], results[1] if with_mask else None
 

@@ -6,20 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from msml.data.inputs import AnyInput, Inputs
+from msml.data.inputs import Inputs
 from msml.errors import MSMLError
 from msml.files import fold_name
-from msml.inference.photos.crops import CropSizes
-from msml.inference.photos.reader import FaceReader
 from msml.models.files.calibration import describe_rate
-from msml.models.files.opening import OpenedModel
-from msml.models.files.settling import settle_scaling
 from msml.progress import track
 
 LOWEST_FAR, HIGHEST_FAR = 1e-6, 0.1
 # The rule of three: with fewer expected false accepts, seeing none would prove nothing.
 _LEAST_EXPECTED_ACCEPTS = 3
-_PEOPLE_TO_SETTLE_SCALING = 80
 _MOST_PAIRS = 20_000
 _ROWS_AT_ONCE = 1024
 
@@ -65,17 +60,6 @@ def draw_rows(inputs: Inputs, people: int, photos: int) -> list[list[int]]:
     # Those with a second photo first, since only they show true accepts.
     order = sorted(rng.permutation(len(everyone)), key=lambda person: len(everyone[person]) < 2)
     return [rng.permutation(everyone[person])[:photos].tolist() for person in order[:people]]
-
-
-def settle_on_people(model: OpenedModel, people: AnyInput, reader: FaceReader) -> OpenedModel:
-    """`model` with the pixel scaling that these people show to be right, if its own is a guess."""
-    if not model.can_be_settled:
-        return model
-    fed = model.facts.model_input
-    inputs, sizes = reader.open(people), CropSizes((fed.height,), (fed.height, fed.width))
-    rows = sorted(row for own in draw_rows(inputs, _PEOPLE_TO_SETTLE_SCALING, 2) for row in own)
-    faces = list(reader.read(inputs, sizes, rows))
-    return settle_scaling(model, [face.image for face in faces], [face.person for face in faces])
 
 
 def untangle(

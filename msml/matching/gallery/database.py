@@ -101,6 +101,17 @@ class Database:
                     finally:
                         self._db = None
 
+    def take_space_if_empty(self, space: str, size: int) -> None:
+        """Let a gallery without faces become one of `space`, if its embeddings have that size."""
+        with self.transaction(write=True) as db:
+            db.execute(
+                "UPDATE gallery SET space = ? "
+                "WHERE embedding_size = ? AND NOT EXISTS (SELECT * FROM faces)",
+                (space, size),
+            )
+        with self.transaction():  # Which reads and checks it.
+            pass
+
     def wipe(self) -> None:
         """Leave no trace of deleted rows, in the file or beside it."""
         clear_abandoned(self._absolute.parent)  # What a killed export left.

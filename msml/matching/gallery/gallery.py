@@ -6,6 +6,7 @@ import os
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -66,10 +67,14 @@ class Gallery:
         self.path, self._model, self._same_space = Path(path).expanduser(), model, same_space
         self._stranger_rate = stranger_rate
         own = None if model is None else (model.space or "", model.embedding_size)
+        self._twin_spaces = model and model.guessed_space and {model.space, model.guessed_space}
+        """The model's space under its right input, and under an earlier release's guess at it."""
 
+        @lru_cache(maxsize=1)
         def check(space: str, size: int) -> None:
-            if own:
+            if own and model:
                 self._check_space("this model", own, (space, size))
+                self._model = model.as_guessed() if space == model.guessed_space else model
 
         self._store = Store(Database(self.path, own, create, check))
 
@@ -141,12 +146,14 @@ class Gallery:
         self, file: str | Path | Embeddings, *, threshold: float | None = None, keep: Keep = ()
     ) -> Enrolment:
         """Add what `msml-embed` or `export_embeddings` wrote, or embeddings of your own."""
-        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep))
         label = "these embeddings" if isinstance(file, Embeddings) else str(file)
         given = file if isinstance(file, Embeddings) else Embeddings.load(file)
         database = self._store.database
         theirs = given.space or None, given.embeddings.shape[1]
+        if given.space and given.space == self.model.guessed_space:
+            database.take_space_if_empty(given.space, theirs[1])
         self._check_space(label, theirs, (database.space, database.embedding_size))
+        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep))
         if not len(given.embeddings):
             return enroller.report
         try:
@@ -329,7 +336,13 @@ class Gallery:
                 f"The faces in {self.path} have {ours[1]} numbers each, and those of "
                 f"{what} {theirs[1]}. Use the model that enrolled them, or start another gallery."
             )
-        if (theirs[0] != ours[0] or not ours[0]) and not self._same_space:
+        if {theirs[0], ours[0]} == self._twin_spaces:
+            logger.warning(
+                f"{self.path} is used with faces that an earlier MSML embedded, under a wrong "
+                "guess at the model's pixel scaling. They still match, but fewer do. Enrol their "
+                "photos again, into a new gallery."
+            )
+        elif (theirs[0] != ours[0] or not ours[0]) and not self._same_space:
             raise MSMLError(
                 f"{self.path} is in the embedding space {ours[0] or 'of a model that names none'}, "
                 f"and {what} in {theirs[0] or 'an unknown one'}, so their similarities may mean "

@@ -28,7 +28,8 @@ THRESHOLD_KEY = "cosine_threshold"
 _STATED_KEY = "threshold_is_stated"
 WRITER_KEY = "written_by"
 """The command that wrote the file, and so may replace it unasked."""
-HEADER_KEYS = (THRESHOLD_KEY, _STATED_KEY, WRITER_KEY, calibrations.METADATA_KEY)
+_GUESSED_KEY = "guessed_space"
+HEADER_KEYS = (THRESHOLD_KEY, _STATED_KEY, WRITER_KEY, _GUESSED_KEY, calibrations.METADATA_KEY)
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,13 @@ class ModelFacts:
     threshold_is_stated: bool = False
     """Whether a user or the model's maker chose it. Training's is only best on balanced pairs."""
     calibration: Calibration | None = None
+    guessed_space: str | None = None
+    """That of `OpenedModel.as_guessed`, for this model or the one that it was made from."""
 
     def with_threshold(self, cosine: float) -> "ModelFacts":
         """A user's threshold, in place of the model's own and of its calibration."""
-        return ModelFacts(self.model_input, self.space, check_threshold(cosine), True)
+        threshold = check_threshold(cosine)
+        return replace(self, threshold=threshold, threshold_is_stated=True, calibration=None)
 
     def with_calibration(self, calibration: Calibration) -> "ModelFacts":
         if calibration.space not in (None, self.space):
@@ -53,7 +57,8 @@ class ModelFacts:
                 "This calibration is of another model, or of this one with another "
                 "--model-input. Calibrate this one."
             )
-        return ModelFacts(self.model_input, self.space, calibration.threshold, False, calibration)
+        cosine = calibration.threshold
+        return replace(self, threshold=cosine, threshold_is_stated=False, calibration=calibration)
 
     def moved_to(self, model_input: ModelInput, space: str, file: object) -> "ModelFacts":
         """The facts under another input. What was fitted in another space is dropped."""
@@ -73,6 +78,8 @@ class ModelFacts:
         header: dict[str, Any] = {THRESHOLD_KEY: self.threshold}
         if self.threshold_is_stated:
             header[_STATED_KEY] = True
+        if self.guessed_space:
+            header[_GUESSED_KEY] = self.guessed_space
         if self.calibration:
             header[calibrations.METADATA_KEY] = self.calibration.model_dump(mode="json")
         return header | ({WRITER_KEY: written_by} if written_by else {})
@@ -88,6 +95,8 @@ def stamp(model: Any, facts: ModelFacts, written_by: str | None = None) -> None:
     if facts.threshold is not None:
         entries[THRESHOLD_KEY] = repr(facts.threshold)
         entries[_STATED_KEY] = str(facts.threshold_is_stated).lower()
+    if facts.guessed_space:
+        entries[_GUESSED_KEY] = facts.guessed_space
     if written_by:
         entries[WRITER_KEY] = written_by
     model.ClearField("metadata_props")
@@ -101,13 +110,15 @@ def facts_in_metadata(metadata: Mapping[str, str], fed: ModelInput, space: str) 
     calibration = calibrations.calibration_from_metadata(metadata)
     is_makers = FORMAT_KEY not in metadata and calibration is None
     is_stated = metadata[_STATED_KEY] == "true" if _STATED_KEY in metadata else is_makers
-    return ModelFacts(fed, space, threshold, is_stated and threshold is not None, calibration)
+    is_stated = is_stated and threshold is not None
+    return ModelFacts(fed, space, threshold, is_stated, calibration, metadata.get(_GUESSED_KEY))
 
 
 def facts_in_header(header: Mapping[str, Any], fed: ModelInput, space: str) -> ModelFacts:
     threshold = check_threshold(header.get(THRESHOLD_KEY))
     calibration = calibrations.parse_calibration(header.get(calibrations.METADATA_KEY))
-    return ModelFacts(fed, space, threshold, header.get(_STATED_KEY) is True, calibration)
+    is_stated = header.get(_STATED_KEY) is True
+    return ModelFacts(fed, space, threshold, is_stated, calibration, header.get(_GUESSED_KEY))
 
 
 def check_threshold(threshold: object) -> float | None:

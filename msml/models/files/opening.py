@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import replace
@@ -23,13 +24,15 @@ from msml.models.files.facts import (
 )
 from msml.models.files.formats import Format, file_format, find_model_file, name_in_errors
 from msml.models.files.model_input import ModelInput, overrule, parse_declaration
-from msml.models.files.scaling_check import check_scaling
+from msml.models.files.scaling import resolve_input
 from msml.models.onnx.graph import load_graph, read_metadata
-from msml.models.onnx.session import OnnxFile
+from msml.models.onnx.session import MASKING_KEY, OnnxFile
 from msml.plugins import needs_full_install
 
 if TYPE_CHECKING:
     from msml.models.network import Network
+
+logger = logging.getLogger(__name__)
 
 
 class OpenedModel(ABC):
@@ -42,7 +45,11 @@ class OpenedModel(ABC):
     has_segmentation: bool
     onnx: OnnxFile | None = None
     """The graph in onnxruntime, if the file is ONNX."""
-    _is_checked = False
+    as_guessed: OpenedModel | None = None
+    """The same model under the usual guess at its input, if a test has shown that to be wrong.
+
+    Earlier releases fed it so, and what they stored is in its space.
+    """
 
     @abstractmethod
     def network(self) -> Network:
@@ -55,20 +62,6 @@ class OpenedModel(ABC):
     @abstractmethod
     def save(self, output: str | Path, facts: ModelFacts, written_by: str | None = None) -> None:
         """Copy the model with `facts`, which stem from its own. Of ONNX, only metadata changes."""
-
-    def check_scaling(self) -> None:
-        """Refuse to go on with an assumed pixel scaling under which strangers would match."""
-        if self.onnx is not None and not self._is_checked:
-            with name_in_errors(self.file):
-                check_scaling(self.file, self.onnx)
-            self._is_checked = True
-
-    @property
-    def can_be_settled(self) -> bool:
-        """Whether its scaling is a guess, under which no mask or threshold has been fitted."""
-        is_fitted = self.has_segmentation or self.facts.calibration is not None
-        is_guess = self.onnx is not None and self.facts.model_input.source == "assumed"
-        return is_guess and not is_fitted
 
     @property
     def copy_suffix(self) -> str:
@@ -92,9 +85,10 @@ def open_model(
 ) -> OpenedModel:
     """Read a MODEL, unless it is open already. Only weight files and checkpoints need PyTorch.
 
-    `model_input` declares what it is fed, such as `imagenet` or `unit,bgr`. `backbone` permits
-    the `module:Class` that a weight file may need. `images` is how many are about to go
-    through `examine_faces`, for which an ONNX file is then set up.
+    `model_input` declares what it is fed, such as `imagenet` or `unit,bgr`. An ONNX file for
+    which nothing says so is tested. `backbone` permits the `module:Class` that a weight file may
+    need. `images` is how many are about to go through `examine_faces`, for which an ONNX file is
+    then set up.
     """
     declaration = parse_declaration(model_input)
     if not isinstance(model, OpenedModel):
@@ -102,7 +96,8 @@ def open_model(
         kind = file_format(file)
         if kind == "onnx":
             with name_in_errors(file):
-                return OpenedGraph(file, OnnxFile(file, model_input=model_input, images=images))
+                graph = OnnxFile(file, model_input=model_input, images=images)
+                return _with_tested_input(OpenedGraph(file, graph))
         with needs_full_install(f"{file} is no ONNX file. Reading it"):
             from msml.models.loading import read_weights
         with name_in_errors(file):
@@ -117,6 +112,37 @@ def open_model(
                 f"its input is {old.height}x{old.width} {old.layout}, and not as declared."
             )
         return model.fed(new)
+
+
+def _with_tested_input(model: OpenedGraph) -> OpenedGraph:
+    facts, guess, metadata = model.facts, model.facts.model_input, model.onnx.metadata
+    # A user's `imagenet` means RGB, and so it does in the files that we have made of that model.
+    is_ours = SPACE_KEY in metadata
+    is_order_open = guess.order_source == "assumed" and guess.source != "declared" and not is_ours
+    if guess.source not in ("assumed", "graph") and not is_order_open:
+        return model
+    found = resolve_input(model.onnx)
+    if found.source == "assumed":
+        logger.warning(
+            f"{model} does not say what it takes, and tells test faces apart under no usual "
+            f"scaling, so '{guess.pixels}' pixels are assumed. Declare them with --model-input. "
+            "`msml-inspect MODEL --pairs FILE` compares the usual kinds on real faces."
+        )
+        return model
+    if found.has_pixels_of(guess):
+        return model.fed(found)
+    is_fitted = facts.threshold is not None or model.has_segmentation or metadata.get(MASKING_KEY)
+    if facts.calibration or (is_ours and is_fitted):
+        logger.warning(
+            f"{model} was made for '{guess.pixels}' pixels, which were a guess, and is still fed "
+            f"those. It tells faces apart better with '{found.pixels}': make it again from its "
+            "original, and enrol again."
+        )
+        return model
+    logger.info(f"{model} does not say what it takes. A test shows that it is '{found.pixels}'.")
+    tested = model.fed(found)
+    tested.as_guessed, tested.facts = model, replace(tested.facts, guessed_space=facts.space)
+    return tested
 
 
 def written_by(file: Path) -> str | None:
@@ -151,7 +177,6 @@ class OpenedGraph(OpenedModel):
             from msml.models.spaces import keep_space_until_trained
 
         if self._rebuilt is None:
-            self.check_scaling()
             with name_in_errors(self.file):
                 self._rebuilt = rebuild_onnx(self.onnx)
             keep_space_until_trained(self._rebuilt)
@@ -159,7 +184,7 @@ class OpenedGraph(OpenedModel):
 
     def fed(self, model_input: ModelInput) -> OpenedGraph:
         other = copy.copy(self)
-        other.onnx, other._rebuilt, other._is_checked = self.onnx.fed(model_input), None, False
+        other.onnx, other._rebuilt, other.as_guessed = self.onnx.fed(model_input), None, None
         other.facts = other._moved(self.facts)
         return other
 
@@ -173,5 +198,6 @@ class OpenedGraph(OpenedModel):
         is_foreign = not {FORMAT_KEY, SPACE_KEY} & self.onnx.metadata.keys()
         if is_foreign and not facts.calibration and not stated.contradicts(fed):
             # Its maker fitted the threshold with the right input, whatever we had assumed.
-            return replace(facts, model_input=fed, space=self.onnx.space)
+            guessed = facts.guessed_space if self.onnx.space == facts.space else None
+            return replace(facts, model_input=fed, space=self.onnx.space, guessed_space=guessed)
         return facts.moved_to(fed, self.onnx.space, self.file)

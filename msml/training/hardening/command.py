@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msml.config import Config, load_config
-from msml.data.faces import spread
 from msml.errors import MSMLError, NotImprovedError
 from msml.files import as_paths, check_outside, check_replaceable, check_writable, write_file
 from msml.inference.exporting.export import check_output, export
@@ -19,13 +18,11 @@ from msml.inference.runners.base import export_size
 from msml.inference.runners.devices import choose_device
 from msml.models.description import describe_model
 from msml.models.files.opening import OpenedModel, open_model
-from msml.models.files.settling import settle_scaling
 from msml.training.hardening.around import HARDENED_GRAPH
 from msml.training.hardening.input_faces import InputFaces
 from msml.training.hardening.photos import Crops
 from msml.training.hardening.rehearsal import goes_around
 from msml.training.run import TrainingResult, train
-from msml.training.sources import readable_faces
 from msml.training.storage.checkpoints import Scores
 from msml.training.storage.run_folder import RunFolder
 
@@ -33,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 _USUAL_MINUTES = {"cpu": 45, "cuda": 10}
 _GPU_BATCH = 32
-_FACES_TO_SETTLE = 200
 _LENGTHS = {"train.epochs", "train.steps", "train.minutes"}
 # The re-aligner's steps are so quick that the recipe's intervals would flood the log.
 _AROUND = {"hardening.around": True, "train.log_every": 500, "train.checkpoint_every": 1000}
@@ -83,18 +79,13 @@ def harden(
     original = open_model(model, model_input=model_input, backbone=backbone)
     real = real or config.hardening.real
     _check_paths(original, paths, real, output, folder, overwrite)
-    _check_same_original(original, folder)
+    original = _as_the_run_began(original, folder)
 
     reader = FaceReader(align=align) if isinstance(align, bool) else FaceReader.of(align)
     crops = Crops(folder)
     try:
         faces, real = _faces(reader, original, paths, real, crops)
         config = config.changed({"data.check_alignment": False, "hardening.real": real})
-        if began is None and original.can_be_settled:
-            sample = readable_faces(faces, spread(len(faces), _FACES_TO_SETTLE))
-            original = settle_scaling(original, list(sample.values()))
-            if (fed := original.facts.model_input).source != "assumed":
-                config = config.changed({"init_input": fed.pixels})
         config = config.changed({"hardening.around": around or config.hardening.around})
         if began.hardening.around if began else goes_around(original, config, output):
             config = config.changed(_AROUND)
@@ -187,16 +178,23 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def _check_same_original(original: OpenedModel, folder: RunFolder) -> None:
-    for made in (folder.latest_weights, folder.path / HARDENED_GRAPH):
-        if made.exists() and describe_model(made).get("embedding_space") not in (
-            None,
-            original.facts.space,
-        ):
+def _as_the_run_began(original: OpenedModel, folder: RunFolder) -> OpenedModel:
+    """`original`, fed as it was for whatever the run has made so far."""
+    for made in filter(Path.exists, (folder.latest_weights, folder.path / HARDENED_GRAPH)):
+        space = describe_model(made).get("embedding_space")
+        if (guessed := original.as_guessed) and space == guessed.facts.space:
+            logger.warning(
+                f"{folder.path} began with '{guessed.facts.model_input.pixels}' pixels, which were "
+                f"a guess, and goes on so. {original} does better with "
+                f"'{original.facts.model_input.pixels}': for that, choose another --output."
+            )
+            original = guessed
+        if space not in (None, original.facts.space):
             raise MSMLError(
                 f"{folder.path} holds the hardening of another model, or of this one with another "
                 "--model-input. Choose another --output, or delete that folder."
             )
+    return original
 
 
 def _faces(

@@ -14,7 +14,6 @@ from msml.models.files.opening import OpenedModel
 from msml.models.network import Output
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.training.opening import open_other, open_stage_weights, permitted_backbone
-from msml.training.sources import with_settled_scaling
 from msml.training.tasks.base import Setup
 from msml.training.validation import crop_recognizer
 
@@ -94,7 +93,7 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
         assert setup.start is not None
         return Teacher(setup.start.network)
     opened = open_other(name, config.distillation.teacher_input, config)
-    teacher = _build(with_settled_scaling(opened, setup.sources), config, setup.processes.device)
+    teacher = _build(opened, config, setup.processes.device)
     size = student.backbone.embedding_size
     if config.distillation.embedding_weight and teacher.embedding_size != size:
         raise MSMLError(

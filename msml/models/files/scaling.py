@@ -1,0 +1,155 @@
+"""Finding the pixel scaling and channel order of an ONNX file that does not declare them.
+
+A recogniser tells clear faces apart under most scalings. But only under its own does it still know
+them in the darkest and the palest light that pixels can hold, so that is what is tried.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from msml.assets import faces_of_nobody
+from msml.errors import MSMLError
+from msml.files import write_file
+from msml.images import resize
+from msml.models.files.model_input import SCALINGS, ModelInput, parse_declaration
+from msml.models.onnx.session import OnnxFile
+
+_CACHE_FOLDER = "model-inputs-1"
+"""Count it up with any change to the trials or the faces."""
+_UNNAMED_SCALINGS = ("mean=127.5 std=255", "mean=123.675,116.28,103.53 std=1")
+_FIRST_FACES, _ALL_FACES, _FACES_FOR_ORDER = 4, 12, 8
+_CONTRAST = 0.3
+# Of `_Trial.likeness`. A model's own scaling leads the next by 0.04 to 0.13.
+_OUT_OF_THE_RUNNING, _LEAST_LEAD = 0.15, 0.015
+# Of `_Trial.separation`. Real models reach 6 to 12, and untrained ones about 1.
+_LEAST_SEPARATION = 2.5
+# Real models lean to red by 0.55 to 0.85.
+_LEAST_LEAN = 0.2
+
+
+class _Trial(NamedTuple):
+    """What a model makes of some faces under one input."""
+
+    fed: ModelInput
+    embeddings: np.ndarray
+    """(N, 3, D): each face, and its mirror image in dark and in pale light."""
+
+    @property
+    def likeness(self) -> float:
+        """Of the probes to their own faces, from 0 for a stranger's to 1 for the very same."""
+        own, strangers = self._cosines()
+        return float(((own - strangers.mean(1)) / (1 - strangers.mean(1)).clip(1e-3)).mean())
+
+    @property
+    def separation(self) -> float:
+        """How many standard deviations of strangers the worse probes lie above them."""
+        own, strangers = self._cosines()
+        return float(((own - strangers.mean(1)) / strangers.std(1).clip(1e-3)).min())
+
+    def _cosines(self) -> tuple[np.ndarray, np.ndarray]:
+        cosines = self.embeddings[:, 1:].transpose(1, 0, 2) @ self.embeddings[:, 0].T
+        is_own = np.eye(len(self.embeddings), dtype=bool)
+        return cosines[:, is_own].mean(1), cosines[:, ~is_own]
+
+
+def usual_scalings(model: OnnxFile | None, fed: ModelInput) -> list[ModelInput]:
+    """`fed`, and then the other scalings that recognisers take, in its channel order."""
+    if model is not None and model.interface.input.type == "uint8":
+        return [fed]
+    words = [*SCALINGS, *_UNNAMED_SCALINGS]
+    if len(fed.mean) == 1:
+        words = [word for word in words if word != "imagenet" and "," not in word]
+    rgb, kinds = fed.declared({"channel_order": "RGB"}), {fed.pixels: fed}
+    for word in words:
+        kind = rgb.declared(parse_declaration(word))
+        kind = kind.declared({"channel_order": fed.channel_order})
+        kinds.setdefault(kind.pixels, kind)
+    return list(kinds.values())
+
+
+def resolve_input(model: OnnxFile) -> ModelInput:
+    """The model's input, with what is not declared found by test. What cannot be stays assumed.
+
+    The answer is kept in the user's cache, by the graph's content.
+    """
+    import platformdirs
+
+    key = hashlib.sha256(f"{model.space} {model.interface.model_dump_json()}".encode())
+    for node in model.graph.graph.node:  # The space covers the weights.
+        key.update(node.SerializeToString())
+    record = platformdirs.user_cache_path("msml") / _CACHE_FOLDER / f"{key.hexdigest()}.json"
+    with suppress(OSError, ValueError, TypeError):
+        return ModelInput(**json.loads(record.read_bytes()))
+    found = _test_input(model)
+    with suppress(MSMLError):  # With a read-only home, the test is made each time.
+        write_file(record, found.model_dump_json())
+    return found
+
+
+def _test_input(model: OnnxFile) -> ModelInput:
+    guess = model.model_input
+    faces = np.stack([resize(face, guess.height) for face in faces_of_nobody()[:_ALL_FACES]])
+    is_open = guess.source in ("assumed", "graph")
+    # `per-image` would always win, as it undoes the light. The others come close to it.
+    kinds = (
+        [fed for fed in usual_scalings(model, guess) if not fed.per_image] if is_open else [guess]
+    )
+    if (best := _best_scaling(model, kinds, faces)) is None:
+        return guess
+    source = guess.source if best is guess and guess.source != "assumed" else "tested"
+    best = best.model_copy(update={"source": source, "order_source": guess.order_source})
+    if guess.order_source != "assumed":
+        return best
+    lean = _lean_to_red(model.fed(best), faces[:_FACES_FOR_ORDER])
+    if abs(lean) < _LEAST_LEAN:
+        return best
+    is_rgb = (best.channel_order == "RGB") == (lean > 0)
+    return best.declared({"channel_order": "RGB" if is_rgb else "BGR"}, "tested")
+
+
+def _best_scaling(
+    model: OnnxFile, kinds: Sequence[ModelInput], faces: np.ndarray
+) -> ModelInput | None:
+    """Of kinds that do alike, the first. None if the model knows nobody under any."""
+    mirrored = _CONTRAST * faces[:, :, ::-1]
+    pictures = np.stack([faces, mirrored, mirrored + 255 * (1 - _CONTRAST)], 1).astype(np.uint8)
+    first, rest = pictures[:_FIRST_FACES], pictures[_FIRST_FACES:]
+    trials = [_Trial(fed, _embed(model.fed(fed), first)) for fed in kinds]
+    least = max(trial.likeness for trial in trials) - _OUT_OF_THE_RUNNING
+    trials = [
+        _Trial(trial.fed, np.concatenate([trial.embeddings, _embed(model.fed(trial.fed), rest)]))
+        for trial in trials
+        if trial.likeness >= least
+    ]
+    least = max(trial.likeness for trial in trials) - _LEAST_LEAD
+    for trial in trials:
+        if trial.likeness >= least and trial.separation >= _LEAST_SEPARATION:
+            return trial.fed
+    return None
+
+
+def _lean_to_red(model: OnnxFile, faces: np.ndarray) -> float:
+    """With one face in the red channel and another in the blue, how much more the first is seen.
+
+    Red holds more of a photo's brightness, and far more of skin's, so recognisers rely on it.
+    """
+    one = faces.mean(3)
+    other = np.roll(one, 1, 0)
+    other = other + (one - other).mean((1, 2), keepdims=True)
+    mixed = np.stack([one, (one + other) / 2, other.clip(0, 255)], 3)
+    pictures = np.stack([np.stack([one] * 3, 3), mixed, mixed[..., ::-1]], 1)
+    grey, in_red, in_blue = _embed(model, pictures.clip(0, 255).astype(np.uint8)).swapaxes(0, 1)
+    return float(((in_red - in_blue) * (grey - np.roll(grey, 1, 0))).sum(1).mean())
+
+
+def _embed(model: OnnxFile, pictures: np.ndarray) -> np.ndarray:
+    """(N, K, side, side, 3) to unit embeddings (N, K, D). Those that overflow become zeros."""
+    rows = model.run(np.concatenate(pictures))[0].astype(np.float64)
+    rows[~np.isfinite(rows).all(1)] = 0
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
+    return rows.reshape(*pictures.shape[:2], -1)
