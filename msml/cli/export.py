@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("output", type=Path, metavar="OUT", help="ends in .onnx or .safetensors")
     parser.add_argument(
-        "--mask", action="store_true", help="give the ONNX file a second output: what is covered"
+        "--mask", action="store_true", help="give the ONNX file one more output: what is covered"
     )
     parser.add_argument(
         "--like",

@@ -4,6 +4,7 @@ import json
 
 import cv2
 import numpy as np
+import onnxruntime
 import pytest
 from onnx.helper import make_node
 
@@ -13,12 +14,15 @@ from msml.image_files import find_images
 from msml.images import write_image
 from msml.inference.exporting.int8 import quantise, round_weights
 from msml.inference.exporting.onnx_file import OnnxModel
+from msml.matching import save_calibrated
 from msml.models.files.opening import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
+from tests.inference.test_around import write_original
 from tests.inference.test_drop_in import ports
+from tests.matching.toys import CALIBRATION
 from tests.models.helpers import random_faces, tiny_network, unit
-from tests.models.onnx_helpers import write_graph
+from tests.models.onnx_helpers import write_graph, write_like_insightface
 
 
 def test_fitted_rounding_beats_the_nearest_on_other_inputs():
@@ -58,6 +62,49 @@ def test_a_drop_in_file_is_a_third_of_the_size(models, faces, tmp_path, capsys):
     network = cv2.dnn.readNetFromONNX(str(output))
     network.setInput(after.model_input.feed(cv2.imread(str(files[16]))[None, ..., ::-1]))
     assert unit(network.forward())[0] @ expected[0] > 0.998
+
+
+@pytest.fixture
+def export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, face in enumerate(random_faces(8)):
+        write_image(f"faces/{number}.png", face)
+    return lambda words: main(words.split())
+
+
+def test_a_calibrated_drop_in_stays_one_in_8_bits_and_may_give_its_mask(export, tmp_path, capsys):
+    write_like_insightface(tmp_path / "theirs.onnx", tiny_network(segmentation=False))
+    save_weights("m.safetensors", network := tiny_network())
+    assert export("m.safetensors both.onnx --like theirs.onnx --mask") == 0
+    assert export("m.safetensors drop-in.onnx --like theirs.onnx") == 0
+    save_calibrated("drop-in.onnx", "calibrated.onnx", CALIBRATION)
+    int8 = "--int8 faces --no-align"
+    assert export(f"calibrated.onnx small.onnx {int8} --like theirs.onnx --mask") == 0
+    faces, plain = random_faces(1, network.backbone.input.size), Recognizer(network)
+    feed = {ports("theirs.onnx")[0][0]: faces.transpose(0, 3, 1, 2) / np.float32(127.5) - 1}
+    for file, tolerance in [("both.onnx", 1e-3), ("small.onnx", 3e-2)]:
+        assert ports(file)[:-1] == ports("theirs.onnx")
+        embedding, covered = onnxruntime.InferenceSession(file).run(None, feed)
+        assert unit(embedding) == pytest.approx(plain.embed(faces), abs=tolerance)
+        assert covered == pytest.approx(plain.segment(faces), abs=tolerance)
+    assert Recognizer.load("small.onnx").calibration == CALIBRATION
+
+    write_original("other.onnx")
+    assert export(f"calibrated.onnx no.onnx {int8} --like other.onnx") == 1
+    assert "Leave out --like" in capsys.readouterr().err
+    assert export(f"small.onnx no.onnx {int8}") == 1
+    assert "quantised or float16 already" in capsys.readouterr().err
+
+
+def test_a_calibrated_graph_that_cannot_be_rebuilt_is_rounded_as_it_is(export, tmp_path):
+    write_original("theirs.onnx")
+    save_calibrated("theirs.onnx", "calibrated.onnx", CALIBRATION)
+    assert export("calibrated.onnx small.onnx --int8 faces --no-align") == 0
+    sizes = [(tmp_path / name).stat().st_size for name in ("small.onnx", "calibrated.onnx")]
+    assert sizes[0] < sizes[1] / 2 and ports("small.onnx") == ports("theirs.onnx")
+    before, after = map(Recognizer.load, ("calibrated.onnx", "small.onnx"))
+    assert after.calibration == CALIBRATION
+    assert after.embed(random_faces(2)) == pytest.approx(before.embed(random_faces(2)), abs=1e-2)
 
 
 def test_thresholds_are_dropped_where_8_bits_move_the_embeddings(tmp_path, caplog):

@@ -16,6 +16,7 @@ from msml.inference.exporting.mask_port import add_mask_output
 from msml.inference.exporting.onnx_file import OnnxModel, to_onnx
 from msml.models.files.facts import ModelFacts
 from msml.models.files.opening import Model, OpenedModel, open_model, written_by
+from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.onnx.session import MASKING_KEY
 from msml.models.weights import write_weights
 
@@ -54,8 +55,6 @@ def export(
     for flag, is_given in {"--mask": mask, "--like": like, "--int8": int8 is not None}.items():
         if is_given and not is_onnx:
             raise MSMLError(f"{flag} is for ONNX. Name a file that ends in .onnx.")
-    if mask and like:
-        raise MSMLError("A file that is --like another has that one's outputs. Leave out --mask.")
     faces = None if int8 is None else choose_faces(int8)
     source = open_model(model, model_input=model_input, backbone=backbone)
     facts = source.facts if threshold is None else source.facts.with_threshold(threshold)
@@ -68,7 +67,8 @@ def export(
     if not is_onnx:
         write_weights(output, source.network(), facts, command)
         return Export(output, facts.threshold, None)
-    exported, agreement = _as_onnx(source, facts, original, like_input, mask), None
+    exported = _as_onnx(source, facts, original, like_input, mask, faces is not None)
+    agreement = None
     if faces is not None:
         exported, agreement = quantise(exported, faces)
     exported.write(output, command)
@@ -76,16 +76,46 @@ def export(
 
 
 def _as_onnx(
-    source: OpenedModel, facts: ModelFacts, like: Model | None, like_input: str | None, mask: bool
+    source: OpenedModel,
+    facts: ModelFacts,
+    like: OpenedModel | None,
+    like_input: str | None,
+    mask: bool,
+    is_int8: bool,
 ) -> OnnxModel:
+    """A graph that cannot be rebuilt is kept as it is, where that serves."""
     opened = source.onnx
-    if opened and not like and (opened.has_mask or opened.metadata.get(MASKING_KEY)):
-        graph = copy.deepcopy(opened.graph)  # It cannot be rebuilt, and has no need to be.
-        if mask:
-            add_mask_output(graph, opened)
-        return OnnxModel(graph, facts)
-    network = source.network()
-    return to_onnx(network, facts, open_original(like, like_input, network) if like else None, mask)
+    try:
+        network = source.network()
+    except CannotRebuildError as error:
+        assert opened is not None
+        if like and not _is_called_like(source, like, like_input):
+            raise MSMLError(
+                f"{source} is not called as {like} is, and cannot be rebuilt: {error.reason}. "
+                "Leave out --like to keep its own inputs and outputs. Or export the run folder or "
+                "weight file that it came from with --like, and run msml-calibrate on the result."
+            ) from None
+        if not (like or is_int8 or opened.has_mask or opened.metadata.get(MASKING_KEY)):
+            raise
+        exported = OnnxModel(copy.deepcopy(opened.graph), facts)
+    else:
+        if not like:
+            return to_onnx(network, facts, None, mask)
+        exported = to_onnx(network, facts, open_original(like, like_input, network))
+    if mask:
+        add_mask_output(exported.graph, exported.opened())
+    return exported
+
+
+def _is_called_like(source: OpenedModel, original: OpenedModel, declared: str | None) -> bool:
+    """A file that was made from `original` knows its scaling, where that one does not say it."""
+    if source.onnx is None or original.onnx is None:
+        return False
+    own, theirs = source.onnx.interface, original.onnx.interface
+    if (own.input, own.outputs) != (theirs.input, theirs.outputs):
+        return False
+    is_its_copy = original.onnx.fed(own.model_input).space == source.facts.space
+    return own.model_input.has_pixels_of(theirs.model_input) or (is_its_copy and not declared)
 
 
 def check_output(output: Path, *read: Path) -> None:

@@ -71,6 +71,11 @@ def quantise(exported: OnnxModel, faces: list[np.ndarray]) -> tuple[OnnxModel, A
     graph = model.graph
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     layers = _layers(graph, tensors)
+    if not layers:
+        raise MSMLError(
+            "This model has no large float32 weights to store in 8 bits. If it is quantised or "
+            "float16 already, give the float32 file that it was made from, or leave out --int8."
+        )
     moments = _second_moments(
         model, original, {x.input for x in layers.values() if x.is_dense}, fitted
     )
