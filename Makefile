@@ -25,10 +25,10 @@ test: $(READY)
 
 # The light install, from its wheel, in an environment of its own outside the checkout.
 test-light: $(READY) $(DETECTOR)
-	light=$$(mktemp -d) && trap 'rm -rf "$$light" light/build' EXIT && \
+	light=$$(mktemp -d) && trap 'rm -rf "$$light"' EXIT && \
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$$light" ./light && \
 	$(PYTHON) -m venv "$$light/env" && \
-	"$$light/env/bin/pip" install --quiet "$$light"/*.whl && \
+	"$$light/env/bin/pip" install --quiet "$$(echo "$$light"/*.whl)[cpu]" && \
 	MSML_LIGHT="$$light/env" $(BIN)/python -m pytest tests/test_light.py -k installed
 
 # The same tests, on the oldest version of each library that pyproject.toml allows.
@@ -60,7 +60,7 @@ $(READY): pyproject.toml
 $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet uv flask hypothesis pytest pytest-xdist 'setuptools>=77'
-	$(@D)/bin/uv pip install --python $(@D) --resolution lowest-direct --editable '.[all]'
+	$(@D)/bin/uv pip install --python $(@D) --resolution lowest-direct --editable '.[all,cpu]'
 	touch $@
 
 PACKAGES_mxnet := mxnet==1.9.1 numpy==1.23.5

@@ -240,7 +240,7 @@ def _open(data: bytes, max_pixels: int) -> Image.Image:
     except Image.UnidentifiedImageError:
         if data[4:8] == b"ftyp" and len(formats) < 2:
             raise MSMLError(
-                "HEIC needs `pip install 'msml[heic]'`, and AVIF needs Pillow 11.3 or later"
+                "HEIC needs `pip install pillow-heif`, and AVIF needs Pillow 11.3 or later"
             ) from None
         known = ", ".join([*_FORMATS, "HEIC", "AVIF"])
         raise MSMLError(f"it is no image of a known kind ({known})") from None

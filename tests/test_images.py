@@ -235,7 +235,7 @@ def test_heic_without_its_plug_in_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     monkeypatch.setattr(images, "_phone_formats", images._phone_formats.__wrapped__)
-    with pytest.raises(MSMLError, match=r"msml\[heic\]"):
+    with pytest.raises(MSMLError, match="pip install pillow-heif"):
         images.decode_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(40))
 
 

@@ -1,10 +1,13 @@
 """The jobs that need no PyTorch: here, and in the light install that `make test-light` makes."""
 
+import email
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import cv2
@@ -43,15 +46,46 @@ def names(requirements):
 
 def test_the_light_project_is_the_full_one_with_fewer_libraries():
     full, light = (load_file(ROOT / each / "pyproject.toml") for each in (".", "light"))
-    for key in ("name", "license", "requires-python", "scripts"):
+    for key in ("dynamic", "license", "requires-python", "scripts"):
         assert light["project"][key] == full["project"][key]
-    assert light["project"]["version"] == f"{msml.__version__}+light"
     assert set(light["project"]["dependencies"]) < set(full["project"]["dependencies"])
     assert not names(light["project"]["dependencies"]) & ONLY_IN_THE_FULL_INSTALL
-    ours, theirs = light["tool"]["setuptools"], full["tool"]["setuptools"]
-    assert ours["package-dir"] == {name: f"../{at}" for name, at in theirs["package-dir"].items()}
-    assert ours["package-data"] == theirs["package-data"]
-    assert (ROOT / "light/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    assert light["tool"]["setuptools"] == full["tool"]["setuptools"]
+
+
+def test_both_wheels_build_from_their_sdists_with_every_asset_and_force_no_runtime(tmp_path):
+    def build(kind, project):
+        backend = load_file(project / "pyproject.toml")["build-system"]["build-backend"]
+        code = f"import {backend} as backend; print(backend.build_{kind}({str(tmp_path)!r}))"
+        output = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=project)
+        return tmp_path / output.split()[-1]
+
+    source = tmp_path / "source"
+    for name in ("masks", "msml", "configs", "light"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    for name in ("a.onnx", "b.safetensors", "more-faces/c.png", "NOTICE", "__pycache__/d.pyc"):
+        (source / "msml/assets" / name).parent.mkdir(exist_ok=True)
+        (source / "msml/assets" / name).touch()
+    files = (file for file in source.glob("msml/**/*") if file.is_file() and file.suffix != ".pyc")
+    expected = {file.relative_to(source).as_posix() for file in files}
+
+    for name, sdist in [("msml-light", "light"), ("msml", ".")]:
+        subprocess.run(["tar", "-xf", build("sdist", source / sdist)], cwd=tmp_path, check=True)
+        stem = f"{name.replace('-', '_')}-{msml.__version__}"
+        with zipfile.ZipFile(build("wheel", tmp_path / stem)) as wheel:
+            assert {each for each in wheel.namelist() if each.startswith("msml/")} == expected | {
+                f"msml/recipes/{file.name}" for file in source.glob("configs/*.yaml")
+            }
+            facts = email.message_from_bytes(wheel.read(f"{stem}.dist-info/METADATA"))
+        assert (facts["Name"], facts["Version"]) == (name, msml.__version__)
+        needs = facts.get_all("Requires-Dist")
+        assert [each for each in needs if re.search("onnxruntime|pu]", each)] == [
+            'onnxruntime>=1.19; extra == "cpu"',
+            'onnxruntime-gpu>=1.19; extra == "gpu"',
+            *['msml[all,cpu]; extra == "dev"'] * (name == "msml"),
+        ]
 
 
 def test_the_parts_that_deploy_a_model_import_no_pytorch():

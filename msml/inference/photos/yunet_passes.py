@@ -52,22 +52,21 @@ class OnnxRuntimePass:
     """Faster, for the one release of YuNet whose outputs it knows."""
 
     def __init__(self, content: bytes, threads: int = 1) -> None:
-        import onnxruntime
-
         from msml.models.onnx import protos
+        from msml.models.onnx.runtime import runtime
 
         model = protos.types.ModelProto.FromString(content)
         # The file fixes a size, which its layers do not need.
         model.graph.ClearField("value_info")
         for port in (model.graph.input[0], *model.graph.output):
             port.type.tensor_type.ClearField("shape")
-        options = onnxruntime.SessionOptions()
+        options = runtime().SessionOptions()
         options.intra_op_num_threads = threads
         # Waiting threads would take the cores from the recogniser, which runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = False  # It would keep a plan for every size of photo.
         self._input = model.graph.input[0].name
-        self._session = onnxruntime.InferenceSession(
+        self._session = runtime().InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
 

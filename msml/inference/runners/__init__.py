@@ -31,7 +31,9 @@ def open_runner(
     if model.onnx is not None:
         from msml.inference.runners.onnx import OnnxRunner
 
-        runner = OnnxRunner(model.onnx, name, exact)
+        # A `torch.device` is where a run's networks lie, and the run can go on without this one.
+        insists = isinstance(device, str) and name != "auto"
+        runner = OnnxRunner(model.onnx, name, exact, insists)
     else:
         runner = _in_pytorch(model, name, exact)
     if bfloat16 and runner.is_on_cpu:

@@ -19,8 +19,9 @@ _FACES_IN_A_LOOP = 32
 class OnnxRunner(Runner):
     """A graph on a GPU or in its fastest form on the CPU."""
 
-    def __init__(self, file: OnnxFile, device: str, exact: bool) -> None:
-        on_gpu = _on_gpu(file, device, exact)
+    def __init__(self, file: OnnxFile, device: str, exact: bool, insists: bool) -> None:
+        """Unless it `insists` on its device, the CPU stands in for a GPU that does not start."""
+        on_gpu = _on_gpu(file, device, exact, insists)
         self.is_on_cpu = on_gpu is None
         self._file = copy.copy(on_gpu or file.tuned())
         self._file.graph = None  # The session has its own weights.
@@ -43,7 +44,7 @@ class OnnxRunner(Runner):
         return results[0], results[1] if with_mask else None
 
 
-def _on_gpu(file: OnnxFile, device: str, exact: bool) -> OnnxFile | None:
+def _on_gpu(file: OnnxFile, device: str, exact: bool, insists: bool) -> OnnxFile | None:
     kind, _, number = device.partition(":")
     if device == "cpu" or (device == "auto" and not has_cuda()):
         return None
@@ -52,10 +53,15 @@ def _on_gpu(file: OnnxFile, device: str, exact: bool) -> OnnxFile | None:
             f"There is no device '{device}' for an ONNX file. Choose from: cpu, cuda, cuda:N."
         )
     if has_cuda():
-        on_gpu = file.on_gpu(int(number or 0), exact)
-        if on_gpu is None and device != "auto":
-            raise MSMLError(f"onnxruntime cannot use '{device}' here. Check CUDA, or choose cpu.")
-        return on_gpu
+        try:
+            return file.on_gpu(int(number or 0), exact)
+        except MSMLError as error:
+            name = "the GPU" if device == "auto" else f"'{device}'"
+            fault = f"onnxruntime cannot use {name} here ({error}). Check its CUDA and cuDNN"
+            if insists:
+                raise MSMLError(f"{fault}, or choose cpu.") from None
+            logger.warning("%s. %s runs on the CPU.", fault, file.file)
+            return None
     with needs_full_install(f"Without onnxruntime-gpu, the device '{device}'"):
         from msml.inference.runners.devices import choose_device
 

@@ -23,7 +23,7 @@ from msml.models.onnx.ports import (
     read_port,
     scales_pixels,
 )
-from msml.models.onnx.runtime import callers_for, open_session, runs_on_cuda, split_off_weights
+from msml.models.onnx.runtime import callers_for, open_session, split_off_weights
 from msml.models.onnx.tuning import loop_over_faces, replace_prelus
 
 logger = logging.getLogger(__name__)
@@ -147,12 +147,13 @@ class OnnxFile:
             results[1] = self._on_the_square_face(results[1])
         return [result[: len(faces)] for result in results]
 
-    def on_gpu(self, number: int, exact: bool) -> "OnnxFile | None":
-        """The same in a session on that GPU, if onnxruntime can use it."""
+    def on_gpu(self, number: int, exact: bool) -> "OnnxFile":
+        """The same in a session on that GPU, or an error that says why there can be none."""
         other = copy.copy(self)
         with _exposed(self.graph, self._mask):
             other._session, other.callers = open_session(self.graph, number, exact), 1
-        return other if runs_on_cuda(other._session) else None
+        other.run(probe_faces(2, self.model_input.height))  # cuDNN is loaded only now.
+        return other
 
     def tuned(self) -> "OnnxFile":
         """The same in a form that is faster on a CPU, if there is one that gives its results."""
