@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msml.cli._alignment import add_detector_flag, add_ignore_flag, load_reader, refuse_search_flags
 from msml.cli._common import add_json_flag, print_json, run_command
+from msml.errors import MSMLError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="which folders are people, where there are several levels",
     )
     parser.add_argument(
+        "--same-people",
+        action="store_true",
+        help="a label means the same person in every series of parts or shards",
+    )
+    parser.add_argument(
         "--no-align",
         dest="align",
         action="store_false",
@@ -54,7 +60,16 @@ def _pack(args: argparse.Namespace) -> None:
 
     if len(args.sources) > 1 or find_stream(args.sources) is not None:
         refuse_search_flags(args, "on parts or shards")
-        packed = pack(args.sources, args.out, args.holdout, people=args.people, ignore=args.ignore)
+        packed = pack(
+            args.sources,
+            args.out,
+            args.holdout,
+            people=args.people,
+            ignore=args.ignore,
+            same_people=args.same_people,
+        )
+    elif args.same_people:
+        raise MSMLError("--same-people is for parts or shards. Leave it out.")
     else:
         faces = open_people(args.sources[0].expanduser(), args.people, args.ignore)
         way_out = "Run msml-align first, or add --no-align to pack the images as they are."

@@ -80,10 +80,10 @@ def _inspect_stream(stream: FaceStream) -> dict[str, Any]:
     if oddity := stream.oddity():
         logger.warning("%s", oddity)
     sizes: Counter[str] = Counter()
-    images_per_class: Counter[int] = Counter()
-    damaged = []
+    images_per_class: Counter[tuple[Path, int]] = Counter()
+    damaged, series = [], stream.series()
     for chunk in stream.chunks("Checking"):
-        images_per_class.update(label for label in chunk.labels if label >= 0)
+        images_per_class.update((series[chunk.file], n) for n in chunk.labels if n >= 0)
         for index, image in enumerate(chunk.images):
             try:
                 sizes[_size(decode_image(image))] += 1
@@ -92,7 +92,7 @@ def _inspect_stream(stream: FaceStream) -> dict[str, Any]:
     return {
         "files": len(stream.files),
         "images": sizes.total() + len(damaged),
-        **_class_figures(max(images_per_class, default=-1) + 1 or None, images_per_class),
+        **_class_figures(len(images_per_class) or None, images_per_class),
         "sizes": dict(sizes.most_common()),
         "damaged": damaged,
     }
@@ -122,7 +122,7 @@ def _size(image: np.ndarray) -> str:
     return f"{image.shape[1]}x{image.shape[0]}"
 
 
-def _class_figures(classes: int | None, images_per_class: Counter[int]) -> dict[str, Any]:
+def _class_figures(classes: int | None, images_per_class: Counter[Any]) -> dict[str, Any]:
     return {
         "classes": classes,
         "empty_classes": (classes or 0) - len(images_per_class),

@@ -4,13 +4,15 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msml.data.faces import UNLABELLED
 from msml.data.formats import find_stream
 from msml.data.formats.folders import FolderSet
 from msml.data.formats.people_file import write_names
-from msml.data.formats.recordio import MAX_RECORD_BYTES
+from msml.data.formats.recordio import MAX_LABEL, MAX_RECORD_BYTES
 from msml.data.formats.streams import Chunk, FaceStream
 from msml.data.holdout import choose_people, draw_pairs
 from msml.data.pairs import write_pairs
@@ -21,6 +23,9 @@ from msml.images import decode_image
 from msml.progress import track
 
 logger = logging.getLogger(__name__)
+
+# In a stream: a prefix for the series, where labels alone would not do, and the label.
+_Person = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,12 @@ def pack(
     people: str | None = None,
     ignore: Sequence[str] = (),
     any_size: bool = False,
+    same_people: bool = False,
 ) -> PackSummary:
     """Pack a folder per person, or OFRecord or WebDataset files or their folder, as encoded.
 
-    A `holdout` share of the people goes to `pairs.bin` instead. The rest is for `pack_folders`.
+    A `holdout` share of the people goes to `pairs.bin` instead. Each series of files has its own
+    people, unless `same_people`. The rest is for `pack_folders`.
     """
     paths = as_paths(source)
     if (stream := find_stream(paths)) is not None:
@@ -50,7 +57,7 @@ def pack(
             raise MSMLError("--people and --ignore are for folders of images. Leave them out.")
         if (oddity := stream.oddity()) and any(path.is_dir() for path in paths):
             raise MSMLError(f"{oddity} To pack them all the same, or only some, name the files.")
-        return _pack_stream(stream, Path(out), holdout)
+        return _pack_stream(stream, Path(out), holdout, same_people)
     if len(paths) != 1:
         raise MSMLError(
             f"Got {len(paths)} sources. Give one folder that holds a folder for each person, "
@@ -137,16 +144,18 @@ class _CheckedReader:
         return data
 
 
-def _pack_stream(stream: FaceStream, out: Path, holdout: float | None) -> PackSummary:
-    held_out = pairs = 0
-    with new_record_set(out, with_pairs=holdout is not None) as writer:
-        if holdout is not None:
-            held_out, pairs = _add_with_holdout(writer, stream, holdout)
-        else:
-            for chunk in stream.chunks("Packing"):
-                if not writer.images:
-                    _check_first_image(chunk)
-                writer.add(chunk.labels, chunk.images)
+def _pack_stream(
+    stream: FaceStream, out: Path, holdout: float | None, same_people: bool
+) -> PackSummary:
+    series = dict.fromkeys(stream.files, stream.files[0]) if same_people else stream.series()
+    writer, held_out, pairs = None, 0, 0
+    if holdout is None and len(set(series.values())) == 1:
+        with suppress(_LabelsHaveGapsError), new_record_set(out) as attempt:
+            _add_as_labelled(attempt, stream)
+            writer = attempt
+    if writer is None:
+        with new_record_set(out, with_pairs=holdout is not None) as writer:
+            held_out, pairs = _add_renumbered(writer, stream, series, holdout)
     if not writer.classes:
         logger.warning(
             "The images in %s have no classes, so the set serves only for hardening. "
@@ -164,29 +173,81 @@ def _check_first_image(chunk: Chunk) -> None:
         raise MSMLError(f"Cannot pack {chunk.describe(0)}: {error}.") from None
 
 
-def _add_with_holdout(writer: SetWriter, stream: FaceStream, share: float) -> tuple[int, int]:
-    """Reads the stream twice, and gives the numbers of people held out and of pairs."""
-    counts: Counter[int] = Counter()
-    for chunk in stream.chunks("Counting"):
-        if not counts:
-            _check_first_image(chunk)
-        counts.update(chunk.labels)
-    if min(counts) < 0:
-        raise MSMLError(f"A holdout needs classes, and {stream.files[0]} has none.")
-    labels = sorted(counts)
-    chosen = [labels[person] for person in choose_people([counts[n] for n in labels], share)]
-    # An image is known by its class, and its place among the images of that class.
-    drawn, same = draw_pairs([[(label, n) for n in range(counts[label])] for label in chosen])
-    images = dict.fromkeys(drawn, b"")
-    kept = {label: new for new, label in enumerate(sorted(counts.keys() - set(chosen)))}
-    places: defaultdict[int, itertools.count[int]] = defaultdict(itertools.count)
+class _LabelsHaveGapsError(Exception):
+    """So they cannot serve as classes."""
+
+
+def _add_as_labelled(writer: SetWriter, stream: FaceStream) -> None:
+    """The usual set takes one pass."""
+    labels: set[int] = set()
     for chunk in stream.chunks("Packing"):
-        samples = list(zip(chunk.labels, chunk.images, strict=True))
-        for label, image in samples:
-            if label not in kept and (place := (label, next(places[label]))) in images:
+        if not writer.images:
+            _check_first_image(chunk)
+        if max(chunk.labels) > MAX_LABEL:
+            raise _LabelsHaveGapsError
+        labels.update(chunk.labels)
+        writer.add(chunk.labels, chunk.images)
+    if len(labels) < writer.classes:
+        raise _LabelsHaveGapsError
+
+
+def _add_renumbered(
+    writer: SetWriter, stream: FaceStream, series: dict[Path, Path], holdout: float | None
+) -> tuple[int, int]:
+    """Reads the stream twice, and gives the numbers of people held out and of pairs."""
+    counts, prefixes = _count_people(stream, series)
+    people = sorted(counts)
+    if people[0][1] == UNLABELLED:
+        if holdout is not None:
+            raise MSMLError(f"A holdout needs classes, and {stream.files[0]} has none.")
+        _add_as_labelled(writer, stream)
+        return 0, 0
+    chosen: list[_Person] = []
+    drawn: list[tuple[_Person, int]] = []
+    same: list[bool] = []
+    if holdout is not None:
+        chosen = [people[at] for at in choose_people([counts[each] for each in people], holdout)]
+        # An image is known by its person, and its place among that person's images.
+        drawn, same = draw_pairs([[(each, n) for n in range(counts[each])] for each in chosen])
+    images = dict.fromkeys(drawn, b"")
+    kept = {person: new for new, person in enumerate(sorted(counts.keys() - set(chosen)))}
+    places: defaultdict[_Person, itertools.count[int]] = defaultdict(itertools.count)
+    for chunk in stream.chunks("Packing"):
+        owners = [(prefixes[chunk.file], label) for label in chunk.labels]
+        samples = list(zip(owners, chunk.images, strict=True))
+        for person, image in samples:
+            if person not in kept and (place := (person, next(places[person]))) in images:
                 images[place] = image
-        if training := [(kept[label], image) for label, image in samples if label in kept]:
+        if training := [(kept[person], image) for person, image in samples if person in kept]:
             writer.add(*zip(*training, strict=True))
-    write_pairs(writer.folder / PAIRS_FILE, (images[place] for place in drawn), same)
-    write_names(writer.folder, list(map(str, kept)), list(map(str, chosen)))
+    if same:
+        write_pairs(writer.folder / PAIRS_FILE, (images[place] for place in drawn), same)
+    names = ([f"{prefix}{label}" for prefix, label in some] for some in (kept, chosen))
+    write_names(writer.folder, *names)
     return len(chosen), len(same)
+
+
+def _count_people(
+    stream: FaceStream, series: dict[Path, Path]
+) -> tuple[Counter[_Person], dict[Path, str]]:
+    """Each person's number of images, and the prefix of each file's people."""
+    found: defaultdict[Path, Counter[int]] = defaultdict(Counter)
+    for chunk in stream.chunks("Counting"):
+        if not found:
+            _check_first_image(chunk)
+        found[series[chunk.file]].update(chunk.labels)
+    uses = Counter(label for labels in found.values() for label in labels if label >= 0)
+    prefixes = dict.fromkeys(series.values(), "")
+    if shared := sum(count > 1 for count in uses.values()):
+        digits = len(str(len(prefixes)))
+        prefixes = {first: f"set{n:0{digits}d}-" for n, first in enumerate(prefixes, 1)}
+        listed = ", ".join(f"{prefixes[first][:-1]} from {first}" for first in list(found)[:4])
+        logger.warning(
+            f"These files are {len(found)} series ({listed}), and {shared:,} labels occur in "
+            "more than one. Each series' people get classes of their own. If a label means the "
+            "same person in all, pack again with --same-people."
+        )
+    counts: Counter[_Person] = Counter()
+    for first, labels in found.items():
+        counts.update({(prefixes[first], label): count for label, count in labels.items()})
+    return counts, {file: prefixes[first] for file, first in series.items()}

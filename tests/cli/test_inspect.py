@@ -30,9 +30,8 @@ def test_damage_and_labels_out_of_range_are_listed_by_key(tmp_path, capsys):
     assert main([str(tmp_path)]) == 1
     out, err = capsys.readouterr()
     assert "key 5: the image is damaged" in out
-    assert "key 6: the label 10 is outside 0-9" in out
-    assert "key 7: the label -1 is outside 0-9" in out
-    assert "3 of the 4 images" in err
+    assert "key 7: the label -1 is outside 0-1" in out
+    assert "2 of the 4 images" in err and "states 10 classes" in err
 
 
 def test_a_folder_of_people(run, tmp_path):

@@ -6,12 +6,14 @@ import shutil
 import struct
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from msml.data import faces as faces_module
+from msml.data.faces import even_sample
+from msml.data.formats import record_set as record_set_module
 from msml.data.formats import recordio_index as index_module
 from msml.data.formats.record_set import RecordSet
 from msml.data.formats.recordio import write_records
@@ -74,10 +76,10 @@ IMAGES_1_TO_3 = {1: (0, jpeg(1)), 2: (0, jpeg(2)), 3: (1, jpeg(3))}
         ({0: ([4, 6], b""), **IMAGES_1_TO_3, 4: ([1, 3], b""), 5: ([3, 4], b"")}, [0, 0, 1]),
         ({0: (2, jpeg(0)), 1: (0, jpeg(1)), 2: (1, jpeg(2))}, [2, 0, 1]),
         (IMAGES_1_TO_3, [0, 0, 1]),
-        ({0: ([7.0, 1.0], jpeg(0)), 1: (7.0, jpeg(1))}, [7, 7]),
+        ({0: ([7.0, 1.0], jpeg(0)), 1: (7.0, jpeg(1))}, [0, 0]),
         ({900: (2, jpeg(0)), 5: (0, jpeg(1)), 2**40: (1, jpeg(2))}, [0, 2, 1]),
         # Identity ranges that contradict the labels, which have a gap.
-        ({0: ([3, 4], b""), 1: (5, jpeg(1)), 2: (0, jpeg(2)), 3: ([1, 3], b"")}, [5, 0]),
+        ({0: ([3, 4], b""), 1: (5, jpeg(1)), 2: (0, jpeg(2)), 3: ([1, 3], b"")}, [1, 0]),
     ],
     ids=["header", "from 0", "from 1", "vector label", "gaps in keys", "misleading identities"],
 )
@@ -98,13 +100,23 @@ def test_a_header_rounded_by_float32_loses_and_adds_no_image(tmp_path, monkeypat
     monkeypatch.setattr(index_module, "_read_table", lambda path: table)  # Spares 300 MB of text.
     faces = open_faces(tmp_path)
     assert len(faces) == last_image
-    assert faces.face(last_image - 1)[1] == 3
+    assert faces.label(last_image - 1) == 3
 
 
-def test_a_class_that_the_sample_misses_is_still_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr(faces_module, "_SAMPLE_SIZE", 2)
-    records = {0: (0, jpeg(0)), 1: (9, jpeg(1)), 2: (1, jpeg(2))}
-    assert open_faces(record_set(tmp_path, records)).num_classes == 10
+@pytest.mark.parametrize("sampled", [8, 8192])
+@pytest.mark.parametrize("stated", [None, 3, 12, 40, 1_000_012])
+@pytest.mark.parametrize(("first", "step"), [(0, 1), (1, 1), (0, 3), (1_000_000, 1)])
+def test_the_classes_are_the_people_whatever_their_numbers_and_the_stated_count(
+    tmp_path, monkeypatch, sampled, stated, first, step
+):
+    monkeypatch.setattr(record_set_module, "even_sample", partial(even_sample, most=sampled))
+    people, face = [5 * n % 12 for n in range(24)], jpeg(0)
+    record_set(tmp_path, {key: (first + step * n, face) for key, n in enumerate(people)})
+    if stated:
+        (tmp_path / "property").write_text(f"{stated},32,32")
+    faces = open_faces(tmp_path)
+    assert (faces.num_classes, labels(faces)) == (12, people)
+    assert faces.face_into(1, np.empty((32, 32, 3), np.uint8)) == 5
 
 
 def test_a_label_beyond_float32_cannot_be_packed(tmp_path):
@@ -112,7 +124,7 @@ def test_a_label_beyond_float32_cannot_be_packed(tmp_path):
         writer.write(1, 16_777_216, jpeg(0))
         with pytest.raises(MSMLError, match="cannot hold the label 16,777,217 exactly"):
             writer.write(2, 16_777_217, jpeg(0))
-    assert labels(open_faces(tmp_path)) == [16_777_216]
+    assert open_faces(tmp_path).label(0) == 16_777_216
 
 
 @pytest.mark.parametrize(
@@ -215,7 +227,7 @@ def test_workers_hold_the_very_same_index(tmp_path, method):
     worker = multiprocessing.get_context(method).Process(target=_swap_first_offsets, args=(faces,))
     worker.start()
     worker.join()
-    assert labels(faces) == [9, 4]
+    assert labels(faces) == [1, 0]
 
 
 def test_reading_needs_neither_mxnet_nor_torch(formats):

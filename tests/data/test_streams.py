@@ -115,7 +115,7 @@ def test_shuffled_classes_and_numbered_files_keep_their_order(tmp_path, monkeypa
         monkeypatch.setattr(module, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(tar_members, "_LOOK_AHEAD", 512)
     # Some are larger than a chunk, and some hold RecordIO's magic number.
-    samples = [(FACE + bytes(n * 97) + MAGIC * (n % 5), n * 7 % 300) for n in range(72)]
+    samples = [(FACE + bytes(n * 97) + MAGIC * (n % 5), n * 7 % 30) for n in range(72)]
     files = {name.format(n): write(samples[6 * n : 6 * n + 6]) for n in range(12)}
     assert packed(tmp_path, files) == samples
     assert open_faces(tmp_path / "out").num_classes == max(label for _, label in samples) + 1
@@ -179,14 +179,14 @@ def test_shards_as_other_tools_write_them(tmp_path, tar_format):
         ("数据.cls", b" 0"),
         ("数据.jpeg", jpeg(2)),
     ]
-    expected = [(jpeg(1), 3), (FACE, 1), (FACE, 1), (jpeg(2), 0)]
+    expected = [(jpeg(1), 2), (FACE, 1), (FACE, 1), (jpeg(2), 0)]
     assert packed(tmp_path, {"train/0.tar": archive(members, tar_format)}) == expected
 
 
 def test_records_with_other_number_types_and_more_features(tmp_path):
     data = record(label=(5, varint(300)), encoded=(1, FACE), name=(1, b"ann"))
     data += record(encoded=(1, jpeg(1)), label=(2, struct.pack("<f", 2)))
-    assert packed(tmp_path, {"part-0": data}) == [(FACE, 300), (jpeg(1), 2)]
+    assert packed(tmp_path, {"part-0": data}) == [(FACE, 1), (jpeg(1), 0)]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,6 @@ def test_records_with_other_number_types_and_more_features(tmp_path):
     [
         ([("b.cls", b"ann"), ("b.jpg", FACE)], "the label 'ann' is no class"),
         ([("b.cls", b"-1"), ("b.jpg", FACE)], "the label '-1' is no class"),
-        ([("b.cls", b"16777217"), ("b.jpg", FACE)], "16777217 is no class"),
         ([("b.jpg", FACE)], "this image has no class"),
         ([("b.cls", b"1"), ("c.cls", b"1"), ("b.jpg", FACE)], "'b' has no image.*--sort=name"),
         ([("a.png", FACE)], "'a' has two images"),
@@ -211,6 +210,7 @@ def test_odd_samples_are_refused(tmp_path, members, message):
     [
         (part([(FACE, -1)]), "the label -1 is no class"),
         (record(encoded=(1, FACE), label=(2, struct.pack("<f", 0.5))), "0.5 is no class"),
+        (record(encoded=(1, FACE), label=(2, struct.pack("<f", 2**25))), "labels as integers"),
         (record(image=(1, FACE), label=(4, b"\1")), "holds image, label"),
         (part([(b"", 1)]), "not one image"),
         (struct.pack("<q", 2) + b"\xff\xff", "damaged"),
@@ -218,7 +218,7 @@ def test_odd_samples_are_refused(tmp_path, members, message):
         # As many labels as images, but not one each.
         (b"".join(record(encoded=(1, FACE), label=(4, n)) for n in (b"", b"\1\2")), "no class"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_odd_records_are_refused(tmp_path, data, message):
     first = part([(FACE, 0)])
@@ -271,6 +271,52 @@ def test_named_shards_are_packed_alone(tmp_path):
 def test_an_archive_among_people_does_not_hide_them(tmp_path):
     write_files(tmp_path, {"backup.tar": b"", "ann/1.jpg": FACE, "bob/1.jpg": FACE})
     assert open_faces(tmp_path).people == ["ann", "bob"]
+
+
+@pytest.mark.parametrize(
+    ("names", "flags", "classes"),
+    [
+        (["a/x-0.tar", "a/x-1.tar", "b/x-0.tar", "b/x-1.tar"], [], 6),
+        (["a-0.tar", "a-1.tar", "b-0.tar", "b-1.tar"], [], 6),
+        (["site1-0.tar", "site1-1.tar", "site2-0.tar", "site2-1.tar"], [], 6),
+        (["a/part-0", "a/part-1", "b/part-0", "b/part-1"], [], 6),
+        (["a/x-0.tar", "a/x-1.tar", "b/x-2.tar", "b/x-3.tar"], [], 3),
+        (["a-0.tar", "a-1.tar", "b-0.tar", "b-1.tar"], ["--same-people"], 3),
+    ],
+)
+def test_sets_that_each_count_from_0_share_no_class(tmp_path, caplog, names, flags, classes):
+    write = part if "part" in names[0] else shard
+    files = {
+        name: write([(jpeg(3 * at + n), n) for n in range(3)]) for at, name in enumerate(names)
+    }
+    write_files(tmp_path, files)
+    assert pack_command.main([*(str(tmp_path / name) for name in [*names, "out"]), *flags]) == 0
+    faces = open_faces(tmp_path / "out")
+    second = [3, 4, 5] if classes == 6 else [0, 1, 2]
+    expected = list(zip(map(jpeg, range(12)), [0, 1, 2] * 2 + second * 2, strict=True))
+    assert [faces.encoded(index) for index in range(12)] == expected
+    assert faces.num_classes == classes and ("--same-people" in caplog.text) == (classes == 6)
+
+
+def test_a_holdout_from_two_sets_pairs_no_strangers_as_one_person(tmp_path):
+    person = {jpeg(seed): (seed // 20, seed % 5) for seed in range(40)}
+    for site in (0, 1):
+        own = [(image, n) for image, (at, n) in person.items() if at == site]
+        write_files(tmp_path, {f"{site}/0.tar": shard(own)})
+    summary = pack([tmp_path / "0", tmp_path / "1"], tmp_path / "out", 0.3)
+    assert (summary.classes, summary.held_out_people) == (7, 3)
+    images, same = pickle.loads((tmp_path / "out/pairs.bin").read_bytes())
+    assert same == [person[a] == person[b] for a, b in zip(images[::2], images[1::2], strict=True)]
+
+
+@each_format
+@pytest.mark.parametrize("first", [1, 1_000_000, 20_240_001])
+def test_staff_numbers_become_classes_and_stay_as_names(tmp_path, name, write, first):
+    files = {name.format(0): write([(FACE, first + n) for n in (9, 0, 1, 9)])}
+    assert packed(tmp_path, files) == [(FACE, n) for n in (2, 0, 1, 2)]
+    assert (tmp_path / "out/property").read_text() == "3,32,32\n"
+    assert open_faces(tmp_path / "out").people == [str(first + n) for n in (0, 1, 9)]
+    assert inspect_data(tmp_path / "in")["classes"] == 3
 
 
 def test_a_holdout_from_a_stream(tmp_path):

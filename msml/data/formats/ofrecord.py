@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from msml.data.formats.recordio import MAX_RECORD_BYTES
+from msml.data.formats.recordio import MAX_LABEL, MAX_RECORD_BYTES
 from msml.data.formats.streams import CHUNK_BYTES, Chunk, FaceStream, cut_short, damaged, no_class
 
 logger = logging.getLogger(__name__)
@@ -79,6 +79,9 @@ def _parse(file: Path, offset: int, data: memoryview) -> tuple[bytes, int]:
     labels = [label for _, listed in features[b"label"].ListFields() for label in listed.values]
     if len(labels) != 1 or isinstance(labels[0], bytes) or labels[0] < 0 or labels[0] % 1 != 0:
         raise no_class(file, offset, labels[0] if len(labels) == 1 else labels[:4])
+    if features[b"label"].float_list.values and labels[0] > MAX_LABEL:
+        cause = f"the label is a float32 above {MAX_LABEL:,}, where neighbours are rounded to one"
+        raise damaged(file, offset, cause, "Store the labels as integers.")
     return images[0], int(labels[0])
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from msml.data.faces import UNLABELLED, FaceSet, even_sample
+from msml.data.faces import FaceSet, even_sample
 from msml.data.formats.people_file import read_names
 from msml.data.formats.recordio import MAX_LABEL, RecordReader
 from msml.errors import DamagedRecordError, MSMLError
@@ -20,10 +21,20 @@ from msml.progress import track
 logger = logging.getLogger(__name__)
 
 _COVERED_BELOW = 128
+_LEAST_SHARE_SEEN = 0.998
+
+
+class _Classes(NamedTuple):
+    number: int
+    labels: np.ndarray | None = None
+    """Each class's stored label, in rising order. None if they are the same."""
 
 
 class RecordSet(FaceSet):
-    """The faces of a `.rec` file, in the order of their keys."""
+    """The faces of a `.rec` file, in the order of their keys.
+
+    Classes count from 0 in the order of the stored labels, whatever gaps those have.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -35,16 +46,13 @@ class RecordSet(FaceSet):
     def __len__(self) -> int:
         return len(self._positions)
 
-    @cached_property
+    @property
     def num_classes(self) -> int | None:  # type: ignore[override]
-        stated = _classes_in_property(self.path)
-        if stated is not None:
-            return stated
-        sample = even_sample(len(self))
-        count = self._highest_label(sample) + 1
-        if len(sample) < len(self) and not self._header_confirms(count):
-            count = self._highest_label(track(range(len(self)), "Counting classes", len(self))) + 1
-        return count or None
+        return self._classes.number or None
+
+    def take_labels_as_classes(self, count: int) -> None:
+        """For a head of `count` classes that goes by the stored labels, gaps and all."""
+        self._classes = _Classes(count)
 
     @cached_property
     def people(self) -> list[str]:
@@ -57,14 +65,16 @@ class RecordSet(FaceSet):
 
     def face(self, index: int) -> tuple[np.ndarray, int]:
         data, label = self.encoded(index)
-        return _decode(self._records, self._positions[index], data), label
+        return _decode(self._records, self._positions[index], data), self._class_of(label)
 
     def face_into(self, index: int, target: np.ndarray) -> int:
         data, label = self.encoded(index)
-        return label if decode_jpeg_into(data, target) else super().face_into(index, target)
+        if decode_jpeg_into(data, target):
+            return self._class_of(label)
+        return super().face_into(index, target)
 
     def encoded(self, index: int) -> tuple[bytes, int]:
-        """A face's image file as it was packed, and its class."""
+        """A face's image file and its label, as they were packed."""
         position = self._positions[index]
         labels, data = self._records.read(position)
         label = labels[0]
@@ -111,12 +121,41 @@ class RecordSet(FaceSet):
                 digest.update(b"%d %d %b" % (label, len(data), data))
         return digest.hexdigest()
 
-    def _highest_label(self, indices: Iterable[int]) -> int:
-        highest = UNLABELLED
+    def _class_of(self, label: int) -> int:
+        labels = self._classes.labels
+        return label if labels is None or label < 0 else int(labels.searchsorted(label))
+
+    @cached_property
+    def _classes(self) -> _Classes:
+        """A stated count spares a large set one pass, if a sample of the labels bears it out."""
+        sample, stated = even_sample(len(self)), _classes_in_property(self.path)
+        labels = self._labels(sample)
+        if len(sample) < len(self):
+            count = max(labels, default=-1) + 1
+            # A sample of a shuffled set may miss the last few classes.
+            agrees = stated is not None and _LEAST_SHARE_SEEN * stated <= count <= stated
+            count = stated if agrees and stated else count
+            is_dense = 2 * len(labels) >= min(count, len(sample)) and count <= len(self)
+            if is_dense and (agrees or self._header_confirms(count)):
+                return _Classes(count)
+            labels = self._labels(track(range(len(self)), "Counting classes", len(self)))
+        if labels and labels[-1] < len(self.people):  # The names go by the stored labels.
+            return _Classes(len(self.people))
+        if stated not in (None, len(labels)):
+            logger.warning(
+                f"{self.path.with_name('property')} states {stated:,} classes, but the labels "
+                f"show {len(labels):,} people, so that is the number of classes."
+            )
+        has_gaps = bool(labels) and labels[-1] >= len(labels)
+        return _Classes(len(labels), np.array(labels) if has_gaps else None)
+
+    def _labels(self, indices: Iterable[int]) -> list[int]:
+        """Those that these faces have, once each and in rising order."""
+        found = set()
         for index in indices:
             with suppress(DamagedRecordError):  # Reported when the face is read.
-                highest = max(highest, self.encoded(index)[1])
-        return highest
+                found.add(self.label(index))
+        return sorted(label for label in found if label >= 0)
 
     def _header_confirms(self, classes: int) -> bool:
         """Its second label ends the identity keys, or is the published converter's class count."""

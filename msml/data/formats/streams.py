@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from msml.data.formats.recordio import MAX_LABEL
 from msml.errors import MSMLError
 from msml.image_files import find_images
 from msml.progress import track
@@ -70,6 +69,21 @@ class FaceStream(ABC):
         if labelled is None:
             raise MSMLError(f"{self.files[0]} holds no images, and nor does any file after it.")
 
+    def series(self) -> dict[Path, Path]:
+        """For each file, the first of its series. Each series may number its people its own way.
+
+        A series goes on in another folder only if its numbers do, as on a second disk.
+        """
+        firsts: dict[tuple[Path, str], Path] = {}
+        ends: dict[tuple[str, int], Path] = {}
+        found = {}
+        for file in self.files:
+            name, number = _series(file), _number(file)
+            begun = ends.get((name, number - 1), file) if number > 1 else file
+            found[file] = firsts.setdefault((file.parent.resolve(), name), begun)
+            ends[name, number] = found[file]
+        return found
+
     def oddity(self) -> str | None:
         """Says so if a download has holes, or training and test files lie in one folder."""
         for before, file in zip(self.files, self.files[1:], strict=False):
@@ -90,13 +104,11 @@ def damaged(file: Path, offset: int, cause: str, way_out: str = "Copy it again."
 
 def no_class(file: Path, offset: int, label: object) -> MSMLError:
     cause = f"the label {label!r:.40} is no class"
-    return damaged(file, offset, cause, f"A class is one whole number from 0 to {MAX_LABEL:,}.")
+    return damaged(file, offset, cause, "A class is one whole number, from 0 up.")
 
 
 def _check_labels(chunk: Chunk, labelled: bool) -> None:
     lowest, highest = min(chunk.labels), max(chunk.labels)
-    if highest > MAX_LABEL:
-        raise no_class(chunk.file, chunk.offsets[chunk.labels.index(highest)], highest)
     odd = lowest if labelled else highest
     if (odd >= 0) != labelled:
         cause = f"this image has {'no' if labelled else 'a'} class, unlike those before it"
@@ -105,10 +117,15 @@ def _check_labels(chunk: Chunk, labelled: bool) -> None:
 
 
 def _series(file: Path) -> str:
-    return re.sub(r"\d+|\.tar(\.gz)?$|\.tgz$", "", file.name)
+    """The name without the file's own number. `site1-0.tar` and `site2-0.tar` are of two."""
+    return re.sub(r"\d+(?=\D*$)", "", _stem(file))
 
 
 def _number(file: Path) -> int:
-    """The last number in the name, but for the total in `train-00001-of-00064.tar`."""
-    numbers = re.findall(r"\d+", re.sub(r"-of-\d+", "", file.name))
+    numbers = re.findall(r"\d+", _stem(file))
     return int(numbers[-1]) if numbers else 0
+
+
+def _stem(file: Path) -> str:
+    """Without the suffix, or the total in `train-00001-of-00064.tar` and what follows it."""
+    return re.sub(r"-of-\d+.*|\.tar(\.gz)?$|\.tgz$", "", file.name)
