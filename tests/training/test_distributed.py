@@ -2,8 +2,9 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -95,7 +96,8 @@ def test_a_torchrun_restart_carries_on_and_ends_like_an_unbroken_run(tmp_path):
     assert_identical(whole, broken)
 
 
-def test_when_a_rank_dies_the_other_exits_with_a_message(tmp_path):
+@contextmanager
+def two_ranks(command):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
@@ -103,16 +105,58 @@ def test_when_a_rank_dies_the_other_exits_with_a_message(tmp_path):
     with ExitStack() as stack:
         jobs = []
         for rank in "01":
-            command = [*COMMAND, *arguments(tmp_path, "train.epochs=300")]
             environment = os.environ | place | {"RANK": rank}
             job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
             jobs.append(stack.enter_context(job))
             stack.callback(job.kill)
+        yield jobs
+
+
+def test_when_a_rank_dies_the_other_exits_with_a_message(tmp_path):
+    with two_ranks([*COMMAND, *arguments(tmp_path, "train.epochs=300")]) as jobs:
         wait_for(lambda: len(checkpoints(tmp_path)) > 1, jobs[0])
         jobs[1].kill()
         message = jobs[0].communicate(timeout=60)[1]
     assert jobs[0].returncode == 1
     assert "Lost contact with another training process" in message and "Traceback" not in message
+
+
+SLOW_LEADER = """
+import os, signal, sys, time
+from msml.cli.train import main
+from msml.training.tasks.classify import Classify
+
+def slow(name):
+    real = getattr(Classify, name)
+    def method(task, *arguments):
+        if task.processes.writes:
+            if sys.argv[1] == "silent":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(6)
+        task.processes.gather(None) if name == "conclude" else None
+        return real(task, *arguments)
+    setattr(Classify, name, method)
+
+slow("validate")
+slow("conclude")
+# The processes start together, so that the timeout can be short.
+open(f"{sys.argv[2]}{os.environ['RANK']}", "w").close()
+while not all(os.path.exists(f"{sys.argv[2]}{rank}") for rank in "01"):
+    time.sleep(0.05)
+sys.exit(main(sys.argv[3:]))
+"""
+
+
+@pytest.mark.parametrize("leader", ["busy", "silent"])
+def test_the_timeout_is_for_a_silent_leader_and_not_a_busy_one(tmp_path, leader):
+    settings = ("train.timeout=4", "train.steps=3", "train.validate_every=2", "train.max_steps=2")
+    command = [sys.executable, "-c", SLOW_LEADER, leader, str(tmp_path / "ready")]
+    with two_ranks([*command, *arguments(tmp_path / "run", *settings)]) as jobs:
+        message = jobs[1].communicate(timeout=120)[1]
+        if leader == "busy":
+            assert [job.wait(timeout=60) for job in jobs] == [0, 0], message
+        else:
+            assert jobs[1].returncode == 1 and "Lost contact" in message
 
 
 def test_processes_agree_on_a_new_name_in_a_store_that_outlives_them():

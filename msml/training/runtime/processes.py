@@ -2,10 +2,11 @@
 
 import inspect
 import os
+import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -21,6 +22,56 @@ from msml.losses.collectives import Group
 from msml.parallel import usable_cores
 
 _MOST_WORKERS = 8
+_SECONDS_BETWEEN_CALLS = 0.5
+_LEAVING = -1
+
+
+class RollCall:
+    """A barrier that waits however long the others work, but not for one that is dead or silent.
+
+    A thread in each process keeps answering with how many barriers that process has reached, so
+    only these answers have to come within the group's timeout.
+    """
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._pause = min(_SECONDS_BETWEEN_CALLS, timeout.total_seconds() / 4)
+        self._changed = threading.Condition()
+        self._reached = self._passed = 0
+        self._end: Exception | None = None
+        self._thread = threading.Thread(target=self._answer, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._reached += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._passed == self._reached or self._end)
+            if self._end is not None and self._passed != self._reached:
+                raise self._end
+
+    def close(self) -> None:
+        with self._changed:
+            self._reached = _LEAVING
+            self._changed.notify_all()
+        self._thread.join()
+
+    def _answer(self) -> None:
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._reached != self._passed, self._pause)
+                    least = torch.tensor(self._reached)
+                dist.all_reduce(least, dist.ReduceOp.MIN, self._group)
+                if least == _LEAVING:
+                    raise dist.DistError("It has left the run.")
+                with self._changed:
+                    self._passed = int(least)
+                    self._changed.notify_all()
+        except Exception as error:  # Raised in whoever waits next.
+            with self._changed:
+                self._end = error
+                self._changed.notify_all()
 
 
 @dataclass(frozen=True)
@@ -32,6 +83,7 @@ class Processes:
     """For tensors on `device`. None in a single process."""
     host_group: Group = None
     """For small talk between the hosts, which must not wait for a GPU."""
+    roll_call: RollCall | None = None
 
     @property
     def writes(self) -> bool:
@@ -43,8 +95,14 @@ class Processes:
         cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         return min(_MOST_WORKERS, cores) if self.device.type == "cuda" else 0
 
+    def wait(self) -> None:
+        """Until all are here. Call it after work that one does alone, and that may take long."""
+        if self.roll_call is not None:
+            self.roll_call.wait()
+
     def gather(self, value: Any, /) -> list[Any]:
-        """Every process's value, in order of rank."""
+        """Every process's value, in order of rank, however long one of them works on its own."""
+        self.wait()
         values = [value] * self.size
         if self.host_group is not None:
             dist.all_gather_object(values, value, self.host_group)
@@ -89,7 +147,8 @@ def join_processes(config: TrainConfig) -> Iterator[Processes]:
         "nccl" if on_gpu else "gloo", store=attempt, rank=rank, world_size=size, timeout=timeout
     )
     host_group = dist.new_group(backend="gloo", timeout=timeout) if on_gpu else dist.group.WORLD
-    yield Processes(device, rank, size, dist.group.WORLD, host_group)
+    with closing(RollCall(timeout)) as roll_call:
+        yield Processes(device, rank, size, dist.group.WORLD, host_group, roll_call)
     # Not after an error: shutting down would wait for the other processes.
     dist.destroy_process_group()
 
