@@ -1,5 +1,6 @@
 # IResNet-18 with ArcFace on MS1MV3, on the published schedule, stated for 4 GPUs. Unlike the
-# published run, which is `paper-ms1m`, it adds a moving-average teacher and is not guided.
+# published run, which is `paper-ms1m`, it adds a warm-up and a moving-average teacher, and is not
+# guided.
 data:
   root: data/ms1m-retinaface-t1
 model:
@@ -16,3 +17,5 @@ train:
   schedule: steps
   milestones: [10, 16, 21]
   gamma: 0.1
+  # The rate grows with the total batch: on eight GPUs it is 0.4.
+  warmup_epochs: 1

@@ -4,3 +4,5 @@
 extends: webface-lightcnn
 distillation:
   teacher: none
+train:
+  warmup_epochs: 0

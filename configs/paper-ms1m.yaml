@@ -6,3 +6,5 @@ model:
   masking: {guided: true}
 distillation:
   teacher: none
+train:
+  warmup_epochs: 0

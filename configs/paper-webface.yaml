@@ -3,3 +3,5 @@
 extends: webface
 distillation:
   teacher: none
+train:
+  warmup_epochs: 0

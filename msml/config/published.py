@@ -104,13 +104,13 @@ def translate_published(values: dict[str, Any], source: str, has_init: bool) -> 
     published = parse_section(_Training, values, source)
     head = _HEADS[published.header_type]
     recipe, departures = "ms1m", _departures(values, published)
-    implied: dict[str, Any] = {"distillation": {"teacher": "none"}}
+    implied: dict[str, Any] = {"distillation": {"teacher": "none"}, "train": {"warmup_epochs": 0}}
     if published.dataset == "webface":
         recipe = "webface-lightcnn" if published.frb_type == "lightcnn" else "webface"
         # Only the two published WebFace runs are known to start from trained weights.
         is_known = recipe != "webface" or (published.frb_type, head) == ("iresnet50", "cosface")
         if not (is_known or has_init):
-            implied |= {"needs_init": False, "train": {"lr": _SCRATCH_RATE}}
+            implied["needs_init"], implied["train"]["lr"] = False, _SCRATCH_RATE
             departures.append(_FROM_SCRATCH)
     constants = dict(zip("smak", published.header_params, strict=True))
     stated = {

@@ -108,6 +108,7 @@ def test_the_recipes_have_the_published_values(recipe, expected):
     keys = ["model.backbone", "model.masking.guided", "head.kind"]
     keys += [f"train.{key}" for key in ("lr", "epochs", "milestones", "gamma")]
     assert tuple(map(load_config(recipe).flat().get, keys)) == expected
+    assert load_config(recipe).train.warmup_epochs == 0
 
 
 def test_a_published_config_starts_by_listing_what_is_not_followed(downloads, tmp_path, capsys):
@@ -135,7 +136,7 @@ def test_a_published_config_starts_by_listing_what_is_not_followed(downloads, tm
 )
 def test_webface_rates_go_only_to_a_trained_backbone(tmp_path, case, overrides, expected):
     config = load_config(written(tmp_path, published(case)), overrides)
-    assert (config.train.lr, config.needs_init) == expected
+    assert (config.train.lr, config.needs_init) == expected and not config.train.warmup_epochs
 
 
 def test_another_segmentation_branch_than_the_published_one_is_refused(tmp_path):
