@@ -36,7 +36,7 @@ class DataConfig(Section):
     synthetic: SyntheticConfig | None = None
     """Made-up input, used when `root` is unset."""
     num_classes: int | None = Field(default=None, ge=2)
-    """Unset, it is read from the data."""
+    """Unset, the people are counted. Any other count takes the labels as they are stored."""
     validation: list[str] | None = None
     """Pair files, looked for as given and then in `root`. Unset, every `.bin` in `root`."""
     workers: int | None = Field(default=None, ge=0, le=256)
@@ -165,7 +165,7 @@ class TrainConfig(Section):
     """`sgd`, `adam`, `adamw`, or `soap`, which is Adam in each layer's eigenbasis."""
     lr: NonNegative = 0.1
     """The backbone's learning rate. Rates are for a total batch of 512, and scale in proportion,
-    except in hardening."""
+    except in hardening. Unless you give it, `--init` lowers that of a recipe for new models."""
     head_lr: NonNegative | None = None
     """Unset, `lr`, or 10 × `lr` with `--init`."""
     masking_lr: NonNegative | None = None
@@ -212,7 +212,7 @@ class TrainConfig(Section):
     keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the latest stay."""
     timeout: float = Field(default=600.0, gt=0)
-    """Seconds to wait for a silent process or worker."""
+    """Seconds to wait for a silent process or worker. Validating and judging may take longer."""
 
 
 @dataclass(frozen=True)
@@ -267,6 +267,19 @@ class Config(Section):
         """The settings that were not left to a shipped recipe. Without one, that is all."""
         inherited = self._origin.inherited
         return [k for k, v in self.flat().items() if k not in inherited or inherited[k] != v]
+
+    def is_given(self, key: str) -> bool:
+        """Whether the user gave this setting, and left it to neither a recipe nor its default."""
+        *sections, name = key.split(".")
+        is_set = name in reduce(getattr, sections, self).model_fields_set
+        return is_set and key in self.stated_keys()
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """A copy with these values for the keys that are not given. They still are not."""
+        taken = {key: value for key, value in defaults.items() if not self.is_given(key)}
+        copy = self.changed(taken)
+        copy._origin = replace(copy._origin, inherited=copy._origin.inherited | taken)
+        return copy
 
     def changed(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with other values for these dotted keys. They are not checked."""

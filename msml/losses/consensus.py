@@ -2,10 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 _TINY = 1e-12
 _LOG_OF_NOTHING = -1e30
 _LEAST_EXPONENT = -60.0
+
+
+def resize_masks(covered: Tensor, side: int) -> Tensor:
+    if covered.shape[-1] == side:
+        return covered
+    return F.interpolate(covered[:, None].float(), (side, side), mode="bilinear")[:, 0] >= 0.5
 
 
 def consensus_loss(
@@ -17,9 +24,11 @@ def consensus_loss(
 ) -> Tensor:
     """For mask `logits` (N, 2, H, W), channel 0 covered, and the true bool `covered` (N, H, W).
 
+    Square masks of another size, as a loader gives them, are resized to the logits'.
     Where this batch is one equal part of a larger one, pass the whole's share of covered pixels
     as `covered_share`: the mean of the parts' losses is then the whole's loss.
     """
+    covered = resize_masks(covered, logits.shape[-1])
     log_p = logits.float().flatten(2).log_softmax(1)
     inside = covered.flatten(1)[:, None].float()
     regions = (inside, 1 - inside)

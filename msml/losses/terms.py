@@ -21,9 +21,9 @@ class TermInputs(NamedTuple):
     labels: Tensor
     """int64 (N,), -1 for faces without a label."""
     mask_logits: Tensor | None = None
-    """(N, 2, H, W), channel 0 covered. Only while the segmentation branch trains."""
+    """(N, 2, H, W), channel 0 covered. With occlusion, if the network has the branch."""
     covered: Tensor | None = None
-    """The true masks, bool (N, H, W), likewise."""
+    """The true masks, bool (N, H, W), in any run with occlusion."""
     covered_share: Tensor | None = None
     """The share of covered pixels in the whole step, over all its batches and processes."""
     teacher_embedding: Tensor | None = None

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 
+import torch
 from tqdm import tqdm
 
 from msml.data.loader import Loader
 from msml.data.sampler import Position
 from msml.data.samples import Batch
+from msml.files import write_file
 from msml.training.learner import Learner
 from msml.training.optimization.schedules import rate_factor
 from msml.training.plan import Stage
@@ -22,6 +24,7 @@ from msml.training.runtime.health import Health
 from msml.training.storage.checkpoints import Record, save_checkpoint
 from msml.training.storage.logs import Metrics
 from msml.training.storage.run_folder import MODEL_STAGE
+from msml.training.tasks.objective import own_terms
 from msml.training.timing import Clock
 
 logger = logging.getLogger(__name__)
@@ -48,6 +51,9 @@ class Loop:
         self._save_due = False
         self._fastest_step = float("inf")
         self._is_last_stage = stage.name == MODEL_STAGE
+        terms = own_terms(stage.config) if self._is_last_stage else []
+        self._own_terms = [term.name for term in terms if term.weight]
+        self._silent_terms = set(self._own_terms)
         is_timed = self.settings.minutes and record.requested["train"].get("steps") is None
         self._clock = Clock(self.task.minutes(stage.config), self.progress) if is_timed else None
 
@@ -65,6 +71,7 @@ class Loop:
         batches = self.loader.tensors(self.position, epochs, self.processes.device)
         with StopRequest() as stop, closing(self._metrics), closing(batches):
             self._logged = (time.perf_counter(), progress.step)
+            self._first_log = True
             while progress.step < self.last_step:
                 self.step(batches)
                 stopping = self.processes.largest(stop.signal_number)
@@ -74,6 +81,7 @@ class Loop:
                 due = progress.step % settings.validate_every == 0 and not stopping
                 if due or (last and self._worth_validating()):
                     self.validate()
+                    self.processes.wait()
                 self._save_due |= progress.step % settings.checkpoint_every == 0
                 if stopping or last or (self._save_due and self._is_sound()):
                     self.save()
@@ -92,6 +100,9 @@ class Loop:
         self._rates = self.learner.updater.set_rates(rate_factor(self.settings, *self._span()))
         taken = list(islice(batches, sampler.accumulate))
         figures = self.learner.step(taken, progress.step)
+        self._silent_terms.difference_update(figures)
+        for name in self._own_terms:  # Every step needs the same figures, in the same order.
+            figures[name] = figures.pop(name, torch.zeros_like(figures["loss"]))
         progress.step += 1
         progress.samples += sampler.total_batch
         self._move_to(sampler.after(self.position))
@@ -127,6 +138,9 @@ class Loop:
         if figures["skipped_steps"]:
             parts.append(f"{figures['skipped_steps']} steps skipped for overflow")
         logger.info("  ".join(parts))
+        if self._first_log or progress.step == self.last_step:
+            self._first_log = False
+            self._report_silent_terms()
         figures |= {f"lr/{branch}": rate for branch, rate in self._rates.items()}
         figures |= {"epoch": epochs, "samples": progress.samples, "faces_per_second": speed}
         figures["skipped_records"] = progress.skipped_records
@@ -144,10 +158,18 @@ class Loop:
             f"{name}/{key}": value for name, row in scores.items() for key, value in row.items()
         }
         self._metrics.write("validation", progress.step, flat)
-        if quality is not None and (progress.best is None or quality > progress.best):
-            progress.best, progress.best_scores = quality, scores
+        if quality is None:
+            return
+        matches_start = progress.start_is_best and quality == progress.best
+        if progress.best is None or quality > progress.best or matches_start:
+            progress.best, progress.best_scores, progress.start_is_best = quality, scores, False
             if self.processes.writes:
                 task.save_weights(self.folder.best_weights, progress)
+        # A checkpoint from another folder comes without that file.
+        elif (
+            progress.start_is_best and self.processes.writes and self.folder.start_weights.exists()
+        ):
+            write_file(self.folder.best_weights, self.folder.start_weights.read_bytes())
 
     def save(self) -> None:
         """The weights go first, so that a checkpoint at the last step means that all is done."""
@@ -155,6 +177,7 @@ class Loop:
         self._count_skipped()
         if self.processes.writes and (self.progress.step or not self.last_step):
             self.task.save_weights(self.folder.latest_weights, self.progress)
+        self.processes.wait()
         self.record.scaler = self.learner.updater.scaler.state_dict()
         state = self.learner.state()
         # A finished earlier stage never goes on, so its optimiser's state would be dead weight.
@@ -168,6 +191,14 @@ class Loop:
             sharded=self.task.shard is not None,
             keep=self.settings.keep_checkpoints,
         )
+        self.processes.wait()
+
+    def _report_silent_terms(self) -> None:
+        for name in sorted(self._silent_terms):
+            logger.warning(
+                f"The loss term {name} has given no value up to step {self.progress.step}, so it "
+                "has trained nothing. Check that this run has the TermInputs that it reads."
+            )
 
     def _end_at(self, step: int) -> None:
         self.task.final_step = self.final_step = self.last_step = step

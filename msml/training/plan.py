@@ -65,13 +65,14 @@ class Stage(BaseModel):
             length = f"{self.steps:,} steps, {epochs:.4g} epochs"
         if train.max_steps is not None and train.max_steps < (self.steps or math.inf):
             length += f", stopping at step {train.max_steps:,}"
+        warmup = f", {train.warmup_epochs:.3g} of {train.epochs} epochs as warm-up"
         rates = ", ".join(f"{name} {rate:.3g}" for name, rate in self.rates.items())
         return (
             f"{self.name} ({self.task}): {self.purpose}\n"
             f"  data   {self.faces:,} faces{people}, "
             f"{'with' if self.config.occlusion.enabled else 'without'} occlusion\n"
             f"  steps  {length}, total batch {self.total_batch}, {self.precision}\n"
-            f"  rates  {rates}; {train.schedule} schedule"
+            f"  rates  {rates}; {train.schedule} schedule{warmup if train.warmup_epochs else ''}"
         )
 
 
@@ -103,7 +104,8 @@ def _untimed(config: Config) -> Config:
 
 
 def _teacher_settings(config: Config) -> Config:
-    return _untimed(config).changed({"occlusion.enabled": False})
+    """Without the user's loss terms, which may read masks or a teacher that this stage lacks."""
+    return _untimed(config).changed({"occlusion.enabled": False, "losses": {}})
 
 
 def _segmentation_settings(config: Config) -> Config:
@@ -237,6 +239,8 @@ def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Proc
     is_timed = train.minutes and "steps" not in decided and train.steps in (None, began.steps)
     if is_timed and train.minutes and began.minutes and began.steps:
         changes["train.steps"] = max(1, round(began.steps * train.minutes / began.minutes))
+    if name != MODEL_STAGE:
+        changes["losses"] = resolved.losses
     changes["train.batch_size"], changes["train.accumulate"] = keep_total_batch(
         record.total_batch, train.batch_size, processes.size
     )

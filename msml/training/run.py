@@ -1,23 +1,26 @@
 """Seeing a run through: check, open the data, plan, and train each stage in turn."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from msml.config import Config
+from msml.config.fine_tuning import for_trained_model
 from msml.data.faces import FaceSet
 from msml.data.pairs import write_pairs
-from msml.data.samples import build_occluders
+from msml.data.samples import Samples, build_occluders
 from msml.errors import MSMLError
 from msml.files import write_file
+from msml.log_levels import at_level
 from msml.models.backbones import input_side
 from msml.training.learner import Learner
 from msml.training.loop import Loop
 from msml.training.opening import StartModel, check_declarations, open_init
+from msml.training.overlap import overlap_warnings
 from msml.training.plan import Plan, Stage, make_plan
 from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.faults import explaining_failures
@@ -29,6 +32,7 @@ from msml.training.storage.resume import PastRun, find_past_run, settings_to_res
 from msml.training.storage.run_folder import MODEL_STAGE, RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup, Task
+from msml.training.tasks.teacher import teacher_in_effect
 from msml.training.timing import steps_in
 
 logger = logging.getLogger(__name__)
@@ -63,6 +67,7 @@ def train(
     `faces` takes the place of `data.root`. `config` is never changed.
     """
     with _open_run(config, RunFolder(Path(output)), resume, faces) as run:
+        run.rehearse(run.plan.stages[1:])
         return run.train()
 
 
@@ -76,6 +81,7 @@ def plan_training(
     """What `train` would do with these arguments. Nothing is trained or written."""
     path = output or resume
     with _open_run(config, None if path is None else RunFolder(Path(path)), resume, faces) as run:
+        run.rehearse(run.plan.stages)
         return run.plan
 
 
@@ -97,12 +103,18 @@ def _open_run(
         check_declarations(config)
         occluders = build_occluders(config.occlusion)
         init = None if past is not None and MODEL_STAGE in past.checkpoints else open_init(config)
+        if init is not None and past is None:
+            config = for_trained_model(config, init.has_segmentation)
         resumed = None if past is None else past.settings
         side = init.facts.model_input.height if init else input_side((resumed or config).model)
         sources = open_sources(config, processes, occluders, faces, side, resumed)
         start = None if init is None else StartModel(with_settled_scaling(init, sources))
         plan = make_plan(config, sources, start, processes, past)
-        yield _Run(config, plan, sources, start, past, folder, processes, log)
+        overlaps = overlap_warnings(sources) if processes.writes else []
+        for overlap in overlaps:
+            logger.warning(overlap)
+        processes.wait()
+        yield _Run(config, plan, sources, start, past, folder, processes, log, overlaps)
 
 
 def _check_fresh_start(config: Config) -> None:
@@ -144,6 +156,8 @@ class _Run:
     output: RunFolder | None
     processes: Processes
     log: Log
+    overlaps: list[str]
+    """Warnings of pair files that hold training images."""
 
     @property
     def folder(self) -> RunFolder:
@@ -155,6 +169,28 @@ class _Run:
         """Whether they show the user's faces. Hardening looks after its own."""
         return not (self.sources.is_made_up or self.config.hardening.enabled)
 
+    def rehearse(self, stages: Sequence[Stage]) -> None:
+        """Build each stage that has not begun and drop it, so that its refusals come at once.
+
+        That is done on the CPU, with two classes and no download, to keep it cheap.
+        """
+        alone = Processes(torch.device("cpu"))
+        for stage in stages:
+            if self._checkpoint(stage) is not None:
+                continue
+            changes: dict[str, object] = {"data.num_classes": 2, "model.pretrained": False}
+            if teacher_in_effect(stage.config) == "clean":  # It is yet to be trained.
+                changes["distillation.teacher"] = "none"
+            config, kind = stage.config.changed(changes), choose_task(stage.config)
+            sources, folder = (
+                kind.select_faces(self.sources, config),
+                self.output or RunFolder(Path()),
+            )
+            start = self.start and replace(self.start)  # With a network of its own.
+            with at_level(logging.ERROR, logging.getLogger("msml")):
+                Learner(kind(Setup(config, sources, alone, folder, start=start)))
+            Samples(sources.faces, config, 1, False, sources.occluders)
+
     def train(self) -> TrainingResult:
         if self.processes.device.type == "cpu":
             keep_freed_memory()
@@ -165,7 +201,7 @@ class _Run:
                 checkpoint = self._checkpoint(stage)
                 if checkpoint is None or not checkpoint.record.is_finished:
                     self._train_stage(stage, {})
-                    self.processes.gather(None)  # Nobody reads the weights until they are written.
+                    self.processes.wait()  # Nobody reads the weights until they are written.
                 earlier[stage.name] = self.folder.stage(stage.name).latest_weights
             progress, finished = self._train_stage(self.plan.stages[-1], earlier)
             if finished and self.processes.writes and self._snapshots_are_private:
@@ -198,6 +234,7 @@ class _Run:
         else:
             learner.restore(checkpoint)
             logger.info(f"Resuming from {checkpoint.path}.")
+        self.processes.wait()
         if stage.steps is None:
             minutes = task.minutes(stage.config)
             stage = stage.lasting(progress.step + steps_in(minutes, learner, loader))
@@ -212,10 +249,15 @@ class _Run:
             _announce(stage, task)
             if checkpoint is None:
                 task.check_length(loop.final_step)
+                if progress.start_is_best and self.processes.writes:
+                    task.save_start(progress)
                 loop.save()  # So that even a run that is killed at once can be resumed.
+            self.processes.wait()
             loop.run()
             finished = progress.step >= loop.final_step
             task.conclude(progress, finished)
+            for overlap in self.overlaps if stage.name == MODEL_STAGE else ():
+                logger.warning(overlap)  # Again, beside the scores that it spoils.
             if finished:
                 logger.info(f"Finished at step {progress.step}. The run is in {folder.path}.")
             else:

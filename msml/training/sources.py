@@ -10,6 +10,7 @@ import numpy as np
 from masks import Occluder
 from msml.config import Config
 from msml.data.faces import FaceSet, Subset, spread
+from msml.data.formats import RecordSet
 from msml.data.pairs import PairSet, load_pairs
 from msml.data.samples import check_label
 from msml.data.sources import open_faces
@@ -21,7 +22,7 @@ from msml.images import resize
 from msml.inference import Recognizer
 from msml.inference.coverage import covered_share
 from msml.inference.photos.aligner import Aligner
-from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.crops import ANY_MODEL, shape_of
 from msml.inference.photos.reader import FaceReader
 from msml.models.files.opening import OpenedModel
 from msml.models.files.settling import settle_scaling
@@ -75,18 +76,24 @@ def open_sources(
     name = root or Sources.name
     if not len(faces):
         raise MSMLError(f"{name} holds no faces.")
-    num_classes = _count_classes(faces, name, config)
+    num_classes = _count_classes(faces, name, config, resumed)
     pairs = _open_pairs(faces, root, config.data.validation)
     # Labels mostly rise through a set, so a wrong class count shows now rather than hours later.
+    shapes = set()
     for index in [len(faces) - 1, *spread(len(faces), 256)]:
         with suppress(DamagedRecordError):
-            check_label(faces, index, faces.face(index)[1], num_classes)
+            face, label = faces.face(index)
+            check_label(faces, index, label, num_classes)
+            shapes.add(shape_of(face))
     synthetic = isinstance(faces, SyntheticSet)
     made_up_pairs = synthetic and config.data.validation is None and bool(pairs)
     if config.data.check_alignment:
         new_pairs = resumed is None or resumed.data.validation != config.data.validation
         sets: list[FaceSet | PairSet] = [faces] if resumed is None and not synthetic else []
         _require_crops([*sets, *(pairs if new_pairs and not made_up_pairs else [])], side, config)
+    if (resumed or config).data.check_alignment:
+        faces = _Widened(faces) if ANY_MODEL.narrow in shapes else faces
+        pairs = [_WidenedPairs(**vars(each)) for each in pairs]
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
     return Sources(faces, name, num_classes, pairs, made_up_pairs, occluders=occluders)
@@ -117,6 +124,39 @@ class _Images:
         return self.faces.face(index)[0]
 
 
+def _widened(face: np.ndarray) -> np.ndarray:
+    """A 112 × 96 crop is the template's middle columns, so stretching would move it off that."""
+    return ANY_MODEL.squared(face) if shape_of(face) == ANY_MODEL.narrow else face
+
+
+class _Widened(FaceSet):
+    def __init__(self, narrow: FaceSet) -> None:
+        self._narrow, self.num_classes = narrow, narrow.num_classes
+
+    def __len__(self) -> int:
+        return len(self._narrow)
+
+    def face(self, index: int) -> tuple[np.ndarray, int]:
+        face, label = self._narrow.face(index)
+        return _widened(face), label
+
+    def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        if (rendered := self._narrow.rendered(index)) is None:
+            return None
+        return _widened(rendered[0]), _widened(rendered[1][..., None])[..., 0]
+
+    def describe(self, index: int) -> str:
+        return self._narrow.describe(index)
+
+    def fingerprint(self) -> str:
+        return self._narrow.fingerprint()
+
+
+class _WidenedPairs(PairSet):
+    def image(self, index: int) -> np.ndarray:
+        return _widened(super().image(index))
+
+
 def _require_crops(sets: list[FaceSet | PairSet], side: int, config: Config) -> None:
     """Training reads each face many times, so photos are aligned once, beforehand."""
     reader = FaceReader(Aligner(config.data.detector))
@@ -124,8 +164,9 @@ def _require_crops(sets: list[FaceSet | PairSet], side: int, config: Config) -> 
         "Cut the faces out with `msml-align PHOTOS OUT`, and train on those. If they are as your "
         "model should see them, add --no-align."
     )
+    sizes = replace(ANY_MODEL, sides=(side, *ANY_MODEL.sides))  # All that `msml-pack` takes.
     for images in sets:
-        reader.require_crops(images, CropSizes((side,)), way_out)
+        reader.require_crops(images, sizes, way_out)
 
 
 def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
@@ -152,9 +193,13 @@ def _open_faces(config: Config, is_resumed: bool) -> FaceSet:
     return SyntheticSet(config.data.synthetic)
 
 
-def _count_classes(faces: FaceSet, name: str, config: Config) -> int | None:
+def _count_classes(faces: FaceSet, name: str, config: Config, resumed: Config | None) -> int | None:
     if config.head.kind == "none":
         return None
+    if isinstance(faces, RecordSet):
+        stated = config.data.num_classes or (resumed and resumed.data.num_classes)
+        if stated and faces.num_classes not in (None, stated):
+            faces.take_labels_as_classes(stated)
     if faces.num_classes is None or (config.data.num_classes or faces.num_classes) < 2:
         raise MSMLError(
             f"{name} does not hold two or more labelled people. Put the faces in a "

@@ -14,6 +14,7 @@ from msml.config.run import TrainConfig
 from msml.data import samples
 from msml.training import plan_training, run, train
 from msml.training.learner import Learner
+from msml.training.optimization.schedules import rate_factor
 from msml.training.runtime import acceleration
 from tests.data.builders import read_files
 from tests.training.tiny import TINY, arguments, assert_identical, metrics, resume
@@ -31,6 +32,27 @@ def test_the_plan_is_printed_and_nothing_is_written(tmp_path, capsys):
     assert "2,560 steps, 64 epochs, total batch 32" in branch and "segmentation 0.015" in branch
     assert "with occlusion" in model and "recognition 0.2, masking 0.2, head 0.2;" in model
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flags", [["--plan"], []])
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("model.backbone=iresnet19", "'iresnet19' is unknown"),
+        ("model.segmentation.design=litte", "'litte' is unknown"),
+        ("augmentation.transforms=[Blurr]", "Blurr"),
+        ("distillation.teacher=gone.onnx", "gone.onnx"),
+    ],
+)
+def test_what_any_stage_would_refuse_is_refused_at_once(tmp_path, capsys, setting, named, flags):
+    assert run_command(tmp_path / "run", *STAGED, setting, flags=flags) == 1
+    assert named in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("recipe", ["ms1m", "ms1m-lite", "webface", "webface-lightcnn"])
+def test_the_rate_of_a_large_batch_is_reached_slowly(recipe):
+    settings = load_config(recipe).train
+    assert rate_factor(settings, 0, 2048 / 500_000) < 0.01 and rate_factor(settings, 1, 1.01) == 1
 
 
 def test_a_run_follows_its_plan_opens_things_once_and_leaves_the_config(tmp_path, monkeypatch):

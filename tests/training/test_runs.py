@@ -145,6 +145,18 @@ def test_the_worked_example_of_ones_own_parts(tmp_path, monkeypatch):
     assert run(tmp_path / "tuned", "train.max_steps=1", flags=flags) == 0
 
 
+@pytest.mark.parametrize("recipe", ["small", "lite"])
+def test_the_manuals_own_loop_runs_with_other_recipes(tmp_path, recipe):
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
+    code = page.partition("## Your own loop")[2].partition("```python")[2].partition("```")[0]
+    code = code.replace('"ms1m"', repr(recipe))
+    names = {}
+    exec(code.replace('"my/faces"', repr(str(people(tmp_path, [0, 1] * 16)))), names)
+    names["loss"].backward()
+    for part in (names["network"].backbone, names["network"].segmentation):
+        assert next(part.parameters()).grad.any()
+
+
 def test_without_a_compiler_training_goes_on(tmp_path, monkeypatch, capsys):
     def refuse(*_, **__):
         raise RuntimeError("No working C++ compiler found\nand many more lines")

@@ -1,6 +1,7 @@
 """The runs that come before a run: its teacher's, and its segmentation branch's."""
 
 import itertools
+import re
 import signal
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from safetensors.torch import load_file
 
 from msml.cli.train import main
+from msml.losses import LossTerm
 from msml.training.learner import Learner
 from tests.training.tiny import arguments, assert_identical, metrics, run, saved_tensors, torchrun
 
@@ -99,6 +101,38 @@ def test_a_branch_is_pretrained_around_an_init_model(tmp_path):
     assert main(["--resume", str(tuned)]) == 0
     assert_same_branch(plain, tuned / "segmentation", "backbone")
     assert_same_branch(tuned, tuned / "segmentation")
+
+
+class OnCovers(LossTerm):
+    name = "on_covers"
+
+    def forward(self, inputs):
+        wrong = inputs.mask_logits[:, 0].sigmoid() - inputs.covered.float()
+        return inputs.covered_share + 0 * (wrong.mean() + inputs.teacher_embedding.mean())
+
+
+class Never(LossTerm):
+    name = "never"
+
+    def forward(self, inputs):
+        return None
+
+
+class Sometimes(LossTerm):
+    name, calls = "sometimes", 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return inputs.embedding.square().mean() if self.calls == 2 else None
+
+
+def test_own_terms_get_the_masks_beside_a_frozen_branch_and_an_idle_one_is_named(tmp_path, capsys):
+    terms = ", ".join(f"{__name__}:{name}: {{}}" for name in ("OnCovers", "Never", "Sometimes"))
+    settings = (f"losses={{{terms}}}", "train.max_steps=3", "train.log_every=3")
+    assert run(tmp_path, *STAGED, *settings, "occlusion.mix={block: 1}") == 0
+    [line] = metrics(tmp_path)
+    assert 0.05 < line["on_covers"] < 0.95 and line["sometimes"] > 0 and "consensus" not in line
+    assert re.findall(r"term (\w+) has given no value", capsys.readouterr().err) == ["never"]
 
 
 def test_two_processes_go_through_all_stages(tmp_path):

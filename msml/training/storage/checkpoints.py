@@ -44,6 +44,8 @@ class Progress(BaseModel):
     """The step to whose weights it was fitted. None if it holds for the whole run."""
     best: float | None = None
     best_scores: Scores = {}
+    start_is_best: bool = False
+    """Whether those are the `--init` model's, which no validation has matched yet."""
     original_scores: Scores = {}
     """Those of the `--init` model."""
     notes: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from msml.config import Config
+from msml.config.fine_tuning import FINE_TUNING_KEYS
 from msml.config.reading import read_yaml
 from msml.config.section import parse_section
 from msml.errors import MSMLError
@@ -48,7 +49,10 @@ class PastRun:
 
     @property
     def settings(self) -> Config:
-        return parse_section(Config, self.resolved, str(self.path))
+        """With the number of classes that its stages began with."""
+        begun = next(iter(self.checkpoints.values())).record.resolved["data"]
+        settings = parse_section(Config, self.resolved, str(self.path))
+        return settings.changed({"data.num_classes": begun.get("num_classes")})
 
 
 def find_past_run(resume: Path, output: RunFolder) -> PastRun:
@@ -89,6 +93,9 @@ def _read_plan(path: Path) -> dict[str, Any] | None:
 
 def settings_to_resume_with(config: Config, past: PastRun) -> Config:
     """`config` as the stopped run goes on with it, or a refusal that names what has changed."""
+    if past.requested.get("init") is not None:
+        first = _flat(past.requested, past.path)
+        config = config.with_defaults({key: first[key] for key in FINE_TUNING_KEYS})
     config = _with_own_design(config, past)
     if config.init is None:  # Where the model has begun, its checkpoint holds all of that one.
         config = config.changed({key: past.resolved.get(key) for key in ("init", "init_input")})

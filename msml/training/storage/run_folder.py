@@ -43,6 +43,11 @@ class RunFolder:
         return self.path / "best.safetensors"
 
     @property
+    def start_weights(self) -> Path:
+        """The `--init` model, which is the best until a validation does as well."""
+        return self.checkpoints / "start.safetensors"
+
+    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 

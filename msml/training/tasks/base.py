@@ -5,7 +5,7 @@ import logging
 # ruff: noqa: B027  # The hooks that do nothing are optional.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -31,7 +31,13 @@ from msml.training.runtime.processes import Processes, replicate
 from msml.training.sources import Sources
 from msml.training.storage.checkpoints import Checkpoint, Progress, Scores
 from msml.training.storage.run_folder import RunFolder
-from msml.training.validation import table
+from msml.training.validation import (
+    Validator,
+    crop_recognizer,
+    fitted_threshold,
+    mean_quality,
+    table,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -204,10 +210,25 @@ class Task(ABC):
         """The weights have just been updated."""
 
     def begin(self, progress: Progress) -> None:
-        """Before a fresh stage's first step: score the starting model into `progress`.
+        """Before a fresh stage's first step: score the starting model into `progress`."""
 
-        Setting `progress.best` makes it a candidate, which a trained model has to beat.
-        """
+    def enter_start(self, progress: Progress, validator: Validator) -> None:
+        """Make the `--init` model the best so far, so that no worse one can take its place."""
+        if (start := self.setup.start) is None:
+            return
+        model = crop_recognizer(start.network.to(self.processes.device))
+        progress.original_scores = scores = validator.score(model, start.threshold)
+        progress.best = mean_quality(scores, with_covered=self.config.occlusion.enabled)
+        if progress.best is not None:
+            progress.best_scores, progress.start_is_best = scores, True
+
+    def save_start(self, progress: Progress) -> None:
+        """A resumed run may no longer have its file."""
+        assert self.setup.start is not None
+        facts = self.setup.start.opened.facts
+        if facts.threshold is None:
+            facts = replace(facts, threshold=fitted_threshold(progress.original_scores))
+        write_weights(self.setup.folder.start_weights, self.setup.start.network, facts)
 
     @abstractmethod
     def validate(self, progress: Progress) -> Verdict | None:
@@ -232,7 +253,15 @@ class Task(ABC):
         self.report_best(progress)
 
     def report_best(self, progress: Progress, note: str = "") -> None:
-        if progress.best_scores:
+        folder = self.setup.folder
+        if progress.start_is_best:
+            kept = f", so {folder.best_weights} is that model" * folder.best_weights.exists()
+            logger.warning(
+                f"No validation has been as good as {self.config.init}{kept}. The trained weights "
+                f"are in {folder.latest_weights}. Train for longer, on more people, or with a "
+                "lower train.lr."
+            )
+        elif progress.best_scores:
             before = {"before": progress.original_scores} if progress.original_scores else {}
             shown = self.show(before | {"after" if before else "best": progress.best_scores})
-            logger.info(f"The best model, {self.setup.folder.best_weights}{note}:\n{shown}")
+            logger.info(f"The best model, {folder.best_weights}{note}:\n{shown}")

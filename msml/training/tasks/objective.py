@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from msml.config import Config
 from msml.data.samples import Batch
 from msml.errors import MSMLError
 from msml.losses import LossTerm, TermInputs
 from msml.losses.collectives import summed
+from msml.losses.consensus import resize_masks
 from msml.losses.terms import Consensus, PixelCrossEntropy
 from msml.models import Network
 from msml.models.network import Output
@@ -36,12 +36,6 @@ def apply_spots(faces: Tensor, spots: Tensor) -> Tensor:
     # Over whole rows, since a CPU cannot vectorise along three channels.
     factor = 1 + ((gain - 1) * down)[:, :, None] * across.repeat_interleave(3, 1)[:, None, :]
     return (faces.flatten(2) * factor).clamp(max=255).view(faces.shape)
-
-
-def resize_masks(covered: Tensor, side: int) -> Tensor:
-    if covered.shape[-1] == side:
-        return covered
-    return F.interpolate(covered[:, None].float(), (side, side), mode="bilinear")[:, 0] >= 0.5
 
 
 def covered_share(batches: Sequence[Batch], network: Network, processes: Processes) -> Tensor:
@@ -83,7 +77,7 @@ def own_terms(config: Config) -> list[LossTerm]:
 class Objective(nn.Module):
     """The network with its loss terms.
 
-    `segments` says whether the branch trains, and `projection` is the width of a head's input.
+    `segments` says whether the terms get masks, and `projection` is the width of a head's input.
     """
 
     def __init__(

@@ -102,14 +102,19 @@ class Recognise(Task):
         return obtain_teacher(self.setup, self.network)
 
     def _build_objective(self, projection: int | None) -> Objective:
-        return Objective(self.network, self._loss_terms(), self._segments, projection)
+        return Objective(self.network, self._loss_terms(), self._reads_masks, projection)
+
+    @property
+    def _reads_masks(self) -> bool:
+        """A term of the user's may read them, even where the branch does not train."""
+        return self._segments or (bool(self.config.losses) and self.config.occlusion.enabled)
 
     def _loss_terms(self) -> list[LossTerm]:
         config = self.config
         # The radius starts at the length that BN gives an embedding.
         radius = math.sqrt(self.network.backbone.embedding_size)
         terms = [
-            consensus_term(config),
+            *([consensus_term(config)] if self._segments else []),
             EmbeddingDistillation(config.distillation.embedding_weight),
             StageDistillation(config.distillation.stage_weight),
             Ring(config.head.ring_weight, radius),
@@ -138,7 +143,7 @@ class Recognise(Task):
     def before_step(self, batches: Sequence[Batch], step: int) -> None:
         if step == 0 and self._average is not None:
             self._calibrate(batches[0], self._average)
-        if self._segments:
+        if self._reads_masks:
             self._covered_share = covered_share(batches, self.network, self.processes)
 
     def _calibrate(self, batch: Batch, average: MovingAverage) -> None:
@@ -170,9 +175,7 @@ class Recognise(Task):
                 "There are no pair files, so there will be no scores, best model or threshold. "
                 "Set data.validation; `msml-pack --holdout` makes a pair file."
             )
-        if (start := self.setup.start) is not None:
-            model = crop_recognizer(start.network.to(self.processes.device))
-            progress.original_scores = self.validator.score(model, start.threshold)
+        self.enter_start(progress, self.validator)
 
     def validate(self, progress: Progress) -> Verdict | None:
         model = crop_recognizer(self.network)

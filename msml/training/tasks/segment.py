@@ -58,6 +58,9 @@ class Segment(Task):
                 batch.faces, batch.spots, batch.labels, batch.covered, self._covered_share
             )
 
+    def begin(self, progress: Progress) -> None:
+        self.enter_start(progress, self._validator)
+
     def validate(self, progress: Progress) -> Verdict | None:
         model = crop_recognizer(self.network)
         self._validator.snapshot(model, self.setup.folder.snapshots(progress.step))
