@@ -20,7 +20,7 @@ _ENOUGH_OF_A_PAIR_FILE = 1024
 
 def overlap_warnings(sources: Sources) -> list[str]:
     """One for each pair file that holds training images, or mirrored or re-encoded copies."""
-    faces, warnings = sources.faces, []
+    faces, warnings = sources.faces, list[str]()
     if not sources.pairs or isinstance(faces, SyntheticSet):
         return warnings
     rows = even_sample(len(faces))

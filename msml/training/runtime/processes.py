@@ -34,7 +34,7 @@ class RollCall:
     """
 
     def __init__(self, timeout: timedelta) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._pause = min(_SECONDS_BETWEEN_CALLS, timeout.total_seconds() / 4)
         self._changed = threading.Condition()
         self._reached = self._passed = 0
