@@ -72,5 +72,6 @@ def needs_full_install(what: str = "This") -> Iterator[None]:
         if (error.name or "").partition(".")[0] not in _ONLY_IN_THE_FULL_INSTALL:
             raise
         raise MSMLError(
-            f"{what} needs the full install, with PyTorch: run `pip install .` in MSML's checkout."
+            f"{what} needs the full install, with PyTorch: run `pip uninstall msml-light`, and "
+            "then `pip install .` in MSML's checkout."
         ) from None
