@@ -259,7 +259,7 @@ class Task(ABC):
             logger.warning(
                 f"No validation has been as good as {self.config.init}{kept}. The trained weights "
                 f"are in {folder.latest_weights}. Train for longer, on more people, or with a "
-                "lower train.lr."
+                f"lower train.lr.\n{self.show({'before': progress.original_scores})}"
             )
         elif progress.best_scores:
             before = {"before": progress.original_scores} if progress.original_scores else {}
