@@ -101,9 +101,7 @@ def _learner(
     sources = kind.select_faces(Sources(open_faces(real.frontal)), config)
     precision = getattr(torch, choose_precision(config.train, device, None))
     setup = Setup(config, sources, Processes(device), RunFolder(folder), precision, start)
-    task = kind(setup)
-    task.network.add_realigner().to(device)
-    learner = Learner(task)
+    learner = Learner(kind(setup))
     learner.updater.set_rates(0.1)
     return learner
 

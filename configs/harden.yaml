@@ -3,7 +3,7 @@
 needs_init: true
 hardening:
   enabled: true
-  realigner_share: 0.2
+  realigner: true
 data:
   validation: []
 occlusion:

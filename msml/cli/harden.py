@@ -16,19 +16,43 @@ from msml.cli._common import (
 )
 from msml.cli._model import add_model_flags, declared_input
 
+_REALIGNER = (
+    "It has a re-aligner in front, which puts right the crop of a face in a mask or sunglasses. "
+    "Bare faces pass unchanged, so your gallery and threshold stay valid."
+)
+# As in docs/hardening.md.
+_MEASURED = (
+    "On the four models that we measured, that added X to Y points of true accepts in real masks, "
+    "and X to Y in sunglasses. --real FOLDER measures it on your own photos."
+)
+_FRAMING = (
+    "It expects crops on the five-point template, and leaves others alone. If your program crops "
+    "otherwise, as Frigate does, add --framing CROPS."
+)
+_WITH_FACES = (
+    "A few thousand faces as INPUT would train repairs too, which help under hands and objects, "
+    "and help a weak model in masks."
+)
+_RUNTIMES = "It runs in onnxruntime and OpenCV 4.10 or later, in float16 too, but not in ncnn."
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-harden",
-        description="Teach a recogniser to cope with covered faces, from faces without labels. "
-        "The result takes the original's place, and is written only if it is better. Run the "
-        "same command again to resume.",
-        epilog="example: msml-harden sface.onnx photos/ --output hardened.onnx",
+        description="Make a recogniser cope with covered faces. Without faces, that takes seconds. "
+        "With some thousands, repairs are trained too, and the same command resumes that.",
+        epilog="example: msml-harden sface.onnx --output hardened.onnx",
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help=f"bare faces: {INPUT_HELP}")
-    add("--output", required=True, type=Path, metavar="OUT.onnx", help="its run is in OUT-run/")
+    add(
+        "inputs",
+        nargs="*",
+        type=Path,
+        metavar="INPUT",
+        help=f"bare faces to train on: {INPUT_HELP}",
+    )
+    add("--output", required=True, type=Path, metavar="OUT.onnx", help="takes MODEL's place")
     add(
         "--real",
         type=Path,
@@ -36,11 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="a folder per person, with bare and really covered photos, to be judged on",
     )
     add(
-        "--around",
-        action="store_true",
-        help="only put the crop right, and leave the ONNX graph untouched",
+        "--framing",
+        type=Path,
+        metavar="CROPS",
+        help="some dozens of your program's own bare crops, if it does not use the usual template",
     )
-    add("--minutes", type=float, help="how long to train (default: 45 on a CPU, 10 on a GPU)")
+    add("--around", action="store_true", help="add only the re-aligner, even if INPUT is given")
+    add("--minutes", type=float, help="how long to train (default: 20 on a CPU, 10 on a GPU)")
     add(
         "--set",
         nargs="+",
@@ -65,6 +91,7 @@ def _harden(args: argparse.Namespace) -> None:
         args.output,
         align=load_reader(args),
         real=args.real,
+        framing=args.framing,
         around=args.around,
         overwrite=args.overwrite,
         minutes=args.minutes,
@@ -79,11 +106,20 @@ def _harden(args: argparse.Namespace) -> None:
         print_json({key: str(v) if isinstance(v, Path) else v for key, v in vars(result).items()})
         return
     if result.output is None:
-        print(f"This was a trial, so {args.output} was not written.")
+        lines = [f"This was a trial, so {args.output} was not written."]
     else:
-        print(f"Wrote {result.output}, to use in place of {args.model}.")
+        lines = [f"Wrote {result.output}, to use in place of {args.model}."]
+        if "repairs" not in result.added:
+            lines += [
+                _REALIGNER,
+                *[_MEASURED] * (not args.real),
+                *[_WITH_FACES] * (not args.inputs),
+            ]
+        lines += [_FRAMING] * ("realigner" in result.added and not args.framing)
+        lines += [_RUNTIMES] * (result.output.suffix.lower() == ".onnx")
     if result.sheet is not None:
-        print(f"See the masks that it finds in {result.sheet}.")
+        lines.append(f"See the masks that it finds in {result.sheet}.")
+    print(*lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -94,5 +94,7 @@ class ModelConfig(Section):
     """Further settings for a backbone of your own."""
     realigner: bool = False
     """Whether a re-aligner stands in front. Hardening sets this."""
+    realigner_version: int = Field(default=1, ge=1, le=2)
+    """Which design that is. Hardening sets this too."""
     segmentation: SegmentationConfig = SegmentationConfig()
     masking: MaskingConfig = MaskingConfig()

@@ -11,7 +11,7 @@ from msml.config.model import SegmentationConfig
 from msml.errors import MSMLError, choices_hint
 from msml.models.backbones.graph import GraphBackbone
 from msml.models.hardening import parts
-from msml.models.hardening.realigner import Realigned
+from msml.models.hardening.realigner import Realigned, Realigner
 from msml.models.masking import FeatureMasking
 from msml.models.preprocessing import InputSpec
 from msml.models.segmentation.lite import LiteSegmentation
@@ -104,7 +104,8 @@ class FromFeatures(Design):
         )
         network.config = network.config.model_copy(update={"masking": masking})
         if network.config.realigner:
-            network.add_realigner()
+            version = network.config.realigner_version
+            network.realigner = Realigner(network.backbone.input, version).requires_grad_(False)
 
     def run(self, network: "Network", images: Tensor, with_mask: bool) -> Output:
         finder, (images, moves, repairing) = network.segmentation, realigned(network, images)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from msml.config import ModelConfig
 from msml.models.backbones import Backbone, build_backbone
 from msml.models.designs import Output, choose_design
-from msml.models.hardening.realigner import Realigner
+from msml.models.hardening.realigner import VERSION, Realigner
 from msml.models.preprocessing import Preprocess
 
 
@@ -29,9 +29,11 @@ class Network(nn.Module):
         self.design.add_branches(self)
 
     def add_realigner(self) -> Realigner:
-        """A new one, which moves nothing. It is trained by itself, and never in the network."""
-        self.config = self.config.model_copy(update={"realigner": True})
-        self.realigner = Realigner(self.backbone.input).requires_grad_(False)
+        """Put the ready-made one in front. It is never trained with the network."""
+        self.config = self.config.model_copy(
+            update={"realigner": True, "realigner_version": VERSION}
+        )
+        self.realigner = Realigner(self.backbone.input).take_ready_made()
         return self.realigner
 
     def forward(self, images: Tensor, with_mask: bool = True) -> Output:

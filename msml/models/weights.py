@@ -27,7 +27,7 @@ from msml.models.preprocessing import InputSpec
 from msml.models.spaces import embedding_space, inherited_space
 from msml.plugins import UntrustedBackboneError, is_plugin
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class _Preprocessing(Section):

@@ -1,6 +1,6 @@
 from .hardening.command import HardeningResult as HardeningResult
+from .hardening.command import NotImprovedError as NotImprovedError
 from .hardening.command import harden as harden
-from .hardening.judging import NotImprovedError as NotImprovedError
 from .optimization.scaler import MaxClipGradScaler as MaxClipGradScaler
 from .plan import Plan as Plan
 from .run import TrainingResult as TrainingResult

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Beside the run's own occluders, which get the rest. These are the most like real things.
 _LIFELIKE_SHARES = {"textured": 0.47, "hand": 0.07, "object": 0.04}
-# The branch's steps, and the re-aligner's, are about this much quicker than the model's.
+# The branch's steps are about this much quicker than the model's.
 _INTERVAL_FACTOR = 20
 _BRANCH_BATCH_DIVISOR = 4
 
@@ -138,27 +138,9 @@ def _segmentation_settings(config: Config) -> Config:
     )
 
 
-def _realigner_settings(config: Config) -> Config:
-    train, share = config.train, config.hardening.realigner_share
-    factor = _INTERVAL_FACTOR * share / (1 - share)
-    return config.changed(
-        {
-            "hardening.enabled": False,
-            "hardening.around": True,
-            "train.epochs": math.ceil(factor * train.epochs),
-            "train.steps": None
-            if train.minutes or not train.steps
-            else math.ceil(factor * train.steps),
-            "train.log_every": train.log_every * _INTERVAL_FACTOR,
-            "train.checkpoint_every": train.checkpoint_every * _INTERVAL_FACTOR,
-        }
-    )
-
-
 EARLIER_STAGES: dict[str, Callable[[Config], Config]] = {
     "teacher": _teacher_settings,
     "segmentation": _segmentation_settings,
-    "realigner": _realigner_settings,
 }
 
 

@@ -8,11 +8,14 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from msml.inference.exporting.around import write_around
+import masks
+from msml import harden
+from msml.assets import faces_of_nobody
 from msml.models.files.opening import open_model
 from msml.models.hardening.realigner import Realigner, raw_pixels
 from msml.models.hardening.warping import Warp
 from msml.models.hardening.ways import hardening_way
+from msml.training.hardening.photographing import misplaced
 from tests.inference.test_drop_in import ports
 from tests.matching.toys import CALIBRATION
 from tests.models.helpers import random_faces, unit
@@ -58,16 +61,17 @@ def test_the_original_gets_the_realigned_faces(tmp_path, caplog):
     source, output = tmp_path / "theirs.onnx", tmp_path / "out.onnx"
     write_original(source)
     (plain := open_model(source)).save(source, plain.facts.with_calibration(CALIBRATION))
-    torch.manual_seed(0)
-    realigner = Realigner(raw_pixels(112)).requires_grad_(False)
-    realigner.vote.weight.normal_(std=0.05)
-    write_around(output, open_model(source), realigner.state_dict())
+    realigner = Realigner(raw_pixels(112)).take_ready_made()
+    harden(source, output=output)
 
     def embed(file, narrow):
         feed = {"in": narrow[..., ::-1].copy()}
         return unit(onnxruntime.InferenceSession(file).run(["out"], feed)[0])
 
-    faces = random_faces(2)[:, :, 8:104]
+    rng, mask = np.random.default_rng(0), masks.occluder("worn_mask")
+    faces = [misplaced(mask(face, rng)[0], (1, 0.15, 0.05, 0.05)) for face in faces_of_nobody()[:2]]
+    faces = np.stack(faces)[:, :, 8:104]
+    faces[:, :, [0, 1, -2, -1]] = 90  # Each leaves its own outermost columns unsharpened.
     square = torch.from_numpy(np.pad(faces, [(0, 0), (0, 0), (8, 8), (0, 0)], "edge")).float()
     moved = realigner(square.permute(0, 3, 1, 2)).images.permute(0, 2, 3, 1)[:, :, 8:104]
     expected = embed(source, moved.clamp(0, 255).round().byte().numpy())

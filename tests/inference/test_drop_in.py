@@ -120,7 +120,7 @@ def test_a_plain_export_of_a_hardened_model_keeps_its_promises(judge, tmp_path):
     network = load_model(original).network
     places = list(block_shapes(network.backbone))[-3:-1]
     network = stirred(with_repairs(network, places=places, width=16))
-    network.add_realigner().vote.weight.normal_(std=0.05)
+    network.add_realigner().kind.bias[2] = 99  # Every face is moved, as if in a mask.
     save_weights(weights, network, calibration=CALIBRATION)
     export(weights, tmp_path / "m.onnx")
     faces = random_faces(7)

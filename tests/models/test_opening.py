@@ -101,7 +101,7 @@ def test_what_is_made_of_an_assumed_input_still_says_assumed(tmp_path):
         assert (described["scaling_source"], described["channel_order_source"]) == ("assumed",) * 2
     assert onnx.load(tmp_path / "copy.onnx").graph == onnx.load(graph).graph
     with safetensors.safe_open(tmp_path / "copy.safetensors", "np") as file:
-        assert json.loads(file.metadata()["msml"])["format_version"] == 3
+        assert json.loads(file.metadata()["msml"])["format_version"] == 4
 
 
 def test_files_whose_weights_lie_in_a_branch_have_spaces_of_their_own(tmp_path):

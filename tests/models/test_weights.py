@@ -100,7 +100,7 @@ def test_a_full_disk_keeps_the_old_file(network, file, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 4, "novelty": 1}, "format 4.*Upgrade MSML"),
+        ({"format_version": 5, "novelty": 1}, "format 5.*Upgrade MSML"),
         ({"cosine_threshold": 1.348}, "cosine"),
         ({"model": {"width": "wide"}}, "model.width"),
         ({"preprocessing": {"size": 32, "mean": [0], "std": [1]}}, "preprocessing"),

@@ -1,6 +1,7 @@
 """The hardening task, on a tiny recogniser that learns drawn people in a few seconds."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 import masks
 from masks.looks import Look
 from msml import MSMLError, Recognizer
+from msml.assets import faces_of_nobody
 from msml.cli.harden import main
 from msml.config import load_config
 from msml.data.sampler import Position
@@ -23,10 +25,10 @@ from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden, plan_training
 from msml.training.hardening.doubtful import DoubtfulFaces
-from msml.training.hardening.figures import Yardstick
 from msml.training.hardening.input_faces import InputFaces
 from msml.training.hardening.objective import split_copies
 from msml.training.hardening.samples import CoveredCopies
+from msml.training.hardening.verdict import DRAWN, drawn_cover
 from msml.training.learner import Learner
 from msml.training.opening import StartModel
 from msml.training.runtime.processes import Processes
@@ -39,7 +41,7 @@ from tests.models.onnx_helpers import write_like_insightface
 from tests.training.tiny import assert_identical, metrics, people, run, torchrun
 
 QUICK = ["train.precision=float32", "model.masking.width=8", "train.batch_size=4"]
-ALONE = "hardening.realigner_share=0"
+ALONE = "hardening.realigner=false"
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +73,6 @@ def command(original, faces, output, *settings, flags=()):
 def hardened(original, drawn, tmp_path_factory):
     output = tmp_path_factory.mktemp("hardened") / "out.safetensors"
     settings = [*QUICK, "train.steps=120", "train.lr=0.06", "train.segmentation_lr=0.1"]
-    settings.append("hardening.realigner_share=0.01")
     return harden(original, drawn, output, settings=[*settings, "occlusion.mix={block: 1}"])
 
 
@@ -86,8 +87,11 @@ def test_it_hands_over_a_better_model_in_the_same_space(hardened, original):
     assert new > old + 0.05
     assert ((Recognizer.load(hardened.run).segment(covered) > 0.5) == truth).mean() > 0.9
     assert hardened.sheet.is_file()
-    for picture in hardened.run.glob("snapshots/*/*_face.png"):
-        assert len(np.unique(read_image(picture))) <= 2
+    shown = sorted(hardened.sheet.parent.glob("*_face.png"))
+    assert len(shown) == len(DRAWN)
+    for nobody, name in zip(faces_of_nobody(), DRAWN, strict=False):
+        picture = read_image(hardened.sheet.with_name(f"{name}_face.png"))
+        assert (picture == drawn_cover(nobody, name, 0)[0]).all()
     weights = [load_model(each).network.backbone.state_dict() for each in (original, hardened.run)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
@@ -116,17 +120,40 @@ def test_a_model_that_is_no_better_is_not_handed_over(settings, original, drawn,
     assert main(arguments) == 1
     printed = capsys.readouterr().err
     assert printed.index("3 steps are too short to help") < printed.index("step 3/3")
-    assert "The original is better" in printed and printed.count("cosine to own face") == 1
+    assert "is set aside" in printed and "cosine to own face" not in printed
     if settings == ["train.lr=500"]:  # Asked again, it says the same.
-        assert main(arguments) == 1 and "The original is better" in capsys.readouterr().err
+        assert main(arguments) == 1 and "is set aside" in capsys.readouterr().err
     assert not (tmp_path / "o.safetensors").exists()
     with pytest.raises(MSMLError, match="holds no model"):
         Recognizer.load(tmp_path / "o-run")
     assert (tmp_path / "o-run/rejected.safetensors").exists()
 
 
+def test_repairs_that_gain_nothing_give_way_to_the_instant_result(original, drawn, tmp_path):
+    result = harden(
+        original, drawn, tmp_path / "o.onnx", settings=[*QUICK, "train.steps=2", "train.lr=0"]
+    )
+    assert (result.added, result.run, result.scores) == (("realigner",), None, {})
+    instant = harden(original, output=tmp_path / "instant.onnx")
+    assert result.output.read_bytes() == instant.output.read_bytes()
+
+
+def test_a_run_that_stored_a_share_for_its_realigner_goes_on(original, drawn, tmp_path):
+    def trial(name, stop):
+        settings = [*QUICK, "train.steps=9", f"train.max_steps={stop}"]
+        return harden(original, drawn, tmp_path / f"{name}.onnx", settings=settings).run
+
+    old = trial("old", 2)
+    for file in [old / "config.yaml", *old.glob("checkpoints/*/checkpoint.json")]:
+        text = file.read_text()
+        stored = r"\1realigner_share\1: 0.2\2\3\1around\1: false\2\3\1real\1"
+        text, count = re.subn(r'("?)realigner"?: true(,?)(\s+)"?real"?(?=:)', stored, text)
+        assert count and file.write_text(text)
+    assert_identical(trial("old", 4), trial("whole", 4))
+
+
 def test_the_recipe_is_judged_with_a_head_too(original, tmp_path, capsys):
-    data = people(tmp_path / "data", [0, 1] * 12)
+    data = people(tmp_path / "data", [0, 1] * 20)
     settings = [
         f"data.root={data}",
         "head.kind=cosface",
@@ -137,13 +164,13 @@ def test_the_recipe_is_judged_with_a_head_too(original, tmp_path, capsys):
     assert (
         run(tmp_path / "run", *QUICK, *settings, config="harden", flags=["--init", original]) == 1
     )
-    assert "The original is better" in capsys.readouterr().err
+    assert "is set aside" in capsys.readouterr().err
     assert "cross_entropy" in metrics(tmp_path / "run")[-1]
 
 
 def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, capsys):
     def trial(name, stop):
-        settings = ["train.steps=10", "hardening.realigner_share=0.01", f"train.max_steps={stop}"]
+        settings = ["train.steps=10", f"train.max_steps={stop}"]
         assert main(command(original, drawn, tmp_path / name, *settings, flags=["--json"])) == 0
         return capsys.readouterr()
 
@@ -158,7 +185,7 @@ def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, caps
 
 def test_two_processes_reach_one_verdict(original, drawn, tmp_path):
     arguments = command(original, drawn, tmp_path / "o.safetensors", "train.steps=2", "train.lr=0")
-    with pytest.raises(AssertionError, match="The original is better"):
+    with pytest.raises(AssertionError, match="is set aside"):
         torchrun(2, "-m", "msml.cli.harden", *arguments)
     assert metrics(tmp_path / "o-run")[-1]["samples"] == 16
 
@@ -171,20 +198,25 @@ def test_it_trains_on_a_gpu(original, drawn, tmp_path):
 
 
 def test_too_few_faces_or_one_person_are_refused(original, drawn, tmp_path):
-    with pytest.raises(MSMLError, match=r"only 3 faces.*more faces"):
-        harden(original, sorted(drawn.iterdir())[:3], tmp_path / "few.safetensors")
+    for count, settings in [(80, []), (24, []), (24, ["train.steps=9"])]:
+        with pytest.raises(MSMLError, match=rf"only {count} faces.*more faces, or give none"):
+            few = sorted(drawn.iterdir())[:count]
+            harden(original, few, tmp_path / "few.safetensors", settings=settings)
+    with pytest.raises(MSMLError, match=r"reads no labels.*msml-train --init"):
+        harden(original, drawn, tmp_path / "few.safetensors", settings=["head.kind=cosface"])
+    assert not list(tmp_path.iterdir())
     with pytest.raises(MSMLError, match="output outside"):
         harden(original, drawn, drawn / "inside.onnx")
-    for photo in range(30):
+    for photo in range(40):
         write_image(tmp_path / f"one/{photo}.png", draw_face(0, 0) // 2 + photo)
     with pytest.raises(MSMLError, match="all one person") as refusal:
-        harden(original, tmp_path / "one", tmp_path / "one.safetensors")
+        harden(original, tmp_path / "one", tmp_path / "one.safetensors", settings=["train.steps=9"])
     assert not isinstance(refusal.value, NotImprovedError)
 
 
 def test_photos_are_aligned_once_and_leave_no_crops(original, faces, detector, tmp_path, capsys):
     photos, crops = tmp_path / "photos", tmp_path / "o-run/faces"
-    for folder in sorted((faces / "mfr2/photos").iterdir())[:4]:
+    for folder in sorted((faces / "mfr2/photos").iterdir())[:8]:
         shutil.copytree(folder, photos / folder.name, copy_function=shutil.copyfile)
     write_image(photos / "wall.bmp", np.zeros((250, 250, 3), np.uint8))
     whole = command(
@@ -199,7 +231,8 @@ def test_photos_are_aligned_once_and_leave_no_crops(original, faces, detector, t
     trial = [*whole, "train.max_steps=1"]
     for warned in (True, False):
         assert main(trial) == 0
-        assert ("1 of" in capsys.readouterr().err) == warned
+        printed = capsys.readouterr().err
+        assert ("1 of" in printed) == warned and f"Crops of your photos lie in {crops}" in printed
     assert "wall.bmp" in (tmp_path / "o-run/training-left-out.txt").read_text()
     assert list(crops.rglob("*.png"))
     write_image(photos / "wall.bmp", np.ones((250, 250, 3), np.uint8))  # Of the same size.
@@ -207,7 +240,7 @@ def test_photos_are_aligned_once_and_leave_no_crops(original, faces, detector, t
     assert "The data changed" in capsys.readouterr().err and not crops.exists()
     write_image(photos / "wall.bmp", np.zeros((250, 250, 3), np.uint8))
     assert main(whole) == 1
-    assert "The original is better" in capsys.readouterr().err and not crops.exists()
+    assert "is set aside" in capsys.readouterr().err and not crops.exists()
 
 
 def test_an_output_that_was_changed_since_is_not_replaced(hardened, original, drawn, tmp_path):
@@ -220,7 +253,7 @@ def test_an_output_that_was_changed_since_is_not_replaced(hardened, original, dr
 
 
 def test_a_stopped_run_is_little_larger_than_one_checkpoint(original, drawn, tmp_path):
-    settings = [*QUICK, "train.steps=9", "hardening.realigner_share=0.01", "train.max_steps=3"]
+    settings = [*QUICK, "train.steps=9", "train.max_steps=3"]
     run = harden(
         original, drawn, tmp_path / "o.onnx", settings=[*settings, "train.checkpoint_every=1"]
     ).run
@@ -245,7 +278,6 @@ def test_bfloat16_takes_the_same_first_steps(original, drawn, tmp_path):
             *QUICK,
             "train.steps=9",
             "train.max_steps=2",
-            "hardening.realigner_share=0.01",
             f"train.precision={precision}",
         ]
         run = harden(original, drawn, tmp_path / f"{precision}.onnx", settings=settings).run
@@ -262,14 +294,13 @@ def test_the_finder_meets_again_the_faces_it_doubts_but_not_the_plainly_covered(
     assert doubtful.draw(InputFaces([tmp_path]), 20, 12).min() > 100
 
 
-def test_the_plan_names_the_tasks_and_shares_the_minutes(original, drawn):
+def test_the_repairs_get_all_the_minutes(original, drawn):
     config = load_config("harden", [f"init={original}", f"data.root={drawn}", "train.minutes=10"])
     plan = plan_training(config)
     assert [(stage.task, stage.faces, set(stage.rates)) for stage in plan.stages] == [
-        ("realign", 60, {"realigner"}),
         ("harden", 60, {"masking", "segmentation"}),
     ]
-    assert "in 2 minutes" in str(plan.stages[0]) and "in 8 minutes" in str(plan.stages[1])
+    assert "in 10 minutes" in str(plan)
 
 
 def hardening_task(original, drawn, folder, *settings):
@@ -278,7 +309,6 @@ def hardening_task(original, drawn, folder, *settings):
     sources = kind.select_faces(Sources(InputFaces([drawn])), config)
     start = StartModel(open_model(original))
     task = kind(Setup(config, sources, processes, RunFolder(folder), torch.float32, start))
-    task.network.add_realigner()
     stirred(task.network)
     return task
 
@@ -354,16 +384,17 @@ def unknown_operator(original, tmp_path_factory):
 
 
 def test_a_graph_that_cannot_be_rebuilt_is_hardened_around(
-    unknown_operator, drawn, tmp_path, capsys, monkeypatch
+    unknown_operator, drawn, tmp_path, capsys
 ):
-    monkeypatch.setattr(Yardstick, "faults", lambda *_: [])  # Too short a run to gain.
     flags = ["--model-input", "insightface"]
-    assert main(command(unknown_operator, drawn, tmp_path / "o.safetensors", flags=flags)) == 1
-    assert "ends in .onnx" in capsys.readouterr().err and not (tmp_path / "o-run").exists()
+    steps = "train.steps=4"
+    assert (
+        main(command(unknown_operator, drawn, tmp_path / "o.safetensors", steps, flags=flags)) == 1
+    )
+    assert "goes into an ONNX file" in capsys.readouterr().err
     output = tmp_path / "o.onnx"
     assert main(command(unknown_operator, drawn, output, "train.steps=4", flags=flags)) == 0
-    printed = capsys.readouterr().err
-    assert printed.index("Shrink") < printed.index("cannot say what is") < printed.index("step 4/4")
+    assert "Shrink" in capsys.readouterr().err and not (tmp_path / "o-run").exists()
     theirs, ours = (onnx.load(file).graph.node for file in (unknown_operator, output))
     assert [node.output for node in ours[-len(theirs) :]] == [node.output for node in theirs]
     assert Recognizer.load(output).space == Recognizer.load(unknown_operator).space
@@ -376,5 +407,5 @@ def test_an_export_that_would_fail_does_so_before_any_training(
 ):
     monkeypatch.setattr("msml.inference.exporting.onnx_file._TOLERANCE", -1)
     with pytest.raises(MSMLError, match="differ from PyTorch's"):
-        harden(original, drawn, tmp_path / "o.onnx", settings=QUICK)
+        harden(original, drawn, tmp_path / "o.onnx", settings=[*QUICK, "train.steps=9"])
     assert not list(tmp_path.iterdir())

@@ -1,27 +1,33 @@
-"""The re-aligner: its geometry, what it learns, and how the judge switches a model's parts."""
+"""The re-aligner in PyTorch: its geometry, and how it is trained."""
+
+import json
+import shutil
+from functools import partial
 
 import cv2
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
-from msml import MSMLError
-from msml.config import load_config
+from masks import TEMPLATE
 from msml.drawn_people import draw_face
-from msml.images import write_image
+from msml.inference.photos.alignment import similarity_transform
+from msml.inference.photos.realigning import move_matrix, place_faces
 from msml.models.designs import Output
-from msml.models.hardening.realigner import COVER_KINDS, SIDE, Realigner, raw_pixels
+from msml.models.hardening.realigner import Realigner, raw_pixels
 from msml.models.hardening.warping import Warp
+from msml.models.loading import load_model
+from msml.models.onnx.realigner import COVER_KINDS, SIDE
 from msml.models.preprocessing import InputSpec, Preprocess
-from msml.training.hardening.judge import Judge, RealPhotos
-from msml.training.hardening.judging import read_real_photos
+from msml.models.weights import save_weights
 from msml.training.hardening.losses import MaskCrossEntropy, RecentFaces
 from msml.training.hardening.objective import CopiesObjective
 from msml.training.hardening.photographing import draw_error, misplaced
-from msml.training.hardening.realigning import RealigningObjective
-from msml.training.hardening.table import closing_tables
 from msml.training.optimization.soap import Soap
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
+from tools import realigner_samples, train_realigner
 
 
 def as_images(faces):
@@ -55,11 +61,12 @@ def test_it_learns_to_undo_errors_on_people_that_it_has_not_seen():
         shown = np.stack(
             [misplaced(face, error) for face, error in zip(faces, errors, strict=True)]
         )
-        return torch.tensor(shown), torch.tensor([(*error, 1) for error in errors])
+        return torch.tensor(shown), torch.tensor(errors), torch.ones(len(faces)).long()
 
     torch.manual_seed(0)
-    objective, unseen = RealigningObjective(Realigner(raw_pixels(SIDE))), batch(people[24:])
-    optimizer = Soap([{"params": list(objective.parameters()), "lr": 3e-3}], 0.9, 0)
+    network, unseen = Realigner(raw_pixels(SIDE), version=1), batch(people[24:])
+    objective = partial(train_realigner.loss_terms, network)
+    optimizer = Soap([{"params": list(network.parameters()), "lr": 3e-3}], 0.9, 0)
     before = objective(*unseen)["placing"].item()
     for step in range(200):
         optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / 200)
@@ -70,16 +77,20 @@ def test_it_learns_to_undo_errors_on_people_that_it_has_not_seen():
 
 
 def test_each_term_moves_the_shared_layers_and_only_its_own_head():
-    objective = RealigningObjective(moving(Realigner(raw_pixels(SIDE))))
-    torch.nn.init.normal_(objective.network.kind.weight, 0, 0.1)
-    labels, layers = torch.tensor([[1.1, 0.1, 0, 0, 1]] * 2), objective.network
+    layers = moving(Realigner(raw_pixels(SIDE)))
+    torch.nn.init.normal_(layers.kind.weight, 0, 0.1)
+    batch = (
+        torch.tensor(random_faces(2)),
+        torch.tensor([[1.1, 0.1, 0, 0]] * 2),
+        torch.ones(2).long(),
+    )
     weights = [layers.first.weight, layers.vote.weight, layers.kind.weight]
     moved = {
         name: [
             each is not None and bool(each.any())
             for each in torch.autograd.grad(term, weights, None, True, allow_unused=True)
         ]
-        for name, term in objective(torch.tensor(random_faces(2)), labels).items()
+        for name, term in train_realigner.loss_terms(layers, *batch).items()
     }
     geometry = [True, True, False]
     assert moved == {"placing": geometry, "votes": geometry, "cover_kind": [True, False, True]}
@@ -147,74 +158,72 @@ def test_a_face_that_was_covered_already_does_not_teach_that_its_cover_is_skin(s
     assert bool((gradient < 0).all()) == suspect
 
 
-class Toy:
-    """Embeds a flat picture by its grey level. `harms` say how much each part adds to the noise."""
-
-    def __init__(self, realigner=None, drawn=(0, 0), real=(0, 0)):
-        self.realigner, self.harms = realigner, {False: drawn, True: real}
-
-    def __call__(self, faces):
-        return unit(np.array([self.embed(face) for face in faces]))
-
-    def embed(self, face):
-        is_real, level = len(face) == 2, int(np.bincount(face[..., 0].ravel()).argmax())
-        if not is_real:
-            level = int(np.median(face[[0, 0, -1, -1, 56, 56], [0, -1, 0, -1, 0, -1], 0]))
-        noise = float(np.ptp(face) > 0) * 2.5
-        if noise and self.realigner:
-            parts = [float(self.realigner.realigns[2]), float(self.realigner.repairs[2])]
-            noise += np.dot(parts, self.harms[is_real])
-        own, other = (np.random.default_rng(seed) for seed in (level, int(face.sum())))
-        return own.normal(size=64) + noise * other.normal(size=64)
-
-
-def judged(drawn, real=None):
-    realigner = Realigner(raw_pixels(SIDE))
-    faces = [np.full((112, 112, 3), 40 + 5 * person, np.uint8) for person in range(30)]
-    photos = None
-    if real is not None:
-        shown = [np.full((2, 2, 3), person, np.uint8) for person in range(20) for _ in range(4)]
-        for number, photo in enumerate(shown):
-            photo[0, 0, 1] += 30 * (number % 4)
-        photos = RealPhotos(shown, np.arange(80) // 4, 2 * (np.arange(80) % 4 > 0))
-    model = Toy(realigner, drawn, real or (0, 0))
-    judgement = Judge(Toy(), model, realigner, has_repairs=True).judge(faces, 0.4, photos)
-    return judgement, (realigner.realigns[2].item(), realigner.repairs[2].item())
+def test_a_samples_label_is_where_its_landmarks_went(monkeypatch):
+    for name in ("_photographed", "_framed"):
+        monkeypatch.setattr(realigner_samples, name, lambda image, *_: image)
+    monkeypatch.setattr(realigner_samples, "_PICK_OUTFIT", lambda _: 0)
+    points, image = TEMPLATE + realigner_samples.MARGIN, np.zeros((176, 176, 3), np.uint8)
+    for point in points:
+        cv2.circle(image, point.round().astype(int), 3, (255, 255, 255), -1)
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(20):
+        crop, move, _ = realigner_samples.draw_sample(
+            [realigner_samples.Portrait(image, points)], 112, rng
+        )
+        dots = cv2.connectedComponentsWithStats((crop[..., 0] > 127).view(np.uint8))[3][1:]
+        expected = cv2.transform(TEMPLATE[None], move_matrix(move, 112))[0]
+        if len(dots) == 5:
+            found = dots[np.linalg.norm(expected[:, None] - dots, axis=2).argmin(1)]
+            undone = cv2.transform(expected[None], similarity_transform(found))[0]
+            errors.append(np.abs(undone - TEMPLATE).max())
+    assert len(errors) > 10 and np.median(errors) < 0.7
 
 
-@pytest.mark.parametrize(
-    ("drawn", "real", "switches"),
-    [
-        ((-0.7, -0.7), None, (1, 1)),
-        ((-1.4, 0.7), None, (1, 0)),
-        ((-0.7, -0.7), (-0.7, -0.7), (1, 1)),
-        ((-0.7, -0.7), (-1, 3), (1, 0)),
-        ((-0.7, -0.7), (3, 3), (0, 0)),
-    ],
-)
-def test_a_part_stays_on_for_a_kind_only_if_it_earns_its_place(drawn, real, switches):
-    judgement, found = judged(drawn, real)
-    assert found == switches and bool(judgement.faults) == (switches == (0, 0))
-    assert bool(judgement.switched_off) == (switches != (1, 1))
+def test_the_training_command_writes_weights_like_those_that_ship(faces, detector, tmp_path):
+    for file in sorted((faces / "open/london").iterdir())[:2]:
+        shutil.copyfile(file, tmp_path / file.name)
+    output = tmp_path / "out.safetensors"
+    assert (
+        train_realigner.main([*map(str, [tmp_path, output, "--steps", 2, "--detector", detector])])
+        == 0
+    )
+    new, shipped = load_file(output), Realigner(raw_pixels(SIDE)).take_ready_made().state_dict()
+    assert {k: v.shape for k, v in new.items()} == {k: v.shape for k, v in shipped.items()}
+    assert new["vote.weight"].any() and output.stat().st_size < 1e6
 
 
-def test_the_closing_tables_lead_with_real_photos_and_say_what_is_drawn():
-    text = closing_tables(judged((-0.7, -0.7), (-0.7, -0.7))[0], 30, True)
-    assert text.index("Your real photos") < text.index("mask (60)") < text.index("Drawn covers")
-    assert all(f"\n{kind}  " in text for kind in ("mask and cap", "sunglasses", "block"))
+def test_onnx_and_pytorch_make_the_same_of_a_face(faces):
+    crops = [cv2.imread(str(file))[..., ::-1] for file in sorted(faces.glob("rof/*/003/*.jpg"))]
+    found = place_faces(crops)
+    expected = Realigner(raw_pixels(112)).take_ready_made().place(as_images(crops))
+    assert found.moves == pytest.approx(expected.moves.numpy(), abs=2e-3)
+    assert found.worn.tolist() == [COVER_KINDS[kind] for kind in expected.kinds]
+    assert {"bare", "mask"} <= set(found.worn)
 
 
-def test_real_photos_without_people_are_refused(tmp_path):
-    for person in range(3):
-        write_image(tmp_path / f"{person}.png", draw_face(person, 0))
-    with pytest.raises(MSMLError, match="a folder for each of two or more people"):
-        read_real_photos(load_config("harden", [f"hardening.real={tmp_path}"]), None)
+def test_weights_of_format_3_keep_their_own_realigner_which_moves_any_framing(tmp_path):
+    network, file = stirred(with_repairs(tiny_network(segmentation=False))), tmp_path / "old"
+    network.add_realigner()
+    network.realigner = moving(Realigner(network.backbone.input, version=1), bias=40)
+    save_weights(file, network)
+    with safe_open(file, "pt") as stored:
+        header = json.loads(stored.metadata()["msml"]) | {"format_version": 3}
+    del header["model"]["realigner_version"]
+    save_file(load_file(file), tmp_path / "old.safetensors", {"msml": json.dumps(header)})
+    opened = load_model(tmp_path / "old.safetensors").network
+    images = opened.preprocess(torch.tensor(random_faces(2)))
+    estimated = network.realigner.place(images).moves
+    assert (estimated - torch.tensor([1, 0, 0, 0])).abs().max() > 0.3
+    torch.testing.assert_close(opened.realigner(images).moves, estimated)
 
 
 @pytest.mark.parametrize(
-    ("kind", "shift", "share"), [("other", 0.08, 0), ("other", 0.2, 1), ("mask", 0.08, 1)]
+    ("kind", "shift", "share"),
+    [("other", 0.08, 0), ("other", 0.2, 1), ("mask", 0.08, 1), ("mask", 0.6, 0)],
 )
-def test_under_a_hand_or_object_only_a_plain_error_is_undone(monkeypatch, kind, shift, share):
+def test_only_a_plain_error_is_undone_under_a_hand_and_no_framing_ever(
+    monkeypatch, kind, shift, share
+):
     realigner, images = Realigner(raw_pixels(112)), as_images([draw_face(0, 0)])
     logits = 20 * torch.eye(4)[[COVER_KINDS.index(kind)]]
     found = realigner.place(images)._replace(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from msml.errors import MSMLError
+from msml.inference.exporting.around import name_for_insightface, warn_of_lost_calibration
 from msml.inference.exporting.conversion import NetworkWithInput, convert
 from msml.inference.exporting.mask_port import INNER_MASK, keep_mask_inside
 from msml.models import Network
@@ -16,7 +17,7 @@ from msml.models.backbones.graph import GraphBackbone
 from msml.models.backbones.graph_layers import Operand
 from msml.models.files.facts import ModelFacts, space_of
 from msml.models.files.interface import Port
-from msml.models.files.opening import Model, OpenedGraph, OpenedModel, open_model
+from msml.models.files.opening import Model, OpenedGraph, open_model
 from msml.models.files.probing import probe_faces
 from msml.models.onnx.outputs import Role, output_roles
 from msml.models.onnx.session import INNER_MASK_KEY
@@ -65,14 +66,6 @@ def facts_like(original: OpenedGraph, facts: ModelFacts) -> ModelFacts:
             )
     warn_of_lost_calibration(original, facts)
     return facts
-
-
-def warn_of_lost_calibration(original: OpenedModel, facts: ModelFacts) -> None:
-    if original.facts.calibration and not facts.calibration:
-        logger.warning(
-            f"The calibration of {original} holds only for that file, and is left out. "
-            "Run msml-calibrate on the new one."
-        )
 
 
 def convert_like(network: Network, original: OpenedGraph) -> Any:
@@ -150,12 +143,3 @@ def _copy_outside(theirs: Any, model: Any) -> None:
     model.doc_string, model.domain = theirs.doc_string, theirs.domain
     model.model_version, graph.name = theirs.model_version, theirs.graph.name or graph.name
     name_for_insightface(graph, theirs.graph)
-
-
-def name_for_insightface(graph: Any, theirs: Any) -> None:
-    """InsightFace feeds raw pixels to a file with certain names among its first nodes."""
-    first = [node.name for node in theirs.node[:8]]
-    marks = (("Sub", "_minus"), ("Mul", "_mul"))
-    if all(any(name.startswith(either) for name in first) for either in marks):
-        for node, (mark, _) in zip(graph.node, marks, strict=False):
-            node.name = f"{mark}_for_insightface_{node.name}"

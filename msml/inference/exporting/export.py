@@ -15,7 +15,7 @@ from msml.inference.exporting.int8 import Agreement, choose_faces, quantise
 from msml.inference.exporting.mask_port import add_mask_output
 from msml.inference.exporting.onnx_file import OnnxModel, to_onnx
 from msml.models.files.facts import ModelFacts
-from msml.models.files.opening import Model, OpenedModel, open_model, written_by
+from msml.models.files.opening import Model, OpenedModel, check_output, open_model, written_by
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.onnx.session import MASKING_KEY
 from msml.models.weights import write_weights
@@ -116,14 +116,3 @@ def _is_called_like(source: OpenedModel, original: OpenedModel, declared: str | 
         return False
     is_its_copy = original.onnx.fed(own.model_input).space == source.facts.space
     return own.model_input.has_pixels_of(theirs.model_input) or (is_its_copy and not declared)
-
-
-def check_output(output: Path, *read: Path) -> None:
-    """Refuse a name that is of no model, or that would cost the user one."""
-    if output.suffix.lower() not in (".onnx", ".safetensors") or output.is_dir():
-        raise MSMLError(f"Cannot write {output}: name a file that ends in .onnx or .safetensors.")
-    if output.exists() and any(output.samefile(source) for source in read):
-        raise MSMLError(f"{output} is the model being read. Choose another name.")
-    is_run_weights = output.name in ("best.safetensors", "model.safetensors")
-    if output.exists() and is_run_weights and output.with_name("config.yaml").exists():
-        raise MSMLError(f"{output} holds the weights of a training run. Choose another name.")

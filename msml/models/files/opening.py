@@ -157,6 +157,17 @@ def written_by(file: Path) -> str | None:
     return None
 
 
+def check_output(output: Path, *read: Path) -> None:
+    """Refuse a name that is of no model, or that would cost the user one."""
+    if output.suffix.lower() not in (".onnx", ".safetensors") or output.is_dir():
+        raise MSMLError(f"Cannot write {output}: name a file that ends in .onnx or .safetensors.")
+    if output.exists() and any(output.samefile(source) for source in read):
+        raise MSMLError(f"{output} is the model being read. Choose another name.")
+    is_run_weights = output.name in ("best.safetensors", "model.safetensors")
+    if output.exists() and is_run_weights and output.with_name("config.yaml").exists():
+        raise MSMLError(f"{output} holds the weights of a training run. Choose another name.")
+
+
 class OpenedGraph(OpenedModel):
     """An ONNX recogniser."""
 

@@ -1,4 +1,7 @@
-"""The re-aligner: a small network that puts right the crop of a face that misled the detector."""
+"""The re-aligner in PyTorch, for training it and for the repairs that stand behind it.
+
+`models/onnx/realigner.py` describes it, and has its constants.
+"""
 
 from typing import NamedTuple
 
@@ -8,30 +11,32 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from msml.models.hardening.layers import resized
-from msml.models.hardening.warping import (
-    STILL,
-    Warp,
-    columns,
-    inverse,
-    keep_constants,
-    pixel_centres,
-)
+from msml.models.hardening.warping import Warp, columns, inverse, keep_constants
 from msml.models.layers import in_float32
+from msml.models.onnx.realigner import (
+    COVER_KINDS,
+    COVER_RAMP,
+    DILATIONS,
+    DOUBT_RAMP,
+    ERROR_LIMITS,
+    FRAMING_RAMP,
+    GRID,
+    SHARPENING,
+    SIDE,
+    STILL,
+    USUAL_ERROR,
+    VOTE_SCALE,
+    kinds_of,
+    pixel_centres,
+    ready_made,
+    switches,
+    to_rgb,
+)
 from msml.models.preprocessing import InputSpec
 
-#: What it tells apart, in the order of its scores. Headwear does not change the kind.
-COVER_KINDS = ("bare", "sunglasses", "mask", "other")
-SIDE, GRID = 56, 7
-_WIDTH, _DILATIONS = 64, (1, 2, 1)
-_VOTE_SCALE = 0.2
-_SURE = 0.5
-# Chances of a cover. Below the first, a face is left exactly as it is.
-_OFF, _ON = 0.2, 0.5
-# Lengths of a move. A hand or an object need not mislead the detector, and under one the
-# re-aligner's own error reaches the first.
-_DOUBTFUL, _PLAIN = 0.1, 0.13
-# Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
-_SHARPENING = 0.15
+#: Weight files up to format 3 hold version 1, which is narrower and takes any framing for its own.
+VERSION = 2
+_WIDTHS = {1: 64, 2: 96}
 
 
 class Placing(NamedTuple):
@@ -45,8 +50,7 @@ class Placing(NamedTuple):
     @property
     def kinds(self) -> Tensor:
         """Each face's place in `COVER_KINDS`. In doubt, it is bare."""
-        chances, kinds = self.kind_logits.softmax(1).max(1)
-        return kinds * (chances > _SURE)
+        return kinds_of(self.kind_logits.softmax(1))
 
 
 class Realigned(NamedTuple):
@@ -72,6 +76,8 @@ class Realigner(nn.Module):
     still: Tensor
     other: Tensor
     total: Tensor
+    usual_error: Tensor
+    error_limits: Tensor
     cell_x: Tensor
     cell_y: Tensor
     distrust: Tensor
@@ -79,16 +85,17 @@ class Realigner(nn.Module):
     sharpen: Tensor
     inner: Tensor
 
-    def __init__(self, spec: InputSpec) -> None:
+    def __init__(self, spec: InputSpec, version: int = VERSION) -> None:
         super().__init__()
-        self.first = nn.Conv2d(3, _WIDTH // 4, 3, 2, 1)
-        self.second = nn.Conv2d(_WIDTH // 4, _WIDTH // 2, 3, 2, 1)
-        self.fine = nn.Conv2d(_WIDTH // 2, _WIDTH // 2, 3, 1, 1)
-        self.third = nn.Conv2d(_WIDTH // 2, _WIDTH, 3, 2, 1)
-        self.position = nn.Parameter(torch.zeros(1, _WIDTH, GRID, GRID))
-        self.blocks = nn.ModuleList(nn.Conv2d(_WIDTH, _WIDTH, 3, 1, d, d) for d in _DILATIONS)
-        self.vote = nn.Conv2d(_WIDTH, 3, 1, bias=False)
-        self.kind = nn.Linear(_WIDTH, len(COVER_KINDS))
+        width, self._checks_framing = _WIDTHS[version], version > 1
+        self.first = nn.Conv2d(3, width // 4, 3, 2, 1)
+        self.second = nn.Conv2d(width // 4, width // 2, 3, 2, 1)
+        self.fine = nn.Conv2d(width // 2, width // 2, 3, 1, 1)
+        self.third = nn.Conv2d(width // 2, width, 3, 2, 1)
+        self.position = nn.Parameter(torch.zeros(1, width, GRID, GRID))
+        self.blocks = nn.ModuleList(nn.Conv2d(width, width, 3, 1, d, d) for d in DILATIONS)
+        self.vote = nn.Conv2d(width, 3, 1, bias=False)
+        self.kind = nn.Linear(width, len(COVER_KINDS))
         for layer in (self.first, self.second, self.third):
             nn.init.kaiming_uniform_(layer.weight)
         nn.init.zeros_(self.vote.weight)
@@ -97,19 +104,25 @@ class Realigner(nn.Module):
         self.register_buffer("repairs", torch.tensor([1.0, 0, 1, 1]))
         self.warp, self.thumbnails = Warp(spec.size), _Thumbnails(spec)
         x, y = pixel_centres(GRID)
-        laplacian = _SHARPENING * np.array([[0, -1, 0], [-1, 4, -1], [0, -1, 0]])
         keep_constants(
             self,
             still=[STILL],
-            other=[kind == "other" for kind in COVER_KINDS],
+            other=switches(["other"]),
+            usual_error=[USUAL_ERROR],
+            error_limits=[ERROR_LIMITS],
             total=np.ones((len(STILL), 1)),
             cell_x=[x],
             cell_y=[y],
             distrust=[2 * (x * x + y * y)],
             moments=np.stack([x, y, np.ones_like(x), x * x + y * y], 1),
-            sharpen=np.tile(laplacian, (spec.channels, 1, 1, 1)),
+            sharpen=np.tile(SHARPENING, (spec.channels, 1, 1, 1)),
             inner=np.pad(np.ones((spec.size - 2,) * 2), 1)[None, None],
         )
+
+    def take_ready_made(self) -> "Realigner":
+        """Fill it with the weights that ship with MSML."""
+        self.load_state_dict({name: torch.tensor(each) for name, each in ready_made().items()})
+        return self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Realigned:
         moves, kind_logits, _ = self.place(images)
@@ -117,18 +130,22 @@ class Realigner(nn.Module):
             given = images.float()
             chances = kind_logits.softmax(1)
             change = moves - self.still
-            share = self._share(chances, change)
+            share, repairing = self._share(chances, change), chances @ self.repairs[:, None]
+            if self._checks_framing:
+                stray = (change - self.usual_error) / self.error_limits
+                is_framed = _ramp((stray * stray) @ self.total, *FRAMING_RAMP)
+                share, repairing = share * is_framed, repairing * is_framed
             moves = self.still + share * change
             detail = F.conv2d(given, self.sharpen, padding=1, groups=images.shape[1]) * self.inner
             warped = self.warp(given + share.reshape(-1, 1, 1, 1) * detail, moves)
-            repairing = (chances @ self.repairs[:, None]).reshape(-1, 1, 1, 1)
+            repairing = repairing.reshape(-1, 1, 1, 1)
         return Realigned(warped.to(images.dtype), moves, repairing.to(images.dtype))
 
     def _share(self, chances: Tensor, change: Tensor) -> Tensor:
         """How much of its move each face gets, (N, 1)."""
-        doubt = _ramp((change * change) @ self.total, _PLAIN**2, _DOUBTFUL**2)
+        doubt = _ramp((change * change) @ self.total, *DOUBT_RAMP)
         of_other = chances @ (self.realigns * self.other)[:, None]
-        return _ramp(chances @ self.realigns[:, None] - doubt * of_other, _OFF, _ON)
+        return _ramp(chances @ self.realigns[:, None] - doubt * of_other, *COVER_RAMP)
 
     def place(self, images: Tensor) -> Placing:
         """Each cell votes for its place in the right crop, and a move is fitted to the votes."""
@@ -140,9 +157,11 @@ class Realigner(nn.Module):
         features = features.relu()
         maps = self.vote(features).float()
         with in_float32(features):
-            kind_logits = self.kind(F.avg_pool2d(features.float(), GRID).reshape(-1, _WIDTH))
+            kind_logits = self.kind(
+                F.avg_pool2d(features.float(), GRID).reshape(-1, self.kind.in_features)
+            )
             x, y, trust = (each.reshape(-1, GRID**2) for each in columns(maps))
-            votes = self.cell_x + _VOTE_SCALE * x, self.cell_y + _VOTE_SCALE * y
+            votes = self.cell_x + VOTE_SCALE * x, self.cell_y + VOTE_SCALE * y
             fitted = self._fit((trust - self.distrust).softmax(1), *votes)
             return Placing(inverse(fitted), kind_logits, votes)
 
@@ -170,15 +189,9 @@ class _Thumbnails(nn.Module):
 
     def __init__(self, spec: InputSpec) -> None:
         super().__init__()
-        picks = np.ones((3, 1)) if spec.channels == 1 else np.eye(3)
-        picks = picks[::-1] if spec.channel_order == "BGR" else picks
-        scale = 1 / 4 if spec.per_image else 1 / 255
-        keep_constants(
-            self,
-            gain=(scale * picks * spec.std)[:, :, None, None],
-            offset=scale * picks @ spec.mean,
-            mean=np.full((1, 3, SIDE, SIDE), 1 / (3 * SIDE**2)),
-        )
+        gain, offset = to_rgb(spec)
+        mean = np.full((1, 3, SIDE, SIDE), 1 / (3 * SIDE**2))
+        keep_constants(self, gain=gain, offset=offset, mean=mean)
 
     def forward(self, images: Tensor) -> Tensor:
         with in_float32(images):

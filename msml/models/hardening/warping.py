@@ -1,7 +1,6 @@
 """Zooming, shifting and turning images, in operators that every ONNX runner has.
 
-A *move* is a row (a, b, x, y). It takes the point p to (a + ib)·p + (x + iy), as complex numbers
-that run from -1 to 1 across the image.
+`models/onnx/realigner.py` says what a *move* is.
 """
 
 import numpy as np
@@ -10,30 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from msml.models.layers import in_float32
-
-STILL = (1.0, 0.0, 0.0, 0.0)
-
-
-def pixel_centres(side: int) -> np.ndarray:
-    """(2, side²): the x and the y of each pixel."""
-    axis = (2 * np.arange(side, dtype=np.float32) + 1) / side - 1
-    return np.stack([np.tile(axis, side), np.repeat(axis, side)])
-
-
-class Points(nn.Module):
-    """Fixed points (2, P). Called with moves (N, 4), it gives their new x and y, each (N, P)."""
-
-    across: Tensor
-    down: Tensor
-
-    def __init__(self, points: np.ndarray) -> None:
-        super().__init__()
-        x, y = points
-        one, zero = np.ones_like(x), np.zeros_like(x)
-        keep_constants(self, across=[x, -y, one, zero], down=[y, x, zero, one])
-
-    def forward(self, moves: Tensor) -> tuple[Tensor, Tensor]:
-        return moves @ self.across, moves @ self.down
+from msml.models.onnx.realigner import pixel_centres
 
 
 class Warp(nn.Module):
@@ -92,7 +68,8 @@ def _gather_between(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return first, (place - first).clamp(0.0, 1.0)
 
     (column, right), (row, down) = cell(x), cell(y)
-    corner = torch.cat([(row * float(side) + column).long()] * channels, 1)
+    # In whole numbers, since float16 cannot count beyond 2,048.
+    corner = torch.cat([row.long() * side + column.long()] * channels, 1)
 
     def along(start: int) -> Tensor:
         # Shifting the pixels is cheaper than shifting the indices.

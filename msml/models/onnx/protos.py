@@ -76,3 +76,22 @@ def make_port(name: str, number_type: int, shape: list[int | str]) -> Any:
     axes = [{"dim_param" if isinstance(size, str) else "dim_value": size} for size in shape]
     tensor = {"elem_type": number_type, "shape": {"dim": axes}}
     return types.ValueInfoProto(name=name, type={"tensor_type": tensor})
+
+
+class NodeWriter:
+    """Collects nodes, under names that the graph does not use."""
+
+    def __init__(self, graph: Any, prefix: str) -> None:
+        self.nodes: list[Any] = []
+        self._graph, self._prefix = graph, f"msml.{prefix}"
+
+    def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        result = f"{self._prefix}.{len(self.nodes)}"
+        self.nodes.append(make_node(operator, names, result, **attributes))
+        return result
+
+    def _constant(self, array: np.ndarray) -> str:
+        name = f"{self._prefix}.constant{len(self._graph.initializer)}"
+        self._graph.initializer.append(make_tensor(array, name))
+        return name

@@ -7,32 +7,13 @@ from typing import Any
 import numpy as np
 
 from msml.models.onnx.graph import inputs_of, nodes_behind
-from msml.models.onnx.protos import make_node, make_port, make_tensor, types
+from msml.models.onnx.protos import NodeWriter, make_port, types
 
 # onnxruntime keeps maps in blocks of channels only on x86, and only for such widths.
 _MACHINES_WITH_BLOCKS = ("x86_64", "amd64")
 _CHANNELS_DIVIDE_BY = 4
 _FIRST_OPSET_WITH_SCAN = 9
 _TREAT_ROWS_ALIKE = {"BatchNormalization", "Identity", "LpNormalization"}
-
-
-class _Writer:
-    """Collects nodes, under names that the graph does not use."""
-
-    def __init__(self, graph: Any, prefix: str) -> None:
-        self.nodes: list[Any] = []
-        self._graph, self._prefix = graph, f"msml.{prefix}"
-
-    def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-        result = f"{self._prefix}.{len(self.nodes)}"
-        self.nodes.append(make_node(operator, names, result, **attributes))
-        return result
-
-    def _constant(self, array: np.ndarray) -> str:
-        name = f"{self._prefix}.constant{len(self._graph.initializer)}"
-        self._graph.initializer.append(make_tensor(array, name))
-        return name
 
 
 def replace_prelus(model: Any, constants: dict[str, np.ndarray]) -> bool:
@@ -55,7 +36,7 @@ def replace_prelus(model: Any, constants: dict[str, np.ndarray]) -> bool:
         is_norm = maker.op_type == "BatchNormalization"
         return follows_a_convolution(maker.input[0]) if is_norm else maker.op_type == "Conv"
 
-    writer, changed = _Writer(graph, "prelu"), False
+    writer, changed = NodeWriter(graph, "prelu"), False
     for node in graph.node:
         is_candidate = node.op_type == "PRelu" and follows_a_convolution(node.input[0])
         slopes = _slopes(node.input[1], makers, constants) if is_candidate else None
@@ -80,7 +61,7 @@ def _slopes(name: str, makers: dict[str, Any], constants: dict[str, np.ndarray])
     return slopes.ravel() if by_channel or slopes.size == 1 else None
 
 
-def _write_prelu(writer: _Writer, maps: str, slopes: np.ndarray) -> None:
+def _write_prelu(writer: NodeWriter, maps: str, slopes: np.ndarray) -> None:
     """prelu(x) = slope · x + (1 − slope) · relu(x)"""
 
     def scaled(name: str, factors: np.ndarray) -> str:
@@ -137,7 +118,7 @@ def loop_over_faces(model: Any, face_shape: list[int], outputs: list[str]) -> bo
         if tensor.name not in needed_outside:
             del graph.initializer[index]
 
-    writer = _Writer(graph, "around")
+    writer = NodeWriter(graph, "around")
     faces = writer.add("Reshape", fed, np.array([-1, 1, *face_shape], np.int64))
     stacked = writer.add("Scan", faces, body=body, num_scan_inputs=1)
     writer.nodes[-1].output[:] = [stacked if tail else looped[0], *looped[1:]]

@@ -4,15 +4,18 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from msml.errors import MSMLError
 from msml.files import write_file
 from msml.images import write_image
 from msml.inference.photos.reader import Reading
+from msml.training.hardening.real_photos import RealPhotos
 from msml.training.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -24,7 +27,7 @@ class Crops:
     """The folder `faces/` of a run. Several processes may ask for the same crops."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._folder = run, run.path / "faces"
+        self._run, self.folder = run, run.path / "faces"
         self._digest_file = run.path / "photos.sha256"
 
     def of_training_photos(self, reading: Reading, paths: Sequence[Path], choose: str) -> Path:
@@ -38,41 +41,49 @@ class Crops:
                 )
         elif self._run.has_begun and (earlier := self._from_format_1(paths, choose)):
             return earlier
-        folder = self._cut(reading, f"training-{digest[:12]}", by_person=False)
+        folder = self._cut(reading, f"training-{digest[:12]}")
         write_file(self._digest_file, digest)
         return folder
 
-    def of_real_photos(self, reading: Reading, choose: str) -> Path:
-        return self._cut(reading, f"real-{_digest(reading, choose)[:12]}", by_person=True)
+    def of_real_photos(self, real: RealPhotos) -> Path:
+        """In a folder for each kind, and in those one for each person."""
+        digest = hashlib.sha256(b"".join(each.tobytes() for each in (*real.faces, *real[1:])))
+        with self._making(f"real-{digest.hexdigest()[:12]}") as (folder, is_made):
+            people = np.unique(real.people, return_inverse=True)[1]
+            for number, face in enumerate([] if is_made else real.faces):
+                write_image(folder / real.kinds[number] / f"{people[number]}/{number}.png", face)
+        return folder
 
     def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _cut(self, reading: Reading, name: str, by_person: bool) -> Path:
-        folder, purpose = self._folder / name, name.partition("-")[0]
+    @contextmanager
+    def _making(self, name: str) -> Iterator[tuple[Path, bool]]:
+        """A folder in place of earlier ones of its purpose, and whether it is whole already."""
+        folder = self.folder / name
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(self._folder / ".lock"):
-            for stale in set(self._folder.glob(f"{purpose}-*")) - {folder}:
+        with FileLock(self.folder / ".lock"):
+            for stale in set(self.folder.glob(f"{name.partition('-')[0]}-*")) - {folder}:
                 shutil.rmtree(stale)
-            if (folder / _LEFT_OUT).exists():
+            yield folder, (folder / _LEFT_OUT).exists()
+            (folder / _LEFT_OUT).touch()
+
+    def _cut(self, reading: Reading, name: str) -> Path:
+        with self._making(name) as (folder, is_made):
+            if is_made:
                 return folder
-            people: dict[str, int] = {}
             count = 0
             for count, face in enumerate(reading, 1):
-                person = people.setdefault(face.person, len(people))
-                inner = str(person) if by_person and face.person else ""
-                write_image(folder / inner / f"{count:08d}.png", face.image)
-            reasons = "".join(f"{each.reason}\n" for each in reading.left_out)
+                write_image(folder / f"{count:08d}.png", face.image)
             if not count:
                 raise MSMLError(f"None of the photos gave a face. {reading.left_out[0].reason}")
-            if reasons:
-                listed = self._run.path / f"{purpose}-{_LEFT_OUT}"
-                write_file(listed, reasons)
+            if reading.left_out:
+                listed = self._run.path / f"training-{_LEFT_OUT}"
+                write_file(listed, "".join(f"{each.reason}\n" for each in reading.left_out))
                 logger.warning(
                     f"{len(reading.left_out)} of {len(reading.rows)} photos gave no face: "
                     f"see {listed}."
                 )
-            (folder / _LEFT_OUT).touch()
         return folder
 
     def _from_format_1(self, paths: Sequence[Path], choose: str) -> Path | None:
@@ -81,7 +92,7 @@ class Crops:
         for file in (each for path in paths for each in [path, *sorted(path.rglob("*"))]):
             if file.is_file():
                 digest.update(os.fsencode(f"{file.name} {file.stat().st_size}\0"))
-        folder = self._folder / digest.hexdigest()[:12]
+        folder = self.folder / digest.hexdigest()[:12]
         if (folder / _LEFT_OUT).exists():
             return folder
         self.remove()

@@ -1,51 +1,20 @@
 """Samples for hardening, which show each face several times and differently covered."""
 
-import cv2
 import numpy as np
 
-import masks
 from masks.faces import middle_of_face
 from masks.lighting import apply_spot, draw_spot
 from masks.looks import draw_look, with_black_margins, with_plain_cover
-from masks.registry import WeightedPick
 from masks.transforms import Movement, draw_movement
-from masks.worn import GARMENTS, Outfit
+from masks.worn import GARMENTS
 from msml.data.samples import Batch, Samples
-from msml.images import resize
-from msml.models.hardening.realigner import COVER_KINDS, SIDE
-from msml.training.hardening.photographing import (
-    draw_error,
-    framed,
-    misplaced,
-    with_cover_softened,
-)
+from msml.training.hardening.photographing import draw_error, misplaced, with_cover_softened
 
 _BLACK_MARGINS, _PLAIN_COVERS, _SECOND_COVERS, _WELL_PLACED = 0.25, 0.3, 0.12, 0.4
 # A small cover, or one at the edge, costs a recogniser little, and so teaches little. Most copies
 # get the heaviest of a few draws.
 _DRAWS = (1, 3, 4, 6)
 _WORN = ("worn", *GARMENTS)
-
-# What the re-aligner is shown: the kind of cover, the garments, and how often.
-_OUTFITS = [
-    ("bare", [], 0.2),
-    ("bare", ["cap"], 0.03),
-    ("bare", ["hat"], 0.02),
-    ("sunglasses", ["sunglasses"], 0.22),
-    ("sunglasses", ["sunglasses", "cap"], 0.04),
-    ("sunglasses", ["sunglasses", "hat"], 0.02),
-    ("mask", ["worn_mask"], 0.23),
-    ("mask", ["worn_mask", "cap"], 0.05),
-    ("mask", ["worn_mask", "hood"], 0.02),
-    ("mask", ["worn_mask", "sunglasses"], 0.02),
-]
-_OTHERS = {"block": 0.04, "hand": 0.04, "object": 0.04, "scarf": 0.02, "ellipse": 0.01}
-_SHOWN = [
-    *((kind, Outfit(garments), share) for kind, garments, share in _OUTFITS),
-    *(("other", masks.occluder(name), share) for name, share in _OTHERS.items()),
-]
-_PICK_SHOWN = WeightedPick(share for *_, share in _SHOWN)
-_BLACK_SURROUND, _FRAMED = 0.55, 0.8
 
 
 class CoveredCopies(Samples):
@@ -86,7 +55,7 @@ class CoveredCopies(Samples):
         for _ in range(hardening.covers):
             image, covered = self._covered(face, index, movement, rng)
             image, covered = photographed(image) * margins, covered * margins[..., 0]
-            if hardening.realigner_share and rng.random() > _WELL_PLACED:
+            if hardening.realigner and rng.random() > _WELL_PLACED:
                 error = draw_error(rng, rng.uniform(0.2, 0.7))
                 image, covered = misplaced(image, error), misplaced(covered, error)
             copies.append((image, covered.view(bool)))
@@ -111,39 +80,3 @@ class CoveredCopies(Samples):
             image, more = self._cover(second, image, index, movement, rng)
             covered = covered | more
         return image, covered
-
-
-class MisplacedCopies(Samples):
-    """Thumbnails of badly cropped faces. A label is the move (4), and then the kind of cover."""
-
-    def __getitem__(self, key: tuple[int, np.ndarray]) -> Batch:
-        epoch, indices = key
-        skipped: list[str] = []
-        faces = np.empty((len(indices), self._side, self._side, 3), np.uint8)
-        for face, index in zip(faces, indices.tolist(), strict=True):
-            self._read_or_replace(epoch, index, face, skipped)
-        copies = []
-        for row, index in enumerate(indices.tolist()):
-            rng = self._generator(epoch, index)
-            for _ in range(self._config.hardening.covers):
-                copies.append(self._copy(faces[row], faces[row - 1], rng))
-        thumbnails, labels = zip(*copies, strict=True)
-        return Batch(np.stack(thumbnails), np.array(labels, np.float32), None, None, None, skipped)
-
-    def _copy(
-        self, face: np.ndarray, other: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, tuple[float, ...]]:
-        mirror, mode, frame = rng.random(3)
-        kind, occluder, _ = _SHOWN[_PICK_SHOWN(rng)]
-        image, covered = occluder(cv2.flip(face, 1) if mirror < 0.5 else face, rng)
-        error = draw_error(rng, rng.uniform(0.3, 1.4))
-        border = cv2.BORDER_REPLICATE if mode < 0.5 else cv2.BORDER_REFLECT
-        image = misplaced(with_cover_softened(image, covered, rng), error, border)
-        if frame < _BLACK_SURROUND:
-            image = framed(image, error, np.zeros_like(image), rng)
-        elif frame < _FRAMED:
-            top, left = rng.integers(self._side // 2, size=2)
-            piece = other[top : top + self._side // 2, left : left + self._side // 2]
-            image = framed(image, error, resize(piece, self._side), rng)
-        image = resize(draw_look(self._side, rng).apply(image), SIDE)
-        return image, (*error, COVER_KINDS.index(kind))

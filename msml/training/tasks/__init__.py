@@ -9,14 +9,10 @@ from msml.training.tasks.segment import Segment
 
 def choose_task(config: Config) -> type[Task]:
     # Here, since these build on the tasks of this package.
-    from msml.training.hardening.around import HardenAround
-    from msml.training.hardening.realigning import Realign
     from msml.training.hardening.task import Harden, HardenWithLabels
 
     if config.train.segmentation_only:
         return Segment
-    if config.hardening.around:
-        return HardenAround if config.hardening.enabled else Realign
     if config.hardening.enabled and config.init is not None:
         return Harden if config.head.kind == "none" else HardenWithLabels
     if config.head.kind == "none":

@@ -1,0 +1,1 @@
+"""Commands for developers, which are not installed."""
