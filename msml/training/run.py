@@ -25,7 +25,7 @@ from msml.training.plan import Plan, Stage, make_plan
 from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.faults import explaining_failures
 from msml.training.runtime.processes import Processes, join_processes, was_restarted
-from msml.training.sources import Sources, open_sources, with_settled_scaling
+from msml.training.sources import Sources, open_sources
 from msml.training.storage.checkpoints import Checkpoint, Progress, Record, Scores
 from msml.training.storage.logs import Log
 from msml.training.storage.resume import PastRun, find_past_run, settings_to_resume_with
@@ -108,7 +108,7 @@ def _open_run(
         resumed = None if past is None else past.settings
         side = init.facts.model_input.height if init else input_side((resumed or config).model)
         sources = open_sources(config, processes, occluders, faces, side, resumed)
-        start = None if init is None else StartModel(with_settled_scaling(init, sources))
+        start = None if init is None else StartModel(init)
         plan = make_plan(config, sources, start, processes, past)
         overlaps = overlap_warnings(sources) if processes.writes else []
         for overlap in overlaps:

@@ -24,8 +24,6 @@ from msml.inference.coverage import covered_share
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.crops import ANY_MODEL, shape_of
 from msml.inference.photos.reader import FaceReader
-from msml.models.files.opening import OpenedModel
-from msml.models.files.settling import settle_scaling
 from msml.progress import track
 from msml.training.opening import open_other
 from msml.training.runtime.processes import Processes
@@ -104,24 +102,6 @@ def hold_out(sources: Sources, count: int) -> Sources:
     faces, indices = sources.faces, spread(len(sources.faces), count)
     rest = Subset(faces, np.delete(np.arange(len(faces)), indices))
     return replace(sources, faces=rest, held_out=list(readable_faces(faces, indices).values()))
-
-
-def with_settled_scaling(model: OpenedModel, sources: Sources) -> OpenedModel:
-    """`model`, with the pixel scaling that real faces show to be right, if it declares none."""
-    if isinstance(sources.faces, SyntheticSet):
-        return model
-    return settle_scaling(model, _Images(sources.faces))
-
-
-@dataclass(frozen=True)
-class _Images:
-    faces: FaceSet
-
-    def __len__(self) -> int:
-        return len(self.faces)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self.faces.face(index)[0]
 
 
 def _widened(face: np.ndarray) -> np.ndarray:
