@@ -79,7 +79,7 @@ def faces_in(
         faces = aligner.faces(picture)
     except NoFaceError:
         return {}
-    crops = [face.image for face in faces]
+    crops, model = [face.image for face in faces], model.for_crops()
     reasons, _ = model.compare(crops, crops).reasons
     return {
         face: None if reason else embedding

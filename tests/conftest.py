@@ -12,6 +12,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Some tests import onnxruntime before MSML has turned this off.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Images that may be photos would have the detector downloaded.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

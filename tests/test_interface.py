@@ -43,7 +43,7 @@ def test_a_module_exports_what_the_manual_lists(name):
 
 def test_every_package_of_the_library_is_listed():
     packages = {f"msml.{file.parent.name}" for file in ROOT.glob("msml/*/__init__.py")}
-    assert packages - LISTED.keys() == {"msml.cli", "msml.metrics"}
+    assert packages - LISTED.keys() == {"msml.assets", "msml.cli", "msml.metrics"}
 
 
 @pytest.mark.parametrize("file", [*PAGES, *ROOT.glob("examples/*.py")], ids=lambda file: file.name)

@@ -44,7 +44,7 @@ def _verify(args: argparse.Namespace) -> None:
         raise MSMLError("A and B must be one image each. For many, see msml-identify.")
     model = load_recognizer(args.model, args, images=2)
     a, b = reader.read(inputs, model.crop_sizes).strictly()
-    result = model.verify(a.image, b.image, args.threshold)
+    result = model.for_crops().verify(a.image, b.image, args.threshold)
     if args.json:
         print_json(asdict(result))
     else:

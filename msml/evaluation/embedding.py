@@ -14,6 +14,7 @@ from msml.inference.examining import Examined
 from msml.inference.input_embedding import in_steps
 from msml.inference.photos.crops import CropSizes
 from msml.inference.photos.reader import Face
+from msml.inference.recognizer import Recognizer
 from msml.metrics.overlap import count_overlap, no_overlap
 from msml.progress import track
 
@@ -111,7 +112,9 @@ def run_model(
     **options: Any,
 ) -> Iterator[ModelOutput]:
     """A step at a time, for crops with their positions. `options` go to the model's `embed`."""
-    for step in in_steps(Face(fitted(model, image), at, "", "", "") for at, image in images):
+    model = on_crops(model)
+
+    def run(step: list[Face]) -> ModelOutput:
         faces, overlaps = [face.image for face in step], no_overlap(len(step))
         if occlusion is not None:
             covered = [occlusion.apply(face.image, face.row) for face in step]
@@ -122,13 +125,21 @@ def run_model(
                 )
         examined = model.examine(faces) if examine else None  # type: ignore[attr-defined]
         if examined and flip:
-            yield ModelOutput(examined.embeddings, overlaps, examined)
-        else:
-            yield ModelOutput(model.embed(faces, flip=flip, **options), overlaps, examined)
+            return ModelOutput(examined.embeddings, overlaps, examined)
+        return ModelOutput(model.embed(faces, flip=flip, **options), overlaps, examined)
+
+    crops = (Face(fitted(model, image), at, "", "", "") for at, image in images)
+    steps = in_steps(run, ModelOutput.join, crops, getattr(model, "callers", 1))
+    return (output for _, output in steps)
+
+
+def on_crops(model: Model) -> Model:
+    """The model, taking images as they are. A covered crop could pass for a photo."""
+    return model.for_crops() if isinstance(model, Recognizer) else model
 
 
 def fitted(model: Model, crop: np.ndarray) -> np.ndarray:
-    """A crop in a size that the model cannot take for a photo."""
+    """A crop in the model's own size."""
     sizes = getattr(model, "crop_sizes", None)
     if sizes is None and max(crop.shape) <= _LARGEST_SIDE:
         return crop

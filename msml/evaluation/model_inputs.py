@@ -51,7 +51,7 @@ def rank_model_inputs(
     kinds = _kinds(model)
     with at_level(logging.ERROR, facts.logger):  # Leaving the threshold's input is the point.
         for kind, fed in track(kinds.items(), "Trying inputs", len(kinds)):
-            loaded = Recognizer(open_runner(model.fed(fed), device=device))
+            loaded = Recognizer(open_runner(model.fed(fed), device=device)).for_crops()
             first, second = np.split(loaded.embed(faces), 2)
             separation = _separation((first * second).sum(1), same)
             accuracy = score_pairs(first, second, same).accuracy

@@ -41,7 +41,7 @@ class People:
     """Otherwise `people` holds the labels, as text."""
     left_out: list[LeftOutFiles] | None = None
     """If the set was aligned, the files that gave no face."""
-    _embedders: dict[tuple[str, bool], SetEmbedder] = field(default_factory=dict, repr=False)
+    _embedders: dict[tuple[str, bool, bool], SetEmbedder] = field(default_factory=dict, repr=False)
 
     def select(self, chosen: np.ndarray) -> "People":
         return replace(
@@ -52,11 +52,12 @@ class People:
         )
 
     def embed(
-        self, study: Study, name: str, occlusion: Occlusion | None, flip: bool
+        self, study: Study, name: str, occlusion: Occlusion | None, flip: bool, decides: bool
     ) -> ModelOutput:
-        if (name, flip) not in self._embedders:
-            self._embedders[name, flip] = study.embedder(name, self.read, self.name, flip)
-        return self._embedders[name, flip].embed(self.positions, occlusion)
+        """`flip` and `decides` are those of `Study.embedder`."""
+        if (key := (name, flip, decides)) not in self._embedders:
+            self._embedders[key] = study.embedder(name, self.read, self.name, flip, decides)
+        return self._embedders[key].embed(self.positions, occlusion)
 
     def real_paths(self) -> list[str]:
         """What tells an image from all others, however its set was named."""

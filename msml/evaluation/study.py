@@ -16,11 +16,12 @@ from msml.evaluation.conditions import (
     check_covered_side,
     occlusions,
 )
-from msml.evaluation.embedding import ImageReader, SetEmbedder, fitted
+from msml.evaluation.embedding import ImageReader, SetEmbedder, run_model
 from msml.evaluation.groups import GroupTable
 from msml.evaluation.protocols import Model
 from msml.evaluation.scores import unit_length
 from msml.inference.decisions import Rule
+from msml.inference.recognizer import Recognizer
 from msml.models.files.facts import check_threshold
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class FixedThreshold(NamedTuple):
 
     cosine: float
     source: Literal["given", "calibrated", "saved", "bare_faces", "gallery", "pairs"]
+    is_mirrored: bool = False
+    """Whether it is known to be fitted on embeddings that include the mirror image's."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,12 @@ class Study:
     def draws(self, condition: Condition) -> Sequence[Occlusion | None]:
         return occlusions(condition.occluder, self.repeats, self.seed)
 
-    def embedder(self, name: str, read: ImageReader, source: str, flip: bool) -> SetEmbedder:
+    def embedder(
+        self, name: str, read: ImageReader, source: str, flip: bool, decides: bool = True
+    ) -> SetEmbedder:
+        """`decides` says that a calibration, if there is one, is to judge what it gives."""
         judged = self.names if name == self.gallery_model else [name]
-        examine = any(map(self.calibrated_rule, judged))
+        examine = decides and any(map(self.calibrated_rule, judged))
         return SetEmbedder(self.models[name], read, source, flip=flip, examine=examine)
 
     def calibrated_rule(self, name: str) -> Rule | None:
@@ -99,7 +105,13 @@ class Study:
         enroller = self.enroller(name)
         if (cosine := getattr(self.models[enroller], "threshold", None)) is None:
             return None
-        return FixedThreshold(cosine, "calibrated" if self.calibrated_rule(enroller) else "saved")
+        model = self.models[enroller]
+        source = model.rule().source if isinstance(model, Recognizer) else None
+        # A threshold that its maker or a user states comes from plain embeddings, as a rule.
+        is_mirrored = source in ("calibrated", "saved")
+        return FixedThreshold(
+            cosine, "calibrated" if source == "calibrated" else "saved", is_mirrored
+        )
 
     def check_spaces(self, faces: Sequence[np.ndarray]) -> None:
         """Refuse a gallery model that is unrelated to a probe model.
@@ -115,7 +127,7 @@ class Study:
             if model is enroller or (space is not None and getattr(model, "space", None) == space):
                 continue
             ours, theirs = (
-                unit_length(each.embed([fitted(each, face) for face in faces], flip=False))
+                unit_length(next(run_model(each, enumerate(faces), flip=False)).embeddings)
                 for each in (model, enroller)
             )
             if ours.shape != theirs.shape:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,23 @@ class Examined:
         return Examined(*map(joined, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
+class Pass(NamedTuple):
+    """A batch of uint8 faces, and what a model gives for it."""
+
+    faces: np.ndarray
+    embeddings: np.ndarray
+    """At their own length, and perhaps with their mirror images' added."""
+    masks: np.ndarray | None
+
+
+def unit_length(embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows scaled to a length of 1, and the lengths that they had."""
+    # In float64, where the squares of an untrained network's outputs cannot overflow.
+    lengths = np.sqrt(np.einsum("nd,nd->n", embeddings, embeddings, dtype=np.float64))
+    scaled = np.empty(embeddings.shape, np.float32)
+    return np.divide(embeddings, np.maximum(lengths, 1e-30)[:, None], out=scaled), lengths
+
+
 class Examiner:
     """Turns a model's passes over faces into `Examined`.
 
@@ -71,21 +88,18 @@ class Examiner:
         self._gauge = QualityGauge(embed)
         self._size, self._has_segmentation = embedding_size, has_segmentation
 
-    def examine(
-        self, passes: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray | None]]
-    ) -> Examined:
-        """Each pass is a batch of uint8 faces, its embeddings at their own length, and masks."""
+    def examine(self, passes: Iterable[Pass], mirrored: bool) -> Examined:
         nothing = np.empty(0, np.float32)
         of_masks = _read_masks(nothing if self._has_segmentation else None)
         nobody = Examined(nothing.reshape(0, self._size), *of_masks, nothing, [], nothing)
-        return Examined.join([nobody, *(self._examine(*each) for each in passes)])
+        return Examined.join([nobody, *(self._examine(each, mirrored) for each in passes)])
 
-    def _examine(self, faces: np.ndarray, raw: np.ndarray, masks: np.ndarray | None) -> Examined:
-        # In float64, where the squares of an untrained network's outputs cannot overflow.
-        lengths = np.linalg.norm(raw.astype(np.float64), axis=1)
-        embeddings = (raw / np.maximum(lengths, 1e-30)[:, None]).astype(np.float32)
-        quality, faults = self._gauge.rate(faces, embeddings)
-        return Examined(embeddings, *_read_masks(masks), quality, faults, lengths)
+    def _examine(self, run: Pass, mirrored: bool) -> Examined:
+        embeddings, lengths = unit_length(run.embeddings)
+        quality, faults = self._gauge.rate(run.faces, embeddings)
+        return Examined(
+            embeddings, *_read_masks(run.masks), quality, faults, lengths / (1 + mirrored)
+        )
 
 
 def _read_masks(

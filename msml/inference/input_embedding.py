@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -19,16 +19,34 @@ if TYPE_CHECKING:
     from msml.inference.photos.aligner import Aligner
     from msml.inference.recognizer import Recognizer
 
+T = TypeVar("T")
 # For a model that uses all the cores in one call, aligning and embedding take turns.
 _FACES_PER_STEP, _FACES_PER_PIECE = 256, 8
 _NO_BOX = (np.nan,) * 4
 
 
-def in_steps(faces: Iterable[Face], size: int | None = None) -> Iterator[list[Face]]:
-    """A few hundred faces at a time. Those of one photo stay together."""
+def in_steps(
+    work: Callable[[list[Face]], T],
+    join: Callable[[list[T]], T],
+    faces: Iterable[Face],
+    callers: int,
+) -> Iterator[tuple[list[Face], T]]:
+    """A few hundred faces at a time, with what `work` makes of them. A photo's stay together.
+
+    For a model that needs several `callers`, each works on a piece, and `join` puts them together.
+    """
+    if callers == 1:
+        yield from ((step, work(step)) for step in _cut(faces, _FACES_PER_STEP))
+        return
+    pieces = map_in_threads(lambda some: (some, work(some)), _cut(faces, _FACES_PER_PIECE), callers)
+    while done := list(islice(pieces, max(1, _FACES_PER_STEP // _FACES_PER_PIECE))):
+        yield [face for some, _ in done for face in some], join([result for _, result in done])
+
+
+def _cut(faces: Iterable[Face], size: int) -> Iterator[list[Face]]:
     step: list[Face] = []
     for face in faces:
-        if len(step) >= (size or _FACES_PER_STEP) and face.row != step[-1].row:
+        if len(step) >= size and face.row != step[-1].row:
             yield step
             step = []
         step.append(face)
@@ -39,17 +57,13 @@ def in_steps(faces: Iterable[Face], size: int | None = None) -> Iterator[list[Fa
 def examine_faces(
     model: Recognizer, faces: Iterable[Face], flip: bool = True
 ) -> Iterator[tuple[list[Face], Examined]]:
-    """A few hundred faces at a time, as in `in_steps`, with what the model makes of them."""
+    """`in_steps`, with all that a decision needs to know of each face."""
+    on_crops = model.for_crops()
 
-    def examine(step: list[Face]) -> tuple[list[Face], Examined]:
-        return step, model.examine_crops([face.image for face in step], flip=flip)
+    def examine(step: list[Face]) -> Examined:
+        return on_crops.examine([face.image for face in step], flip)
 
-    if model.callers == 1:
-        yield from map(examine, in_steps(faces))
-        return
-    pieces = map_in_threads(examine, in_steps(faces, _FACES_PER_PIECE), model.callers)
-    while done := list(islice(pieces, max(1, _FACES_PER_STEP // _FACES_PER_PIECE))):
-        yield [face for some, _ in done for face in some], Examined.join(seen for _, seen in done)
+    return in_steps(examine, Examined.join, faces, model.callers)
 
 
 def embed_inputs(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +16,10 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
-from msml.inference.examining import Examined, Examiner
+from msml.inference.examining import Examined, Examiner, Pass, unit_length
 from msml.inference.photos.aligner import Aligner, NoDetectorError
 from msml.inference.photos.crops import CropSizes
-from msml.inference.photos.framing import are_photos
+from msml.inference.photos.framing import SAMPLE, Framing
 from msml.inference.runners import Runner, open_runner
 from msml.models.files.calibration import Calibration
 from msml.models.files.facts import check_threshold
@@ -101,12 +103,18 @@ class Recognizer:
         return self
 
     def as_guessed(self) -> Recognizer:
-        """This model, fed for its `guessed_space`. A copy of the original stays as it is."""
-        if self._runner.as_guessed is None:
+        """This model, fed for its `guessed_space`. A copy stays as it is, like a calibrated one."""
+        if self._runner.as_guessed is None or self.calibration:
             return self
         other = Recognizer(self._runner.as_guessed())
         other.aligner, other.align = self.aligner, self.align
         other._given_threshold = self._given_threshold
+        return other
+
+    def for_crops(self) -> Recognizer:
+        """This model for images that are known to be aligned, whatever `align` says."""
+        other = copy.copy(self)
+        other.align = False
         return other
 
     @property
@@ -137,7 +145,9 @@ class Recognizer:
 
         They have unit length, or without `normalize` the length that the model gives them.
         """
-        return self._embed(self._batches_of(faces), flip, normalize)
+        rows = [each.embeddings for each in self._passes(faces, flip, with_mask=False)]
+        embeddings = np.concatenate([np.empty((0, self.embedding_size), np.float32), *rows])
+        return unit_length(embeddings)[0] if normalize else embeddings
 
     def segment(self, faces: Faces) -> np.ndarray:
         """The probability (N, H, W) that each pixel is covered, for faces of one size."""
@@ -155,7 +165,8 @@ class Recognizer:
                 f"segment needs faces of one size, and got {sizes[0]} and {sizes[1]}. "
                 "Call it once for each size."
             )
-        if self.align is not False and self._are_photos(images):
+        is_other_size = images and not self.crop_sizes.is_surely_crop(sizes[0])
+        if is_other_size and self.align is not False and self._are_photos(images):
             raise MSMLError(
                 "segment gives masks of aligned crops, and these are photos. Pass it the crops "
                 "from Aligner().face(photo), or set model.align = False."
@@ -163,21 +174,15 @@ class Recognizer:
         height, width = sizes[0] if sizes else (self.input_size, self.input_size)
         result = np.empty((len(images), height, width), np.float32)
         left, right = self.crop_sizes.missing_columns(height, width)
-        for index, mask in enumerate(self._masks(images)):
+        passes = self.for_crops()._passes(images, flip=False, with_mask=True)
+        for index, mask in enumerate(mask for each in passes for mask in each.masks):  # type: ignore[union-attr]
             result[index] = cv2.resize(mask, (left + width + right, height))[:, left : left + width]
         return result.clip(0, 1, out=result)
 
     def examine(self, faces: Faces, flip: bool = True) -> Examined:
         """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""
-        return self._examine(self._batches_of(faces), flip)
-
-    def examine_crops(self, crops: Iterable[np.ndarray], flip: bool = True) -> Examined:
-        """`examine` for RGB arrays that are known to be aligned, whatever `align` says."""
-        return self._examine(self._batches(crops), flip)
-
-    def _examine(self, batches: Iterable[np.ndarray], flip: bool) -> Examined:
-        runs = ((b, *self._run(b, flip, self.has_segmentation)) for b in batches)
-        return self._examiner.examine((b, rows / (1 + flip), masks) for b, rows, masks in runs)
+        passes = self._passes(faces, flip, self.has_segmentation)
+        return self._examiner.examine(passes, mirrored=flip)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
         """Every face against every other. `threshold`, a cosine, replaces the model's own."""
@@ -189,19 +194,13 @@ class Recognizer:
         rule, both = self.rule(threshold), self.examine([a, b])
         return rule.compare(both, both).pair(0, 1)
 
-    def _embed(self, batches: Iterable[np.ndarray], flip: bool, normalize: bool) -> np.ndarray:
-        rows = [np.empty((0, self.embedding_size), np.float32)]
-        for batch in batches:
-            embeddings, _ = self._run(batch, flip, with_mask=False)
-            rows.append(_unit_length(embeddings) if normalize else embeddings)
-        return np.concatenate(rows)
-
     def _embed_crops(self, crops: list[np.ndarray]) -> np.ndarray:
-        return self._embed(self._batches(crops), flip=False, normalize=True)
+        return self.for_crops().embed(crops)
 
-    def _run(
-        self, batch: np.ndarray, flip: bool, with_mask: bool
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def _passes(self, faces: Faces, flip: bool, with_mask: bool) -> Iterator[Pass]:
+        return (self._run(batch, flip, with_mask) for batch in self._batches_of(faces))
+
+    def _run(self, batch: np.ndarray, flip: bool, with_mask: bool) -> Pass:
         count, run = len(batch), self._runner.run
         if flip and 2 * count <= self._runner.batch_size:
             both, masks = run(np.concatenate([batch, _mirrored(batch)]), with_mask)
@@ -218,40 +217,42 @@ class Recognizer:
                 "The model gives embeddings that are NaN or infinite. Its weights are damaged, "
                 "or its training diverged: use another copy or an earlier checkpoint."
             )
-        return embeddings, masks
+        return Pass(batch, embeddings, masks)
 
-    def _masks(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        for batch in self._batches(images):
-            _, masks = self._runner.run(batch, with_mask=True)
-            assert masks is not None
-            yield from masks
+    def _batches_of(self, faces: Faces) -> Iterator[np.ndarray]:
+        if self.align is False:
+            return self._batches(map(as_rgb, check_faces(faces)))
+        if isinstance(check_faces(faces), np.ndarray | Sequence):
+            return self._batches(self._crops_of(faces))  # type: ignore[arg-type]
+        stream = iter(faces)  # Its photos may not all fit in memory.
+        parts = iter(lambda: list(islice(stream, SAMPLE)), [])
+        return self._batches(crop for part in parts for crop in self._crops_of(part))
 
-    def _batches_of(self, faces: Faces) -> Iterable[np.ndarray]:
-        side, step = self.face_size, self._runner.batch_size
-        ready = (np.uint8, (side, side, 3))
-        if not isinstance(check_faces(faces), np.ndarray) or self.align:
-            return self._batches(map(self._crop_of, faces))
-        assert isinstance(faces, np.ndarray)
-        if (faces.dtype, faces.shape[1:]) == ready:
-            return (faces[start : start + step].copy() for start in range(0, len(faces), step))
-        are_photos = self.align is None and self._are_photos(faces)
-        return self._batches(map(self.aligner.face if are_photos else as_rgb, faces))
+    def _crops_of(self, faces: Sequence[Picture]) -> Iterator[np.ndarray]:
+        aligner = self.aligner.for_model(self.face_size)
+        with self._detector_explained():
+            framing = None if self.align else self._framing_of(faces)
+            for face in faces:
+                image, name = as_rgb(face), str(face) if isinstance(face, str | Path) else None
+                is_photo = framing is None or framing.is_photo(image)
+                yield aligner.face(image, name) if is_photo else image
 
-    def _crop_of(self, face: Picture) -> np.ndarray:
-        image = as_rgb(face)
-        if self.align or (self.align is None and self._are_photos([image])):
-            return self.aligner.face(image, str(face) if isinstance(face, str | Path) else None)
-        return image
+    def _are_photos(self, images: Sequence[np.ndarray]) -> bool:
+        with self._detector_explained():
+            return any(map(self._framing_of(images).is_photo, images))
 
-    def _are_photos(self, images: Sequence[np.ndarray] | np.ndarray) -> bool:
-        """For images of one size."""
+    def _framing_of(self, faces: Sequence[Picture]) -> Framing:
+        in_memory = not (len(faces) and isinstance(faces[0], str | Path))
+        framing = Framing(self.crop_sizes, self.aligner, in_memory)
+        return framing.of_loose(range(len(faces)), lambda at: as_rgb(faces[at]))
+
+    @contextmanager
+    def _detector_explained(self) -> Iterator[None]:
         try:
-            return are_photos(images, self.crop_sizes, self.aligner)
+            yield
         except NoDetectorError as error:
-            raise NoDetectorError(
-                f"An image of {images[0].shape[1]}×{images[0].shape[0]} pixels is no crop of the "
-                f"model's size. If it is aligned already, set model.align = False. {error}"
-            ) from None
+            way_out = "If these images are aligned already, set model.align = False."
+            raise NoDetectorError(f"{way_out} {error}") from None
 
     def _batches(self, crops: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         sides = self._runner.sides
@@ -282,12 +283,6 @@ def check_faces(faces: Faces) -> Faces:
 def _mirrored(faces: np.ndarray) -> np.ndarray:
     # Many times faster than copying a reversed NumPy view.
     return cv2.flip(faces.reshape(-1, *faces.shape[2:]), 1).reshape(faces.shape)
-
-
-def _unit_length(embeddings: np.ndarray) -> np.ndarray:
-    # In float64, where the squares of an untrained network's outputs cannot overflow.
-    lengths = np.linalg.norm(embeddings.astype(np.float64), axis=1, keepdims=True)
-    return (embeddings / np.maximum(lengths, 1e-30)).astype(np.float32)
 
 
 def _follow(network: Network) -> Runner:

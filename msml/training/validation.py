@@ -30,9 +30,7 @@ _LABELS = {
 
 def crop_recognizer(network: Network) -> Recognizer:
     """One that takes images as they are, as training does. They were checked when it began."""
-    model = Recognizer(network)
-    model.align = False
-    return model
+    return Recognizer(network).for_crops()
 
 
 class Validator:

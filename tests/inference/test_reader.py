@@ -1,5 +1,6 @@
 """What is aligned without being asked, what is not, and what is refused."""
 
+import json
 import shutil
 
 import cv2
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from msml import MSMLError, Recognizer
+from msml.cli import verify
 from msml.data import open_inputs
 from msml.data.inputs import Inputs
 from msml.data.pairs import write_pairs
@@ -14,6 +16,7 @@ from msml.drawn_people import draw_face
 from msml.images import read_image, write_image
 from msml.inference import Aligner, FaceReader, align_folder, embed_inputs
 from msml.inference.photos.crops import CropSizes
+from msml.matching import Gallery
 from tests.data.builders import encode, noise, write_files, write_record_set
 
 ALIGNED = ["lfw", "mfr2/masked", "mfr2/mfr2_dev.bin", "cfp/profile", "rof/masks", "groups"]
@@ -171,3 +174,90 @@ def test_a_recognizer_never_scores_a_whole_photo(faces, sface, aligner, monkeypa
     monkeypatch.setattr(sface, "align", False)
     first, second = sface.embed(frames)
     assert first @ second > 0.5
+
+
+@pytest.fixture
+def model(models):
+    return Recognizer.load(models / "edgeface_xs.onnx", device="cpu")
+
+
+@pytest.fixture
+def hub(detector, monkeypatch):
+    """A fresh install that can download the detector."""
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: str(detector))
+
+
+def small_photos(faces, folder, side, count=10):
+    files = [min(person.iterdir()) for person in sorted((faces / "mfr2/photos").iterdir())[:count]]
+    photos = [cv2.resize(read_image(f), (side, side), interpolation=cv2.INTER_AREA) for f in files]
+    return sorted(folder_of(folder, photos).iterdir())
+
+
+def crops_of(faces, name, count):
+    inputs = open_inputs(faces / name)
+    return [inputs.image(row) for row in range(0, len(inputs), len(inputs) // count)][:count]
+
+
+@pytest.mark.parametrize("side", [112, 224])
+@pytest.mark.parametrize(
+    "embed",
+    [
+        lambda model, paths: model.embed(paths),
+        lambda model, paths: model.embed(np.stack(list(map(read_image, paths)))),
+        lambda model, paths: model.embed(path.read_bytes() for path in paths),
+        lambda model, paths: embed_inputs(model, paths).embeddings,
+        lambda model, paths: embed_inputs(model, paths[0].parent).embeddings,
+    ],
+)
+def test_photos_of_a_crops_size_are_aligned(faces, model, aligner, hub, tmp_path, side, embed):
+    paths = small_photos(faces, tmp_path / "in", side)
+    expected = model.for_crops().embed(list(map(aligner.face, paths)))
+    assert embed(model, paths) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_gallery_aligns_them_too(faces, model, aligner, hub, tmp_path):
+    paths = small_photos(faces, tmp_path / "in", 112)
+    with Gallery(tmp_path / "people.db", model) as gallery:
+        gallery.add("ann", [aligner.face(paths[2])], keep="all")
+        assert gallery.identify(paths, threshold=0.5)[2].similarity > 0.9999
+
+
+@pytest.mark.parametrize("name", ["open/fairface/fairface_0002.jpg", STRANGERS[1]])
+def test_one_such_photo_beside_a_crop(faces, models, model, aligner, hub, tmp_path, capsys, name):
+    photo = cv2.resize(read_image(faces / name), (112, 112), interpolation=cv2.INTER_AREA)
+    paths = sorted(folder_of(tmp_path / "in", [aligner.face(photo), photo]).iterdir())
+    assert model.verify(*paths).similarity > 0.9999
+    verify.main([str(models / "edgeface_xs.onnx"), *map(str, paths), "--json"])
+    assert json.loads(capsys.readouterr().out)["similarity"] > 0.9999
+    verify.main([str(models / "edgeface_xs.onnx"), *map(str, paths), "--json", "--no-align"])
+    assert json.loads(capsys.readouterr().out)["similarity"] < 0.95
+
+
+@pytest.mark.parametrize("name", ["lfw", "rof/masks", "rof/sunglasses", "cfp/profile"])
+def test_crops_stay_as_they_are_with_the_detector_or_without(faces, model, aligner, offline, name):
+    crops = crops_of(faces, name, 12)
+    expected = model.for_crops().embed(crops)
+    for model.aligner in (Aligner(), aligner):
+        assert model.embed(crops) == pytest.approx(expected, abs=1e-4)
+    assert not offline or name == "cfp/profile"
+
+
+def test_such_photos_do_not_pass_quietly_without_the_detector(
+    faces, model, tmp_path, offline, caplog
+):
+    paths = small_photos(faces, tmp_path / "in", 112, count=27)
+    with pytest.raises(MSMLError, match=r"model\.align = False.*face detector"):
+        model.embed(paths)
+    with pytest.raises(MSMLError, match=r"--no-align.*face detector"):
+        embed_inputs(model, tmp_path / "in")
+    for _ in range(2):
+        model.embed(paths[:2])
+    assert caplog.text.count("some may be photos") == len(offline) == 1
+
+
+def test_crops_and_such_photos_may_be_mixed(faces, model, aligner, hub):
+    files = sorted((faces / "open/london").iterdir())[:4]
+    photos = [cv2.resize(read_image(f), (112, 112), interpolation=cv2.INTER_AREA) for f in files]
+    crops = crops_of(faces, "cfp/frontal", 6)
+    expected = model.for_crops().embed([*crops, *map(aligner.face, photos)])
+    assert model.embed(crops + photos) == pytest.approx(expected, abs=1e-4)

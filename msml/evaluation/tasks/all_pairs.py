@@ -35,6 +35,8 @@ class _Draw(NamedTuple):
 
 class _Measured(NamedTuple):
     draws: list[_Draw]
+    mirrored: list[_Draw]
+    """The same with mirror images, if a threshold or a calibration was fitted on such."""
     fixed: FixedThreshold | None
     rule: Rule | None
 
@@ -44,7 +46,7 @@ class AllPairs(GalleryTask[_Measured]):
     headline = "tar"
     usual_rates = ALL_PAIRS_RATES
     usual_headline_rate = HEADLINE_RATE
-    flip = False
+    flip = decides = False
 
     def __init__(self, gallery: People, probes: People, study: Study) -> None:
         if len({*gallery.people.tolist(), *probes.people.tolist()}) < 2:
@@ -57,16 +59,23 @@ class AllPairs(GalleryTask[_Measured]):
         self._bare_thresholds: dict[str, FixedThreshold | None] = {}
 
     def _measure(self, name: str, condition: Condition) -> _Measured:
-        study, draws = self.study, []
-        for occlusion in study.draws(condition):
-            covered = self._embed_gallery(name, occlusion) if occlusion else None
-            draws.append(_Draw(*self._embed_sides(name, occlusion), covered))
-        baseline = self.baseline
+        study, baseline = self.study, self.baseline
         assert isinstance(baseline, AllPairs)
         fixed = study.deployed_threshold(name) or baseline._bare_threshold(study.enroller(name))
-        found = self._compare(draws[0].probes, draws[0].gallery).search()
+        rule, is_mirrored = study.calibrated_rule(name), bool(fixed and fixed.is_mirrored)
+        draws = self._draws(name, condition, mirrored=False)
+        mirrored = self._draws(name, condition, mirrored=True) if is_mirrored or rule else []
+        probes, gallery, _ = (mirrored if is_mirrored else draws)[0]
+        found = self._compare(probes, gallery).search()
         self._first_searches[name, condition] = found, fixed.cosine if fixed else None
-        return _Measured(draws, fixed, study.calibrated_rule(name))
+        return _Measured(draws, mirrored, fixed, rule)
+
+    def _draws(self, name: str, condition: Condition, mirrored: bool) -> list[_Draw]:
+        draws = []
+        for occlusion in self.study.draws(condition):
+            covered = self._embed_gallery(name, occlusion, mirrored) if occlusion else None
+            draws.append(_Draw(*self._embed_sides(name, occlusion, mirrored), covered))
+        return draws
 
     def _bare_threshold(self, name: str) -> FixedThreshold | None:
         """The one that keeps the rate on these probes if they are bare, or else in the gallery."""
@@ -117,11 +126,12 @@ class AllPairs(GalleryTask[_Measured]):
         """By figure: the accepts of each pair of one person, and each probe's of strangers."""
         true: dict[str, list[np.ndarray]] = {}
         false: dict[str, list[np.ndarray]] = {}
-        for probes, *galleries in measured.draws:
-            for ending, gallery in zip(("", "_both_covered"), galleries, strict=True):
-                if gallery is None:
-                    continue
-                for way, decide in _ways_to_decide(measured, probes.take(chosen), gallery).items():
+        for way, draws in _ways_to_decide(measured).items():
+            for probes, *galleries in draws:
+                for ending, gallery in zip(("", "_both_covered"), galleries, strict=True):
+                    if gallery is None:
+                        continue
+                    decide = _decider(way, measured, probes.take(chosen), gallery)
                     own, others = self._compare(probes, gallery, chosen).accepts(decide)
                     false.setdefault(f"{way}false_accepts{ending}", []).append(others)
                     if not ending:
@@ -129,13 +139,16 @@ class AllPairs(GalleryTask[_Measured]):
         return [{key: np.mean(each, axis=0) for key, each in by.items()} for by in (true, false)]
 
 
-def _ways_to_decide(
-    measured: _Measured, probes: ModelOutput, gallery: ModelOutput
-) -> dict[str, Decide]:
-    _, fixed, rule = measured
-    ways: dict[str, Decide] = {}
-    if fixed:
-        ways[FIXED] = lambda _, similarity: similarity > fixed.cosine
-    if rule:
-        ways[CALIBRATED] = lambda rows, _: probes.take(rows).accepted_with(gallery, rule, False)
-    return ways
+def _ways_to_decide(measured: _Measured) -> dict[str, list[_Draw]]:
+    """Each with embeddings of the kind that it was fitted on."""
+    draws, mirrored, fixed, rule = measured
+    ways = {FIXED: mirrored if fixed.is_mirrored else draws} if fixed else {}
+    return ways | ({CALIBRATED: mirrored} if rule else {})
+
+
+def _decider(way: str, measured: _Measured, probes: ModelOutput, gallery: ModelOutput) -> Decide:
+    *_, fixed, rule = measured
+    if way == CALIBRATED and rule:
+        return lambda rows, _: probes.take(rows).accepted_with(gallery, rule, False)
+    assert fixed
+    return lambda _, similarity: similarity > fixed.cosine

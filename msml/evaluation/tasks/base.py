@@ -134,7 +134,7 @@ def roc_figures(curves: Sequence[Roc], rates: Sequence[float], strangers: int) -
 
 
 def threshold_figures(fixed: FixedThreshold | None) -> dict[str, Any]:
-    cosine, source = fixed or (None, None)
+    cosine, source, *_ = fixed or (None, None)
     return {"fixed_threshold": cosine, "fixed_threshold_source": source}
 
 

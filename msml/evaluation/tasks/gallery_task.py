@@ -44,6 +44,8 @@ class GalleryTask(ScoringTask[Measured]):
 
     flip: bool
     """Whether an embedding includes the mirror image's."""
+    decides = True
+    """Whether a calibration judges those very embeddings."""
 
     def __init__(self, gallery: People, probes: People, study: Study) -> None:
         super().__init__(study, gallery.name, len(probes.people))
@@ -114,15 +116,23 @@ class GalleryTask(ScoringTask[Measured]):
         return mistakes
 
     def _embed_sides(
-        self, name: str, occlusion: Occlusion | None
+        self, name: str, occlusion: Occlusion | None, mirrored: bool = False
     ) -> tuple[ModelOutput, ModelOutput]:
-        """The probes, and the gallery as the study has it embedded."""
+        """The probes, and the gallery as the study has it embedded. `mirrored` overrules `flip`."""
         on_gallery = occlusion if self.study.covered_side == "both" else None
-        gallery = self._embed_gallery(self.study.enroller(name), on_gallery)
-        return self._probes.embed(self.study, name, occlusion, self.flip), gallery
+        gallery = self._embed_gallery(self.study.enroller(name), on_gallery, mirrored)
+        return self._embed(self._probes, name, occlusion, mirrored), gallery
 
-    def _embed_gallery(self, name: str, occlusion: Occlusion | None) -> ModelOutput:
-        return self._gallery.embed(self.study, name, occlusion and _apart(occlusion), self.flip)
+    def _embed_gallery(
+        self, name: str, occlusion: Occlusion | None, mirrored: bool = False
+    ) -> ModelOutput:
+        return self._embed(self._gallery, name, occlusion and _apart(occlusion), mirrored)
+
+    def _embed(
+        self, people: People, name: str, occlusion: Occlusion | None, mirrored: bool
+    ) -> ModelOutput:
+        flip, decides = mirrored or self.flip, mirrored or self.decides
+        return people.embed(self.study, name, occlusion, flip, decides)
 
     def _compare(
         self, probes: ModelOutput, gallery: ModelOutput, chosen: Chosen = slice(None)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 from typing import TypeVar, cast
@@ -39,6 +39,15 @@ class AlignedFace(Detection):
     """How many were found, chosen or not."""
 
 
+@dataclass
+class _Shared:
+    """What an aligner and its copies find out once."""
+
+    detector: FaceDetector | None
+    absence: str = ""
+    warnings: set[str] = field(default_factory=set)
+
+
 class Aligner:
     """Finds and aligns the `largest` face, the most `central` one or `all`. Threads may share one.
 
@@ -65,25 +74,31 @@ class Aligner:
             detector = FaceDetector(detector, *self._search) if detector else None
         elif (smallest_face, detector_score) != (None, None):
             raise MSMLError("Give smallest_face and score to the FaceDetector itself.")
-        self._detector, self._absence = detector, ""
+        self._shared = _Shared(detector)
 
     @property
     def detector(self) -> FaceDetector:
         """Downloaded if need be, or else `NoDetectorError`."""
+        shared = self._shared
         with _LOADING:
-            if self._detector is None:
-                if self._absence and not cached_model():  # Or each thread would wait for the hub.
-                    raise NoDetectorError(self._absence)
+            if shared.detector is None:
+                if shared.absence and not cached_model():  # Or each thread would wait for the hub.
+                    raise NoDetectorError(shared.absence)
                 try:
-                    self._detector = FaceDetector(None, *self._search)
+                    shared.detector = FaceDetector(None, *self._search)
                 except NoDetectorError as error:
-                    self._absence = str(error)
+                    shared.absence = str(error)
                     raise
-        return self._detector
+        return shared.detector
 
     def detector_at_hand(self) -> FaceDetector | None:
         """None where it would have to be downloaded."""
-        return self.detector if self._detector or cached_model() else None
+        return self.detector if self._shared.detector or cached_model() else None
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._shared.warnings:
+            self._shared.warnings.add(message)
+            logger.warning("%s", message)
 
     def choosing(self, choose: str) -> "Aligner":
         """An aligner like this one that takes another choice of faces."""

@@ -1,115 +1,195 @@
-"""Telling photos from aligned crops, by their size and by where the detector finds the face."""
+"""The one rule for what is a photo and what a crop: by size, and by where the face lies."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
 
 from masks import TEMPLATE
 from msml.errors import MSMLError
-from msml.images import as_rgb, resize
-from msml.inference.photos.aligner import Aligner
-from msml.inference.photos.alignment import TEMPLATE_SIZE, similarity_transform
+from msml.images import resize
+from msml.inference.photos.aligner import Aligner, NoDetectorError
+from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, similarity_transform
 from msml.inference.photos.crops import CropSizes, Shape, shape_of
 from msml.inference.photos.detector import FaceDetector
+from msml.inference.photos.mean_face import GOOD_FIT, fit_elsewhere, fit_in_place
 from msml.parallel import map_in_threads
 
 SAMPLE = 32
 _DOUBLED = (2 * TEMPLATE_SIZE, 2 * TEMPLATE_SIZE)
 _NARROW_CROPS = ((112, 96), (224, 192))
+_FEW, _SMALLEST_PHOTO = 4, 80
+_SMALL_FACE, _CLEAR_GAIN = 0.87, 0.26
 _ALIGNED_BOX_HEIGHT = 100
 _MARGIN = 24  # The detector places its points better with some room around the face.
 
 
-class Framing(NamedTuple):
-    """Which images of a set are aligned crops. The rest are photos."""
+class _Seen(NamedTuple):
+    """What is kept of an image to judge it by."""
 
-    crops: frozenset[Shape] | CropSizes
+    shape: Shape
+    square: np.ndarray
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Which of some images are photos, for a model with these crop `sizes`."""
+
+    sizes: CropSizes
+    aligner: Aligner
+    in_memory: bool = False
+    """Whether a program hands them over, and not as files. It may have framed them itself."""
+    photos: Mapping[Shape, bool] = field(default_factory=dict)
+    """What a sample says of all the images of a shape. Others are judged one by one."""
     evidence: str | None = None
-    """Why some are taken for photos."""
+    """Why the sample holds photos."""
+    company: Literal["crops", "photos"] | None = None
+    """What a few loose images are as a whole, which weighs in when each is judged."""
 
+    @property
+    def holds_only_crops(self) -> bool:
+        """As far as a sample shows."""
+        return bool(self.photos) and not self.evidence
 
-def sample_of(rows: Sequence[int], image: Callable[[int], np.ndarray]) -> Iterator[np.ndarray]:
-    """Images from the first to the last, read on demand. Unreadable ones are passed over."""
-    for at in np.linspace(0, len(rows) - 1, min(len(rows), SAMPLE)).round().astype(int).tolist():
-        with suppress(MSMLError):
-            yield image(rows[at])
+    def is_photo(self, image: np.ndarray) -> bool:
+        """Raises `NoDetectorError` where only the detector can tell, and cannot be had."""
+        if (shape := shape_of(image)) in self.photos:
+            return self.photos[shape]
+        if self.in_memory and shape in _NARROW_CROPS:
+            return False
+        if not self._may_be_crop(shape) or (self.evidence and shape not in self.sizes):
+            return True
+        seen = self._seen(image)
+        return not self._fits_well(seen) and self._against([seen]) is not None
 
+    def of_set(self, rows: Sequence[int], image: Callable[[int], np.ndarray]) -> "Framing":
+        """For a folder or a packed set, whose images were all made in one way."""
+        own: list[_Seen] = []
+        others: list[_Seen] = []
+        for seen in self._sample_of(rows, image):
+            if not self._may_be_crop(seen.shape):
+                height, width = seen.shape
+                return replace(self, evidence=f"it has a picture of {width}×{height} pixels")
+            (own if seen.shape in self.sizes else others).append(seen)
+        if others and (evidence := self._against(others)):
+            return replace(self, evidence=evidence)
+        evidence = self._against(own) if own else None
+        shapes = [seen.shape for seen in own + others] + [(side, side) for side in self.sizes.sides]
+        return replace(self, photos=dict.fromkeys(shapes, bool(evidence)), evidence=evidence)
 
-def judge_framing(sample: Iterable[np.ndarray], sizes: CropSizes, aligner: Aligner) -> Framing:
-    """Judge a set by a sample of it.
+    def of_loose(self, rows: Sequence[int], image: Callable[[int], np.ndarray]) -> "Framing":
+        """For single files and a program's pictures.
 
-    The usual sizes of crop are believed unless a detector is at hand and disagrees. Any other
-    square needs the detector's word, so this raises `NoDetectorError` if that cannot be had.
-    """
-    own: list[np.ndarray] = []
-    others: list[np.ndarray] = []
-    shapes: set[Shape] = set()
-    for image in sample:
-        height, width = shape = shape_of(image)
-        if shape in sizes:
-            own.append(sizes.squared(image))
-        elif height == width:
-            others.append(resize(image, TEMPLATE_SIZE))
-            shapes.add(shape)
-        else:
-            return Framing(sizes, f"it has a picture of {width}×{height} pixels")
-    if others and (evidence := _against_other_squares(others, shapes, sizes, aligner)):
-        return Framing(sizes, evidence)
-    detector = aligner.detector_at_hand() if own else None
-    if detector and (evidence := _against_own_size(own, detector)):
-        return Framing(frozenset(), evidence)
-    squares = {(side, side) for side in (*sizes.sides, TEMPLATE_SIZE)}
-    return Framing(frozenset(shapes | squares | ({sizes.narrow} if sizes.narrow else set())))
+        Several say more than one does, so those of the first one's shape are judged together.
+        """
+        sample = self._sample_of(rows, image)
+        first = next(sample, None) if len(rows) > 1 else None
+        if first is None or not self._may_be_crop(first.shape):
+            return self
+        alike = [first, *(each for each in sample if each.shape == first.shape)]
+        if len(rows) > SAMPLE:
+            evidence = self._against(alike)
+            return replace(self, photos={first.shape: bool(evidence)}, evidence=evidence)
+        doubtful = [seen for seen in alike if not self._fits_well(seen)]
+        if not doubtful:
+            return replace(self, photos={first.shape: False})
+        if not (evidence := self._against(doubtful)):
+            return replace(self, company="crops") if len(alike) > _FEW else self
+        if len(alike) <= _FEW or 4 * len(doubtful) <= 3 * len(alike):  # Some may be crops.
+            return replace(self, company="photos")
+        return replace(self, photos={first.shape: True}, evidence=evidence)
 
+    def _sample_of(
+        self, rows: Sequence[int], image: Callable[[int], np.ndarray]
+    ) -> Iterator[_Seen]:
+        """Images from the first to the last, read on demand. Unreadable ones are passed over."""
+        places = np.linspace(0, len(rows) - 1, min(len(rows), SAMPLE))
+        for at in places.round().astype(int).tolist():
+            with suppress(MSMLError):
+                yield self._seen(image(rows[at]))
 
-def are_photos(
-    images: Sequence[np.ndarray] | np.ndarray, sizes: CropSizes, aligner: Aligner
-) -> bool:
-    """For images of one size that a program hands over, which may be crops of any size."""
-    if not len(images):
-        return False
-    shape = shape_of(as_rgb(images[0]))
-    if sizes.is_surely_crop(shape) or shape in _NARROW_CROPS:
-        return False
-    sample = sample_of(range(len(images)), lambda at: as_rgb(images[at]))
-    return judge_framing(sample, sizes, aligner).evidence is not None
+    def _seen(self, image: np.ndarray) -> _Seen:
+        return _Seen(shape_of(image), self.sizes.squared(image))
 
+    def _may_be_crop(self, shape: Shape) -> bool:
+        return shape[0] == shape[1] or shape in self.sizes
 
-def _against_own_size(images: list[np.ndarray], detector: FaceDetector) -> str | None:
-    evidence = _misfit(_measure_all(images, detector), doubt=1)
-    if evidence and len(images[0]) % 128 == 0:  # They may be on InsightFace's template.
-        inner = [resize(image, 128)[:TEMPLATE_SIZE, 8:-8] for image in images]
-        return _misfit(_measure_all(inner, detector), doubt=1) and evidence
-    return evidence
+    def _is_usual(self, shape: Shape) -> bool:
+        """Whether crops often have this shape, so that they should need no detector."""
+        return self.sizes.is_surely_crop(shape) or shape == _DOUBLED
 
+    def _fits_well(self, seen: _Seen) -> bool:
+        return self._is_usual(seen.shape) and fit_in_place([seen.square]) >= GOOD_FIT
 
-def _against_other_squares(
-    images: list[np.ndarray], shapes: set[Shape], sizes: CropSizes, aligner: Aligner
-) -> str | None:
-    largest = max(shapes)
-    is_usual = len(shapes) == 1 and (sizes.is_surely_crop(largest) or largest == _DOUBLED)
-    detector = aligner.detector_at_hand() if is_usual else aligner.detector
-    if detector is None:
+    def _against(self, sample: list[_Seen]) -> str | None:
+        """Why these are no crops. Either all or none of them are of the model's sizes."""
+        shapes, images = {seen.shape for seen in sample}, [seen.square for seen in sample]
+        height, width = largest = max(shapes)
+        is_usual = largest in self.sizes or (len(shapes) == 1 and self._is_usual(largest))
+        detector = self._detector_for_usual(images, largest) if is_usual else self.aligner.detector
+        if detector is None:
+            return None
+        measure = partial(_measure_all, detector=detector, closely=self.company != "crops")
+        if largest in self.sizes:
+            doubt = 0.25 if self.company == "photos" else 1
+            misfits = [_misfit(measure(each), doubt) for each in _on_either_template(images)]
+            return misfits[0] if all(misfits) else None
+        faces = measure(images)
+        if not is_usual and 2 * len(faces) < len(images):
+            return f"its pictures of {width}×{height} pixels are not filled by a face"
+        # Aligning a crop again costs little, and scoring a photo costs everything.
+        return _misfit(faces, doubt=0.25 if is_usual or len(faces) >= SAMPLE // 4 else 0)
+
+    def _detector_for_usual(self, images: list[np.ndarray], shape: Shape) -> FaceDetector | None:
+        """It is downloaded only if the mean face raises a doubt, so that crops need no network."""
+        detector = self.aligner.detector_at_hand()
+        if detector or self.company == "crops" or shape[0] < _SMALLEST_PHOTO:
+            return detector
+        elsewhere, chance = fit_elsewhere(images), len(images) ** -0.5
+        lead = elsewhere - max(map(fit_in_place, _on_either_template(images)))
+        if lead < 0.04 or elsewhere < 0.45 - 0.2 * chance:
+            return None
+        try:
+            return self.aligner.detector
+        except NoDetectorError as error:
+            # A covered face or a profile raises such a doubt too, but never this much of it.
+            if elsewhere >= 0.5 and lead > 0.04 + 0.35 * chance and not self.in_memory:
+                raise
+            self.aligner.warn_once(
+                f"Images of {shape[1]}×{shape[0]} pixels are taken as aligned crops, "
+                "though some may be photos, whose results would be wrong. If they are crops, say "
+                f"so with --no-align, or model.align = False. {error}"
+            )
         return None
-    faces = _measure_all(images, detector)
-    if not is_usual and 2 * len(faces) < len(images):
-        return f"its pictures of {largest[0]}×{largest[0]} pixels are not filled by a face"
-    # Aligning a crop again costs little, and scoring a photo costs everything.
-    return _misfit(faces, doubt=0.25 if is_usual or len(faces) >= SAMPLE // 4 else 0)
 
 
-def _measure_all(images: list[np.ndarray], detector: FaceDetector) -> list[tuple[float, ...]]:
+def _on_either_template(images: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """The images and, if they may be on InsightFace's template, their part that is on ours."""
+    yield images
+    if len(images[0]) % 128 == 0:
+        yield [resize(image, 128)[:TEMPLATE_SIZE, 8:-8] for image in images]
+
+
+def _measure_all(
+    images: list[np.ndarray], detector: FaceDetector, closely: bool
+) -> list[tuple[float, ...]]:
     each = map_in_threads if len(images) > SAMPLE // 4 else map
-    return [face for face in each(partial(_measure, detector=detector), images) if face]
+    measures = each(partial(_measure, detector=detector, closely=closely), images)
+    return [face for face in measures if face]
 
 
-def _measure(image: np.ndarray, detector: FaceDetector) -> tuple[float, ...] | None:
-    """The face's size as a share of the template's, its distance from there, and its tilt."""
-    view = cv2.copyMakeBorder(resize(image, TEMPLATE_SIZE), *(_MARGIN,) * 4, cv2.BORDER_CONSTANT)
+def _measure(image: np.ndarray, detector: FaceDetector, closely: bool) -> tuple[float, ...] | None:
+    """The face's size as a share of the template's, its distance from there, and its tilt.
+
+    Last comes what aligning would gain. The detector finds covered faces and profiles too small
+    as well, but those fit the mean face no better for being aligned again.
+    """
+    image = resize(image, TEMPLATE_SIZE)
+    view = cv2.copyMakeBorder(image, *(_MARGIN,) * 4, cv2.BORDER_CONSTANT)
     face = max(detector.glance(view), key=lambda face: face.size, default=None)
     if face is None:
         return None
@@ -118,7 +198,11 @@ def _measure(image: np.ndarray, detector: FaceDetector) -> tuple[float, ...] | N
     shift = face.points.mean(axis=0) - _MARGIN - TEMPLATE.mean(axis=0)
     size = np.sqrt(spread * face.box[3] / _ALIGNED_BOX_HEIGHT)
     cosine, sine = similarity_transform(face.points)[:, 0]
-    return size, np.hypot(*shift), abs(np.degrees(np.arctan2(sine, cosine)))
+    gain = 0.0
+    if closely and size < _SMALL_FACE:
+        gain = fit_in_place([align_face(image, face.points - _MARGIN)]) - fit_in_place([image])
+        gain += 2 * (_SMALL_FACE - size)
+    return size, np.hypot(*shift), abs(np.degrees(np.arctan2(sine, cosine))), gain
 
 
 def _misfit(faces: list[tuple[float, ...]], doubt: float) -> str | None:
@@ -128,8 +212,8 @@ def _misfit(faces: list[tuple[float, ...]], doubt: float) -> str | None:
     # Aligned sets have median sizes of 0.9 to 1 and shifts of 2 to 6, masks and profiles included.
     # Single faces stray much further, so the limits widen for a small sample.
     noise = doubt / np.sqrt(len(faces))
-    size, shift, tilt = np.median(faces, axis=0)
-    if not 0.87 - 0.2 * noise < size < 1.2 + 0.4 * noise:
+    size, shift, tilt, gain = np.median(faces, axis=0)
+    if not _SMALL_FACE - 0.2 * noise < size < 1.2 + 0.4 * noise or gain > _CLEAR_GAIN:
         return f"the faces are {size:.0%} of the template's size"
     if shift > 6 + 32 * noise:
         return f"the faces lie {shift / TEMPLATE_SIZE:.0%} of the image from the template's place"

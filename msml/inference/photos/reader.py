@@ -1,7 +1,7 @@
 """The one reader of faces: any INPUT as a stream of aligned faces, and what was left out."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -15,8 +15,8 @@ from msml.errors import MSMLError
 from msml.image_files import is_video_name, why_not_read
 from msml.inference.photos.aligner import Aligner, NoDetectorError, NoFaceError
 from msml.inference.photos.crop_files import read_stamp
-from msml.inference.photos.crops import CropSizes, shape_of
-from msml.inference.photos.framing import SAMPLE, Framing, are_photos, judge_framing, sample_of
+from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.framing import Framing
 from msml.parallel import map_in_threads
 from msml.progress import track
 
@@ -133,8 +133,7 @@ class Reading:
     @property
     def holds_only_crops(self) -> bool:
         """Whether the inputs are known to need no aligning, and so can be used where they lie."""
-        judged = [self._framings.get(source) for source, _ in self.inputs.by_source()]
-        return self._align is False or all(each and not each.evidence for each in judged)
+        return all(self._is_among_crops(rows[0]) for _, rows in self.inputs.by_source())
 
     def __iter__(self) -> Iterator[Face]:
         for outcome in self.by_image():
@@ -166,11 +165,11 @@ class Reading:
 
     def _judge_sets(self) -> dict[Source, Framing]:
         framings = {}
-        loose: dict[Source, int] = {}
+        loose: dict[Source, range] = {}
         for source, rows in self.inputs.by_source():
-            if source.kind == "file":
-                loose[source] = rows[0]
-            elif source.kind != "memory":
+            if source.kind in ("file", "memory"):
+                loose[source] = rows
+            else:
                 with _detector_needed_for(source.label):
                     framing = _judge_set(self.inputs, rows, self._sizes, self._aligner)
                 framings[source] = framing
@@ -179,16 +178,13 @@ class Reading:
                         f"{source.label} is not aligned: {framing.evidence}. Pack it again from "
                         "msml-align's crops, or add --align, or --no-align to take it as it is."
                     )
-        if len(loose) > SAMPLE:  # As from a shell's `*`. A few are judged one by one instead.
-            sample = sample_of(list(loose.values()), self.inputs.image)
-            first = next(sample, None)
-            if first is not None and shape_of(first) in self._sizes:
-                own = (image for image in sample if shape_of(image) in self._sizes)
-                framings.update(dict.fromkeys(loose, self._judge([first, *own])))
+        if loose:
+            all_rows = [row for rows in loose.values() for row in rows]
+            first = self.inputs.paths[all_rows[0]]
+            with _detector_needed_for(first):
+                framing = Framing(self._sizes, self._aligner, in_memory=not Path(first).is_file())
+                framings |= dict.fromkeys(loose, framing.of_loose(all_rows, self.inputs.image))
         return framings
-
-    def _judge(self, sample: Iterable[np.ndarray]) -> Framing:
-        return judge_framing(sample, self._sizes, self._aligner)
 
     def _outcomes(self) -> Iterator[tuple[list[Face] | LeftOut, str | None]]:
         for are_crops, rows in groupby(self.rows, self._is_among_crops):
@@ -197,16 +193,12 @@ class Reading:
 
     def _is_among_crops(self, row: int) -> bool:
         framing = self._framings.get(self.inputs.source_of(row))
-        return self._align is False or (framing is not None and not framing.evidence)
+        return self._align is False or bool(framing and framing.holds_only_crops)
 
     def _is_photo(self, image: np.ndarray, source: Source) -> bool:
         if self._align is not None or source.kind == "packed":
             return bool(self._align)
-        if source.kind == "memory":
-            return are_photos([image], self._sizes, self._aligner)
-        if source in self._framings:
-            return shape_of(image) not in self._framings[source].crops
-        return shape_of(image) not in self._sizes or self._judge([image]).evidence is not None
+        return self._framings[source].is_photo(image)
 
     def _read(self, row: int) -> tuple[list[Face] | LeftOut, str | None]:
         """The image's faces, and a note if they need a look."""
@@ -242,7 +234,7 @@ def _judge_set(inputs: Inputs, rows: range, sizes: CropSizes, aligner: Aligner) 
     """The crops of `msml-align` say what they are, so their size needs no detector."""
     if inputs.source_of(rows[0]).kind == "folder" and read_stamp(Path(inputs.paths[rows[0]])):
         sizes = replace(sizes, sides=(*sizes.sides, len(inputs.image(rows[0]))))
-    return judge_framing(sample_of(rows, inputs.image), sizes, aligner)
+    return Framing(sizes, aligner).of_set(rows, inputs.image)
 
 
 @contextmanager
@@ -252,6 +244,4 @@ def _detector_needed_for(
     try:
         yield
     except NoDetectorError as error:
-        raise NoDetectorError(
-            f"{label} is no crop of the model's size. {way_out} {error}"
-        ) from None
+        raise NoDetectorError(f"{label} does not seem to be aligned. {way_out} {error}") from None

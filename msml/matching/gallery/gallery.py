@@ -178,7 +178,7 @@ class Gallery:
         with suppress(NoFaceError):
             found = (aligner or self.model.aligner).choosing("all").faces(photo)
         crops = [self.model.crop_sizes.squared(face.image) for face in found]
-        matches = namer.each(self.model.examine_crops(crops), [0] * len(found))
+        matches = namer.each(self.model.for_crops().examine(crops), [0] * len(found))
         return [replace(match, box=face.box) for match, face in zip(matches, found, strict=True)]
 
     def identify_together(
