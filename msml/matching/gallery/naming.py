@@ -102,13 +102,16 @@ class Namer:
         best = self.search.run(Probes(faces.embeddings, traits, np.ones(len(faces))))
         matches = [
             Match(
-                **verdict | ({"name": None, "reason": reason} if reason else {}),
+                None if reason else verdict["name"],
+                verdict["similarity"],
+                verdict["threshold"],
                 threshold_source=rule.source,
                 covered=None if faces.covered is None else float(faces.covered[row]),
                 covered_parts=None if faces.covered_parts is None else faces.covered_parts[row],
                 too_covered=None if too_covered is None else bool(too_covered[row]),
                 quality=float(traits.quality[row]),
                 too_poor=bool(too_poor[row]),
+                reason=reason or verdict["reason"],
             )
             for row, (reason, verdict) in enumerate(
                 zip(rule.reasons(faces), self._verdicts(best), strict=True)
