@@ -26,6 +26,7 @@ _FEW, _SMALLEST_PHOTO = 4, 80
 _SMALL_FACE, _CLEAR_GAIN = 0.87, 0.26
 _ALIGNED_BOX_HEIGHT = 100
 _MARGIN = 24  # The detector places its points better with some room around the face.
+Company = Literal["crops", "photos"] | None
 
 
 class _Seen(NamedTuple):
@@ -47,7 +48,7 @@ class Framing:
     """What a sample says of all the images of a shape. Others are judged one by one."""
     evidence: str | None = None
     """Why the sample holds photos."""
-    company: Literal["crops", "photos"] | None = None
+    company: Company = None
     """What a few loose images are as a whole, which weighs in when each is judged."""
 
     @property
@@ -97,9 +98,13 @@ class Framing:
         doubtful = [seen for seen in alike if not self._fits_well(seen)]
         if not doubtful:
             return replace(self, photos={first.shape: False})
-        if not (evidence := self._against(doubtful)):
-            return replace(self, company="crops") if len(alike) > _FEW else self
-        if len(alike) <= _FEW or 4 * len(doubtful) <= 3 * len(alike):  # Some may be crops.
+        evidence, are_few = self._against(doubtful), len(alike) <= _FEW
+        if not evidence and not are_few:
+            return replace(self, company="crops")
+        # To align only one of two photos that are framed alike is worse than to align neither.
+        if not evidence and not any(self._against([seen]) for seen in doubtful):
+            return replace(self, photos={first.shape: False})
+        if are_few or 4 * len(doubtful) <= 3 * len(alike):  # Some may be crops.
             return replace(self, company="photos")
         return replace(self, photos={first.shape: True}, evidence=evidence)
 
@@ -133,10 +138,9 @@ class Framing:
         detector = self._detector_for_usual(images, largest) if is_usual else self.aligner.detector
         if detector is None:
             return None
-        measure = partial(_measure_all, detector=detector, closely=self.company != "crops")
+        measure = partial(_measure_all, detector=detector, company=self.company)
         if largest in self.sizes:
-            doubt = 0.25 if self.company == "photos" else 1
-            misfits = [_misfit(measure(each), doubt) for each in _on_either_template(images)]
+            misfits = [_misfit(measure(each), doubt=1) for each in _on_either_template(images)]
             return misfits[0] if all(misfits) else None
         faces = measure(images)
         if not is_usual and 2 * len(faces) < len(images):
@@ -175,14 +179,16 @@ def _on_either_template(images: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
 
 
 def _measure_all(
-    images: list[np.ndarray], detector: FaceDetector, closely: bool
+    images: list[np.ndarray], detector: FaceDetector, company: Company
 ) -> list[tuple[float, ...]]:
     each = map_in_threads if len(images) > SAMPLE // 4 else map
-    measures = each(partial(_measure, detector=detector, closely=closely), images)
+    measures = each(partial(_measure, detector=detector, company=company), images)
     return [face for face in measures if face]
 
 
-def _measure(image: np.ndarray, detector: FaceDetector, closely: bool) -> tuple[float, ...] | None:
+def _measure(
+    image: np.ndarray, detector: FaceDetector, company: Company
+) -> tuple[float, ...] | None:
     """The face's size as a share of the template's, its distance from there, and its tilt.
 
     Last comes what aligning would gain. The detector finds covered faces and profiles too small
@@ -199,7 +205,9 @@ def _measure(image: np.ndarray, detector: FaceDetector, closely: bool) -> tuple[
     size = np.sqrt(spread * face.box[3] / _ALIGNED_BOX_HEIGHT)
     cosine, sine = similarity_transform(face.points)[:, 0]
     gain = 0.0
-    if closely and size < _SMALL_FACE:
+    if size < _SMALL_FACE and company == "photos":
+        gain = 1.0
+    elif size < _SMALL_FACE and company is None:
         gain = fit_in_place([align_face(image, face.points - _MARGIN)]) - fit_in_place([image])
         gain += 2 * (_SMALL_FACE - size)
     return size, np.hypot(*shift), abs(np.degrees(np.arctan2(sine, cosine))), gain
