@@ -43,7 +43,7 @@ lint: $(READY)
 install: $(READY)
 
 # Other people's code, which some tests hold ours against. Without it, those tests skip.
-judges: .venv-mxnet/ready .venv-insightface/ready .venv-opencv4/ready $(DETECTOR)
+judges: .venv-mxnet/ready .venv-insightface/ready .venv-opencv4/ready .venv-oldest_opencv/ready $(DETECTOR)
 
 # Writes again the committed test files that other people's converters made.
 converter-fixtures: .venv-converters/ready
@@ -66,6 +66,7 @@ $(OLDEST)/ready: pyproject.toml
 PACKAGES_mxnet := mxnet==1.9.1 numpy==1.23.5
 PACKAGES_insightface := insightface==2.1 onnxruntime
 PACKAGES_opencv4 := opencv-python-headless==4.12.0.88
+PACKAGES_oldest_opencv := opencv-python-headless==4.10.0.84 numpy==1.26.4
 PACKAGES_converters := tensorflow-cpu==2.22.1 tf2onnx==1.17.0 onnxsim==0.8.1 onnxconverter-common==1.16.0 onnxruntime
 PACKAGES_dali := nvidia-dali-cuda130 numpy
 

@@ -12,7 +12,7 @@ from msml.errors import MSMLError
 if TYPE_CHECKING:
     from msml.inference.photos.reader import FaceReader
 
-_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template")
+_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template", "realign")
 
 
 def add_alignment_flags(parser: argparse.ArgumentParser, every_face: bool = False) -> None:
@@ -44,6 +44,11 @@ def add_search_flags(parser: argparse.ArgumentParser, every_face: bool) -> None:
         "--template",
         choices=["scaled", "insightface"],
         help="insightface cuts crops of 128 pixels as InsightFace does (default: scaled)",
+    )
+    parser.add_argument(
+        "--realign",
+        action=argparse.BooleanOptionalAction,
+        help="put right the crops of covered faces, which mislead the detector (default: yes)",
     )
     add_detector_flag(parser)
     add_ignore_flag(parser)
@@ -82,6 +87,7 @@ def load_reader(args: argparse.Namespace, default: str = "largest") -> FaceReade
         smallest_face=getattr(args, "smallest_face", None),
         detector_score=getattr(args, "detector_score", None),
         template=getattr(args, "template", None) or "scaled",
+        realign=getattr(args, "realign", None) is not False,
     )
     return FaceReader(aligner, align, getattr(args, "ignore", ()))
 
@@ -89,5 +95,5 @@ def load_reader(args: argparse.Namespace, default: str = "largest") -> FaceReade
 def refuse_search_flags(args: argparse.Namespace, when: str, but: str = "") -> None:
     """For a use of the command that looks for no faces."""
     for flag in _SEARCH_FLAGS:
-        if flag != but and getattr(args, flag, None) is not None:
+        if flag != but and getattr(args, flag, None) not in (None, False):
             raise MSMLError(f"--{flag.replace('_', '-')} has no effect {when}. Leave it out.")

@@ -19,6 +19,7 @@ MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://O
 INPUT_HELP = (
     "an image, a folder, a pattern in quotes, a .txt list of images, a record set or a .bin"
 )
+WEARING = {"sunglasses": "in sunglasses", "mask": "in a mask", "other": "partly covered"}
 _OVERRULED = (argparse._StoreAction, argparse.BooleanOptionalAction)
 
 

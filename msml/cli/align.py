@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from msml.cli._alignment import add_search_flags, refuse_search_flags
 from msml.cli._common import (
+    WEARING,
     add_json_flag,
     add_overwrite_flag,
     positive_int,
@@ -62,6 +64,7 @@ def _align(args: argparse.Namespace) -> None:
         template=args.template or "scaled",
         smallest_face=args.smallest_face,
         detector_score=args.detector_score,
+        realign=args.realign is not False,
         ignore=args.ignore,
         overwrite=args.overwrite,
     )
@@ -86,6 +89,9 @@ def _print_report(report: AlignmentReport, args: argparse.Namespace) -> None:
     for note, names in notes.items():
         for name in names:
             print(f"{note}: {printable(name)}")
+    worn = Counter(report.worn.values())
+    if counts := [f"{worn[kind]:,} {words}" for kind, words in WEARING.items() if worn[kind]]:
+        print(f"Covered faces: {', '.join(counts)}. --json lists them.")
     before = f" ({report.done_before:,} were there already)" if report.done_before else ""
     print(f"Aligned {report.aligned:,} of {report.photos:,} photos into {args.out}{before}")
 

@@ -33,7 +33,10 @@ _WITH_FACES = (
     "A few thousand faces as INPUT would train repairs too, which help under hands and objects, "
     "and help a weak model in masks."
 )
-_RUNTIMES = "It runs in onnxruntime and OpenCV 4.10 or later, in float16 too, but not in ncnn."
+_RUNTIMES = (
+    "It runs in onnxruntime and OpenCV 4.10 or later, in float16 too. Older OpenCV and ncnn cannot "
+    "run it."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,6 +15,7 @@ from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
+    WEARING,
     add_json_flag,
     add_overwrite_flag,
     print_json,
@@ -154,6 +155,8 @@ def _describe(file: str, match: Match) -> str:
     notes = []
     if match.similarity is not None:
         notes.append(f"cosine {match.similarity:.3f}, threshold {match.threshold:.3f}")
+    if match.worn in WEARING:
+        notes.append(WEARING[match.worn])
     if match.covered_parts:
         notes.append(f"covered: {', '.join(match.covered_parts)}")
     if match.reason:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msml.cli._alignment import add_alignment_flags, load_reader
-from msml.cli._common import MODEL_HELP, add_json_flag, print_json, run_command
+from msml.cli._common import MODEL_HELP, WEARING, add_json_flag, print_json, run_command
 from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
 from msml.errors import MSMLError
 from msml.printing import printable
@@ -68,6 +68,10 @@ def _verdict(result: Verification) -> str:
 def _describe_faces(result: Verification, paths: Sequence[Path]) -> Iterator[str]:
     for side, path in enumerate(paths):
         line = f"{path}: quality {result.quality[side]:.2f}"
+        if result.worn and result.worn[side] in WEARING:
+            line += f", {WEARING[result.worn[side]]}"
+        elif not (result.covered_parts and result.covered_parts[side]):
+            line += ", bare"
         if result.covered and result.covered_parts:
             parts = ", ".join(result.covered_parts[side])
             line += f", {result.covered[side]:.0%} covered" + (f" ({parts})" if parts else "")

@@ -55,6 +55,8 @@ class Verification:
     too_poor_each: tuple[bool, ...]
     reasons: tuple[str | None, ...]
     """For each face, why it cannot be judged, or None if it can."""
+    worn: tuple[str, ...] | None
+    """What each face wears: "bare", "sunglasses", "mask" or "other"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,7 @@ class Comparison:
     too_poor: np.ndarray
     too_poor_each: tuple[np.ndarray, np.ndarray]
     reasons: tuple[Sequence[str | None], Sequence[str | None]]
+    worn: tuple[Sequence[str], Sequence[str]] | None
 
     def pair(self, row: int, column: int) -> Verification:
         def pick(values: Any) -> Any:
@@ -192,6 +195,7 @@ class Rule:
             too_poor=np.logical_or.outer(*too_poor),
             too_poor_each=too_poor,
             reasons=(self.reasons(faces), self.reasons(others)),
+            worn=_both(faces.worn, others.worn),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msml.inference.coverage import cover_cells, covered_parts, covered_share
+from msml.inference.photos.realigning import place_faces
 from msml.inference.quality import QualityGauge
 from msml.models.files.calibration import GRID
 
@@ -30,6 +31,8 @@ class Examined:
     """The worst fault of each face, however slight."""
     lengths: np.ndarray | None = None
     """(N,): the length that the model gave each embedding."""
+    worn: Sequence[str] | None = None
+    """What each face wears: "bare", "sunglasses", "mask" or "other"."""
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -91,15 +94,14 @@ class Examiner:
     def examine(self, passes: Iterable[Pass], mirrored: bool) -> Examined:
         nothing = np.empty(0, np.float32)
         of_masks = _read_masks(nothing if self._has_segmentation else None)
-        nobody = Examined(nothing.reshape(0, self._size), *of_masks, nothing, [], nothing)
+        nobody = Examined(nothing.reshape(0, self._size), *of_masks, nothing, [], nothing, [])
         return Examined.join([nobody, *(self._examine(each, mirrored) for each in passes)])
 
     def _examine(self, run: Pass, mirrored: bool) -> Examined:
         embeddings, lengths = unit_length(run.embeddings)
         quality, faults = self._gauge.rate(run.faces, embeddings)
-        return Examined(
-            embeddings, *_read_masks(run.masks), quality, faults, lengths / (1 + mirrored)
-        )
+        lengths, worn = lengths / (1 + mirrored), place_faces(run.faces).worn.tolist()
+        return Examined(embeddings, *_read_masks(run.masks), quality, faults, lengths, worn)
 
 
 def _read_masks(

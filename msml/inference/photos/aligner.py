@@ -14,8 +14,10 @@ from msml.errors import MSMLError, choices_hint
 from msml.images import Picture, as_rgb
 from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, template_points
 from msml.inference.photos.detector import MIN_SCORE, Detection, FaceDetector, check_search
+from msml.inference.photos.realigning import corrected_points, place_faces
 from msml.inference.photos.yunet import NoDetectorError as NoDetectorError
 from msml.inference.photos.yunet import cached_model
+from msml.models.onnx.realigner import STILL
 from msml.parallel import map_in_threads
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ class AlignedFace(Detection):
     """uint8 RGB, on the template."""
     faces_in_photo: int
     """How many were found, chosen or not."""
+    worn: str
+    """One of "bare", "sunglasses", "mask" or "other"."""
 
 
 @dataclass
@@ -54,6 +58,8 @@ class Aligner:
     `detector` is a `FaceDetector` or its file; without one, it is fetched when it is first needed.
     `smallest_face` and `detector_score` are `FaceDetector`'s `smallest_face` and `score`.
     The `insightface` `template` differs from the `scaled` one at 128 pixels and its multiples.
+    A cover misleads the detector, so a covered face is cut again where the re-aligner says that it
+    belongs, unless `realign` is off. Its `points` stay the detector's.
     """
 
     def __init__(
@@ -65,9 +71,11 @@ class Aligner:
         smallest_face: int | None = None,
         detector_score: float | None = None,
         template: str = "scaled",
+        realign: bool = True,
     ) -> None:
         template_points(size, template)
         self.choose, self.size, self.template = _checked(choose), size, template
+        self.realign = realign
         self._search = smallest_face, MIN_SCORE if detector_score is None else detector_score
         check_search(*self._search)
         if not isinstance(detector, FaceDetector):
@@ -106,6 +114,12 @@ class Aligner:
         other.choose = _checked(choose)
         return other
 
+    def without_realigning(self) -> "Aligner":
+        """An aligner like this one that cuts every face by the detector's points."""
+        other = copy.copy(self)
+        other.realign = False
+        return other
+
     def for_model(self, side: int) -> "Aligner":
         """An aligner like this one for a model of this size, which InsightFace's template needs."""
         if self.template == "scaled" or self.size != TEMPLATE_SIZE:
@@ -129,14 +143,17 @@ class Aligner:
         elif self.choose == "central":
             middle = np.array(pixels.shape[1::-1]) / 2
             chosen = [min(found, key=lambda face: np.hypot(*(face.centre - middle)))]
-        return [
-            AlignedFace(
-                **vars(each),
-                image=align_face(pixels, each.points, self.size, self.template),
-                faces_in_photo=len(found),
+        crops = [align_face(pixels, each.points) for each in chosen]
+        faces = []
+        for each, crop, worn, _, move in zip(chosen, crops, *place_faces(crops), strict=True):
+            is_moved = self.realign and (move != STILL).any()
+            if is_moved or (self.size, self.template) != (TEMPLATE_SIZE, "scaled"):
+                points = corrected_points(each.points, move) if is_moved else each.points
+                crop = align_face(pixels, points, self.size, self.template)
+            faces.append(
+                AlignedFace(**vars(each), image=crop, faces_in_photo=len(found), worn=str(worn))
             )
-            for each in chosen
-        ]
+        return faces
 
     def face(self, photo: Picture, name: str | None = None) -> np.ndarray:
         """One crop, or NoFaceError. Whatever needs a look is logged as a warning."""

@@ -22,6 +22,8 @@ class Stamp(NamedTuple):
     faces: int
     turned: bool
     doubtful: bool
+    worn: tuple[str, ...] = ()
+    """What each chosen face wears. Earlier releases left this out."""
 
 
 def write_crop(path: Path, crop: np.ndarray, stamp: Stamp, overwrite: bool) -> None:
@@ -44,7 +46,7 @@ def read_stamp(path: Path) -> Stamp | None:
         fields = json.loads(image.info["comment"])
         if fields.pop(_VERSION_KEY) == _VERSION:
             image.load()  # A copy may be cut short.
-            return Stamp(**fields)
+            return Stamp(**fields | {"worn": tuple(fields.get("worn", ()))})
     return None
 
 

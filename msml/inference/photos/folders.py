@@ -23,6 +23,7 @@ from msml.inference.photos.alignment import (
 from msml.inference.photos.crop_files import Stamp, read_stamp, write_crop
 from msml.inference.photos.detector import MIN_SCORE, FaceDetector
 from msml.inference.photos.landmarks import read_landmarks
+from msml.inference.photos.realigning import place_faces
 from msml.parallel import map_in_threads
 from msml.progress import track
 
@@ -44,6 +45,8 @@ class AlignmentReport:
     """Those in which it is unclear which way is up."""
     done_before: int = 0
     """How many of the aligned ones an earlier run had finished."""
+    worn: dict[str, str] = field(default_factory=dict)
+    """What each photo's face wears. Further faces of a photo end in `#2` and so on."""
 
 
 def align_folder(
@@ -57,6 +60,7 @@ def align_folder(
     template: str = "scaled",
     smallest_face: int | None = None,
     detector_score: float | None = None,
+    realign: bool = True,
     ignore: Sequence[str] = (),
     overwrite: bool = False,
 ) -> AlignmentReport:
@@ -76,6 +80,7 @@ def align_folder(
             smallest_face=smallest_face,
             detector_score=detector_score,
             template=template,
+            realign=realign,
         )
         _ = aligner.detector  # Its absence is no fault of a photo.
     else:
@@ -135,13 +140,14 @@ class _Job(NamedTuple):
         photo = read_image(self.folder / name)
         if self.aligner:
             first, *_ = faces = self.aligner.faces(photo)
-            stamp = Stamp(source, first.faces_in_photo, bool(first.turned), first.doubtful)
+            worn = tuple(face.worn for face in faces)
+            stamp = Stamp(source, first.faces_in_photo, bool(first.turned), first.doubtful, worn)
             return [face.image for face in faces], stamp
         if name not in self.table:
             raise NoFaceError
         check_landmarks(photo, self.table[name])
         crop = align_face(photo, self.table[name], self.size, self.template)
-        return [crop], Stamp(source, 1, False, False)
+        return [crop], Stamp(source, 1, False, False, tuple(place_faces([crop]).worn.tolist()))
 
     @property
     def _takes_all(self) -> bool:
@@ -159,6 +165,8 @@ class _Job(NamedTuple):
         search = (detector.smallest_face, detector.score) if detector else (None, MIN_SCORE)
         if (self.template, search) != ("scaled", (None, MIN_SCORE)) or self._takes_all:
             digest.update(repr((self.template, search)).encode())
+        if self.aligner and not self.aligner.realign:
+            digest.update(b"no realigning")
         with path.open("rb") as file:
             digest.update(file.read(_BYTES_IN_DIGEST))
         return digest.hexdigest()[:16]
@@ -172,6 +180,8 @@ def _record(report: AlignmentReport, name: str, outcome: _Done | str | None) -> 
     else:
         report.aligned += 1
         report.done_before += outcome.before
+        for number, worn in enumerate(outcome.stamp.worn, 1):
+            report.worn[name if number == 1 else f"{name}#{number}"] = worn
         if outcome.stamp.faces > 1:
             report.several_faces.append(name)
         if outcome.stamp.turned:

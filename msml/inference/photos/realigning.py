@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
+from masks import TEMPLATE
 from msml.images import resize
+from msml.inference.photos.alignment import TEMPLATE_SIZE, similarity_transform
 from msml.models.files.model_input import ModelInput
 from msml.models.onnx.protos import make_port, types
 from msml.models.onnx.realigner import (
@@ -49,6 +52,13 @@ def move_matrix(move: Sequence[float] | np.ndarray, side: int) -> np.ndarray:
     (a, b, x, y), centre = move, (side - 1) / 2
     turn = np.array([[a, -b], [b, a]])
     return np.column_stack([turn, centre + np.multiply((x, y), side / 2) - turn.sum(1) * centre])
+
+
+def corrected_points(landmarks: np.ndarray, move: np.ndarray) -> np.ndarray:
+    """Five points in the photo that give the right crop, where `landmarks` were off by `move`."""
+    to_photo = cv2.invertAffineTransform(similarity_transform(landmarks))
+    in_crop = cv2.transform(TEMPLATE[None].astype(float), move_matrix(move, TEMPLATE_SIZE))
+    return cv2.transform(in_crop, to_photo)[0]
 
 
 @cache

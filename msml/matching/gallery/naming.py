@@ -112,6 +112,7 @@ class Namer:
                 quality=float(traits.quality[row]),
                 too_poor=bool(too_poor[row]),
                 reason=reason or verdict["reason"],
+                worn=None if faces.worn is None else faces.worn[row],
             )
             for row, (reason, verdict) in enumerate(
                 zip(rule.reasons(faces), self._verdicts(best), strict=True)

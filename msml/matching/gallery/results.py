@@ -33,6 +33,8 @@ class Match:
     reason: str | None
     """Why there is no name, where that is not simply that nobody matches."""
     box: Box | None = None
+    worn: str | None = None
+    """One of "bare", "sunglasses", "mask" or "other". None for an embedding without its face."""
 
 
 @dataclass(frozen=True)

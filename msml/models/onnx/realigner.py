@@ -81,12 +81,15 @@ def _stacked(rows: Sequence[Any]) -> np.ndarray:
     return np.array(np.broadcast_arrays(*rows))
 
 
-def _after_undoing(framing: Move) -> np.ndarray:
-    """The matrix that turns moves from the template into moves from a crop of that `framing`."""
-    factor = 1 / complex(*framing[:2])
-    shift = -factor * complex(*framing[2:])
-    rows = np.array([(factor, shift), (1j * factor, 1j * shift), (0, 1), (0, 1j)])
-    return rows.view(float)
+def _shrinking(size: int, side: int, zoom: float, shift: float) -> np.ndarray:
+    """(size, SIDE): the weights that resample one axis to a thumbnail's, and undo a framing.
+
+    `size` pixels lie in the middle of `side`. Beyond them, the outermost go on.
+    """
+    centres = (2 * np.arange(2 * SIDE) + 1) / (2 * SIDE) - 1  # Two for each of the thumbnail's.
+    places = (zoom * centres + shift + 1) * side / 2 - 0.5 - (side - size) // 2
+    weights = (1 - np.abs(np.arange(size)[:, None] - places.clip(0, size - 1))).clip(0)
+    return weights.reshape(size, SIDE, 2).mean(2)
 
 
 class Steering(NamedTuple):
@@ -116,7 +119,7 @@ class RealignerWriter(NodeWriter):
         realigns: Collection[str] = COVERS,
         framing: Move | None = STILL,
     ) -> None:
-        """It moves the kinds in `realigns`, to where `framing` takes the template.
+        """It moves the kinds in `realigns`, to where `framing`, without a turn, takes the template.
 
         None is for crops that are surely meant for the template, however far off they are.
         """
@@ -145,7 +148,7 @@ class RealignerWriter(NodeWriter):
         logits = op("Gemm", pooled, weights["kind.weight"], weights["kind.bias"], transB=1)
         chances, moves = op("Softmax", logits, axis=1), self._fit(features)
 
-        change = op("Sub", op("MatMul", moves, _after_undoing(self._framing or STILL)), [STILL])
+        change = op("Sub", moves, [STILL])
         realigns, other = self._realigns, switches(["other"])
         doubt = self._ramp(self._squared_length(change), DOUBT_RAMP)
         spared = op("Mul", doubt, op("MatMul", chances, (realigns * other)[:, None]))
@@ -154,22 +157,24 @@ class RealignerWriter(NodeWriter):
         if self._framing:
             stray = op("Div", op("Sub", change, [USUAL_ERROR]), [ERROR_LIMITS])
             share = op("Mul", share, self._ramp(self._squared_length(stray), FRAMING_RAMP))
+        if self._framing not in (None, STILL):  # From the template's frame to the caller's.
+            zoom, _, x, y = self._framing or STILL
+            change = op(
+                "MatMul", change, [[1, 0, -x, -y], [0, 1, y, -x], [0, 0, zoom, 0], [0, 0, 0, zoom]]
+            )
         return Steering(moves, chances, op("Mul", change, share), share)
 
     def _thumbnails(self, images: str) -> str:
-        """RGB at `SIDE`, each with a mean of 0 and a spread of 1."""
+        """RGB at `SIDE` and on the template, each with a mean of 0 and a spread of 1."""
         op, height, width = self._op, self._fed.height, self._fed.width
-        if width < height:  # Its outer columns are repeated.
-            columns = (np.arange(height) - (height - width) // 2).clip(0, width - 1)
-            images = op("MatMul", images, np.eye(width)[:, columns])
-        if height % SIDE == 0:
+        zoom, _, x, y = self._framing or STILL
+        if (zoom, x, y) == (1, 0, 0) and width == height and height % SIDE == 0:
             step = [height // SIDE] * 2
             images = op("AveragePool", images, kernel_shape=step, strides=step)
         else:
-            places = ((np.arange(SIDE) + 0.5) * height / SIDE - 0.5).clip(0, height - 1)
-            shrink = (1 - np.abs(np.arange(height)[:, None] - places)).clip(0)
-            for _ in range(2):
-                images = op("Transpose", op("MatMul", images, shrink), perm=[0, 1, 3, 2])
+            for size, shift in ((width, x), (height, y)):
+                images = op("MatMul", images, _shrinking(size, height, zoom, shift))
+                images = op("Transpose", images, perm=[0, 1, 3, 2])
         small = self._convolve(images, *to_rgb(self._fed))
 
         def mean(maps: str) -> str:

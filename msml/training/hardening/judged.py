@@ -167,7 +167,7 @@ class Judged(Recognise):
             )
         on_pairs = [self.validator.score(each, progress.threshold) for each in (original, model)]
         progress.original_scores, progress.best_scores = (
-            {name: dict(row) for name, row in own.items()} | pairs
+            {name: {**row} for name, row in (own | pairs).items()}
             for own, pairs in zip(judgement[:2], on_pairs, strict=True)
         )
         parts = [closing_tables(judgement, progress.threshold is not None)]

@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from msml.data.faces import spread
 from msml.errors import MSMLError
 from msml.files import fold_name
+from msml.images import resize
 from msml.inference.photos.crops import CropSizes
 from msml.inference.photos.reader import FaceReader
-from msml.inference.photos.realigning import place_faces
+from msml.inference.photos.realigning import move_matrix, place_faces
 from msml.inference.runners.base import export_size
 from msml.models.files.model_input import ModelInput
 from msml.models.onnx.realigner import Move
@@ -31,10 +33,11 @@ _SET_NAMES = {
     "sunglasses": "sunglasses",
     **dict.fromkeys(("other", "hand", "hands", "scarf", "scarves"), "other"),
 }
-_FEWEST_FRAMED, _MOST_FRAMED = 12, 500
+_FEWEST_FRAMED, _MOST_FRAMED, _ROUNDS = 12, 300, 4
+_UNDO = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 # Of the median crop from the median move. Aligned crops are 0.04 to 0.1 from it.
 _LOOSEST_FRAMING = 0.16
-# The logarithm of a zoom, and a shift in half sides, up to which the re-aligner was trained.
+# The logarithm of a zoom, and a shift in half sides, beyond which a face fills no crop.
 _LARGEST_ZOOM, _LARGEST_SHIFT = 0.4, 0.4
 
 
@@ -66,7 +69,7 @@ def read_real_photos(folder: str | Path, reader: FaceReader, sizes: CropSizes) -
     Photos are cropped by the detector alone, as the caller of a hardened file crops them. Where no
     folder says what they wear, the ready-made re-aligner does, which no run can change.
     """
-    reader = reader.choosing("largest")
+    reader = replace(reader, aligner=reader.aligner.choosing("largest").without_realigning())
     inputs = reader.open(folder)
     if len(inputs) > _MOST_REAL_PHOTOS:
         raise MSMLError(
@@ -123,22 +126,31 @@ def _without(path: tuple[str, ...], level: int) -> tuple[str, ...]:
 
 
 def measure_framing(crops: str | Path, reader: FaceReader, sizes: CropSizes) -> Move:
-    """The move from the five-point template to a caller's own framing, from its bare crops."""
+    """The move from the five-point template to a caller's upright framing, from bare crops."""
     reader = replace(reader, align=False)
     inputs = reader.open(crops)
     faces = [face.image for face in reader.read(inputs, sizes, spread(len(inputs), _MOST_FRAMED))]
-    placement = place_faces(faces)
-    moves = placement.moves[placement.worn == "bare"]
-    if len(moves) < _FEWEST_FRAMED:
+    faces = [
+        face for face, worn in zip(faces, place_faces(faces).worn, strict=True) if worn == "bare"
+    ]
+    if len(faces) < _FEWEST_FRAMED:
         raise MSMLError(
-            f"--framing needs {_FEWEST_FRAMED} or more bare faces, and {crops} has {len(moves)}. "
+            f"--framing needs {_FEWEST_FRAMED} or more bare faces, and {crops} has {len(faces)}. "
             "Give some dozens of the crops that your program feeds to the model."
         )
-    a, b, x, y = usual = np.median(moves, 0).tolist()
+    zoom, x, y = 1.0, 0.0, 0.0
+    for _ in range(_ROUNDS):  # The re-aligner underrates a large move, and is exact near none.
+        matrix, side = move_matrix((zoom, 0, x, y), len(faces[0])), len(faces[0])
+        undone = [
+            cv2.warpAffine(resize(face, side), matrix, (side, side), flags=_UNDO) for face in faces
+        ]
+        moves = place_faces(undone).moves
+        more, _, right, down = usual = np.median(moves, 0).tolist()
+        zoom, x, y = zoom * more, x + zoom * right, y + zoom * down
     is_loose = np.median(np.linalg.norm(moves - usual, axis=1)) > _LOOSEST_FRAMING
-    if is_loose or abs(np.log(np.hypot(a, b))) > _LARGEST_ZOOM or np.hypot(x, y) > _LARGEST_SHIFT:
+    if is_loose or abs(np.log(zoom)) > _LARGEST_ZOOM or np.hypot(x, y) > _LARGEST_SHIFT:
         raise MSMLError(
             f"The pictures in {crops} are not aligned crops that a face fills. --framing needs "
             "the very crops that your program feeds to the model, and not the photos."
         )
-    return a, b, x, y
+    return zoom, 0.0, x, y
