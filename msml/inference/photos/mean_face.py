@@ -45,17 +45,16 @@ def _mean_face(drawn: bool = False) -> np.ndarray:
 
 
 def _mean_edges(images: Sequence[np.ndarray], side: int) -> np.ndarray:
-    return sum((_edges(image, side) for image in images), np.float32(0)) / np.float32(len(images))
+    return np.mean([_edges(image, side) for image in images], axis=0)
 
 
 def _edges(image: np.ndarray, side: int) -> np.ndarray:
     """(side, side, 4): the gradient whatever the contrast, with and without its sign."""
     grey = cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2GRAY).astype(np.float32)
-    grey = cv2.GaussianBlur(
-        cv2.resize(grey, (side, side), interpolation=cv2.INTER_AREA), (0, 0), 0.8
-    )
-    x, y = cv2.Sobel(grey, -1, 1, 0), cv2.Sobel(grey, -1, 0, 1)
-    length = cv2.magnitude(x, y)
-    length += 0.5 * cv2.GaussianBlur(length, (0, 0), 4) + 4
-    x, y = x / length, y / length
+    small = cv2.resize(grey, (side, side), interpolation=cv2.INTER_AREA)
+    smooth = cv2.GaussianBlur(small, (0, 0), 0.8)
+    across, down = cv2.Sobel(smooth, -1, 1, 0), cv2.Sobel(smooth, -1, 0, 1)
+    length = cv2.magnitude(across, down)
+    contrast = length + 0.5 * cv2.GaussianBlur(length, (0, 0), 4) + 4
+    x, y = across / contrast, down / contrast
     return cv2.merge([x, y, x * x - y * y, 2 * x * y])
