@@ -18,6 +18,7 @@ from benchmarks import (
     head,
     ijb,
     index,
+    instant,
     int8,
     lite,
     loading,
@@ -64,6 +65,14 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
 
     return {
         "hardening": _Benchmark(lambda: hardening.measure(real, args.hardened), both),
+        "instant": _Benchmark(lambda: instant.measure_gains(real), both),
+        "framing": _Benchmark(
+            lambda: instant.measure_framing(real, args.detector), (*both, args.detector)
+        ),
+        "worn": _Benchmark(lambda: instant.measure_worn(real), (real.frontal,)),
+        "realigner": _Benchmark(
+            lambda: instant.measure_cost(real, args.detector), (*both, args.detector), args.threads
+        ),
         "recognisers": _Benchmark(lambda: recognisers.measure(real), both, args.threads),
         "hardened": _Benchmark(lambda: hardened.measure(real), both, args.threads),
         "int8": _Benchmark(lambda: int8.measure(real), both, args.threads),

@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="some dozens of your program's own bare crops, if it does not use the usual template",
     )
     add("--around", action="store_true", help="add only the re-aligner, even if INPUT is given")
-    add("--minutes", type=float, help="how long to train (default: 20 on a CPU, 10 on a GPU)")
+    add("--minutes", type=float, help="how long to train (default: 45 on a CPU, 10 on a GPU)")
     add(
         "--set",
         nargs="+",

@@ -97,7 +97,7 @@ def test_a_gallery_stays_valid_and_the_nodes_untouched(name, models, instant, fa
 def test_it_gains_in_real_masks_and_loses_nothing_in_another_framing(
     models, instant, faces, tmp_path
 ):
-    source = models / "mobilefacenet.onnx"
+    source = models / "sface.onnx"
     (gallery, enrolled), (masked, people) = read(faces / "rof/gallery"), read(faces / "rof/masks")
     for number, crop in enumerate(framed(read(faces / "cfp/frontal", 10)[0], *FRIGATE)):
         write_image(tmp_path / f"crops/{number}.png", crop)
@@ -111,9 +111,9 @@ def test_it_gains_in_real_masks_and_loses_nothing_in_another_framing(
         ]
         return np.subtract(scores[1:], scores[0])
 
-    assert gains((1, 51.6), instant("mobilefacenet")) > 8
-    untaught, with_crops = gains(FRIGATE, instant("mobilefacenet"), taught)
-    assert untaught >= -2 and with_crops > 0
+    assert gains((1, 51.6), instant("sface")) > 5
+    untaught, with_crops = gains(FRIGATE, instant("sface"), taught)
+    assert untaught >= -2 and with_crops > 3
 
 
 def rounded_to_float16(file):

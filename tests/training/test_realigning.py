@@ -219,11 +219,9 @@ def test_weights_of_format_3_keep_their_own_realigner_which_moves_any_framing(tm
 
 @pytest.mark.parametrize(
     ("kind", "shift", "share"),
-    [("other", 0.08, 0), ("other", 0.2, 1), ("mask", 0.08, 1), ("mask", 0.6, 0)],
+    [("other", 0.08, 0), ("other", 0.2, 1), ("mask", 0.08, 1)],
 )
-def test_only_a_plain_error_is_undone_under_a_hand_and_no_framing_ever(
-    monkeypatch, kind, shift, share
-):
+def test_under_a_hand_or_object_only_a_plain_error_is_undone(monkeypatch, kind, shift, share):
     realigner, images = Realigner(raw_pixels(112)), as_images([draw_face(0, 0)])
     logits = 20 * torch.eye(4)[[COVER_KINDS.index(kind)]]
     found = realigner.place(images)._replace(
@@ -233,3 +231,20 @@ def test_only_a_plain_error_is_undone_under_a_hand_and_no_framing_ever(
     result = realigner(images)
     assert result.moves[0].tolist() == pytest.approx([1, 0, share * shift, 0])
     assert torch.allclose(result.images, images, atol=0.01) == (share == 0)
+
+
+@pytest.mark.parametrize(
+    ("zoom", "down", "is_undone"), [(1.05, -0.04, True), (0.95, -0.2, False), (1.3, 0, False)]
+)
+def test_another_framing_keeps_its_zoom_and_height_and_gets_no_repairs(
+    monkeypatch, zoom, down, is_undone
+):
+    realigner, images = Realigner(raw_pixels(112)), as_images([draw_face(0, 0)])
+    move = [zoom, 0.1, 0.05, down]
+    found = realigner.place(images)._replace(
+        moves=torch.tensor([move]), kind_logits=20 * torch.eye(4)[[2]]
+    )
+    monkeypatch.setattr(realigner, "place", lambda _: found)
+    result = realigner(images)
+    assert result.moves[0].tolist() == pytest.approx(move if is_undone else [1, 0.1, 0.05, 0])
+    assert result.repairing.item() == pytest.approx(is_undone)

@@ -21,6 +21,7 @@ from msml.models.onnx.realigner import (
     ERROR_LIMITS,
     FRAMING_RAMP,
     GRID,
+    OF_THE_FRAMING,
     SHARPENING,
     SIDE,
     STILL,
@@ -77,7 +78,8 @@ class Realigner(nn.Module):
     other: Tensor
     total: Tensor
     usual_error: Tensor
-    error_limits: Tensor
+    per_limit: Tensor
+    of_the_framing: Tensor
     cell_x: Tensor
     cell_y: Tensor
     distrust: Tensor
@@ -109,7 +111,8 @@ class Realigner(nn.Module):
             still=[STILL],
             other=switches(["other"]),
             usual_error=[USUAL_ERROR],
-            error_limits=[ERROR_LIMITS],
+            per_limit=[OF_THE_FRAMING / ERROR_LIMITS],
+            of_the_framing=[OF_THE_FRAMING],
             total=np.ones((len(STILL), 1)),
             cell_x=[x],
             cell_y=[y],
@@ -132,9 +135,10 @@ class Realigner(nn.Module):
             change = moves - self.still
             share, repairing = self._share(chances, change), chances @ self.repairs[:, None]
             if self._checks_framing:
-                stray = (change - self.usual_error) / self.error_limits
+                stray = (change - self.usual_error) * self.per_limit
                 is_framed = _ramp((stray * stray) @ self.total, *FRAMING_RAMP)
-                share, repairing = share * is_framed, repairing * is_framed
+                change = change * (is_framed @ self.of_the_framing + (1 - self.of_the_framing))
+                repairing = repairing * is_framed
             moves = self.still + share * change
             detail = F.conv2d(given, self.sharpen, padding=1, groups=images.shape[1]) * self.inner
             warped = self.warp(given + share.reshape(-1, 1, 1, 1) * detail, moves)

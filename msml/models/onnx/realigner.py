@@ -32,9 +32,13 @@ COVER_RAMP = (0.2, 0.5)
 #: Squared lengths of a move. A hand or an object need not mislead the detector, and under one the
 #: re-aligner's own error reaches the second.
 DOUBT_RAMP = (0.13**2, 0.1**2)
+#: Framings differ in zoom and height. The turn and the sideways shift are put right in any.
+OF_THE_FRAMING = np.array([1.0, 0, 0, 1])
 #: A detector's errors lie within these limits around this change. A crop beyond them is framed
 #: otherwise on purpose, as its caller's bare faces are, and moving it would part it from those.
-USUAL_ERROR, ERROR_LIMITS = (0.02, 0.0, 0.0, 0.045), (0.22, 0.7, 0.35, 0.17)
+USUAL_ERROR, ERROR_LIMITS = (0.012, 0.0, 0.0, 0.015), (0.14, 1.0, 1.0, 0.105)
+# A framing that was measured is in less doubt, and aligning by the eyes alone errs further.
+_LIMITS_IF_MEASURED = (0.3, 1.0, 1.0, 0.19)
 #: Squared distances from the usual error, in units of the limits.
 FRAMING_RAMP = (1.0, 0.8)
 #: Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
@@ -102,7 +106,7 @@ class Steering(NamedTuple):
     change: str
     """(N, 4): the part of the move that is undone, less `STILL`."""
     share: str
-    """(N, 1): how large a part that is."""
+    """(N, 1): how far the face counts as covered."""
 
 
 class RealignerWriter(NodeWriter):
@@ -155,8 +159,11 @@ class RealignerWriter(NodeWriter):
         covered = op("Sub", op("MatMul", chances, realigns[:, None]), spared)
         share = self._ramp(covered, COVER_RAMP)
         if self._framing:
-            stray = op("Div", op("Sub", change, [USUAL_ERROR]), [ERROR_LIMITS])
-            share = op("Mul", share, self._ramp(self._squared_length(stray), FRAMING_RAMP))
+            limits = ERROR_LIMITS if self._framing == STILL else _LIMITS_IF_MEASURED
+            stray = op("Mul", op("Sub", change, [USUAL_ERROR]), [OF_THE_FRAMING / limits])
+            is_framed = self._ramp(self._squared_length(stray), FRAMING_RAMP)
+            kept = op("Add", op("MatMul", is_framed, [OF_THE_FRAMING]), [1 - OF_THE_FRAMING])
+            change = op("Mul", change, kept)
         if self._framing not in (None, STILL):  # From the template's frame to the caller's.
             zoom, _, x, y = self._framing or STILL
             change = op(

@@ -179,9 +179,7 @@ def _add_realigner(
 
 
 def _recognizer(model: Path | OpenedModel, device: str | None) -> Recognizer:
-    recognizer = Recognizer.load(model, device=device, exact=True)
-    recognizer.align = False
-    return recognizer
+    return Recognizer.load(model, device=device, exact=True).for_crops()
 
 
 def _is_onnx(file: Path) -> bool:

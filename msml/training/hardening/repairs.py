@@ -28,7 +28,7 @@ from msml.training.tasks.student import build_student
 
 logger = logging.getLogger(__name__)
 
-_USUAL_MINUTES = {"cpu": 20, "cuda": 10}
+_USUAL_MINUTES = {"cpu": 45, "cuda": 10}
 _GPU_BATCH = 32
 # For a run of some minutes, and for one whose steps the user has counted out.
 _FEWEST_FACES, _FEWEST_FOR_SET_STEPS = 200, 32
