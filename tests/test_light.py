@@ -28,6 +28,7 @@ WITHOUT_PYTORCH = [
     "msml/matching",
     "msml/metrics",
     "msml/models/files",
+    "msml/training/hardening/command.py",
 ]
 ONLY_IN_THE_FULL_INSTALL = {"albumentations", "jinja2", "onnxscript", "scipy", "thop", "torch"}
 RUN_COMMANDS = """
@@ -148,18 +149,20 @@ def test_a_graph_that_is_read_before_onnx_is_imported_is_one_of_its_models():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_once_installed_it_names_people_and_calibrates(light, tmp_path, faces, models, detector):
+def test_once_installed_it_names_calibrates_and_hardens(light, tmp_path, faces, models, detector):
     model = models / "mobilefacenet.onnx"
     for person in sorted(faces.glob("cfp/frontal/*"))[:26]:
         (tmp_path / "many").mkdir(exist_ok=True)
         (tmp_path / "many" / person.name).symlink_to(person)
     calibrate = ["calibrate", model, "many", "calibrated.onnx", "--far", 0.01]
-    further = [calibrate, ["inspect", "calibrated.onnx", "--json"]]
+    harden = ["harden", model, "--output", "hardened.onnx", "--real", "many", "--framing", "many"]
+    further = [calibrate, ["inspect", "calibrated.onnx", "--json"], harden]
     name_two_people(
         light / "bin/python", tmp_path, faces, models / "sface.onnx", detector, *further
     )
     described = json.loads((tmp_path / "inspect.out").read_text())
     assert (described["calibrated_far"], described["model_input"]) == (0.01, "imagenet")
+    assert (tmp_path / "hardened.onnx").stat().st_size > model.stat().st_size
 
 
 def test_once_installed_it_is_small(light):

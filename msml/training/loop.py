@@ -55,7 +55,7 @@ class Loop:
         self._own_terms = [term.name for term in terms if term.weight]
         self._silent_terms = set(self._own_terms)
         is_timed = self.settings.minutes and record.requested["train"].get("steps") is None
-        self._clock = Clock(self.task.minutes(stage.config), self.progress) if is_timed else None
+        self._clock = Clock(stage.config.train.minutes or 0, self.progress) if is_timed else None
 
     @property
     def position(self) -> Position:

@@ -57,9 +57,7 @@ class Stage(BaseModel):
     def __str__(self) -> str:
         train = self.config.train
         people = "" if self.classes is None else f" of {self.classes:,} people"
-        length = (
-            f"as many steps as fit in {choose_task(self.config).minutes(self.config):g} minutes"
-        )
+        length = f"as many steps as fit in {train.minutes or 0:g} minutes"
         if self.steps is not None:
             epochs = self.steps / (self.faces // self.total_batch)
             length = f"{self.steps:,} steps, {epochs:.4g} epochs"

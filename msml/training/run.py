@@ -17,6 +17,7 @@ from msml.errors import MSMLError
 from msml.files import write_file
 from msml.log_levels import at_level
 from msml.models.backbones import input_side
+from msml.models.weights import describe_network
 from msml.training.learner import Learner
 from msml.training.loop import Loop
 from msml.training.opening import StartModel, check_declarations, open_init
@@ -236,7 +237,7 @@ class _Run:
             logger.info(f"Resuming from {checkpoint.path}.")
         self.processes.wait()
         if stage.steps is None:
-            minutes = task.minutes(stage.config)
+            minutes = stage.config.train.minutes or 0
             stage = stage.lasting(progress.step + steps_in(minutes, learner, loader))
             self.plan = self.plan.with_stage(stage)
             logger.info(f"About {stage.steps:,} steps fit in {minutes:g} minutes here.")
@@ -286,7 +287,7 @@ class _Run:
         )
 
     def _record(self, stage: Stage, task: Task, progress: Progress) -> Record:
-        checkpoint, (_, model, network) = self._checkpoint(stage), task.describe()
+        checkpoint, model = self._checkpoint(stage), task.network.config
         if stage.config.init is not None:
             # An imported graph is in the weight files, and would drown the rest of the config.
             model = model.model_copy(update={"options": {}})
@@ -299,7 +300,7 @@ class _Run:
             total_batch=stage.total_batch,
             device=self.processes.device.type,
             precision=stage.precision,
-            network=network,
+            network=describe_network(task.network),
             teacher=task.describe_teacher(),
             scaler={},
         )
@@ -323,7 +324,7 @@ class _Run:
 def _announce(stage: Stage, task: Task) -> None:
     people = "" if stage.classes is None else f" of {stage.classes:,} people"
     logger.info(
-        f"Training {task.describe().name} on {stage.faces:,} faces{people}, "
+        f"Training {task.network.config.backbone} on {stage.faces:,} faces{people}, "
         f"{'with' if stage.config.occlusion.enabled else 'without'} occlusion: "
         f"{task.processes.size} × {task.processes.device.type}, {stage.precision}, "
         f"total batch {stage.total_batch}, {stage.steps:,} steps."

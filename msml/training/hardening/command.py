@@ -125,9 +125,10 @@ def harden(
                 _check_ours(output, record, overwrite)
                 run.export()
                 write_file(record, _digest(output))
+            parts = ("realigner",) * run.config.hardening.realigner + ("repairs",)
             return HardeningResult(
                 output if trained.finished else None,
-                ("realigner",) * run.config.hardening.realigner + ("repairs",),
+                parts if trained.finished else (),
                 trained.folder,
                 run.sheet(trained.steps),
                 trained.scores,

@@ -19,6 +19,7 @@ from msml.training.storage.checkpoints import checkpoint_step, is_checkpoint, li
 logger = logging.getLogger(__name__)
 
 MODEL_STAGE = "model"
+# Stored hardening runs may have stopped in the last of these, and go on with the model.
 _EARLIER_STAGES = ("teacher", "segmentation", "realigner")
 _LOCK = ".lock"
 # What a run writes over or into, in the folder of each stage.

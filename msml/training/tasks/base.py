@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from msml.config import Config, ModelConfig
+from msml.config import Config
 from msml.data.loader import Loader
 from msml.data.samples import Batch, Samples
 from msml.inference.runners.base import export_size
@@ -23,7 +23,7 @@ from msml.losses import PartialFC
 from msml.models import Network
 from msml.models.files.facts import ModelFacts
 from msml.models.spaces import embedding_space
-from msml.models.weights import describe_network, write_weights
+from msml.models.weights import write_weights
 from msml.training.opening import StartModel
 from msml.training.optimization.statistics import StatisticsKeeper
 from msml.training.optimization.updater import branch_rates, build_optimizer
@@ -71,14 +71,6 @@ class Verdict(NamedTuple):
     """The model with the highest is the best. None means that this one may not be chosen."""
     threshold: float | None
     """The cosine that is saved with the weights."""
-
-
-class Described(NamedTuple):
-    """What a task trains, for the log and for checkpoints."""
-
-    name: str
-    model: ModelConfig
-    network: dict[str, Any]
 
 
 class Task(ABC):
@@ -130,19 +122,6 @@ class Task(ABC):
         """The peak learning rate of each group of parameters."""
         return branch_rates(config, total_batch)
 
-    @classmethod
-    def minutes(cls, config: Config) -> float:
-        """How much of `train.minutes` is this task's."""
-        return config.train.minutes or 0
-
-    @property
-    def trained(self) -> nn.Module:
-        return self.network
-
-    def describe(self) -> Described:
-        model = self.network.config
-        return Described(model.backbone, model, describe_network(self.network))
-
     def check_length(self, steps: int) -> None:
         """Before a fresh stage's first step, with the length of its schedule."""
 
@@ -172,15 +151,12 @@ class Task(ABC):
         return build_optimizer(groups, self.config.train)
 
     def build_loader(self, config: Config | None = None) -> Loader:
-        return self._loader(config or self.config, export_size(self.network.backbone.input.size))
-
-    def _loader(self, config: Config, side: int) -> Loader:
-        sources, processes = self.setup.sources, self.processes
+        config, sources, processes = config or self.config, self.setup.sources, self.processes
         workers = processes.usual_workers if config.data.workers is None else config.data.workers
         return Loader(
             sources.faces,
             config.changed({"data.workers": workers}),
-            side=side,
+            side=export_size(self.network.backbone.input.size),
             rank=processes.rank,
             processes=processes.size,
             occluders=sources.occluders,
@@ -189,7 +165,7 @@ class Task(ABC):
 
     @cached_property
     def statistics(self) -> StatisticsKeeper:
-        return StatisticsKeeper(self.trained, self.processes.group)
+        return StatisticsKeeper(self.network, self.processes.group)
 
     def autocast(self) -> torch.autocast:
         reduced = self.setup.precision != torch.float32
