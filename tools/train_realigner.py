@@ -39,6 +39,8 @@ _NEW_IN_A_STEP, _POOL = 16, 32_768
 _WEIGHTS = {"placing": 1, "votes": 1, "cover_kind": 0.1}
 # Some "bare" faces wear sunglasses already. Once the re-aligner is sure of that, they teach little.
 _CHANCE_OF_WRONG_LABEL = 0.1
+# Added to the scores of the kinds at the end: hands and objects are far rarer than in training.
+_RARITY = (0, -0.5, 0, -2.5)
 # Wider than the template, since the outline of a face matters too.
 _LANDMARKS = 1.5 * (2 * (TEMPLATE.T + 0.5) / TEMPLATE_SIDE - 1)
 
@@ -116,6 +118,7 @@ def train(portraits: Sequence[Portrait], steps: int, checkpoint: Path) -> Realig
             sums.zero_()
             with atomic_path(checkpoint) as partial:
                 torch.save((step, network.state_dict(), optimizer.state_dict()), partial)
+    network.kind.bias.data += torch.tensor(_RARITY)
     return network
 
 

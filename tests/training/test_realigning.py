@@ -247,4 +247,4 @@ def test_another_framing_keeps_its_zoom_and_height_and_gets_no_repairs(
     monkeypatch.setattr(realigner, "place", lambda _: found)
     result = realigner(images)
     assert result.moves[0].tolist() == pytest.approx(move if is_undone else [1, 0.1, 0.05, 0])
-    assert result.repairing.item() == pytest.approx(is_undone)
+    assert result.repairing.item() == pytest.approx(float(is_undone), abs=1e-6)
