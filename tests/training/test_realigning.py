@@ -234,17 +234,21 @@ def test_under_a_hand_or_object_only_a_plain_error_is_undone(monkeypatch, kind, 
 
 
 @pytest.mark.parametrize(
-    ("zoom", "down", "is_undone"), [(1.05, -0.04, True), (0.95, -0.2, False), (1.3, 0, False)]
+    ("move", "undone"),
+    [
+        ([1.05, 0.1, 0.05, -0.04], [1.05, 0.1, 0.05, -0.04]),
+        ([1.02, 0.1, 0.05, -0.11], [1, 0.1, 0.05, 0]),
+        ([0.95, 0.1, 0.05, -0.2], [1, 0, 0, 0]),
+        ([1.3, 0.1, 0.05, 0], [1, 0, 0, 0]),
+    ],
+    ids=["an error", "a near framing", "Frigate's", "a tight box"],
 )
-def test_another_framing_keeps_its_zoom_and_height_and_gets_no_repairs(
-    monkeypatch, zoom, down, is_undone
-):
+def test_another_framing_keeps_its_zoom_and_height_and_gets_no_repairs(monkeypatch, move, undone):
     realigner, images = Realigner(raw_pixels(112)), as_images([draw_face(0, 0)])
-    move = [zoom, 0.1, 0.05, down]
     found = realigner.place(images)._replace(
         moves=torch.tensor([move]), kind_logits=20 * torch.eye(4)[[2]]
     )
     monkeypatch.setattr(realigner, "place", lambda _: found)
     result = realigner(images)
-    assert result.moves[0].tolist() == pytest.approx(move if is_undone else [1, 0.1, 0.05, 0])
-    assert result.repairing.item() == pytest.approx(float(is_undone), abs=1e-6)
+    assert result.moves[0].tolist() == pytest.approx(undone)
+    assert result.repairing.item() == pytest.approx(float(move == undone), abs=1e-6)

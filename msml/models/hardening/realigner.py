@@ -21,6 +21,7 @@ from msml.models.onnx.realigner import (
     ERROR_LIMITS,
     FRAMING_RAMP,
     GRID,
+    NEAR_FRAMING_RAMP,
     OF_THE_FRAMING,
     SHARPENING,
     SIDE,
@@ -136,7 +137,9 @@ class Realigner(nn.Module):
             share, repairing = self._share(chances, change), chances @ self.repairs[:, None]
             if self._checks_framing:
                 stray = (change - self.usual_error) * self.per_limit
-                is_framed = _ramp((stray * stray) @ self.total, *FRAMING_RAMP)
+                distance = (stray * stray) @ self.total
+                is_framed = _ramp(distance, *FRAMING_RAMP)
+                share = share * _ramp(distance, *NEAR_FRAMING_RAMP)
                 change = change * (is_framed @ self.of_the_framing + (1 - self.of_the_framing))
                 repairing = repairing * is_framed
             moves = self.still + share * change

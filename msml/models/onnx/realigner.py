@@ -32,20 +32,20 @@ COVER_RAMP = (0.2, 0.5)
 #: Squared lengths of a move. A hand or an object need not mislead the detector, and under one the
 #: re-aligner's own error reaches the second.
 DOUBT_RAMP = (0.13**2, 0.1**2)
-#: Framings differ in zoom and height. The turn and the sideways shift are put right in any.
+#: Framings differ in zoom and height. In a near one, the turn and sideways shift are put right.
 OF_THE_FRAMING = np.array([1.0, 0, 0, 1])
 #: A detector's errors lie within these limits around this change. A crop beyond them is framed
 #: otherwise on purpose, as its caller's bare faces are, and moving it would part it from those.
-USUAL_ERROR, ERROR_LIMITS = (0.012, 0.0, 0.0, 0.015), (0.14, 1.0, 1.0, 0.105)
+USUAL_ERROR, ERROR_LIMITS = (0.02, 0.0, 0.0, 0.035), (0.16, 1.0, 1.0, 0.125)
 # A framing that was measured is in less doubt, and aligning by the eyes alone errs further.
 _LIMITS_IF_MEASURED = (0.3, 1.0, 1.0, 0.19)
-#: Squared distances from the usual error, in units of the limits.
-FRAMING_RAMP = (1.0, 0.8)
+#: Squared distances from the usual error, in units of the limits: for those two, and for all else.
+FRAMING_RAMP, NEAR_FRAMING_RAMP = (1.0, 0.8), (2.0, 1.6)
 #: Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
 SHARPENING = 0.15 * np.array([[0, -1, 0], [-1, 4, -1], [0, -1, 0]])
 #: The first that has GatherElements.
 OLDEST_OPSET = 11
-_BARE_IF_OVER = 0.5
+_BARE_IF_OVER = 0.3
 
 Move = tuple[float, float, float, float]
 
@@ -161,7 +161,9 @@ class RealignerWriter(NodeWriter):
         if self._framing:
             limits = ERROR_LIMITS if self._framing == STILL else _LIMITS_IF_MEASURED
             stray = op("Mul", op("Sub", change, [USUAL_ERROR]), [OF_THE_FRAMING / limits])
-            is_framed = self._ramp(self._squared_length(stray), FRAMING_RAMP)
+            distance = self._squared_length(stray)
+            is_framed = self._ramp(distance, FRAMING_RAMP)
+            share = op("Mul", share, self._ramp(distance, NEAR_FRAMING_RAMP))
             kept = op("Add", op("MatMul", is_framed, [OF_THE_FRAMING]), [1 - OF_THE_FRAMING])
             change = op("Mul", change, kept)
         if self._framing not in (None, STILL):  # From the template's frame to the caller's.
