@@ -26,8 +26,8 @@ _MEASURED = (
     "and X to Y in sunglasses. --real FOLDER measures it on your own photos."
 )
 _FRAMING = (
-    "It expects crops on the five-point template, and leaves others alone. If your program crops "
-    "otherwise, as Frigate does, add --framing CROPS."
+    "It expects crops on the five-point template. If your program crops otherwise, as Frigate "
+    "does, it gains little or nothing until you add --framing CROPS."
 )
 _WITH_FACES = (
     "A few thousand faces as INPUT would train repairs too, which help under hands and objects, "
@@ -42,19 +42,16 @@ _RUNTIMES = (
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-harden",
+        usage="%(prog)s MODEL [INPUT ...] --output OUT.onnx [options]",
         description="Make a recogniser cope with covered faces. Without faces, that takes seconds. "
         "With some thousands, repairs are trained too, and the same command resumes that.",
         epilog="example: msml-harden sface.onnx --output hardened.onnx",
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add(
-        "inputs",
-        nargs="*",
-        type=Path,
-        metavar="INPUT",
-        help=f"bare faces to train on: {INPUT_HELP}",
-    )
+    # With nargs="*", argparse would not take an INPUT that follows an option.
+    faces = add("inputs", nargs="+", type=Path, metavar="INPUT", help=f"to train on: {INPUT_HELP}")
+    faces.required, faces.default = False, []
     add("--output", required=True, type=Path, metavar="OUT.onnx", help="takes MODEL's place")
     add(
         "--real",
@@ -112,14 +109,15 @@ def _harden(args: argparse.Namespace) -> None:
         lines = [f"This was a trial, so {args.output} was not written."]
     else:
         lines = [f"Wrote {result.output}, to use in place of {args.model}."]
-        if "repairs" not in result.added:
-            lines += [
-                _REALIGNER,
-                *[_MEASURED] * (not args.real),
-                *[_WITH_FACES] * (not args.inputs),
-            ]
-        lines += [_FRAMING] * ("realigner" in result.added and not args.framing)
-        lines += [_RUNTIMES] * (result.output.suffix.lower() == ".onnx")
+        is_instant = "repairs" not in result.added
+        notes = {
+            _REALIGNER: is_instant,
+            _MEASURED: is_instant and not (args.real or args.framing),
+            _WITH_FACES: not (args.inputs or args.framing),
+            _FRAMING: "realigner" in result.added and not args.framing,
+            _RUNTIMES: result.output.suffix.lower() == ".onnx",
+        }
+        lines += [note for note, applies in notes.items() if applies]
     if result.sheet is not None:
         lines.append(f"See the masks that it finds in {result.sheet}.")
     print(*lines, sep="\n")

@@ -158,7 +158,7 @@ def test_the_command_goes_from_an_onnx_file_and_faces_to_a_drop_in(models, faces
     inputs = sorted((faces / "varied").rglob("*.jpg"))[::12]
     settings = ["train.steps=60", "train.batch_size=4", "occlusion.mix={rectangle: 1, block: 3}"]
     assert (
-        main([*map(str, [source, *inputs, "--output", output, "--json", "--set", *settings])]) == 0
+        main([*map(str, [source, "--output", output, *inputs, "--json", "--set", *settings])]) == 0
     )
     result = json.loads(capsys.readouterr().out)
     assert result["added"] == ["realigner", "repairs"] and ports(output) == ports(source)

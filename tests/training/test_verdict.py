@@ -103,6 +103,8 @@ def test_a_stored_threshold_counts_and_is_met_with_mirror_images(threshold):
     judgement = verdict(model, threshold=threshold)
     before, after = (each["held-out faces/mask"] for each in judgement[:2])
     assert model.flips == {threshold is not None}
+    Judge(stated := Toy(), lambda _: stated, threshold, real=PHOTOS, is_stated=True).judge()
+    assert stated.flips == {False}
     assert (before["true_accepts"] == 0) == (threshold is not None)
     assert after["true_accepts"] == 1 and after["false_accepts"] < 0.003
 

@@ -104,14 +104,11 @@ def harden(
     if paths:
         run.check_inputs(paths, real, reader)
 
-    sizes = crop_sizes(original.facts.model_input)
-    move = measure_framing(framing, reader, sizes) if framing else STILL
-    # Aligning them would take the caller's own framing from them.
-    photos = (
-        read_real_photos(real, replace(reader, align=False) if framing else reader, sizes)
-        if real
-        else None
-    )
+    sizes, move = crop_sizes(original.facts.model_input), STILL
+    if framing:
+        reader = replace(reader, align=False)  # Aligning would take their framing from the crops.
+        move = measure_framing(framing, reader, sizes)
+    photos = read_real_photos(real, reader, sizes) if real else None
     if paths and run.can_repair():
         try:
             trained = run.train(paths, reader, photos)
@@ -165,8 +162,9 @@ def _add_realigner(
             write_around(file := Path(scratch, "hardened.onnx"), original, framing=framing)
             open_model(file, images=1)  # It has to run.
         else:
-            threshold = original.facts.threshold
-            judgement = Judge(_recognizer(original, device), hardened, threshold, real=real).judge()
+            threshold, is_stated = original.facts.threshold, original.facts.threshold_is_stated
+            judge = Judge(_recognizer(original, device), hardened, threshold, (), real, is_stated)
+            judgement = judge.judge()
             logger.info(closing_tables(judgement, threshold is not None))
             if judgement.faults:
                 raise NotImprovedError(

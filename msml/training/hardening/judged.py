@@ -186,7 +186,8 @@ class Judged(Recognise):
             self._set(chosen)
             return model
 
-        judge = Judge(original, hardened, progress.threshold, self._faces, self._real_photos())
+        real, is_stated = self._real_photos(), progress.threshold_is_stated
+        judge = Judge(original, hardened, progress.threshold, self._faces, real, is_stated)
         judgement = judge.judge(REPAIRED, can_switch=self.network.realigner is not None)
         if model.has_segmentation:
             called = np.mean([is_called_covered(mask) for mask in model.segment(self._faces)])

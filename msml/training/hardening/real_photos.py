@@ -127,7 +127,6 @@ def _without(path: tuple[str, ...], level: int) -> tuple[str, ...]:
 
 def measure_framing(crops: str | Path, reader: FaceReader, sizes: CropSizes) -> Move:
     """The move from the five-point template to a caller's upright framing, from bare crops."""
-    reader = replace(reader, align=False)
     inputs = reader.open(crops)
     faces = [face.image for face in reader.read(inputs, sizes, spread(len(inputs), _MOST_FRAMED))]
     faces = [

@@ -126,7 +126,8 @@ class Judge:
     """Sets a hardened model beside its original, on held-out faces, real photos or both.
 
     `hardened` gives the model with some switches; without repairs, that is the instant result.
-    `threshold` is the original's. Without one, it is fitted to 1 bare impostor in 1,000.
+    `threshold` is the original's, and `is_stated` if its maker or a user chose it. Without one, it
+    is fitted to 1 bare impostor in 1,000.
     """
 
     def __init__(
@@ -136,10 +137,11 @@ class Judge:
         threshold: float | None,
         held_out: Sequence[np.ndarray] = (),
         real: RealPhotos | None = None,
+        is_stated: bool = False,
     ) -> None:
         self._original, self._hardened, self._real = original, hardened, real
-        # A stored threshold was fitted on the sum of a face's and its mirror image's embeddings.
-        self._flip = threshold is not None
+        # MSML fits its thresholds on the sum of a face's and its mirror image's embeddings.
+        self._flip = threshold is not None and not is_stated
         self._faces: dict[str, Sequence[np.ndarray]] = {REAL: real.faces} if real else {}
         self._embedded: dict[tuple[Switches | None, str], np.ndarray] = {}
         self._notes: list[str] = []
