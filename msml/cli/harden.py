@@ -22,8 +22,8 @@ _REALIGNER = (
 )
 # As in docs/hardening.md.
 _MEASURED = (
-    "On the four models that we measured, that added X to Y points of true accepts in real masks, "
-    "and X to Y in sunglasses. --real FOLDER measures it on your own photos."
+    "On the four models that we measured, that added 4 to 14 points of true accepts in real "
+    "masks, and 2 to 5 in sunglasses. --real FOLDER measures it on your own photos."
 )
 _FRAMING = (
     "It expects crops on the five-point template. If your program crops otherwise, as Frigate "
