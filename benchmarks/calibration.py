@@ -1,8 +1,8 @@
-"""Whether a calibration keeps its promises on other people, in pairs and in a gallery.
+"""Whether thresholds keep their promises on real people, in pairs and in galleries.
 
 python -m benchmarks.calibration MODEL... [--faces FOLDER] [--cache FOLDER]
 
-It calibrates each MODEL to 1 in 1,000 on `cfp/frontal`, and tests on `rof`, `groups` and `lfw`.
+Each MODEL is tried under its estimate, and then calibrated on `varied`, which has no labels.
 Running the model takes nearly all the time, and `--cache` keeps its results for another run.
 """
 
@@ -15,31 +15,36 @@ import sqlite3
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from itertools import combinations
+from contextlib import closing, contextmanager
+from functools import cache as once
+from functools import partial
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
+import masks
 from benchmarks.timing import Row
 from msml import Gallery, Recognizer
 from msml.data import open_inputs
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examining import Examined
+from msml.inference.examining import Examined, unit_length
 from msml.inference.runners import open_runner
 from msml.matching import Match, calibrate
 from msml.metrics.thresholds import fit_threshold
 from msml.models.files.opening import open_model
 
 FAR = 1e-3
-_MOST_PHOTOS = 8
+_WORN = ("bare", "sunglasses", "masks")
+_MOST_PHOTOS, _VISITS = 8, 4
+# In standard deviations of strangers: two faces so alike are one person, who comes twice.
+_PLAINLY_ONE = 5.5
 _SPOILERS: dict[str, Callable[[np.ndarray], Any]] = {
     "blurred by 2 pixels": lambda face: cv2.GaussianBlur(face, (0, 0), 2),
-    "blurred by 4 pixels": lambda face: cv2.GaussianBlur(face, (0, 0), 4),
-    "shrunk to 16 pixels": lambda face: cv2.resize(
-        cv2.resize(face, (16, 16), interpolation=cv2.INTER_AREA), (112, 112)
+    "shrunk to 20 pixels": lambda face: cv2.resize(
+        cv2.resize(face, (20, 20), interpolation=cv2.INTER_AREA), (112, 112)
     ),
     "at JPEG quality 5": lambda face: cv2.imdecode(
         cv2.imencode(".jpg", face, [cv2.IMWRITE_JPEG_QUALITY, 5])[1], cv2.IMREAD_COLOR
@@ -47,6 +52,7 @@ _SPOILERS: dict[str, Callable[[np.ndarray], Any]] = {
     # A calibration does not draw this.
     "overexposed": lambda face: cv2.convertScaleAbs(face, alpha=2, beta=20),
 }
+_COVERS = ("under a 30% block", "under a cut-out", "in a drawn mask")
 
 
 class People(NamedTuple):
@@ -58,18 +64,44 @@ class People(NamedTuple):
     def take(self, rows: np.ndarray) -> "People":
         return People(self.faces.take(rows), self.names[rows])
 
+    def of(self, names: Any) -> "People":
+        return self.take(np.isin(self.names, names))
+
+    def first(self, photos: int) -> "People":
+        order = [np.count_nonzero(self.names[:row] == name) for row, name in enumerate(self.names)]
+        return self.take(np.less(order, photos))
+
+    def nameless(self) -> "People":
+        """Each face as a person of its own."""
+        return People(self.faces, np.array([f"face {row}" for row in range(len(self.names))]))
+
+    def centres(self) -> np.ndarray:
+        own = np.unique(self.names)[:, None] == self.names
+        return unit_length(own @ self.faces.embeddings)[0]
+
+
+Read = Callable[[str], People]
+
 
 def measure(model: str, faces: Path, cache: Path | None = None) -> list[Row]:
     logging.getLogger("msml").setLevel(logging.ERROR)
     opened = open_model(model)
     runner = open_runner(opened)
+    runner.callers = 1  # The cache is for one thread.
     with tempfile.TemporaryDirectory() as folder:
         name = hashlib.sha256(opened.file.read_bytes()).hexdigest()[:16]
-        with closing(sqlite3.connect((cache or Path(folder)) / f"{name}.db")) as results:
+        file = (cache or Path(folder)) / f"{name}.db"
+        with closing(sqlite3.connect(file, check_same_thread=False)) as results:
             runner.run = _remembering(runner.run, results)  # type: ignore[method-assign]
-            recognizer = Recognizer(runner)
-            recognizer.calibration = calibrate(recognizer, faces / "cfp/frontal", FAR).calibration
-            return [*_pairs(recognizer, faces), *_galleries(recognizer, faces, Path(folder))]
+            recognizer = Recognizer(runner).for_crops()
+            recognizer.calibration = None
+            read, rows = once(partial(_read, recognizer, faces)), []
+            for source in ("estimated", "calibrated"):
+                if source == "calibrated":
+                    recognizer.calibration = calibrate(recognizer, faces / "varied").calibration
+                for part in (_doors, _together, _sizes, _young, _groups, _pairs):
+                    rows += [{"thresholds": source} | row for row in part(recognizer, read)]
+            return rows
 
 
 def _remembering(run: Callable, results: sqlite3.Connection) -> Callable:
@@ -97,146 +129,193 @@ def _remembering(run: Callable, results: sqlite3.Connection) -> Callable:
     return remembered
 
 
-def _read(
-    model: Recognizer, path: Path, photos: int, change: Callable = np.asarray, people: int = 10**6
-) -> People:
-    """The first `photos` of each of the first `people`."""
-    inputs, taken, rows = open_inputs(path), Counter[str](), []
+def _read(model: Recognizer, faces: Path, name: str) -> People:
+    """A folder, 300 of LFW's people, or two bare photos of each ROF person under a change."""
+    kinds = [("block", {"share": 0.3}), ("cutouts", {"folder": faces / "cutouts"})]
+    occluders = dict(zip(_COVERS, [*kinds, ("surgical_mask", {})], strict=True))
+    change, rng = _SPOILERS.get(name), np.random.default_rng(0)
+    if name in occluders:
+        occlude = masks.occluder(occluders[name][0], **occluders[name][1])
+        change = lambda face: occlude(face, rng)[0]  # noqa: E731
+    inputs, taken, rows = open_inputs(faces / ("rof/bare" if change else name)), Counter[str](), []
     for row, person in enumerate(inputs.people):
-        if taken[person] < photos and (taken[person] or len(taken) < people):
-            taken[person] += 1
+        taken[person] += 1
+        if not (change or name == "lfw") or (taken[person] <= 2 and len(taken) <= 300):
             rows.append(row)
-    faces = model.examine(change(inputs.image(row)) for row in rows)
-    return People(faces, np.array([inputs.people[row] for row in rows]))
+    seen = model.examine((change or np.asarray)(inputs.image(row)) for row in rows)
+    return People(seen, np.array([inputs.people[row] for row in rows]))
 
 
-def _pairs(model: Recognizer, faces: Path) -> Iterator[Row]:
-    rule, bare = model.rule(), _read(model, faces / "rof/bare", 4)
-    sets = {"bare": bare}
-    sets |= {name: _read(model, faces / "rof/bare", 2, spoil) for name, spoil in _SPOILERS.items()}
-    sets |= {
-        f"in real {k}": _read(model, faces / "rof" / k, _MOST_PHOTOS)
-        for k in ("sunglasses", "masks")
-    }
-    own = _read(model, faces / "cfp/frontal", 4)
-    # What a calibration that follows neither cover nor quality would be.
-    strangers = (own.faces.embeddings @ own.faces.embeddings.T)[own.names[:, None] != own.names]
-    plain, gallery = fit_threshold(strangers, FAR), _read(model, faces / "rof/gallery", 2)
-    for name, (seen, names) in sets.items():
-        strangers, same = names[:, None] != names, names[:, None] == gallery.names
-        similarity = seen.embeddings @ seen.embeddings.T
-        too_covered = rule.too_covered(seen)
-        yield _row(
-            f"pairs, {name}",
-            false_accepts_in_1000=1000 * rule.accepts(seen, seen)[strangers].mean(),
-            at_one_bare_threshold=1000 * (similarity[strangers] > plain).mean(),
-            true_accepts_against_bare=100 * rule.accepts(seen, gallery.faces)[same].mean(),
-            true_at_one_bare_threshold=100
-            * (seen.embeddings @ gallery.faces.embeddings.T > plain)[same].mean(),
-            too_poor=100 * rule.too_poor(seen).mean(),
-            too_covered=None if too_covered is None else 100 * too_covered.mean(),
+@contextmanager
+def _enrolled(model: Recognizer, *parts: People) -> Iterator[Gallery]:
+    seen = Examined.join(each.faces for each in parts)
+    names = np.concatenate([each.names for each in parts]).tolist()
+    known = {"cover": seen.cover, "quality": seen.quality, "worn": seen.worn}
+    with tempfile.TemporaryDirectory() as folder, Gallery(Path(folder, "g.db"), model) as gallery:
+        gallery.import_embeddings(
+            Embeddings(seen.embeddings, people=names, space=model.space, **known)
         )
-    seen, groups = _read(model, faces / "groups", 120)
-    called: dict[str, Any] = {"too poor": rule.too_poor(seen)}
-    if seen.covered_parts is not None:
-        called |= {
-            "too covered": rule.too_covered(seen),
-            "covered": list(map(bool, seen.covered_parts)),
-        }
-    for what, faces_are in called.items():
-        shares = {
-            each: 100 * np.mean(faces_are, where=groups == each) for each in sorted(set(groups))
-        }
-        yield _row(f"{what}, by group", **shares)
+        yield gallery
 
 
-def _galleries(model: Recognizer, faces: Path, folder: Path) -> Iterator[Row]:
-    lfw, rof = _read(model, faces / "lfw", 3, people=150), _read(model, faces / "rof/gallery", 2)
-    more = _read(model, faces / "lfw", 1, people=450)
-    visitors = {
-        k: _read(model, faces / "rof" / k, _MOST_PHOTOS) for k in ("bare", "sunglasses", "masks")
-    }
-    strangers = {
-        "from_the_same_set": more.faces.take(~np.isin(more.names, lfw.names)),
-        "from_another": _read(model, faces / "groups", 120).faces,
-    }
-    for size in (20, 150):
-        with Gallery(folder / f"{size}.db", model) as gallery:
-            _enroll(gallery, lfw.take(np.isin(lfw.names, list(dict.fromkeys(lfw.names))[:size])))
-            named = {kind: _named(gallery.search(seen)) for kind, seen in strangers.items()}
-            yield _row(f"strangers named in 100, with {size} people", **named)
+def _doors(model: Recognizer, read: Read) -> Iterator[Row]:
+    """Each half of ROF's people is enrolled in turn, and the other half are the strangers.
 
-    # Each half of ROF's people is enrolled in turn, and the other half are the strangers.
-    outcomes: dict[tuple[str, str], list[Any]] = {}
-    split, slipped, rng = defaultdict(list), defaultdict(list), np.random.default_rng(0)
+    The ceiling is the one threshold that names 1 in 100 of those very strangers.
+    """
+    rof, outcomes = read("rof/gallery"), defaultdict(list)
     for half in (0, 1):
-        known = sorted(set(rof.names))[half::2]
-        with Gallery(folder / f"half-{half}.db", model) as gallery:
-            _enroll(gallery, rof.take(np.isin(rof.names, known)))
-            for kind, (seen, names) in visitors.items():
-                visits = list(_visits(names))
-                alone = gallery.search(seen)
-                one = [(names[row], alone[row]) for row in sorted({r for v in visits for r in v})]
-                three = [(names[v[0]], gallery.identify_together(seen.take(v))) for v in visits]
+        known = np.unique(rof.names)[half::2]
+        with _enrolled(model, rof.of(known)) as gallery:
+            for kind in _WORN:
+                seen, names = read(f"rof/{kind}")
+                given = np.array([match.name or "" for match in gallery.search(seen)])
+                cosines = seen.embeddings @ rof.of(known).centres().T
+                is_nearest = known[cosines.argmax(1)] == names
+                found = np.isin(names, known), given == names, given != "", is_nearest
+                outcomes[kind].append((*found, cosines.max(1)))
+    for kind, halves in outcomes.items():
+        own, right, named, is_nearest, cosine = map(np.concatenate, zip(*halves, strict=True))
+        yield _row(
+            f"45 people, {kind}",
+            visitors_named=100 * right[own].mean(),
+            ceiling=100 * (is_nearest & (cosine > fit_threshold(cosine[~own], 0.01)))[own].mean(),
+            strangers_named=100 * named[~own].mean(),
+        )
+
+
+def _together(model: Recognizer, read: Read) -> Iterator[Row]:
+    rof, rng = read("rof/gallery"), np.random.default_rng(0)
+    figures: dict[str, dict[str, list]] = {kind: defaultdict(list) for kind in _WORN}
+    for half in (0, 1):
+        known = np.unique(rof.names)[half::2]
+        with _enrolled(model, rof.of(known)) as gallery:
+            for kind, found in figures.items():
+                seen, names = read(f"rof/{kind}")
                 unknown = np.flatnonzero(~np.isin(names, known))
-                for visit, (name, match) in zip(visits, three, strict=True):
+                for visit in _visits(names):
+                    match, name = gallery.identify_together(seen.take(visit)), names[visit[0]]
+                    if name not in known:
+                        found["strangers_named"].append(match.name is not None)
+                        continue
+                    found["visitors_named"].append(match.name == name)
                     if match.name == name:
-                        split[kind].append(len(match.left_out) / len(visit))
+                        found["own_frames_left_out"].append(len(match.left_out) / len(visit))
                         mixed = gallery.identify_together(seen.take([*visit, rng.choice(unknown)]))
-                        slipped[kind].append(bool(mixed.name) and len(visit) not in mixed.left_out)
-                for frames, given in (("one photo", one), ("three together", three)):
-                    outcomes.setdefault((kind, frames), []).extend(
-                        (name in known, match.name == name, match) for name, match in given
-                    )
-    for kind in split:
-        yield _row(
-            f"named visitors {kind}, three together",
-            own_frames_left_out=100 * np.mean(split[kind]),
-            a_strangers_frame_named=100 * np.mean(slipped[kind]),
-        )
-    for (kind, frames), answers in outcomes.items():
-        others = [match for is_known, _, match in answers if not is_known]
-        bar = fit_threshold([_margin(match) for match in others], 0.01)
-        own = [(is_right, match) for is_known, is_right, match in answers if is_known]
-        yield _row(
-            f"45 people, visitors {kind}, {frames}",
-            missed=100 * np.mean([not is_right for is_right, _ in own]),
-            strangers_named=_named(others),
-            missed_at_1_stranger_in_100=100 * np.mean([_margin(match) <= bar for _, match in own]),
-        )
+                        slipped = bool(mixed.name) and len(visit) not in mixed.left_out
+                        found["a_strangers_frame_named"].append(slipped)
+    for kind, found in figures.items():
+        shares = {key: 100 * np.mean(found[key]) for key in sorted(found, reverse=True)}
+        yield _row(f"45 people, {kind}, three together", **shares)
 
 
 def _visits(names: np.ndarray) -> Iterator[list[int]]:
-    """Up to eight different triples of each person's photos."""
+    """Up to four different triples of each person's photos."""
     rng = np.random.default_rng(0)
     for name in sorted(set(names)):
         triples = list(combinations(np.flatnonzero(names == name), 3))
-        yield from (list(triples[each]) for each in rng.permutation(len(triples))[:_MOST_PHOTOS])
+        yield from (list(triples[each]) for each in rng.permutation(len(triples))[:_VISITS])
 
 
-def _enroll(gallery: Gallery, people: People) -> None:
-    seen, quality = people.faces, gallery.model.rule().traits(people.faces).quality
-    gallery.import_embeddings(
-        Embeddings(
-            seen.embeddings,
-            people=people.names.tolist(),
-            space=gallery.model.space,
-            cover=seen.cover,
-            quality=quality,
+def _sizes(model: Recognizer, read: Read) -> Iterator[Row]:
+    rof, named = read("rof/gallery"), defaultdict(list)
+    for known in np.unique(rof.names).reshape(-1, 6):
+        with _enrolled(model, rof.of(known)) as gallery:
+            for kind in _WORN:
+                seen, names = read(f"rof/{kind}")
+                named[kind] += gallery.search(seen.take(~np.isin(names, known)))
+    yield _row("strangers named, 6 people", **{kind: _named(named[kind]) for kind in _WORN})
+    with _enrolled(model, _adults(read)) as gallery:
+        shares = {kind: _named(gallery.search(read(f"rof/{kind}").faces)) for kind in _WORN}
+    yield _row("strangers named, 150 people", **shares)
+    lfw, shares = read("lfw"), {}
+    for size in (6, 45, 150):
+        matches = []
+        for known in np.unique(lfw.names)[: 300 // size * size].reshape(-1, size)[:10]:
+            with _enrolled(model, lfw.of(known)) as gallery:
+                matches += gallery.search(lfw.faces.take(~np.isin(lfw.names, known)))
+        shares[f"with_{size}"] = _named(matches)
+    yield _row("strangers named, LFW", **shares)
+
+
+def _adults(read: Read) -> People:
+    """150 of CFP's people, who are not in ROF too."""
+    cfp = read("cfp/gallery")
+    once_only = cfp.take(~_come_twice(cfp, read("rof/gallery").centres(), read))
+    return once_only.take(np.arange(150))
+
+
+def _come_twice(people: People, others: np.ndarray, read: Read) -> np.ndarray:
+    seen, names = read("rof/bare")
+    usual = (seen.embeddings @ seen.embeddings.T)[names[:, None] != names]
+    return (people.faces.embeddings @ others.T).max(1) > usual.mean() + _PLAINLY_ONE * usual.std()
+
+
+def _young(model: Recognizer, read: Read) -> Iterator[Row]:
+    """Children who come twice are not left out, since nothing tells them from the others."""
+    adults = _adults(read)
+    for age in ("toddlers", "children"):
+        young, shares = read("young").of(age).nameless(), {}
+        for count, size in product((1, 5), (4, 150)):
+            matches = []
+            for known in young.names.reshape(-1, count)[:8]:
+                with _enrolled(model, young.of(known), adults.take(np.arange(size))) as gallery:
+                    matches += gallery.search(young.faces.take(~np.isin(young.names, known)))
+            shares[f"{count}_among_{size}"] = _named(matches)
+        yield _row(f"other {age} named", **shares)
+    rof, (seen, names), shares = read("rof/gallery"), read("rof/sunglasses"), {}
+    for key, others in (
+        ("beside_adults", adults),
+        ("beside_toddlers", read("young").of("toddlers")),
+    ):
+        with _enrolled(model, rof, others.take(np.arange(5)).nameless()) as gallery:
+            shares[key] = 100 * np.mean([match.name for match in gallery.search(seen)] == names)
+    yield _row("adults in sunglasses named", **shares)
+
+
+def _groups(model: Recognizer, read: Read) -> Iterator[Row]:
+    groups, rule = read("groups"), model.deciding_rule()
+    for title, others in (("alone", []), ("among 150 others", [_adults(read)])):
+        shares = {}
+        for name in np.unique(groups.names):
+            group, matches = groups.of(name).nameless(), []
+            for half in (0, 1):
+                known, rest = (group.of(group.names[start::2]) for start in (half, 1 - half))
+                strangers = rest.faces.take(~_come_twice(rest, known.faces.embeddings, read))
+                with _enrolled(model, known, *others) as gallery:
+                    matches += gallery.search(strangers)
+            shares[str(name)] = _named(matches)
+        yield _row(f"strangers of a group named, with 60 of it {title}", **shares)
+    called: dict[str, Any] = {"too poor": rule.too_poor(groups.faces)}
+    if groups.faces.covered_parts is not None:
+        called["too covered"] = rule.too_covered(groups.faces)
+        called["covered"] = list(map(bool, groups.faces.covered_parts))
+    for what, faces_are in called.items():
+        names = np.unique(groups.names).tolist()
+        shares = {each: 100 * np.mean(faces_are, where=groups.names == each) for each in names}
+        yield _row(f"{what}, by group", **shares)
+
+
+def _pairs(model: Recognizer, read: Read) -> Iterator[Row]:
+    """Both faces are under the condition. A refusal is a miss, but not for the best threshold."""
+    rule = model.deciding_rule()
+    for name in (*(f"rof/{kind}" for kind in _WORN), *_SPOILERS, *_COVERS):
+        seen, names = read(name).first(_MOST_PHOTOS)
+        strangers = names[:, None] != names
+        same = ~strangers & ~np.eye(len(names), dtype=bool)
+        accepts, cosines = rule.accepts(seen, seen), seen.embeddings @ seen.embeddings.T
+        yield _row(
+            f"pairs, {name}",
+            false_accepts_in_1000=1000 * accepts[strangers].mean(),
+            true_accepts=100 * accepts[same].mean(),
+            at_the_best_threshold=100
+            * (cosines > fit_threshold(cosines[strangers], FAR))[same].mean(),
+            refused=100 * (~rule.can_judge(seen)).mean(),
         )
-    )
 
 
 def _named(matches: Sequence[Match]) -> float:
     return 100 * float(np.mean([match.name is not None for match in matches]))
-
-
-def _margin(match: Match) -> float:
-    return (
-        -2
-        if match.too_poor or match.too_covered
-        else (match.similarity or 0) - (match.threshold or 0)
-    )
 
 
 def _row(work: str, **figures: Any) -> Row:

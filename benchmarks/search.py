@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from msml import Gallery, Recognizer
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examining import Examined
 from msml.inference.runners.base import Runner
-from msml.models.files.calibration import GRID, Calibration, CoverCurves
+from msml.models.files.calibration import GRID, CoverRise, Strangers, StrangerTail
 from msml.models.files.model_input import ModelInput
 
 _SIZE = 512
@@ -79,22 +80,17 @@ class _Unused(Runner):
 
 def _model() -> Recognizer:
     """With a calibration like a hardened model's."""
-    curves = CoverCurves(
-        weights=(1 / GRID**2,) * GRID**2,
-        knots=(0, 1),
-        each=(0, -0.05),
-        lesser=(0, 0.1),
-        both=(0, 0.1),
+    axis = (_SIZE**-0.5,) * _SIZE
+    strangers = Strangers(
+        mean=(0,) * _SIZE,
+        spread=0.06,
+        margin=0.3,
+        tail=StrangerTail(start=0.13, slope=0.02),
+        poor=0.1,
+        covers={"mask": CoverRise(level=0.1, direction=axis)},
+        young=tuple(each / 0.06 for each in axis),
     )
-    calibration = Calibration(
-        far=1e-6,
-        people=2500,
-        threshold=0.3,
-        far_under_cover=1e-5,
-        threshold_under_cover=0.4,
-        cover=curves,
-    )
-    return Recognizer(_Unused(), calibration=calibration)
+    return Recognizer(_Unused(), calibration=strangers.as_calibration(0, 1e-6, people=2500))
 
 
 def _faces(count: int, seed: int) -> Examined:
@@ -103,16 +99,15 @@ def _faces(count: int, seed: int) -> Examined:
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     cover = np.zeros((count, GRID**2), np.float32)
     cover[::2, GRID * 8 :] = 1
-    return Examined(embeddings, cover)
+    return Examined(embeddings, cover, worn=(["mask", "bare"] * count)[:count])
 
 
 def _enroll(path: Path, count: int) -> None:
     logging.getLogger("msml").setLevel(logging.ERROR)
     with Gallery(path, _model()) as gallery:
         names, faces = list(map(str, range(count))), _faces(count, seed=0)
-        gallery.import_embeddings(
-            Embeddings(faces.embeddings, names, names, names, "made up", True, cover=faces.cover)
-        )
+        known = Embeddings(faces.embeddings, names, names, names, "made up", True)
+        gallery.import_embeddings(replace(known, cover=faces.cover, worn=faces.worn))
 
 
 def _bytes_held(field: str) -> int:

@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "gallery", "video"):
         parser.add_argument(name, metavar=name.upper())
-    parser.add_argument("--threshold", type=float, help="for a model without a calibration")
+    parser.add_argument("--threshold", type=float, help="a fixed cosine, in place of the gallery's")
     parser.add_argument("--detector", help="YuNet's ONNX file (default: downloaded)")
     parser.add_argument("--smallest-face", type=int, default=80, help="in pixels (default: 80)")
     args = parser.parse_args(argv)

@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("gallery", metavar="GALLERY")
-    parser.add_argument("--threshold", type=float, help="for a model without a calibration")
+    parser.add_argument("--threshold", type=float, help="a fixed cosine, in place of the gallery's")
     parser.add_argument("--detector", help="YuNet's ONNX file (default: downloaded)")
     parser.add_argument("--host", default=THIS_COMPUTER)
     parser.add_argument("--port", type=int, default=8000)

@@ -1,10 +1,12 @@
 """The faces that come with the package, and the command that makes them."""
 
+from importlib.resources import files
+
 import numpy as np
 import pytest
 
 from msml import Recognizer
-from msml.assets import faces_of_nobody
+from msml.assets import children_of_nobody, faces_of_nobody
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.alignment import misfit
 from tools import faces_of_nobody as tool
@@ -35,6 +37,20 @@ def test_none_is_closer_to_a_source_photo_than_real_strangers_are(sources, model
     assert made.max() < np.quantile(strangers, 0.95) and made.mean() < strangers.mean()
     blends = sources[:30].reshape(10, 3, 112, 112, 3).mean(1).astype(np.uint8)
     assert (model.embed(blends) @ real.T).max() > np.quantile(strangers, 0.95)
+
+
+def test_nor_is_any_child_closer_to_a_source_than_other_children_are(faces, detector, models):
+    model = Recognizer.load(models / "mobilefacenet.onnx").for_crops()
+    young = tool.photos_by_age(faces / "open", faces / "open/fairface-ages.csv")
+    real = model.embed(tool.aligned_faces([*young[0], *young[1]], detector))
+    strangers = (real @ real.T - 2 * np.eye(len(real))).max(1)
+    made = (model.embed(children_of_nobody()) @ real.T).max(1)
+    assert made.max() < np.quantile(strangers, 0.95) and made.mean() < strangers.mean()
+
+
+def test_all_of_them_fit_in_a_megabyte():
+    sheets = [each for each in files("msml.assets").iterdir() if each.name.endswith(".jpg")]
+    assert len(sheets) == 2 and sum(len(each.read_bytes()) for each in sheets) < 1e6
 
 
 def test_the_command_refuses_a_few_photos(faces, detector, tmp_path, capsys):

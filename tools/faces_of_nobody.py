@@ -1,12 +1,15 @@
 """Make faces that show nobody from a folder of photos, as those in msml/assets were made.
 
     python tools/faces_of_nobody.py PHOTOS msml/assets/faces_of_nobody.jpg
+    python tools/faces_of_nobody.py PHOTOS msml/assets/children_of_nobody.jpg --ages AGES.csv
 
 Each is the mean face plus a random Gaussian mix of how all the photos differ from it, so no photo
-has more than a sliver in it. That takes some hundreds of photos, of as many people.
+has more than a sliver in it. That takes some hundreds of photos, of as many people. Children are
+mixed from the photos that AGES.csv, with the columns `file` and `age`, puts at 0-2 and at 3-9.
 """
 
 import argparse
+import csv
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,11 +18,13 @@ import numpy as np
 from PIL import Image
 
 from msml.assets import SHEET_COLUMNS, SIDE
+from msml.data.inputs import AnyInput
 from msml.errors import MSMLError
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import FaceReader
 
 COUNT, FEWEST_PHOTOS = 200, 300
+AGES, COUNT_OF_AN_AGE, FEWEST_OF_AN_AGE = ("0-2", "3-9"), 20, 50
 _ROUNDS, _FLOW_BLUR = 3, 5.0
 # The flow is partly noise, which would bend the faces. It fails on profiles and covered faces.
 _SHAPE_GAIN, _USABLE_SHARE = 0.6, 0.7
@@ -27,10 +32,18 @@ _MIDDLE = np.s_[32:104, 24:88]
 _GRID = np.dstack(np.meshgrid(np.arange(SIDE), np.arange(SIDE))).astype(np.float32)
 
 
-def aligned_faces(photos: str | Path, detector: str | Path | None = None) -> np.ndarray:
+def aligned_faces(photos: AnyInput, detector: str | Path | None = None) -> np.ndarray:
     """The most central face of each photo, since others are bystanders."""
     reader = FaceReader(Aligner(detector, choose="central"), align=True)
     return np.array([face.image for face in reader.read(photos, description="Aligning")])
+
+
+def photos_by_age(photos: str | Path, table: str | Path) -> list[list[Path]]:
+    """The photos of each of `AGES`."""
+    with Path(table).open(encoding="utf-8", newline="") as file:
+        ages = {row["file"]: row["age"] for row in csv.DictReader(file)}
+    files = sorted(Path(photos).rglob("*"))
+    return [[each for each in files if ages.get(each.name) == age] for age in AGES]
 
 
 def mix_faces(faces: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
@@ -83,11 +96,11 @@ def _inverse(flow: np.ndarray) -> np.ndarray:
     return back
 
 
-def write_sheet(path: str | Path, faces: np.ndarray) -> None:
+def write_sheet(path: str | Path, faces: np.ndarray, quality: int = 88) -> None:
     rows = faces.reshape(-1, SHEET_COLUMNS, SIDE, SIDE, 3).swapaxes(1, 2)
     sheet = Image.fromarray(rows.reshape(-1, SHEET_COLUMNS * SIDE, 3))
     # With colour at full size, no face bleeds into the next.
-    sheet.save(path, "JPEG", quality=88, subsampling="4:4:4", optimize=True)
+    sheet.save(path, "JPEG", quality=quality, subsampling="4:4:4", optimize=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -95,20 +108,27 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("photos", help="a folder of photos, each of one person in the middle")
-    parser.add_argument("output", help=f"a JPEG file for the sheet of {COUNT} faces")
+    parser.add_argument("output", help="a JPEG file for the sheet of faces")
     parser.add_argument("--detector", metavar="FILE", help="YuNet, if it is not to be downloaded")
+    parser.add_argument("--ages", metavar="AGES.csv", help="make the sheet of children")
     args = parser.parse_args(argv)
     try:
-        faces = aligned_faces(args.photos, args.detector)
-    except MSMLError as error:
+        sources = photos_by_age(args.photos, args.ages) if args.ages else [args.photos]
+        groups = [aligned_faces(each, args.detector) for each in sources]
+    except (MSMLError, OSError) as error:
         parser.error(str(error))
-    if len(faces) < FEWEST_PHOTOS:
+    fewest, needed = min(map(len, groups)), FEWEST_OF_AN_AGE if args.ages else FEWEST_PHOTOS
+    if fewest < needed:
         parser.error(
-            f"a mix of {len(faces)} faces could be taken for one of them. "
-            f"Give {FEWEST_PHOTOS} photos or more."
+            f"a mix of {fewest} faces could be taken for one of them. Give {needed} photos or more."
         )
-    write_sheet(args.output, mix_faces(faces, COUNT))
-    print(f"Wrote {args.output}, from {len(faces)} faces.")
+    if args.ages:  # Mirror images halve each photo's part. The two sheets are to fit in 1 MB.
+        doubled = (np.concatenate([faces, faces[:, :, ::-1]]) for faces in groups)
+        made = np.concatenate([mix_faces(faces, COUNT_OF_AN_AGE) for faces in doubled])
+        write_sheet(args.output, made, quality=55)
+    else:
+        write_sheet(args.output, mix_faces(groups[0], COUNT))
+    print(f"Wrote {args.output}, from {sum(map(len, groups))} faces.")
 
 
 if __name__ == "__main__":

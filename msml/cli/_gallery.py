@@ -1,14 +1,18 @@
-"""What msml-enroll and msml-identify share."""
+"""What the commands that name people share."""
 
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from msml.matching import Gallery
 
 GALLERY_HELP = "the gallery's file, such as people.db"
+ESTIMATE_NOTE = (
+    "That is an estimate from synthetic faces: for the four recognisers that we measured, the "
+    "true rate was up to about twice as high. msml-calibrate sharpens it."
+)
 
 
 def add_same_space_flag(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +27,13 @@ def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
+def plain(row: Any) -> Any:
+    """Named tuples, within each other too, as JSON objects."""
+    if not hasattr(row, "_asdict"):
+        return row
+    return {key: plain(each) for key, each in row._asdict().items()}
+
+
 def describe_risk(gallery: Gallery, threshold: float | None) -> str:
     """How many strangers a search of the gallery names, as a sentence."""
     from msml.models.files.calibration import describe_rate
@@ -31,8 +42,11 @@ def describe_risk(gallery: Gallery, threshold: float | None) -> str:
     if expected is None:
         return (
             "Under a fixed threshold, more strangers get a name as the gallery grows. "
-            "A model from msml-calibrate keeps them at 1 in 100."
+            "Without one, thresholds follow the gallery, and aim at 1 in 100."
         )
     if not expected:
         return "No face gets a name."
-    return f"Expect up to {describe_rate(min(expected, 1))} strangers to get a name."
+    words = f"Expect up to {describe_rate(min(expected, 1))} strangers to get a name."
+    if gallery.threshold_source(threshold) == "estimated":
+        words += f" {ESTIMATE_NOTE} msml-identify --score measures it on your own visitors."
+    return words

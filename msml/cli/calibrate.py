@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from msml.cli._alignment import add_alignment_flags, load_reader
@@ -17,26 +19,36 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
+from msml.cli._gallery import plain
 from msml.cli._model import add_model_flags, load_recognizer, open_from_flags
 from msml.printing import format_table
 
 if TYPE_CHECKING:
     from msml.matching.calibration.calibrating import CalibrationReport
-    from msml.metrics.intervals import Rate
+
+# The conditions that each printed row sums up. The rest are other covers, or poor pictures.
+_ROWS = {
+    "bare": "bare",
+    "sunglasses": "sunglasses",
+    "surgical_mask": "masks",
+    "worn_mask": "masks",
+    "real cover": "their own covers",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-calibrate",
-        description="Cover and spoil the faces of known people, and save the model with thresholds "
-        "that follow cover and quality, so that no larger a share of strangers gets in.",
+        description="Measure how alike the model finds strangers, bare, covered and in poor "
+        "pictures, and save it with thresholds that let in a chosen share of them.",
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "people",
         type=Path,
         metavar="PEOPLE",
-        help="a folder per person or a record set, of people whom the model was not trained on",
+        help="photos of many people whom the model was not trained on. Labels are not needed: a "
+        "folder per person or a record set only adds the rates of true accepts",
     )
     parser.add_argument(
         "output",
@@ -66,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--limit",
         type=positive_int,
         metavar="N",
-        help="use at most N people (default: 300, or twice as many as the rate needs)",
+        help="use at most N people (default: 300, or 1,000 photos without labels)",
     )
     add_alignment_flags(parser)
     add_model_flags(parser)
@@ -101,63 +113,51 @@ def _calibrate(args: argparse.Namespace) -> None:
 
 
 def _as_json(report: CalibrationReport) -> dict[str, Any]:
-    def plain(row: Any) -> Any:
-        return (
-            {key: plain(each) for key, each in row._asdict().items()}
-            if hasattr(row, "_asdict")
-            else row
-        )
-
-    return report.calibration.model_dump(exclude={"format_version", "cover", "quality", "tail"}) | {
-        "follows_cover": report.calibration.cover is not None,
+    inner = {"format_version", "cover", "quality", "tail", "strangers"}
+    return report.calibration.model_dump(exclude=inner) | {
+        "follows_cover": True,
         "faces": report.faces,
         "conditions": list(map(plain, report.conditions)),
-        "cost_of_cover": plain(report.cost_of_cover),
         "merged": report.merged,
         "left_out": report.left_out,
     }
 
 
 def _describe(report: CalibrationReport) -> Iterator[str]:
+    from msml.matching.calibration.conditions import LARGE_BLOCK, is_cover
     from msml.models.files.calibration import describe_rate
 
-    calibration = report.calibration
+    calibration, per = report.calibration, 10 ** len(str(round(1 / report.calibration.far) - 1))
     yield (
         f"Calibrated to {describe_rate(calibration.far)} on {report.faces:,} faces of "
-        f"{calibration.people:,} people. The cosine threshold is {calibration.threshold:.3f} for "
-        f"good faces, and follows quality{' and cover' if calibration.cover else ''}."
+        f"{calibration.people:,} people. The cosine threshold is near "
+        f"{calibration.threshold:.3f}, and rises where both faces are covered, poor or young."
     )
-    yield "Rates on these same people, with 95% intervals from resampling them:\n"
-    per = 10 ** len(str(round(1 / calibration.far) - 1))
-    header = ("Condition", "On", f"False accepts in {per:,}", "True accepts, %")
-    rows = [
-        (
-            row.condition,
-            ("", "one", "both")[row.faces_covered],
-            _interval(row.false_accepts, per, 2),
-            _interval(row.true_accepts, 100, 1),
-            None if row.too_covered is None else f"{row.too_covered:.0%}",
-            f"{row.too_poor:.0%}",
-        )
-        for row in report.conditions
-    ]
-    yield format_table((*header, "Too covered", "Too poor"), rows, text_columns=2) + "\n"
-    cost, kept = report.cost_of_cover, report.conditions[0].true_accepts
-    if cost:
-        price = ""
-        if cost.true_accepts and kept:
-            price = (
-                f", and accept {cost.true_accepts.value:.1%} of true pairs, not {kept.value:.1%}"
+    groups = defaultdict(list)
+    for row in report.conditions:
+        rest = "other covers" if is_cover(row.condition) else "poor pictures"
+        if row.condition != LARGE_BLOCK:
+            groups[_ROWS.get(row.condition, rest)].append(row)
+    table = []
+    for name, rows in groups.items():
+        fewest = min(row.faces_covered for row in rows)
+        own = [row.true_accepts for row in rows if row.faces_covered == fewest]
+        table.append(
+            (
+                name,
+                f"{per * max(row.false_accepts.value for row in rows):.1f}",
+                f"{fmean(min(row.too_poor + (row.too_covered or 0), 1) for row in rows):.0%}",
+                f"{fmean(each.value for each in own if each):.0%}" if any(own) else None,
             )
-        yield (
-            "This model cannot see what is covered, so every face gets a threshold that holds "
-            f"under cover. Bare faces alone would need {cost.bare_threshold:.3f}{price}. "
-            "To win that back, harden the model with msml-harden, and calibrate the result."
         )
-
-
-def _interval(rate: Rate | None, scale: int, digits: int) -> str | None:
-    return rate and "{} ({} to {})".format(*(f"{scale * each:.{digits}f}" for each in rate))
+    header = ("Faces", f"Strangers accepted in {per:,}", "Refused", "True accepts")
+    has_labels = report.conditions[0].true_accepts is not None
+    yield f"\n{format_table(header[: 3 + has_labels], [row[: 3 + has_labels] for row in table])}\n"
+    yield "These are the same people's rates; for strangers, those of each row's worst condition."
+    if has_labels:
+        yield "A cover's true accepts are against a bare photo. If they are low, try msml-harden."
+    else:
+        yield "To see true accepts too, give a folder for each person, with two photos or more."
 
 
 if __name__ == "__main__":

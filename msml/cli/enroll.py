@@ -208,6 +208,7 @@ def _as_json(report: Enrolment, gallery: Gallery, threshold: float | None) -> di
         "people": len(gallery.people()),
         "faces": len(gallery),
         "false_matches_per_search": gallery.false_matches_per_search(threshold),
+        "threshold_source": gallery.threshold_source(threshold),
     }
 
 

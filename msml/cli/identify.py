@@ -21,7 +21,7 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
-from msml.cli._gallery import GALLERY_HELP, add_same_space_flag, counted, describe_risk
+from msml.cli._gallery import GALLERY_HELP, add_same_space_flag, counted, describe_risk, plain
 from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
 from msml.errors import MSMLError
 from msml.files import check_outside
@@ -43,7 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("gallery", type=Path, metavar="GALLERY", help=GALLERY_HELP)
     parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help=INPUT_HELP)
     parser.add_argument(
-        "--output", type=Path, metavar="DIR", help="write copies with the names drawn on them"
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="write copies with the names drawn on them or, with --score, a chart",
     )
     parser.add_argument(
         "--together", action="store_true", help="the images show one visitor: give one answer"
@@ -52,7 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--stranger-rate",
         type=float,
         metavar="RATE",
-        help="the share of strangers who may get a name, with a calibrated model (default: 0.01)",
+        help="the share of strangers who may get a name (default: 0.01)",
+    )
+    parser.add_argument(
+        "--score",
+        action="store_true",
+        help="INPUT has a folder per visitor: give the shares of enrolled people and of strangers "
+        "who get a name, at several stranger rates. --together takes three photos at a time",
     )
     add_threshold_flag(parser)
     add_same_space_flag(parser)
@@ -60,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_model_flags(parser)
     add_overwrite_flag(parser)
     add_json_flag(parser)
-    return run_command(parser, _identify, argv)
+    return run_command(parser, lambda args: (_score if args.score else _identify)(args), argv)
 
 
 def _identify(args: argparse.Namespace) -> None:
@@ -100,6 +109,34 @@ def _identify(args: argparse.Namespace) -> None:
         print_json(answers)
     if unreadable := sum(each.kind == "unreadable" for each in reading.left_out):
         raise MSMLError(f"{counted(unreadable, 'image')} could not be read, and got no answer.")
+
+
+def _score(args: argparse.Namespace) -> None:
+    from msml.evaluation.visitors import RATES, chart_path, score_visitors
+    from msml.matching import Gallery
+
+    reader = load_reader(args)
+    inputs = reader.open(args.inputs)
+    if args.output:
+        check_outside(args.output, args.inputs)
+        chart_path(args.output, args.overwrite)
+    model = load_recognizer(args.model, args, len(inputs))
+    options = {"same_space": args.same_space, "stranger_rate": args.stranger_rate}
+    with Gallery(args.gallery, model, create=False, **options) as gallery:
+        scores = score_visitors(
+            gallery,
+            inputs,
+            rates=[*RATES, args.stranger_rate] if args.stranger_rate else RATES,
+            threshold=args.threshold,
+            together=args.together,
+            aligner=reader,
+        )
+    if args.json:
+        print_json([plain(row) for row in scores.rows])
+    else:
+        print(scores, "In brackets are 95% intervals.", sep="\n")
+    if args.output:
+        logger.info("Wrote %s.", scores.write_chart(args.output, args.overwrite))
 
 
 class _Answer(NamedTuple):

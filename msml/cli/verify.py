@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import MODEL_HELP, WEARING, add_json_flag, print_json, run_command
+from msml.cli._gallery import ESTIMATE_NOTE
 from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
 from msml.errors import MSMLError
 from msml.printing import printable
@@ -18,7 +20,13 @@ from msml.printing import printable
 if TYPE_CHECKING:
     from msml.inference import Verification
 
-_SOURCES: dict[str | None, str] = {"given": " (as given)", "calibrated": " (calibrated)"}
+logger = logging.getLogger("msml.cli.verify")
+
+_SOURCES: dict[str | None, str] = {
+    "given": " (as given)",
+    "calibrated": " (calibrated)",
+    "estimated": " (estimated)",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,13 +57,15 @@ def _verify(args: argparse.Namespace) -> None:
         print_json(asdict(result))
     else:
         print(_verdict(result), *map(printable, _describe_faces(result, paths)), sep="\n")
+    if result.threshold_source == "estimated":
+        logger.info("The threshold aims to accept 1 in 1,000 strangers. %s", ESTIMATE_NOTE)
 
 
 def _verdict(result: Verification) -> str:
     similarity = f"cosine similarity {result.similarity:.3f}"
     if result.threshold is None:
         return (
-            f"No verdict: {similarity}, and the model has no threshold. "
+            f"No verdict: {similarity}, and the model has no threshold, nor can one be estimated. "
             "Pass --threshold; msml-eval or msml-calibrate finds one."
         )
     answer = "Same person" if result.same else "Different people"

@@ -15,3 +15,5 @@ from .snapshots.run import snapshot_inputs as snapshot_inputs
 from .snapshots.writer import write_snapshots as write_snapshots
 from .tasks.search import AllPairScores as AllPairScores
 from .tasks.search import score_all_pairs as score_all_pairs
+from .visitors import VisitorScores as VisitorScores
+from .visitors import score_visitors as score_visitors

@@ -10,25 +10,31 @@ import numpy as np
 from msml.inference.coverage import is_mostly_hidden
 from msml.inference.examining import Examined, Parts
 from msml.models.files.calibration import (
+    COVERS,
     GRID,
     LEAST_QUALITY,
     Calibration,
     CoverCurves,
     QualityCurve,
+    Strangers,
 )
 
-ThresholdSource = Literal["given", "calibrated", "stated", "saved"]
+ThresholdSource = Literal["given", "calibrated", "estimated", "stated", "saved"]
+_SHARE_OF_A_COVER, _SHARE_OF_A_LARGE_COVER = 0.1, 0.3
 
 
 class Traits(NamedTuple):
     """What a threshold follows, for N faces."""
 
+    embeddings: np.ndarray
     cover: np.ndarray
     """(N, GRID²)."""
+    wear: np.ndarray
+    """(N, 3): 1 for the one of COVERS that it wears. For a mean of faces, their shares."""
     quality: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Traits":
-        return Traits(self.cover[rows], self.quality[rows])
+        return Traits(*(column[rows] for column in self))
 
 
 @dataclass(frozen=True)
@@ -100,18 +106,25 @@ class Rule:
     """For two good, bare faces."""
     source: ThresholdSource | None
     calibration: Calibration | None = None
-    """The model's, even where a given threshold overrules it."""
+    """The model's, even where a given threshold overrules it, or else the estimate."""
     curves: CoverCurves | None = None
-    """How the threshold follows cover, if it does."""
+    """How the threshold follows cover, under a calibration of format 1 or 2."""
+    children: Strangers | None = None
+    """What tells children, for such a calibration."""
 
     @property
     def far(self) -> float | None:
         """The false-accept rate that it keeps, if that is known."""
-        return self.calibration.far if self.calibration and self.source == "calibrated" else None
+        keeps_a_rate = self.source in ("calibrated", "estimated")
+        return self.calibration.far if self.calibration and keeps_a_rate else None
+
+    @property
+    def strangers(self) -> Strangers | None:
+        return self.calibration.strangers if self.calibration and self.far else None
 
     @cached_property
     def quality_curve(self) -> QualityCurve | None:
-        """How the threshold follows quality, if it does."""
+        """How the threshold follows quality, under a calibration of format 1 or 2."""
         return self.calibration.quality_curve() if self.calibration and self.far else None
 
     def traits(self, faces: Examined) -> Traits:
@@ -122,19 +135,36 @@ class Rule:
         quality = np.ones(len(faces)) if faces.quality is None else faces.quality
         if self.calibration and self.calibration.quality and faces.lengths is not None:
             quality = np.minimum(quality, self.calibration.quality.quality_of(faces.lengths))
-        return Traits(cover, quality)
+        return Traits(faces.embeddings, cover, wear_of(faces), quality)
 
     def thresholds(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
         """(N, M) for every pair, or (N,) for `paired` rows."""
         assert self.threshold is not None
-        count = len(faces.quality)
-        if self.quality_curve is None:
+        if self.far is None:
+            count = len(faces.quality)
             return np.broadcast_to(self.threshold, count if paired else (count, len(others.cover)))
-        first, second = map(self.quality_curve.rise_at, (faces.quality, others.quality))
+        base = self.threshold
+        if strangers := self.strangers:
+            first, second = (strangers.expected(each.embeddings) for each in (faces, others))
+            base = ((first if paired else first[:, None]) + second) / 2 + strangers.margin
+        return (base + self.rise(faces, others, paired)).clip(-1, 1)
+
+    def rise(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
+        """How much more alike strangers are for being both poor, both covered or both young."""
+        strangers = self.strangers
+        assert self.quality_curve is not None
+        of_quality = strangers.rise_when_poor if strangers else self.quality_curve.rise_at
+        first, second = of_quality(faces.quality), of_quality(others.quality)
         rise = np.minimum(first if paired else first[:, None], second).astype(float)
-        if self.curves is not None:
+        if strangers:
+            a, b = (strangers.lifts(each.embeddings, _by_size(each)) for each in (faces, others))
+            # A cover passes for poor quality too, which should not count twice.
+            rise = np.maximum(rise, (a * b).sum(1) if paired else a @ b.T)
+        elif self.curves is not None:
             rise += self.curves.rise(faces.cover, others.cover, paired)
-        return (self.threshold + rise).clip(-1, 1)
+        if children := strangers or self.children:
+            rise += children.rise_when_young(faces.embeddings, others.embeddings, paired)
+        return rise
 
     def too_covered(self, faces: Examined) -> np.ndarray | None:
         if faces.cover is None:
@@ -216,7 +246,31 @@ def choose_rule(
         return Rule(stored, None if stored is None else "stated" if is_stated else "saved")
     if calibration.cover and has_segmentation:
         return Rule(calibration.threshold, "calibrated", calibration, calibration.cover)
-    return Rule(calibration.threshold_under_cover, "calibrated", calibration)
+    threshold = (
+        calibration.threshold if calibration.strangers else calibration.threshold_under_cover
+    )
+    return Rule(threshold, "calibrated", calibration)
+
+
+def wear_of(faces: Examined) -> np.ndarray:
+    """`Traits.wear`. A cover that only the model's own mask shows counts as "other"."""
+    worn = np.full(len(faces), "bare") if faces.worn is None else np.asarray(faces.worn, str)
+    wear = (worn[:, None] == COVERS).astype(np.float32)
+    if faces.cover is not None:
+        wear[~wear.any(1) & (faces.cover.mean(1) > _SHARE_OF_A_COVER), -1] = 1
+    return wear
+
+
+def worn_of(wear: np.ndarray, is_unknown: np.ndarray | bool) -> list[str]:
+    """`Traits.wear` in words, which are empty for a face of which it is not known."""
+    covers = np.array(COVERS)[wear.argmax(1)]
+    return np.where(is_unknown, "", np.where(wear.any(1), covers, "bare")).tolist()
+
+
+def _by_size(faces: Traits) -> np.ndarray:
+    """Their wear, in which "other" counts for more where a mask shows it to be large."""
+    size = (faces.cover.mean(1) / _SHARE_OF_A_LARGE_COVER).clip(1)
+    return np.column_stack([faces.wear[:, :-1], faces.wear[:, -1] * size])
 
 
 def _both(first: object, second: object) -> tuple | None:

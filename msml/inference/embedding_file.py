@@ -11,9 +11,9 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.files import atomic_path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TEXT_COLUMNS = ("names", "paths", "people")
-_OPTIONAL_COLUMNS = ("boxes", "cover", "quality")
+_OPTIONAL_COLUMNS = ("boxes", "cover", "quality", "worn")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,8 @@ class Embeddings:
     """(N, 196) float32: the covered share of each cell of a 14×14 grid, where that is known."""
     quality: np.ndarray | None = None
     """(N,) float32: how well each face can be judged, where that is known."""
+    worn: Sequence[str] | np.ndarray | None = None
+    """What each face wears: "bare", "sunglasses", "mask" or "other"; "" if unknown."""
 
     def __post_init__(self) -> None:
         try:

@@ -85,6 +85,7 @@ def embed_inputs(
     faces = reading.strictly(way_out) if skipped is None else reading
     embeddings = np.empty((len(reading.rows), model.embedding_size), np.float32)
     names: list[str] = []
+    worn: list[str] = []
     paths, people, boxes, cover, quality = [], [], [], [], []
     for step, seen in examine_faces(model, faces, flip):
         start = len(names)
@@ -97,6 +98,7 @@ def embed_inputs(
         if len(names) > len(embeddings):  # Photos with several faces.
             embeddings = np.resize(embeddings, (2 * len(names), model.embedding_size))
         embeddings[start : len(names)] = seen.embeddings
+        worn += seen.worn or ()
         if seen.quality is not None:
             quality.append(seen.quality)
         if seen.cover is not None:
@@ -117,4 +119,5 @@ def embed_inputs(
         np.array(boxes, np.float32) if any(box is not _NO_BOX for box in boxes) else None,
         np.concatenate(cover) if cover else None,
         np.concatenate(quality) if quality else None,
+        worn or None,
     )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
+from msml.inference.estimate import remembered_estimate
 from msml.inference.examining import Examined, Examiner, Pass, unit_length
 from msml.inference.photos.aligner import Aligner, NoDetectorError
 from msml.inference.photos.crops import CropSizes
@@ -23,6 +26,7 @@ from msml.inference.photos.framing import SAMPLE, Framing
 from msml.inference.runners import Runner, open_runner
 from msml.models.files.calibration import Calibration
 from msml.models.files.facts import check_threshold
+from msml.parallel import map_in_threads
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
     from msml.models.files.opening import Model
 
 Faces = np.ndarray | Iterable[Picture]
+_ESTIMATING = threading.Lock()
 
 
 class Recognizer:
@@ -73,6 +78,7 @@ class Recognizer:
         self.crop_sizes = CropSizes(self._runner.sides, seen if seen[1] < seen[0] else None)
         self.aligner = Aligner()
         self.align: bool | None = None
+        self._estimates: dict[str, Calibration | None] = {}
         self._examiner = Examiner(self._embed_crops, self.embedding_size, self.has_segmentation)
 
     @classmethod
@@ -140,6 +146,26 @@ class Recognizer:
         stored = self._saved_threshold, self._is_stated, self.calibration
         return choose_rule(given, *stored, self.has_segmentation)
 
+    def estimated_rule(self) -> Rule | None:
+        """What the faces of nobody say of this model's strangers, if they say anything.
+
+        It takes some seconds, once for each model file.
+        """
+        runner = self._runner
+        # A file's weights stay as they are. Those of a network in training do not.
+        state = "" if runner.facts else self.space
+        with _ESTIMATING:
+            if state not in self._estimates:
+                self._estimates.clear()
+                self._estimates[state] = remembered_estimate(self._embed_many, runner.origin)
+            found = self._estimates[state]
+        return found and Rule(found.threshold, "estimated", found)
+
+    def deciding_rule(self, threshold: float | None = None) -> Rule:
+        """`rule`, or the estimate where that has no threshold."""
+        rule = self.rule(threshold)
+        return rule if rule.source else self.estimated_rule() or rule
+
     def embed(self, faces: Faces, flip: bool = False, normalize: bool = True) -> np.ndarray:
         """Float32 embeddings (N, D). `flip` adds the mirror image's.
 
@@ -186,16 +212,21 @@ class Recognizer:
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
         """Every face against every other. `threshold`, a cosine, replaces the model's own."""
-        rule, first = self.rule(threshold), self.examine(faces)
+        rule, first = self.deciding_rule(threshold), self.examine(faces)
         return rule.compare(first, first if others is faces else self.examine(others))
 
     def verify(self, a: Picture, b: Picture, threshold: float | None = None) -> Verification:
         """Compare two faces. `threshold`, a cosine, replaces the model's own."""
-        rule, both = self.rule(threshold), self.examine([a, b])
+        rule, both = self.deciding_rule(threshold), self.examine([a, b])
         return rule.compare(both, both).pair(0, 1)
 
     def _embed_crops(self, crops: list[np.ndarray]) -> np.ndarray:
         return self.for_crops().embed(crops)
+
+    def _embed_many(self, crops: np.ndarray, flip: bool) -> np.ndarray:
+        pieces = np.array_split(crops, min(self.callers, len(crops)))
+        embed = partial(self.for_crops().embed, flip=flip)
+        return np.concatenate(list(map_in_threads(embed, pieces, self.callers)))
 
     def _passes(self, faces: Faces, flip: bool, with_mask: bool) -> Iterator[Pass]:
         return (self._run(batch, flip, with_mask) for batch in self._batches_of(faces))

@@ -1,6 +1,7 @@
 """Fitting a threshold to a rate of false accepts. A pair is accepted above its threshold."""
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,6 +54,11 @@ def strangers_needed(rate: float) -> int:
 def is_measurable(rate: float, strangers: int) -> bool:
     """Whether this many comparisons of strangers can show such a rate."""
     return rate > 0 and strangers >= strangers_needed(rate)
+
+
+def deviations_of(places: np.ndarray, count: int) -> float:
+    """How far those places, from the highest of `count` normal draws, lie above the mean."""
+    return -float(np.mean([NormalDist().inv_cdf((at + 0.625) / (count + 0.25)) for at in places]))
 
 
 def _accepts_allowed(rate: float, strangers: int) -> int:

@@ -38,7 +38,7 @@ def test_rows_follow_the_names(network, flip, monkeypatch, capsys):
         assert arrays["embeddings"] == pytest.approx(unit(expected), abs=1e-4)
         assert arrays["paths"].tolist() == [f"faces/{name}" for name in NAMES]
         assert arrays["people"].tolist() == ["", "b", ""]
-        assert (arrays["format_version"], arrays["mirrored"]) == (2, flip)
+        assert (arrays["format_version"], arrays["mirrored"]) == (3, flip)
         assert arrays["space"] == Recognizer.load("m.safetensors").space
         hidden = (Recognizer.load("m.safetensors").segment(FACES) > 0.5).mean(axis=(1, 2))
         assert arrays["cover"].mean(axis=1) == pytest.approx(hidden, abs=0.05)

@@ -14,8 +14,10 @@ from msml import Gallery, Recognizer
 from msml.cli import calibrate, embed, enroll, identify, verify
 from msml.images import encode_jpeg, read_image, write_image
 from msml.inference import Aligner
+from msml.inference.examining import Examined
 from msml.matching import save_calibrated
-from tests.matching.toys import CALIBRATION, blurred, face, toy_model, write_people
+from tests.matching.test_search import STRANGERS
+from tests.matching.toys import blurred, face, toy_model, write_people
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +66,21 @@ def test_from_folders_to_names_and_out_again(toy, run):
     ]
     assert run(enroll, "g.db", "--export", "out.npz", "--json")["faces"] == 3
     assert run(enroll, "toy", "copy.db", "out.npz", "--json")["added"] == 3
+
+
+def test_score_counts_what_identify_names(toy, run):
+    run(enroll, "toy", "g.db", "people")
+    visits = {"bo/1": face(1, 5), "bo/2": face(8), "bo/3": face(0, 5), "bo/4": face(1, 6)}
+    for name, image in (visits | {"Cy/1": face(9), "Cy/2": face(1, 7)}).items():
+        write_image(f"visits/{name}.png", image)
+    rows = run(identify, "toy", "g.db", "visits", "--score", "--stranger-rate", 0.02, "--json")
+    [row] = [each for each in rows if (each["worn"], each["stranger_rate"]) == ("all", 0.02)]
+    shares = [row[key]["value"] for key in ("named", "misnamed", "strangers_named")]
+    assert (row["visits"], row["strangers"], shares) == (4, 2, [0.5, 0.25, 0.5])
+    text = run(identify, "toy", "g.db", "visits", "--score", "--output", "out")
+    assert "0.003" in text and "Strangers named" in Path("out/visitors.svg").read_text("utf-8")
+    [fixed, *_] = run(identify, "toy", "g.db", "visits", "--score", "--threshold", 0.99, "--json")
+    assert (fixed["stranger_rate"], fixed["named"]["value"]) == (None, 0)
 
 
 def test_an_embedding_file_enrols_like_its_faces(toy, run):
@@ -130,7 +147,7 @@ def test_calibrating_onnx_changes_only_its_metadata(models, faces, run, tmp_path
     covers = "glasses scarf hand object shapes block worn_mask sunglasses worn"
     few = [f"--without={name}" for name in covers.split()]
     text = run(calibrate, original, "people", "out.onnx", "--far", 0.1, *few)
-    assert "surgical_mask" in text and "Bare faces alone would need" in text and "harden" in text
+    assert all(words in text for words in ("masks", "poor pictures", "True accepts", "harden"))
     before, after = onnx.load(original), onnx.load("out.onnx")
     for model in (before, after):
         model.ClearField("metadata_props")
@@ -165,17 +182,16 @@ def test_every_face_in_a_real_photo_is_named_and_drawn(models, faces, detector, 
 
 
 def test_the_manuals_lines_apply_an_onnx_files_calibration(models):
-    save_calibrated(models / "mobilefacenet.onnx", "m.onnx", CALIBRATION)
-    pair = face(0, hidden_rows=20), face(1, hidden_rows=9)
-    covered_a, covered_b = toy_model().segment(pair)
+    rng = np.random.default_rng(0)
+    a, b, mean = (each / np.linalg.norm(each) for each in rng.random((3, 128)))
+    strangers = STRANGERS.model_copy(update={"mean": tuple((mean / 3).tolist())})
+    save_calibrated(models / "mobilefacenet.onnx", "m.onnx", strangers.as_calibration(0, 1e-3, 99))
     page = (Path(__file__).parents[2] / "docs/matching.md").read_text("utf-8")
     lines = page.split("### In your own runtime")[1].split("```python")[1].split("```")[0]
-    session = onnxruntime.InferenceSession("m.onnx")
-    names = {"session": session, "covered_a": covered_a, "covered_b": covered_b}
-    exec(lines, names := names | {"json": json, "np": np, "cv2": cv2})
-    verdict = toy_model().verify(*pair)
-    assert names["threshold"] == pytest.approx(verdict.threshold, abs=1e-6)
-    assert names["too_covered"] == verdict.too_covered
+    names = {"session": onnxruntime.InferenceSession("m.onnx"), "a": a, "b": b, "json": json}
+    exec(lines, names)
+    verdict = Recognizer.load("m.onnx").rule().compare(Examined(a[None]), Examined(b[None]))
+    assert names["threshold"] == pytest.approx(verdict.threshold.item(), abs=1e-6)
 
 
 def test_poor_faces_are_listed_refused_and_can_be_kept(toy, run):

@@ -26,7 +26,7 @@ def test_version_1_opens_and_claims_nothing_that_it_does_not_know(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"format_version": 2}, "paths"),
         ({"names": np.array(NAMES, object)}, "pickle"),
         ({"names": NAMES[:2]}, "3 embeddings, but 2 names"),

@@ -144,7 +144,7 @@ def test_files_that_are_no_galleries_are_refused_and_left_alone(gallery, tmp_pat
     for name, change in {
         "other": "CREATE TABLE t (a)",
         "bare": "PRAGMA user_version = 7",
-        "newer": "PRAGMA user_version = 3",
+        "newer": "PRAGMA user_version = 4",
     }.items():
         with closing(sqlite3.connect(tmp_path / f"{name}.db")) as database:
             database.execute(change)

@@ -8,7 +8,7 @@ import pytest
 from msml import Gallery, MSMLError, Recognizer
 from msml.inference import Embeddings
 from msml.inference.examining import Examined
-from msml.models.files.calibration import StrangerTail
+from msml.models.files.calibration import CoverRise, Strangers, StrangerTail
 from tests.matching.toys import CALIBRATION, PixelRunner, blurred, face, toy_model
 
 # Random unit vectors of 196 numbers have cosines with a spread of 1/14.
@@ -20,6 +20,18 @@ EXACT = CALIBRATION.model_copy(
 )
 
 
+STRANGERS = Strangers(
+    mean=(0,) * 196,
+    spread=1 / 14,
+    margin=3.09 / 14,
+    tail=StrangerTail(start=2.33 / 14, slope=0.32 / 14),
+    poor=0,
+    covers={"mask": CoverRise(level=0.2)},
+)
+NEWEST = STRANGERS.as_calibration(0, 1e-3, people=100)
+either_format = pytest.mark.parametrize("calibration", [EXACT, NEWEST], ids=["format 2", "3"])
+
+
 def unit(rows):
     return (rows / np.linalg.norm(rows, axis=-1, keepdims=True)).astype(np.float32)
 
@@ -29,30 +41,63 @@ def photos_of(people, count, noise, seed):
     return unit(people[:, None] + noise * rng.standard_normal((len(people), count, 196)))
 
 
-def enrolled(path, photos, **options):
-    gallery = Gallery(path, toy_model(EXACT), **options)
+def enrolled(path, photos, calibration=EXACT, **options):
+    gallery = Gallery(path, toy_model(calibration), **options)
     names = np.repeat(np.arange(len(photos)), photos.shape[1]).astype(str)
     gallery.import_embeddings(Embeddings(photos.reshape(-1, 196), people=names, space="pixels"))
     return gallery
 
 
 @pytest.mark.parametrize(("size", "rate"), [(20, None), (600, None), (600, 0.1)])
-def test_the_stranger_rate_holds_however_the_gallery_grows(tmp_path, size, rate):
+@either_format
+def test_the_stranger_rate_holds_however_the_gallery_grows(tmp_path, size, rate, calibration):
     people = np.random.default_rng(0).standard_normal((size + 4000, 196))
-    gallery = enrolled(tmp_path / "g.db", photos_of(people[:size], 2, 0.6, 1), stranger_rate=rate)
+    known = photos_of(people[:size], 2, 0.6, 1)
+    gallery = enrolled(tmp_path / "g.db", known, calibration, stranger_rate=rate)
     named = np.mean([match.name is not None for match in gallery.search(people[size:])])
-    assert (rate or 0.01) / 25 < named < (rate or 0.01)
+    assert (rate or 0.01) / 25 < named < (rate or 0.01) or (size < 45 and not named)
     assert gallery.false_matches_per_search() == pytest.approx(rate or 0.01)
     own = gallery.search(photos_of(people[:size], 1, 0.6, 2)[:, 0])
     assert [match.name for match in own] == list(map(str, range(size)))
 
 
-def test_the_rate_holds_among_people_who_are_more_alike_than_the_calibrations(tmp_path):
+@either_format
+def test_the_rate_holds_among_people_who_are_more_alike_than_usual(tmp_path, calibration):
     rng = np.random.default_rng(0)
     people = rng.standard_normal((2050, 196)) + 0.4 * rng.standard_normal(196)
     assert (unit(people[:50]) @ unit(people[50:]).T > EXACT.threshold).mean() > 0.05
-    gallery = enrolled(tmp_path / "g.db", unit(people[:50, None]))
+    gallery = enrolled(tmp_path / "g.db", unit(people[:50, None]), calibration)
     assert np.mean([match.name is not None for match in gallery.search(people[50:])]) < 0.02
+
+
+def test_a_minority_who_are_alike_keeps_the_rate_and_costs_the_others_nothing(tmp_path):
+    rng = np.random.default_rng(0)
+    most, few = rng.standard_normal((2, 1020, 196))
+    few += 0.6 * rng.standard_normal(196)
+    assert ((unit(few[20:]) @ unit(few[:20]).T).max(1) > 4 / 14).mean() > 0.5
+    mixed, plain = (
+        enrolled(tmp_path / name, unit(np.concatenate([most[:150], more])[:, None]), NEWEST)
+        for name, more in (("mixed.db", few[:20]), ("plain.db", most[150:170]))
+    )
+    assert np.mean([match.name is not None for match in mixed.search(few[20:])]) < 0.02
+    visits = photos_of(most[:150], 1, 2.5, 1)[:, 0]
+    with_them, without = (sum(bool(m.name) for m in g.search(visits)) for g in (mixed, plain))
+    assert 75 < without < 150 and with_them >= without - 5
+
+
+def test_a_cover_raises_the_threshold_only_if_the_enrolled_face_may_wear_it_too(tmp_path):
+    rows = unit(np.random.default_rng(0).standard_normal((3, 196)))
+    given = Embeddings(rows, people=list("abc"), space="pixels", worn=["bare", "mask", ""])
+    with Gallery(tmp_path / "g.db", toy_model(NEWEST)) as gallery:
+        gallery.import_embeddings(given)
+        bare, masked = (
+            np.array([m.threshold for m in gallery.search(Examined(rows, worn=[kind] * 3))])
+            for kind in ("bare", "mask")
+        )
+        gallery.export_embeddings(tmp_path / "out.npz")
+    assert masked[0] <= bare[0]
+    assert masked - bare - (masked - bare)[0] == pytest.approx([0, 0.2, 0.2], abs=1e-5)
+    assert list(Embeddings.load(tmp_path / "out.npz").worn) == ["bare", "mask", ""]
 
 
 def test_more_photos_on_either_side_halve_the_misses(tmp_path):

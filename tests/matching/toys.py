@@ -5,6 +5,7 @@ import numpy as np
 
 from msml import Recognizer
 from msml.images import write_image
+from msml.inference.photos.realigning import Placement
 from msml.inference.runners.base import Runner
 from msml.models.files.calibration import GRID, Calibration, CoverCurves, QualityCurve, StrangerTail
 from msml.models.files.model_input import ModelInput
@@ -49,6 +50,12 @@ class PixelRunner(Runner):
         pixels = np.where(covered, -40, grey - level)
         cells = pixels.reshape(-1, GRID, 4, GRID, 4).mean((2, 4), dtype=np.float32)
         return cells.reshape(len(faces), -1), covered.astype(np.float32) if with_mask else None
+
+
+def place_toys(faces):
+    """In place of the re-aligner, which knows only real faces."""
+    covered = (faces[..., 0] != faces[..., 2]) | (faces[..., 1] == 0)
+    return Placement(np.where(covered.mean((1, 2)) > 0.05, "other", "bare"), None, None)
 
 
 def toy_model(calibration=CALIBRATION, has_segmentation=True, space="pixels"):

@@ -152,7 +152,7 @@ def _set_axes(axes: Axes, chart: Chart) -> None:
         axes.set_xlim(-0.5, len(names) - 0.5)
         axes.grid(False, axis="x")
     elif chart.x_kind == "share":
-        axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
     else:
         axes.set_xscale("log")
         axes.minorticks_off()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,8 @@ def open_runner(
             from msml.inference.runners.bfloat16 import in_bfloat16
         runner = in_bfloat16(runner, model)
     runner.facts = model.facts
+    with suppress(OSError):  # The space covers the weights, and the size tells a hardened copy.
+        runner.origin = f"{model.facts.space} {model.embedding_size} {model.file.stat().st_size}"
     if model.as_guessed:
         runner.as_guessed = partial(
             open_runner, model.as_guessed, device=device, exact=exact, bfloat16=bfloat16

@@ -38,6 +38,8 @@ class Runner(ABC):
     """So many threads have to call `run` at once, to use the cores."""
     facts: ModelFacts | None = None
     """Those of the file that it was opened from."""
+    origin: str | None = None
+    """Identifies that file's content and input, for what is cached of it."""
     as_guessed: Callable[[], "Runner"] | None = None
     """Opens a runner of `OpenedModel.as_guessed`, if there is such a model."""
 

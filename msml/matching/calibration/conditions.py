@@ -15,7 +15,6 @@ BARE = "bare"
 REAL_COVER = "real cover"
 """The photos that came covered."""
 LARGE_BLOCK = "large block"
-"""Shows where recognition ends."""
 
 
 class Condition(NamedTuple):
@@ -69,7 +68,7 @@ _KINDS = ("surgical_mask", "glasses", "scarf", "hand", "object", "worn_mask", "s
 CONDITIONS = {
     **{kind: _cover(kind) for kind in _KINDS},
     "shapes": _cover("mix", weights={"rectangle": 1, "ellipse": 1, "polygon": 1}),
-    "block": Condition(partial(_block, 0.1, 0.4), True),
+    "block": Condition(partial(_block, 0.2, 0.4), True),
     LARGE_BLOCK: Condition(partial(_block, 0.4, 0.8), True),
     "blur": Condition(_blur, False),
     "motion": Condition(_motion, False),
@@ -78,6 +77,10 @@ CONDITIONS = {
     "noise": Condition(_noise, False),
     "faint": Condition(_faint, False),
 }
+
+
+def is_cover(name: str) -> bool:
+    return name != BARE and (name not in CONDITIONS or CONDITIONS[name].is_cover)
 
 
 def choose_conditions(

@@ -1,235 +1,141 @@
-"""Fitting a calibration to samples of faces.
-
-The threshold for bare faces is a quantile of strangers' similarities. Its rise with cover and
-with poor quality is a quantile regression, in which a condition that misses the rate gains weight.
-"""
+"""Fitting a calibration to samples of faces: the tail of bare strangers, and what raises it."""
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from msml.inference.decisions import Rule, Traits, choose_rule
-from msml.matching.calibration.conditions import BARE, CONDITIONS, LARGE_BLOCK
-from msml.matching.calibration.curves import Curves, cell_weights, usual_lengths
-from msml.matching.calibration.minimising import minimise
-from msml.matching.calibration.pairs import (
-    Sample,
-    Thresholds,
-    accepted_pairs,
-    count_strangers,
-    rise_needed,
+from msml.inference.decisions import Rule, wear_of
+from msml.inference.estimate import USUAL_RISES, usual_tail
+from msml.matching.calibration.conditions import BARE, LARGE_BLOCK, is_cover
+from msml.matching.calibration.pairs import Sample, count_strangers, false_accepts, rise_needed
+from msml.models.files.calibration import (
+    COVERS,
+    TAIL_RATE,
+    Calibration,
+    CoverRise,
+    Strangers,
+    StrangerTail,
+    as_numbers,
+    spread_of,
 )
-from msml.models.files.calibration import TAIL_RATE, Calibration, StrangerTail, reach_of
 
-# A pair counts as accepted by degrees, over this share of the spread of strangers' similarities.
-_SOFTNESS = 0.04
-_ROUGHEST_RATE = 0.03
-_ACCEPTS_FOR_A_ROUGH_FIT, _ACCEPTS_FOR_THE_FIT = 150, 1500
-_REWEIGHINGS, _MOST_WEIGHT = 10, 100
-_FACES_FOR_THE_TAIL, _PAIRS_FOR_A_SLOPE = 2000, 30
-# However frail a model is, the specks in a bare face's mask are no reason to ask for a new photo.
-_LEAST_TOO_COVERED = 0.1
-_SELDOM = 0.25
-# Keeps a threshold clear of the very pair that it was fitted to, whatever the rounding.
-_HAIR = 1e-5
+PEOPLE_FOR_A_RISE = 25
+_PAIRS_IN_A_TAIL, _WIDEST_TAIL, _SPAN_OF_A_SLOPE = 100, 0.3, 5
+_FACES_FOR_THE_SPREAD = 2000
+# What is tried: in spreads for poor faces, and as factors for the likeness of two covers.
+_RISES_WHEN_POOR, _GAINS = (1.5, 2, 2.5, 3, 3.5), (0, 0.5, 1, 1.5, 2, 3)
+# The worst of many rows is over the rate by chance alone, so it may be by the first factor. Beyond
+# the second, every threshold rises.
+_SLACK, _WORST_ROW = 1.5, 2
+# In spreads: as much of a heavy tail as a search makes up for, from the gallery itself.
+_MADE_UP_FOR = 0.5
 
 
-class Pairing(NamedTuple):
-    """The pairs of one row of a calibration's report."""
-
-    condition: str
-    affected: int
-    """How many of a pair's two faces are under the condition."""
-    first: Sample
-    second: Sample
-
-
-def pairings_of(samples: Mapping[str, Sample]) -> list[Pairing]:
-    """Strangers look most alike under the same condition. Covered ones also meet bare ones."""
+def pairings_of(samples: Mapping[str, Sample]) -> list[tuple[str, int, Sample, Sample]]:
+    """Each condition, how many of a pair's faces are under it, and the two sides of those pairs."""
     bare = samples[BARE]
-    both = [Pairing(name, 2 * (name != BARE), each, each) for name, each in samples.items()]
-    one = [Pairing(name, 1, each, bare) for name, each in samples.items() if _is_cover(name)]
-    return [each for each in both + one if count_strangers(each.first, each.second)]
+    both = [(name, 2 * (name != BARE), each, each) for name, each in samples.items()]
+    one = [(name, 1, each, bare) for name, each in samples.items() if is_cover(name)]
+    return [each for each in both + one if count_strangers(*each[2:])]
 
 
-def rule_of(calibration: Calibration) -> Rule:
-    return choose_rule(None, None, False, calibration, calibration.cover is not None)
+def rule_of(strangers: Strangers, far: float) -> Rule:
+    return Rule(0, "calibrated", strangers.as_calibration(0, far, people=2))
 
 
-def bare_threshold(bare: Sample, far: float) -> float:
-    """The one threshold that keeps the rate for these faces."""
-    return float(np.clip(rise_needed(bare, bare, Rule(0, "given"), _aim(bare, far)), -1, 1))
-
-
-def fit_calibration(samples: Mapping[str, Sample], far: float) -> Calibration:
-    """Thresholds at which no pairing of `samples`, BARE among them, passes more than `far`."""
+def fit_calibration(
+    samples: Mapping[str, Sample], far: float, estimate: Strangers | None = None
+) -> Calibration:
+    """From `samples`, BARE among them. Few hold children, so `estimate` says how to tell those."""
     bare, pairings = samples[BARE], pairings_of(samples)
-    covered = [each for name, each in samples.items() if _is_cover(name)]
-    has_masks = bare.faces.cover is not None
-    base = bare_threshold(bare, far)
-    curves = Curves(
-        Calibration(
-            far=far,
-            people=len(np.unique(bare.people)),
-            threshold=base,
-            far_under_cover=0,
-            threshold_under_cover=base,
-            tail=_fit_tail(bare, base, far),
-        ),
-        cell_weights(bare, covered) if has_masks else None,
-        usual_lengths(bare.faces),
-    )
-    calibration = _fit_in_stages(curves, pairings, _aim(bare, far))
-    if calibration.cover:
-        limit = _too_covered(bare, covered, rule_of(calibration))
-        cover = calibration.cover.model_copy(update={"too_covered": limit})
-        calibration = calibration.model_copy(update={"cover": cover})
-
-    rule = rule_of(calibration)
-    lacking = max(rise_needed(a, b, rule, far) for *_, a, b in pairings)
-    threshold = under_cover = min(calibration.threshold + max(lacking + _HAIR, 0), 1)
-    if has_masks:
-        usual = (
-            each
-            for name, affected, each, _ in pairings
-            if affected == 2 and _is_cover(name) and name != LARGE_BLOCK
-        )
-        under_cover = max([threshold, *(bare_threshold(each, far) for each in usual)])
-    blind = Rule(threshold, "calibrated", calibration.model_copy(update={"cover": None}))
-    worst = max(_false_accepts(a, b, blind) for *_, a, b in pairings)
-    return calibration.model_copy(
-        update={
-            "threshold": threshold,
-            "threshold_under_cover": under_cover,
-            "far_under_cover": worst,
-        }
+    few = bare.take(np.arange(min(len(bare.people), _FACES_FOR_THE_SPREAD)))
+    pairs = (few.faces.embeddings @ few.faces.embeddings.T)[few.people[:, None] != few.people]
+    mean, usual, spread = bare.faces.embeddings.mean(0), float(pairs.mean()), spread_of(pairs)
+    # The estimate's tail is in its own spread, which a set of photos may fall short of.
+    spread = max(spread, estimate.spread if estimate else 0)
+    strangers = Strangers(
+        mean=as_numbers(mean),
+        spread=spread,
+        margin=0,
+        tail=StrangerTail(start=0, slope=0),
+        poor=0,
+        covers={},
+        young=estimate.young if estimate else (),
     )
 
+    def changed(**values: object) -> Strangers:
+        return strangers.model_copy(update=values)
 
-def _is_cover(name: str) -> bool:
-    return name != BARE and (name not in CONDITIONS or CONDITIONS[name].is_cover)
+    tail = _fit_tail(bare, rule_of(strangers, far))
+    strangers = changed(tail=tail, margin=tail.threshold(far))
+    covered = [each for name, each in samples.items() if is_cover(name)]
+    strangers = changed(covers={kind: _fit_cover(kind, covered, strangers, far) for kind in COVERS})
+    spoiled = [each for name, each in samples.items() if name != BARE and not is_cover(name)]
+    for rise in _RISES_WHEN_POOR:
+        strangers = changed(poor=rise * spread)
+        rule = rule_of(strangers, far)
+        if all(false_accepts(each, each, rule) <= _SLACK * far for each in spoiled):
+            break
 
-
-def _aim(sample: Sample, far: float) -> float:
-    """A threshold that k of m pairs pass lets in (k + 1) / m of new ones.
-
-    Counting pairs of people, and not of photos, makes this hold even if a person's are all alike.
-    """
-    return max(far - 1 / max(math.comb(len(np.unique(sample.people)), 2), 1), far / 2)
-
-
-def _false_accepts(a: Sample, b: Sample, rule: Rule) -> float:
-    pairs = accepted_pairs(a, b, rule)
-    return int((a.people[pairs.first] != b.people[pairs.second]).sum()) / count_strangers(a, b)
-
-
-def _fit_tail(bare: Sample, threshold: float, far: float) -> StrangerTail:
-    few = bare.take(np.arange(min(len(bare.people), _FACES_FOR_THE_TAIL)))
-    start = float(np.clip(rise_needed(few, few, Rule(0, "given"), TAIL_RATE), -1, 1))
-    pairs = accepted_pairs(few, few, Rule(start, "given"))
-    above = pairs.similarity[few.people[pairs.first] != few.people[pairs.second]]
-    tail = StrangerTail.guess(threshold, far)
-    if len(above) >= _PAIRS_FOR_A_SLOPE:
-        tail = StrangerTail(start=start, slope=float(np.clip(above.mean() - start, 0, 1)))
-    return tail.model_copy(update={"reach": reach_of(few.faces.embeddings, few.people)})
-
-
-def _fit_in_stages(curves: Curves, pairings: Sequence[Pairing], rate: float) -> Calibration:
-    """Only pairs near their threshold shape a fit.
-
-    So each fit is handed those that passed a rougher one, made on fewer people at ten times the
-    rate. The last is made twice, in case it fell below the rough one, where it saw no pairs.
-    """
-    rates = [rate]
-    while rates[0] < _ROUGHEST_RATE:
-        rates.insert(0, 10 * rates[0])
-    bare = pairings[0].first
-    everyone = np.random.default_rng(0).permutation(np.unique(bare.people))
-    floor: Thresholds = lambda *_: -np.inf  # noqa: E731
-    for step in (*rates, rate):
-        accepts = _ACCEPTS_FOR_THE_FIT if step == rate else _ACCEPTS_FOR_A_ROUGH_FIT
-        share = math.sqrt(accepts / step) / len(bare.people)
-        left_out = everyone[max(math.ceil(share * len(everyone)), 3) :]
-        few = [
-            (a.take(~np.isin(a.people, left_out)), b.take(~np.isin(b.people, left_out)))
-            for *_, a, b in pairings
-        ]
-        base = curves.start.threshold if step == rate else bare_threshold(few[0][0], step)
-        calibration = _regress(curves, few, step, base, floor, reweigh=step == rate)
-        floor = partial(_lower_of, floor if step == rate else None, rule_of(calibration))
+    usual_rows = (each for each in pairings if each[0] != LARGE_BLOCK)
+    lacking = max(0, *(rise_needed(a, b, rule, _WORST_ROW * far) for *_, a, b in usual_rows))
+    if estimate:  # The model is of the kind whose tail in a search we know.
+        known = usual_tail(spread)
+        start = max(known.start, tail.start - _MADE_UP_FOR * spread)
+        tail = StrangerTail(start=start, slope=known.slope)
+    # These faces are part of the mean, and so closer to it than new ones will be.
+    own_part = max(float(mean @ mean) - usual, 0)
+    strangers = changed(
+        margin=strangers.margin + lacking + own_part,
+        tail=StrangerTail(start=min(tail.start + own_part, 1), slope=tail.slope),
+    )
+    calibration = strangers.as_calibration(usual, far, len(np.unique(bare.people)))
+    alike = (a for name, count, a, _ in pairings if count == 2 and is_cover(name))
+    under_cover = [rise_needed(each, each, Rule(0, "given"), far) for each in alike]
+    plain = Rule(calibration.threshold, "given")
+    calibration.threshold_under_cover = min(max([calibration.threshold, *under_cover]), 1)
+    calibration.far_under_cover = max(false_accepts(a, b, plain) for *_, a, b in pairings)
     return calibration
 
 
-def _lower_of(floor: Thresholds | None, rule: Rule, a: Traits, b: Traits) -> np.ndarray:
-    thresholds = rule.thresholds(a, b)
-    return thresholds if floor is None else np.minimum(floor(a, b), thresholds)
+def _fit_tail(sample: Sample, rule: Rule) -> StrangerTail:
+    """Of strangers' similarities above `rule`'s thresholds.
+
+    It goes through two quantiles with many pairs above them, so that neither chance nor a few
+    people who come twice move it much.
+    """
+    assert rule.far is not None
+    enough = 2 * _PAIRS_IN_A_TAIL / count_strangers(sample, sample)
+    rate = max(min(max(10 * rule.far, enough), _WIDEST_TAIL), rule.far)
+    low, high = (rise_needed(sample, sample, rule, r) for r in (rate, rate / _SPAN_OF_A_SLOPE))
+    slope = min((high - low) / math.log(_SPAN_OF_A_SLOPE), 1)
+    start = low + slope * math.log(rate / TAIL_RATE)
+    return StrangerTail(start=min(max(start, -1), 1), slope=slope)
 
 
-def _regress(
-    curves: Curves,
-    pairings: Sequence[tuple[Sample, Sample]],
-    rate: float,
-    base: float,
-    floor: Thresholds,
-    reweigh: bool,
-) -> Calibration:
-    """Minimise a softened pinball loss. Of pairs under `floor` it needs only the mean features."""
-    rule, rng = curves.flat_rule(), np.random.default_rng(0)
-    means, near, excess, shares = [], [], [], []
-    for a, b in (each for each in pairings if count_strangers(*each)):
-        traits: tuple[Traits, Traits] = rule.traits(a.faces), rule.traits(b.faces)
-        first, second = (rng.integers(len(each.people), size=4096) for each in (a, b))
-        judged = rule.can_judge(a.faces)[first] & rule.can_judge(b.faces)[second]
-        means.append((curves.features(*traits, first, second) * judged[:, None]).mean(0))
-        tail = accepted_pairs(a, b, rule, floor)
-        tail = tail.where(a.people[tail.first] != b.people[tail.second])
-        near.append(curves.features(*traits, tail.first, tail.second))
-        excess.append(tail.similarity - base)
-        shares.append(1 / count_strangers(a, b))
-    bare = pairings[0][0].faces.embeddings
-    spread = (bare * np.roll(bare, len(bare) // 2, 0)).sum(1).std()
-    softness = _SOFTNESS * max(float(spread), 1e-4)
-    pairing = np.repeat(np.arange(len(near)), [len(each) for each in near])
-    features, over_base = np.concatenate(near), np.concatenate(excess) / softness
-    allowed, weights = np.sum(means, 0), np.ones(len(near))
-
-    def loss(steps: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        over, each = over_base - features @ steps, (weights * shares / rate)[pairing]
-        passing = (1 + np.tanh(over / 2)) / 2
-        return (
-            allowed @ steps + np.logaddexp(0, over) @ each,
-            allowed - (passing * each) @ features,
-            (features.T * (passing * (1 - passing) * each)) @ features,
-        )
-
-    steps = np.zeros(len(allowed))
-    for _ in range(_REWEIGHINGS if reweigh else 1):
-        steps = minimise(loss, steps, curves.lowest_steps / softness, 1 / softness)
-        passed = np.bincount(pairing, over_base > features @ steps, len(near)) * shares / rate
-        if passed.max() <= 1:
-            break
-        weights = np.minimum(weights * np.where(passed > 1, 1.1 * passed, 1), _MOST_WEIGHT)
-    return curves.calibration(base, steps * softness)
-
-
-def _too_covered(bare: Sample, covered: Sequence[Sample], rule: Rule) -> float | None:
-    """The hidden share from which a face seldom matches its owner's bare photos."""
-    assert rule.curves is not None
-    in_bare = np.bincount(bare.people, minlength=max(each.people.max() for each in covered) + 1)
-    hidden, passed = [], []
-    for sample in (bare, *covered):
-        assert sample.faces.cover is not None
-        pairs = accepted_pairs(sample, bare, rule)
-        own = pairs.first[sample.people[pairs.first] == bare.people[pairs.second]]
-        tried = in_bare[sample.people] - np.isin(sample.photos, bare.photos)
-        passed.append(np.bincount(own, minlength=len(tried))[tried > 0] / tried[tried > 0])
-        hidden.append(rule.curves.hidden(sample.faces.cover)[tried > 0])
-    if not passed[0].any():
-        return None
-    shares, success = np.concatenate(hidden), np.concatenate(passed)
-    order = np.argsort(shares)
-    last_good = np.cumsum(success[order] - _SELDOM * passed[0].mean()).argmax()
-    return round(float(np.clip(shares[order][last_good], _LEAST_TOO_COVERED, 1)), 5)
+def _fit_cover(kind: str, covered: Sequence[Sample], strangers: Strangers, far: float) -> CoverRise:
+    """The rise that keeps the rate under each condition that looks like `kind`, and is least."""
+    # Real masks and sunglasses are more alike than the drawn ones, which so get no slack.
+    rule, groups, rate = rule_of(strangers, far), [], far * (_SLACK if kind == "other" else 1)
+    for sample in covered:
+        wearing = wear_of(sample.faces)[:, COVERS.index(kind)] > 0
+        group = sample.take(wearing & rule.can_judge(sample.faces))
+        if len(set(group.people)) >= PEOPLE_FOR_A_RISE:
+            groups.append(group)
+    if not groups:
+        return CoverRise(level=USUAL_RISES[kind] * strangers.spread)
+    centres = np.array([each.faces.embeddings.mean(0) for each in groups]) - strangers.mean
+    # The conditions that move faces furthest count most.
+    direction = np.linalg.norm(centres, axis=1) @ centres
+    direction /= max(np.linalg.norm(direction), 1e-9)
+    typical = np.mean([(each.faces.embeddings @ direction).clip(0).mean() ** 2 for each in groups])
+    tried = []
+    for gain in _GAINS:
+        rise = CoverRise(level=0, direction=as_numbers(direction * gain**0.5) if gain else ())
+        rule = rule_of(strangers.model_copy(update={"covers": {kind: rise}}), far)
+        needs = [_fit_tail(each, rule).threshold(rate) for each in groups]
+        needs += [rise_needed(each, each, rule, _WORST_ROW * far) for each in groups]
+        level = float(np.clip(max(needs), 0, 2))
+        tried.append((level + gain * typical, rise.model_copy(update={"level": level})))
+    return min(tried, key=lambda each: each[0])[1]

@@ -1,17 +1,14 @@
 """All pairs between two samples of faces, and error rates that respect who is in them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from msml.inference.decisions import Rule, Traits
+from msml.inference.decisions import Rule
 from msml.inference.examining import Examined
 from msml.metrics.intervals import Rate, resampled_rate
 from msml.metrics.thresholds import StrangerScores
-
-Thresholds = Callable[[Traits, Traits], np.ndarray | float]
-"""From two sets of faces to the threshold of each pair."""
 
 _PAIRS_AT_ONCE = 1 << 21
 _RESAMPLES = 400
@@ -35,21 +32,23 @@ class Pairs(NamedTuple):
 
     first: np.ndarray
     second: np.ndarray
-    similarity: np.ndarray
-
-    def where(self, keep: np.ndarray) -> "Pairs":
-        return Pairs(*(column[keep] for column in self))
 
 
-def accepted_pairs(a: Sample, b: Sample, rule: Rule, thresholds: Thresholds | None = None) -> Pairs:
-    """The ordered pairs of two different photos that `rule` accepts, or would at `thresholds`."""
+def accepted_pairs(a: Sample, b: Sample, rule: Rule) -> Pairs:
+    """The ordered pairs of two different photos that `rule` accepts."""
     judged, others = rule.can_judge(a.faces), rule.can_judge(b.faces)
-    found = [(np.empty(0, int), np.empty(0, int), np.empty(0, np.float32))]
-    for rows, similarity, threshold in _blocks(a, b, rule, thresholds or rule.thresholds):
+    found = [(np.empty(0, int), np.empty(0, int))]
+    for rows, similarity, threshold in _blocks(a, b, rule):
         first, second = np.nonzero((similarity > threshold) & judged[rows, None] & others)
-        found.append((first + rows.start, second, similarity[first, second]))
-    pairs = Pairs(*map(np.concatenate, zip(*found, strict=True)))
-    return pairs.where(a.photos[pairs.first] != b.photos[pairs.second])
+        found.append((first + rows.start, second))
+    first, second = map(np.concatenate, zip(*found, strict=True))
+    differ = a.photos[first] != b.photos[second]
+    return Pairs(first[differ], second[differ])
+
+
+def false_accepts(a: Sample, b: Sample, rule: Rule) -> float:
+    first, second = accepted_pairs(a, b, rule)
+    return int((a.people[first] != b.people[second]).sum()) / max(count_strangers(a, b), 1)
 
 
 def count_strangers(a: Sample, b: Sample) -> int:
@@ -62,7 +61,7 @@ def rise_needed(a: Sample, b: Sample, rule: Rule, rate: float) -> float:
     """What to add to all of `rule`'s thresholds, so that a share `rate` of the strangers pass."""
     judged, others = rule.can_judge(a.faces), rule.can_judge(b.faces)
     margins = StrangerScores(rate, count_strangers(a, b))
-    for rows, similarity, threshold in _blocks(a, b, rule, rule.thresholds):
+    for rows, similarity, threshold in _blocks(a, b, rule):
         margin = np.where(judged[rows, None] & others, similarity - threshold, -2)
         margins.add(margin[a.people[rows, None] != b.people])
     return margins.threshold(rate)
@@ -99,9 +98,7 @@ def _photos_of_each(a: Sample, b: Sample) -> tuple[np.ndarray, np.ndarray]:
     return np.bincount(a.people, minlength=count), np.bincount(b.people, minlength=count)
 
 
-def _blocks(
-    a: Sample, b: Sample, rule: Rule, thresholds: Thresholds
-) -> Iterator[tuple[slice, np.ndarray, np.ndarray | float]]:
+def _blocks(a: Sample, b: Sample, rule: Rule) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """Rows of `a` with their similarities and thresholds, few enough at a time for any size."""
     traits, others = rule.traits(a.faces), rule.traits(b.faces)
     step = max(1, _PAIRS_AT_ONCE // max(len(b.people), 1))
@@ -110,5 +107,5 @@ def _blocks(
         yield (
             rows,
             a.faces.embeddings[rows] @ b.faces.embeddings.T,
-            thresholds(traits.take(rows), others),
+            rule.thresholds(traits.take(rows), others),
         )

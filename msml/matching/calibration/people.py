@@ -46,16 +46,11 @@ def require_people(count: int, far: float, which: str = "", slack: float = 0) ->
 
 
 def draw_rows(inputs: Inputs, people: int, photos: int) -> list[list[int]]:
-    """Up to so many people, and for each the rows of up to so many of their photos."""
+    """Up to so many named people, and for each the rows of up to so many of their photos."""
     rows_of = defaultdict(list)
     for row in track(range(len(inputs)), "Listing", len(inputs)):
         if person := inputs.people[row]:
             rows_of[fold_name(person).strip()].append(row)
-    if not rows_of:
-        raise MSMLError(
-            f"Nothing says whose face {inputs.paths[0]} is. Calibration needs a folder for "
-            "each person, or a record set with labels."
-        )
     rng, everyone = np.random.default_rng(0), list(rows_of.values())
     # Those with a second photo first, since only they show true accepts.
     order = sorted(rng.permutation(len(everyone)), key=lambda person: len(everyone[person]) < 2)

@@ -213,8 +213,8 @@ class Checks:
                     self._object(row, "someone_else", f"is filed as {arrival.name}, but {what}")
 
     def _rise(self, row: int) -> float:
-        """How much more alike strangers are, if both are as covered and poor as this face."""
-        if self._rule.far is None or self._rule.threshold is None:
+        """How much more alike strangers are, if both are as covered, poor and young as this."""
+        if self._rule.far is None:
             return 0
         traits = self._rule.traits(self._seen.take(slice(row, row + 1)))
-        return max(self._rule.thresholds(traits, traits).item() - self._rule.threshold, 0)
+        return max(self._rule.rise(traits, traits).item(), 0)

@@ -12,7 +12,7 @@ from msml.errors import MSMLError
 from msml.files import clear_abandoned
 from msml.matching.gallery.names import name_key
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _APPLICATION_ID = b"MSML"
 _SECONDS_TO_WAIT = 120
@@ -36,6 +36,7 @@ _TO_FORMAT_2 = (
     "CREATE TABLE revisions (id INTEGER PRIMARY KEY, token BLOB NOT NULL UNIQUE)",
     "PRAGMA user_version = 2",
 )
+_TO_FORMAT_3 = ("ALTER TABLE faces ADD COLUMN worn TEXT", "PRAGMA user_version = 3")
 # Reading a file's header drops the locks that this process holds on it, so none may be held then.
 _LOCKS: dict[Path, threading.RLock] = {}
 
@@ -181,8 +182,8 @@ class Database:
             raise self.damaged("a row is missing")
         self._check(*facts)
         db.create_function("name_key", 1, name_key, deterministic=True)
-        if write and version == 1:
-            for statement in _TO_FORMAT_2:
+        for upgrade in (_TO_FORMAT_2, _TO_FORMAT_3)[version - 1 :] if write else ():
+            for statement in upgrade:
                 db.execute(statement)
         self.space, self.embedding_size = facts
         self.version = FORMAT_VERSION if write else version

@@ -11,7 +11,7 @@ import numpy as np
 
 from msml.data.inputs import Inputs
 from msml.errors import MSMLError
-from msml.inference.decisions import Rule
+from msml.inference.decisions import Rule, worn_of
 from msml.inference.examining import Examined
 from msml.inference.input_embedding import examine_faces
 from msml.inference.photos.reader import Face, FaceReader, LeftOut, Reading
@@ -79,7 +79,9 @@ class Enroller:
         is_few = len(arrivals) <= _FACES_PER_COMMIT
         with self.store.transaction(write=True) if is_few else nullcontext():
             found = Checks(self.rule, self.store, self.keep, is_import).run(arrivals, seen)
-            quality = self.rule.traits(seen).quality.tolist()
+            traits = self.rule.traits(seen)
+            quality = traits.quality.tolist()
+            worn = worn_of(traits.wear, seen.worn is None or np.equal(seen.worn, ""))
             entries = [
                 Entry(
                     arrival.name,
@@ -90,6 +92,7 @@ class Enroller:
                     None if seen.cover is None or np.isnan(seen.cover[row, 0]) else seen.cover[row],
                     None if seen.covered_parts is None else seen.covered_parts[row],
                     None if seen.quality is None else quality[row],
+                    worn[row] or None,
                 )
                 for row, arrival in enumerate(arrivals)
                 if found.is_open(row)

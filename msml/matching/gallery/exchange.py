@@ -6,13 +6,14 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.files import UnusedNames
+from msml.inference.decisions import worn_of
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examining import Examined
 from msml.matching.gallery.checks import Arrival
 from msml.matching.gallery.names import clean_name
 from msml.matching.gallery.snapshot import COVER_LEVELS
 from msml.matching.gallery.store import Store
-from msml.models.files.calibration import GRID
+from msml.models.files.calibration import COVERS, GRID
 
 
 def read_embeddings(given: Embeddings, label: str) -> tuple[list[Arrival], Examined]:
@@ -27,13 +28,18 @@ def read_embeddings(given: Embeddings, label: str) -> tuple[list[Arrival], Exami
         if values is not None and not _are_shares(np.asarray(values), shape):
             count = f"{shape[0]} shares" if shape else "a share"
             raise MSMLError(f"The `{column}` in {label} must be {count} for each face.")
+    worn = None if given.worn is None else list(map(str, given.worn))
+    for kind in set(worn or ()) - {"bare", *COVERS, ""}:
+        raise MSMLError(
+            f"The `worn` in {label} must be bare, {', '.join(COVERS)} or empty, not {kind!r:.40}."
+        )
     cleaned = {person: clean_name(person) for person in set(given.people)}
     rows = zip(given.people, given.paths, given.names, strict=True)
     arrivals = [Arrival(cleaned[person], str(path or name)) for person, path, name in rows]
     cover, quality = (
         None if each is None else np.asarray(each) for each in (given.cover, given.quality)
     )
-    return arrivals, Examined(unit_rows(given.embeddings, label), cover, quality=quality)
+    return arrivals, Examined(unit_rows(given.embeddings, label), cover, quality=quality, worn=worn)
 
 
 def unit_rows(embeddings: np.ndarray, label: str) -> np.ndarray:
@@ -66,6 +72,7 @@ def stored_embeddings(store: Store) -> Embeddings | None:
         cover = np.concatenate(cells) / np.float32(COVER_LEVELS)
         cover[unseen] = np.nan
     quality = np.array([photo.quality for photo in photos], np.float32)
+    wear = np.concatenate([block.wear for block in blocks])
     sources = [_without_root(photo.source) for photo in photos]
     return Embeddings(
         np.concatenate([block.embeddings for block in blocks]),
@@ -76,6 +83,7 @@ def stored_embeddings(store: Store) -> Embeddings | None:
         mirrored=mirrored,
         cover=cover,
         quality=None if np.isnan(quality).all() else quality,
+        worn=worn_of(wear[:, :-1], wear[:, -1] > 0),
     )
 
 

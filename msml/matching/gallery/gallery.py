@@ -15,7 +15,7 @@ from msml.data.inputs import AnyInput, Inputs
 from msml.errors import MSMLError
 from msml.files import check_replaceable
 from msml.images import Picture, as_rgb
-from msml.inference.decisions import Rule
+from msml.inference.decisions import Rule, ThresholdSource
 from msml.inference.embedding_file import Embeddings, is_embedding_file
 from msml.inference.examining import Examined
 from msml.inference.input_embedding import examine_faces
@@ -40,7 +40,7 @@ Keep = str | Iterable[str]
 class Gallery:
     """Embeddings of known people in a SQLite file, which is made if `model` is given.
 
-    Looking after it needs no model. With a calibrated one, a search names at most a share
+    Looking after it needs no model. Without a fixed threshold, a search names about a share
     `stranger_rate` of strangers, by default 1 in 100. `same_space` vouches for a model, or a file
     of embeddings, whose embedding space is not the gallery's. Threads may share a gallery, and
     processes its file.
@@ -103,7 +103,7 @@ class Gallery:
         self, name: str, faces: Faces, *, threshold: float | None = None, keep: Keep = ()
     ) -> Enrolment:
         """Add one person's crops or photos. Those that fail a check are left out and listed."""
-        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep))
+        enroller = Enroller(self._store, self._rule(threshold), read_keep(keep))
         reader = self._reader(None).choosing("all")
         return enroller.add_images(self.model, _in_memory(faces), clean_name(name), reader)
 
@@ -137,7 +137,7 @@ class Gallery:
                 f"Nothing says whose faces {source.label} holds. Give a folder for each person, "
                 "such as people/alice/1.jpg, or name the one person with --name."
             )
-        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep), on_added)
+        enroller = Enroller(self._store, self._rule(threshold), read_keep(keep), on_added)
         return enroller.add_images(
             self.model, inputs, None if name is None else clean_name(name), reader
         )
@@ -153,7 +153,7 @@ class Gallery:
         if given.space and given.space == self.model.guessed_space:
             database.take_space_if_empty(given.space, theirs[1])
         self._check_space(label, theirs, (database.space, database.embedding_size))
-        enroller = Enroller(self._store, self.model.rule(threshold), read_keep(keep))
+        enroller = Enroller(self._store, self._rule(threshold), read_keep(keep))
         if not len(given.embeddings):
             return enroller.report
         try:
@@ -221,11 +221,11 @@ class Gallery:
         return self._namer(threshold).each(faces, photos)
 
     def false_matches_per_search(self, threshold: float | None = None) -> float | None:
-        """At most how many matches a stranger has, on average; None without a calibration.
+        """How many matches a stranger is expected to have; None under a fixed threshold.
 
         It warns if the thresholds are so high that nobody can be named.
         """
-        if self.model.rule(threshold).far is None:
+        if self._rule(threshold).far is None:
             return None
         search = self._namer(threshold).search
         if search.can_name():
@@ -250,7 +250,7 @@ class Gallery:
             photos, stored = self._store.photos(), stored_embeddings(self._store)
         if stored is None:
             return []
-        rule = self._model.rule(threshold) if self._model else Rule(threshold, None)
+        rule = self._rule(threshold) if self._model else Rule(threshold, None)
         arrivals, seen = read_embeddings(
             replace(stored, paths=[p.source for p in photos]), str(self.path)
         )
@@ -297,25 +297,42 @@ class Gallery:
         stored.save(path)
         return len(stored.embeddings)
 
+    def at_rate(self, stranger_rate: float) -> "Gallery":
+        """The same file and model, under another stranger rate."""
+        return Gallery(self.path, self.model, same_space=True, stranger_rate=stranger_rate)
+
+    def threshold_source(self, threshold: float | None = None) -> ThresholdSource | None:
+        """What decides a search, as each `Match` says."""
+        return self._rule(threshold).source
+
+    def _rule(self, threshold: float | None) -> Rule:
+        rule = self.model.rule(threshold)
+        if rule.source in (None, "saved") or (rule.source == "stated" and self._stranger_rate):
+            return self.model.estimated_rule() or rule
+        if rule.far and not rule.strangers and (estimate := self.model.estimated_rule()):
+            return replace(rule, children=estimate.strangers)
+        return rule
+
     def _reader(self, aligner: Aligner | FaceReader | None) -> FaceReader:
         return (
             FaceReader.of(aligner) if aligner else FaceReader(self.model.aligner, self.model.align)
         )
 
     def _namer(self, threshold: float | None) -> Namer:
-        rule = self.model.rule(threshold)
+        rule = self._rule(threshold)
         if rule.source in (None, "saved"):
             what = "no threshold"
             if rule.source:
                 what = "only the threshold that training saved, which would name many strangers"
             raise MSMLError(
-                f"This model has {what}. Give it one for searching with "
-                "`msml-calibrate MODEL PEOPLE OUT`, or pass a cosine of your own as --threshold."
+                f"This model has {what}, and it tells faces apart too poorly for one to be "
+                "estimated. Give it one with `msml-calibrate MODEL PEOPLE OUT`, or pass a cosine "
+                "of your own as --threshold."
             )
         if self._stranger_rate is not None and rule.far is None:
             raise MSMLError(
-                "A stranger rate needs a model from msml-calibrate, and no --threshold. "
-                "Calibrate the model, or leave one of the two out."
+                "A stranger rate cannot be kept under a fixed threshold. Leave out one of the two "
+                "or, if that threshold is the model's own, run msml-calibrate."
             )
         return Namer(self._store.snapshot(), rule, self._stranger_rate or STRANGER_RATE)
 

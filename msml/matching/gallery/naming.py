@@ -66,11 +66,11 @@ class Namer:
         self, frames: Examined, alone: Sequence[Match], chosen: np.ndarray
     ) -> tuple[Match, int]:
         """The match of the chosen frames' mean, and the person who fits it best."""
-        cover, quality = self._rule.traits(frames)
-        weights = (quality * chosen / (quality @ chosen)).astype(np.float32)[None]
-        mean = weights @ frames.embeddings
+        traits = self._rule.traits(frames)
+        weights = (traits.quality * chosen / (traits.quality @ chosen)).astype(np.float32)[None]
+        mean, *others = (weights @ column for column in traits)
         agreement = np.linalg.norm(mean, axis=1).clip(1e-6, 1)
-        probe = Probes(mean / agreement, Traits(weights @ cover, weights @ quality), agreement)
+        probe = Probes(Traits(mean / agreement, *others), agreement)
         best = self.search.run(probe)
         [verdict] = self._verdicts(best)
         return replace(alone[int(weights.argmax())], **verdict), int(best.person[0])
@@ -83,7 +83,6 @@ class Namer:
         It starts from the gallery, so that a stranger's frames cannot vouch for each other.
         """
         rule, embeddings = self._rule, frames.embeddings
-        assert rule.threshold is not None
         known, limit = centre_of(self._snapshot.embeddings_of(person)), self.search.of_a_likeness()
         members = is_named | (judged & (embeddings @ known > limit))
         members[np.where(judged, embeddings @ known, -2).argmax()] = True
@@ -91,7 +90,7 @@ class Namer:
         for _ in range(2):  # Those who joined may vouch for others.
             centre = centre_of(np.stack([known, centre_of(embeddings[members])]))
             # Strangers look more alike under the same cover.
-            rise = rule.thresholds(traits, traits.take(members)).mean(1) - rule.threshold
+            rise = rule.rise(traits, traits.take(members)).mean(1) if rule.far else np.zeros(1)
             members = members | (judged & (embeddings @ centre > limit + rise.clip(0)))
         return members
 
@@ -99,7 +98,7 @@ class Namer:
         """Each face's match, and the id of the person who fits it best."""
         rule, traits = self._rule, self._rule.traits(faces)
         too_covered, too_poor = rule.too_covered(faces), rule.too_poor(faces)
-        best = self.search.run(Probes(faces.embeddings, traits, np.ones(len(faces))))
+        best = self.search.run(Probes(traits, np.ones(len(faces))))
         matches = [
             Match(
                 None if reason else verdict["name"],

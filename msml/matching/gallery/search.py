@@ -1,27 +1,39 @@
 """Finding each probe's best match among enrolled people, at about the cost of a matrix product."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from msml.inference.decisions import Rule, Traits
-from msml.matching.gallery.snapshot import COVER_LEVELS, Candidates, Snapshot
+from msml.matching.gallery.snapshot import COVER_LEVELS, FEWEST_IN_A_CROWD, Candidates, Snapshot
+from msml.metrics.thresholds import deviations_of
 from msml.models.files.calibration import StrangerTail
 
 _PROBES_AT_ONCE = 512
 _PAIRS_AT_ONCE = 16384
 # A mean of photos keeps what they share, a likeness to strangers too. Scaled up to unit length,
 # its strangers' highest scores grow by about this power of the scale.
+# Since format 3, the expected similarity is measured on the means themselves.
 _WIDENING = 0.3
 # The share of bare strangers who have a likeness to one given person, and the rate that a
 # threshold is taken to keep without a calibration.
 _RATE_OF_A_LIKENESS, _USUAL_RATE = 3e-3, 1e-3
+# The mean face counts as so many enrolled people.
+_WEIGHT_OF_THE_MEAN = 8
+# A small gallery cannot show how alike its visitors are, so it gets the thresholds of this many.
+_FEWEST_PEOPLE = 45
+# In spreads, for each of COVERS: a covered face is less like any bare stranger than a bare one is.
+_RELIEF = np.array([0.2, 0.3, 0])
+# A threshold gains so many times the excess, of the gallery's spread and of a probe's runners-up,
+# over what chance gives, in spreads.
+_GAIN_OF_A_SPREAD, _ERROR_OF_A_SPREAD = 8, 1.5  # The error falls with the number of people.
+_GAIN_OF_RUNNERS_UP, _CHANCE_LEAD, _RUNNERS_UP = 2.5, 0.37, np.arange(1, 6)
 
 
 class Probes(NamedTuple):
     """Faces to name, each a photo or the mean of a visitor's."""
 
-    embeddings: np.ndarray
     traits: Traits
     agreement: np.ndarray
     """The length of the mean that each was scaled up from; 1 for a photo."""
@@ -57,73 +69,73 @@ class Search:
     """A search of `snapshot`. Under a calibration, it names a share `stranger_rate` of strangers.
 
     That rate is shared out among the people, and each one's part among their photos and centre.
-    No comparison gets more than the calibration's own rate. If the enrolled people are more alike
-    than the calibration's were, as one camera's are, their visitors are taken to be so too.
+    No comparison gets more than the calibration's own rate.
     """
 
     def __init__(self, snapshot: Snapshot, rule: Rule, stranger_rate: float) -> None:
+        assert rule.threshold is not None
         self._snapshot, self._rule = snapshot, rule
-        self._rate_of_a_person = stranger_rate / max(snapshot.people, 1)
-        self._slope = self._likeness = 0.0
-        if rule.calibration and rule.far:
-            tail = rule.calibration.stranger_tail()
-            self._slope = tail.slope
-            if tail.reach is not None and rule.threshold is not None:
-                # What a model without masks adds for cover is room for such a likeness already.
-                room = max(rule.threshold - tail.threshold(rule.far), 0)
-                self._likeness = max(snapshot.reach - tail.reach - room, 0)
+        people = max(snapshot.people, _FEWEST_PEOPLE if rule.strangers else 1)
+        self._stranger_rate, self._rate_of_a_person = stranger_rate, stranger_rate / people
+        self._tail = StrangerTail.guess(rule.threshold, _USUAL_RATE)
+        if rule.calibration:
+            self._tail = rule.calibration.stranger_tail()
+        self._margin, self._likeness = rule.threshold, 0.0
+        self._widening = 0 if rule.strangers else _WIDENING
+        if rule.strangers and rule.far:
+            self._margin = rule.strangers.tail.threshold(rule.far)
+        elif rule.far and self._tail.reach is not None:
+            # Format 2 allows for people who are more alike than its own, as one camera's are.
+            # What a model without masks adds for cover is room for such a likeness already.
+            room = max(rule.threshold - self._tail.threshold(rule.far), 0)
+            self._likeness = max(snapshot.reach - self._tail.reach - room, 0)
 
-    def false_matches(self) -> float | None:
-        """How many candidates a stranger passes, on average; None without a calibration."""
-        if self._rule.far is None:
-            return None
+    def false_matches(self) -> float:
+        """Up to how many candidates a stranger passes, on average, under a rule with a rate."""
+        if self._rule.strangers:
+            return self._stranger_rate
         return float(sum(self._rates(each.share).sum() for each in self._snapshot.candidates))
 
     def can_name(self) -> bool:
         """Whether a good, bare face has a threshold under 1 for anyone."""
-        threshold = np.asarray(self._rule.threshold)
+        strangers = self._rule.strangers
+        usual = self._tail.start - strangers.tail.start if strangers else 0
         return any(
-            self._for_a_search(threshold, each.share, each.agreement).min() < 1
+            usual + self._above_expected(0, each.share, each.agreement).min() < 1
             for each in self._snapshot.candidates
         )
 
     def of_a_likeness(self) -> float:
         """The cosine above which a face is like a person whom other evidence has named already."""
-        rule = self._rule
-        assert rule.threshold is not None
-        tail = StrangerTail.guess(rule.threshold, _USUAL_RATE)
-        if rule.calibration:
-            tail = rule.calibration.stranger_tail()
-        return tail.threshold(_RATE_OF_A_LIKENESS) + self._likeness
+        return self._tail.threshold(_RATE_OF_A_LIKENESS) + self._likeness
 
     def run(self, probes: Probes) -> Best:
-        rule, best = self._rule, Best(len(probes.embeddings))
-        assert rule.threshold is not None
-        least = np.full(len(best.person), rule.threshold)
+        rule, embeddings = self._rule, probes.traits.embeddings
+        best, least = Best(len(embeddings)), np.zeros(len(embeddings))
         if rule.curves is not None:
             least += rule.curves.least_rise(probes.traits.cover)
-        for start in range(0, len(least), _PROBES_AT_ONCE):
+        expected = np.zeros(len(least))
+        for start in range(0, len(least) if self._snapshot.people else 0, _PROBES_AT_ONCE):
             part = slice(start, start + _PROBES_AT_ONCE)
             numbers = np.arange(len(least))[part]
+            expected[part] = self._expected(probes.traits.take(part))
             for candidates in self._snapshot.candidates:
-                similarity = probes.embeddings[part] @ candidates.block.embeddings.T
+                similarity = embeddings[part] @ candidates.block.embeddings.T
                 nearest = similarity.argmax(1)
                 highest = similarity[numbers - start, nearest]
                 # Thresholds cost more than similarities, so only those that could win get one.
-                lowest = self._for_a_search(
-                    least[part], candidates.share.max(), probes.agreement[part]
-                )
+                share, agreement = candidates.share.max(), probes.agreement[part]
+                lowest = expected[part] + self._above_expected(least[part], share, agreement)
+                lowest = lowest.clip(-1, 1)
+                offer = partial(self._offer, best, probes, expected, candidates)
                 rows = np.flatnonzero(highest > lowest + best.margin[part])
-                self._offer(best, probes, candidates, numbers[rows], nearest[rows], highest[rows])
+                offer(numbers[rows], nearest[rows], highest[rows])
                 if rule.far is None or not len(rows):
                     continue
                 needed = (lowest + best.margin[part])[rows, None].astype(np.float32)
                 found = np.flatnonzero(similarity[rows] >= needed)
                 within, columns = np.divmod(found, similarity.shape[1])
-                rows = rows[within]
-                self._offer(
-                    best, probes, candidates, numbers[rows], columns, similarity[rows, columns]
-                )
+                offer(numbers[rows[within]], columns, similarity[rows[within], columns])
         best.similarity[best.person >= 0] = best.similarity[best.person >= 0].clip(-1, 1)
         return best
 
@@ -131,20 +143,40 @@ class Search:
         assert self._rule.far is not None
         return np.minimum(self._rate_of_a_person * share, self._rule.far)
 
-    def _for_a_search(
-        self, of_pairs: np.ndarray, share: np.ndarray, agreement: np.ndarray
+    def _expected(self, probes: Traits) -> np.ndarray | float:
+        """How alike each probe is to the enrolled people who are strangers to it: all but the best.
+
+        More is added where the model finds people alike. That shows in the gallery's spread if
+        they are most of it, and in the probe's runners-up if they are few.
+        """
+        if (strangers := self._rule.strangers) is None:
+            return 0
+        ranked = -np.sort(-(probes.embeddings @ self._snapshot.crowd.T))
+        count, spread = ranked.shape[1], strangers.spread
+        total = ranked[:, 1:].sum(1) + _WEIGHT_OF_THE_MEAN * strangers.expected(probes.embeddings)
+        expected = total / (count - 1 + _WEIGHT_OF_THE_MEAN)
+        if count >= FEWEST_IN_A_CROWD:
+            usual = _CHANCE_LEAD + deviations_of(_RUNNERS_UP, count)
+            lead = ranked[:, _RUNNERS_UP].mean(1) - expected - usual * spread
+            chance = 1 + _ERROR_OF_A_SPREAD * max(1 / count - 1 / _FEWEST_PEOPLE, 0)
+            wider = max(self._snapshot.spread(strangers) - chance * spread, 0)
+            expected += np.maximum(_GAIN_OF_RUNNERS_UP * lead, _GAIN_OF_A_SPREAD * wider)
+        return expected - spread * (probes.wear @ _RELIEF)
+
+    def _above_expected(
+        self, rise: np.ndarray | float, share: np.ndarray, agreement: np.ndarray
     ) -> np.ndarray:
-        """The thresholds that take the place of those for pairs of photos."""
         if self._rule.far is None:
-            return of_pairs
-        for_size = self._slope * np.log(self._rule.far / self._rates(share))
-        stricter = of_pairs + self._likeness + for_size
-        return np.maximum(stricter, stricter * agreement**-_WIDENING).clip(-1, 1)
+            return np.full(np.shape(agreement), self._margin)
+        for_size = self._tail.slope * np.log(self._rule.far / self._rates(share))
+        stricter = self._margin + rise + self._likeness + for_size
+        return np.maximum(stricter, stricter * agreement**-self._widening)
 
     def _offer(
         self,
         best: Best,
         probes: Probes,
+        expected: np.ndarray,
         candidates: Candidates,
         all_rows: np.ndarray,
         all_columns: np.ndarray,
@@ -155,13 +187,14 @@ class Search:
             part = slice(start, start + _PAIRS_AT_ONCE)
             rows, columns = all_rows[part], all_columns[part]
             own = probes.traits.take(rows)
-            # A face whose mask was never taken may wear what the probe wears.
+            # A face of which it is not known may wear what the probe wears.
             cover = own.cover * block.unseen[columns, None]
             if block.cover is not None:
                 cover += block.cover[columns] / np.float32(COVER_LEVELS)
-            of_pairs = self._rule.thresholds(
-                own, Traits(cover, block.quality[columns]), paired=True
-            )
+            wear = block.wear[columns, :-1] + own.wear * block.wear[columns, -1:]
+            theirs = Traits(block.embeddings[columns], cover, wear, block.quality[columns])
+            rise = self._rule.rise(own, theirs, paired=True) if self._rule.far else 0
             agreement = probes.agreement[rows] * candidates.agreement[columns]
-            threshold = self._for_a_search(of_pairs, candidates.share[columns], agreement)
+            above = self._above_expected(rise, candidates.share[columns], agreement)
+            threshold = (expected[rows] + above).clip(-1, 1)
             best.offer(rows, block.people[columns], similarity[part], threshold)

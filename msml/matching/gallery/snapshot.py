@@ -1,21 +1,24 @@
 """A gallery's contents in memory, as a search wants them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from msml.models.files.calibration import GRID, reach_of
+from msml.metrics.thresholds import deviations_of
+from msml.models.files.calibration import COVERS, GRID, Strangers, reach_of
 
 BLOCK_SIZE = 8192
 COVER_LEVELS = 128
 """A cell of cover is one byte, from 0 to this, which holds a count of 8×8 pixels exactly."""
+FEWEST_IN_A_CROWD = 16
+WEAR_COLUMNS = np.array([*COVERS, None])
 
 # Of the false matches that a person with several photos may have, the share for their centre.
 _SHARE_OF_THE_CENTRE = 0.8
-_FACES_FOR_THE_REACH = 600
+_FACES_FOR_THE_REACH, _PEOPLE_IN_THE_CROWD = 600, 2000
 
 
 class Block(NamedTuple):
@@ -30,6 +33,8 @@ class Block(NamedTuple):
     """1 where no mask was taken, and else 0. For a centre, the mean."""
     quality: np.ndarray
     """0 where it is not known."""
+    wear: np.ndarray
+    """(N, 4): `Traits.wear`, and then 1 where that is not known."""
 
 
 class Candidates(NamedTuple):
@@ -48,6 +53,7 @@ class Snapshot:
 
     blocks: Sequence[Block]
     names: Mapping[int, str]
+    _spreads: dict[tuple[float, ...], float] = field(default_factory=dict)
 
     @cached_property
     def photos_of(self) -> np.ndarray:
@@ -60,6 +66,28 @@ class Snapshot:
 
     def embeddings_of(self, person: int) -> np.ndarray:
         return np.concatenate([block.embeddings[block.people == person] for block in self.blocks])
+
+    @cached_property
+    def crowd(self) -> np.ndarray:
+        """One embedding for each person, or for an even draw of many."""
+        step = self.people // _PEOPLE_IN_THE_CROWD + 1
+        # A person's centre has most of their share, and an only photo all of it.
+        blocks = ((each.block, np.flatnonzero(each.share > 0.5)) for each in self.candidates)
+        return np.concatenate([block.embeddings[rows[::step]] for block, rows in blocks])
+
+    def spread(self, strangers: Strangers) -> float:
+        """Of the similarities between enrolled adults, as the usual one's highest suggest it."""
+        if (known := self._spreads.get(strangers.young)) is not None:
+            return known
+        few = self.crowd[:: len(self.crowd) // _FACES_FOR_THE_REACH + 1]
+        few = few[strangers.rise_when_young(few, few, paired=True) < strangers.spread]
+        spread = 0.0
+        if len(few) >= FEWEST_IN_A_CROWD:
+            others = np.sort(few @ few.T)[:, :-1]
+            highest = others[:, -(len(few) // 20 + 1) :]
+            usual = deviations_of(np.arange(highest.shape[1]), others.shape[1])
+            spread = float(np.median(highest.mean(1)) - others.mean()) / usual
+        return self._spreads.setdefault(strangers.young, spread)
 
     @cached_property
     def reach(self) -> float:
@@ -91,11 +119,12 @@ class Snapshot:
             return
         size = self.blocks[0].embeddings.shape[1]
         cells = GRID**2 * any(block.cover is not None for block in self.blocks)
-        sums = np.zeros((len(people), 3 + size + cells), np.float32)
+        sums = np.zeros((len(people), 7 + size + cells), np.float32)
         for block in self.blocks:
             rows = np.flatnonzero(self.photos_of[block.people] > 1)
             rows = rows[np.argsort(block.people[rows], kind="stable")]
-            columns = [np.ones_like(block.quality), block.unseen, block.quality, block.embeddings]
+            columns = [np.ones_like(block.quality), block.unseen, block.quality, block.wear]
+            columns.append(block.embeddings)
             if block.cover is not None:
                 columns.append(block.cover)
             values = np.column_stack(columns)[rows]
@@ -108,13 +137,14 @@ class Snapshot:
         for start in range(0, len(people), BLOCK_SIZE):
             part = slice(start, start + BLOCK_SIZE)
             means = sums[part, 1:] / sums[part, :1]
-            agreement = np.linalg.norm(means[:, 2 : 2 + size], axis=1).clip(1e-6, 1)
+            agreement = np.linalg.norm(means[:, 6 : 6 + size], axis=1).clip(1e-6, 1)
             block = Block(
                 np.full(len(means), -1),
                 people[part],
-                means[:, 2 : 2 + size] / agreement[:, None],
-                means[:, 2 + size :].round().astype(np.uint8) if cells else None,
+                means[:, 6 : 6 + size] / agreement[:, None],
+                means[:, 6 + size :].round().astype(np.uint8) if cells else None,
                 means[:, 0].copy(),
                 means[:, 1].copy(),
+                means[:, 2:6].copy(),
             )
             yield Candidates(block, np.full(len(means), _SHARE_OF_THE_CENTRE), agreement)

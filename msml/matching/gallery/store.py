@@ -13,7 +13,7 @@ from msml.errors import MSMLError, choices_hint
 from msml.matching.gallery.database import Database
 from msml.matching.gallery.names import name_key
 from msml.matching.gallery.results import Photo
-from msml.matching.gallery.snapshot import BLOCK_SIZE, COVER_LEVELS, Block, Snapshot
+from msml.matching.gallery.snapshot import BLOCK_SIZE, COVER_LEVELS, WEAR_COLUMNS, Block, Snapshot
 from msml.models.files.calibration import GRID
 
 # A file's times move in ticks, so one that changed this recently may change again unseen.
@@ -32,6 +32,7 @@ class Entry(NamedTuple):
     cover: np.ndarray | None
     covered_parts: Sequence[str] | None
     quality: float | None
+    worn: str | None
 
 
 class Store:
@@ -106,7 +107,7 @@ class Store:
                 insert = "INSERT INTO people (key, name) VALUES (?, ?)"
                 people[name] = known or (db.execute(insert, values).lastrowid or 0, name)
             db.executemany(
-                "INSERT INTO faces VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO faces VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (_as_row(entry, people[entry.name][0]) for entry in entries),
             )
             db.execute("INSERT INTO revisions (token) VALUES (?)", (secrets.token_bytes(16),))
@@ -210,8 +211,9 @@ class Store:
         blocks = list(self._snapshot.blocks)
         if blocks and len(blocks[-1].ids) < BLOCK_SIZE:
             blocks.pop()
+        worn = "worn" if self.database.version > 2 else "NULL"
         cursor = db.execute(
-            f"SELECT id, person, embedding, cover, coalesce({self._quality}, 0) FROM faces "
+            f"SELECT id, person, embedding, cover, coalesce({self._quality}, 0), {worn} FROM faces "
             "WHERE id > ? ORDER BY id",
             (int(blocks[-1].ids[-1]) if blocks else 0,),
         )
@@ -227,7 +229,7 @@ class Store:
         return Snapshot(blocks, self._names)
 
     def _block(self, rows: list[tuple]) -> Block:
-        ids, people, embeddings, covers, quality = zip(*rows, strict=True)
+        ids, people, embeddings, covers, quality, worn = zip(*rows, strict=True)
         cover = None
         if any(covers):
             cover = self._matrix([each or bytes(GRID**2) for each in covers], "u1", GRID**2)
@@ -236,9 +238,9 @@ class Store:
         if not np.isfinite(vectors.sum()):
             raise self.database.damaged("an embedding is not finite")
         unseen = np.array([each is None for each in covers], np.float32)
-        return Block(
-            np.array(ids), np.array(people), vectors, cover, unseen, np.array(quality, np.float32)
-        )
+        wear = (np.array(worn, object)[:, None] == WEAR_COLUMNS).astype(np.float32)
+        qualities = np.array(quality, np.float32)
+        return Block(np.array(ids), np.array(people), vectors, cover, unseen, qualities, wear)
 
     def _matrix(self, blobs: Sequence[bytes], kind: str, width: int) -> np.ndarray:
         try:
@@ -255,4 +257,5 @@ def _as_row(entry: Entry, person: int) -> tuple:
     parts = None if entry.covered_parts is None else ",".join(entry.covered_parts)
     source = entry.source.encode("utf-8", "backslashreplace").decode()  # Any file's name.
     embedding = entry.embedding.astype("<f4").tobytes()
-    return person, source, entry.digest, entry.mirrored, parts, cover, embedding, entry.quality
+    facts = entry.digest, entry.mirrored, parts, cover, embedding, entry.quality, entry.worn
+    return person, source, *facts

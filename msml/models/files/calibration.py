@@ -3,9 +3,10 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import pairwise
 from statistics import NormalDist
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -13,21 +14,32 @@ from pydantic import Field, model_validator
 from msml.config.section import Section, parse_section
 from msml.errors import MSMLError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "calibration"
 GRID = 14
 """A face's *cover* is the covered share of each cell of a GRID × GRID grid, in one row."""
 LEAST_QUALITY = 0.25
 """A face of lower quality is too poor to judge."""
 TAIL_RATE = 0.01
+COVERS = ("sunglasses", "mask", "other")
+"""What a face may wear, in the order of the columns of its *wear*."""
 _PEOPLE_FOR_A_REACH = 8
+# The quality from which strangers are no more alike than in perfect pictures.
+_GOOD_QUALITY = 0.9
+# How young two faces look where their threshold starts to rise. In spreads: how steeply, how far.
+_YOUNG_FROM, _YOUNG_GAIN, _YOUNG_MOST = 1.4, 2.2, 3.5
+# The younger of the two counts for less, so that an adult who looks young in a mask is spared.
+_WEIGHT_OF_THE_YOUNGER = 0.35
+# A normal distribution has this share of its values so many standard deviations above its mean.
+_HIGH_SHARE, _HIGH_DEVIATIONS = 0.02, 2.054
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Cosine = Annotated[float, Field(ge=-1, le=1)]
+_Vector = tuple[Annotated[float, Field(ge=-1e3, le=1e3)], ...]
 
 
 class CoverCurves(Section):
-    """How far the threshold rises with what is hidden. The curves are straight between knots."""
+    """Formats 1 and 2: how far the threshold rises with what is hidden, straight between knots."""
 
     weights: tuple[_Share, ...] = Field(min_length=GRID**2, max_length=GRID**2)
     """What each cell matters to this model. They sum to 1, and weigh a cover into a share."""
@@ -73,7 +85,7 @@ class CoverCurves(Section):
 
 
 class QualityCurve(Section):
-    """How far the threshold rises as the better of two faces gets poorer."""
+    """Format 2: how far the threshold rises as the better of two faces gets poorer."""
 
     knots: tuple[_Share, ...] = Field(min_length=2)
     """Qualities, from the lowest. The curve is straight between them."""
@@ -107,7 +119,7 @@ class StrangerTail(Section):
     slope: float = Field(ge=0, le=1)
     """The rise in threshold that lets in e times fewer."""
     reach: float | None = None
-    """`reach_of` the people that it was fitted on."""
+    """Format 2: `reach_of` the people that it was fitted on."""
 
     @classmethod
     def guess(cls, threshold: float, rate: float) -> "StrangerTail":
@@ -118,6 +130,85 @@ class StrangerTail(Section):
 
     def threshold(self, rate: float) -> float:
         return self.start + self.slope * math.log(TAIL_RATE / rate)
+
+
+class CoverRise(Section):
+    """How much more alike strangers are when both wear one kind of thing."""
+
+    level: float = Field(ge=0, le=2)
+    direction: _Vector = ()
+    """If given, the product of the two embeddings' positive parts along it is added."""
+
+
+class Strangers(Section):
+    """How alike a model finds strangers. Their *expected* similarity is the base of a threshold."""
+
+    mean: _Vector = Field(min_length=1)
+    """The mean embedding. A face's product with it is its expected similarity to a stranger."""
+    spread: float = Field(ge=0, le=1)
+    """The standard deviation of strangers' similarities."""
+    margin: float = Field(ge=-2, le=2)
+    """How far above the expected similarity two good, bare adults pass."""
+    tail: StrangerTail
+    """Above the expected similarity."""
+    poor: float = Field(ge=0, le=2)
+    """The rise where both faces have LEAST_QUALITY."""
+    covers: dict[Literal["sunglasses", "mask", "other"], CoverRise]
+    young: _Vector = ()
+    """A face's product with this says how young it looks, in adults' standard deviations."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> "Strangers":
+        vectors = (self.young, *(each.direction for each in self.covers.values()))
+        if any(len(each) not in (0, len(self.mean)) for each in vectors):
+            raise ValueError("`young` and each `direction` must be as long as `mean`")
+        return self
+
+    def _along(self, embeddings: np.ndarray, axes: int | slice) -> np.ndarray:
+        if embeddings.shape[1] != len(self.mean):
+            raise MSMLError("This calibration is of another model. Calibrate this one.")
+        covers = (self.covers[kind].direction if kind in self.covers else () for kind in COVERS)
+        return embeddings @ _as_columns(self.mean, self.young, *covers)[:, axes]
+
+    def expected(self, embeddings: np.ndarray) -> np.ndarray:
+        return self._along(embeddings, 0)
+
+    def rise_when_poor(self, quality: np.ndarray) -> np.ndarray:
+        return np.interp(quality, (LEAST_QUALITY, _GOOD_QUALITY), (self.poor, 0))
+
+    def rise_when_young(self, faces: np.ndarray, others: np.ndarray, paired: bool) -> np.ndarray:
+        """Children are alike to a model that learnt from adults."""
+        first, second = self._along(faces, 1), self._along(others, 1)
+        first = first if paired else first[:, None]
+        youth = np.minimum(first, second) + _WEIGHT_OF_THE_YOUNGER * np.abs(first - second)
+        return self.spread * (_YOUNG_GAIN * (youth - _YOUNG_FROM)).clip(0, _YOUNG_MOST)
+
+    def lifts(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
+        """A row for each face. The product of two faces' rows is the rise for what they wear.
+
+        Two different covers get the least level, since the kinds are sometimes confused.
+        """
+        levels = np.array([self.covers[k].level if k in self.covers else 0 for k in COVERS])
+        shared = levels.min()
+        along = self._along(embeddings, slice(2, None)).clip(0)
+        columns = wear * (levels - shared) ** 0.5, wear.sum(1) * shared**0.5, wear * along
+        return np.column_stack(columns).astype(np.float32)
+
+    def as_calibration(self, usual: float, far: float, people: int) -> "Calibration":
+        """With plain cosines for other programs, from the `usual` expected similarity."""
+        highest = max((each.level for each in self.covers.values()), default=0)
+        threshold, under_cover, start = np.clip(
+            usual + np.array([self.margin, self.margin + highest, self.tail.start]), -1, 1
+        ).tolist()
+        return Calibration(
+            far=far,
+            people=people,
+            threshold=threshold,
+            far_under_cover=far,
+            threshold_under_cover=under_cover,
+            tail=StrangerTail(start=start, slope=self.tail.slope),
+            strangers=self,
+        )
 
 
 class Calibration(Section):
@@ -131,16 +222,17 @@ class Calibration(Section):
     space: str | None = None
     """The embedding space that it holds for."""
     threshold: _Cosine
-    """For two good, bare faces."""
+    """For two good, bare faces of the usual kind."""
     far_under_cover: _Share
     """The worst rate that was measured for `threshold` without the help of masks."""
     threshold_under_cover: _Cosine
     """The threshold that keeps `far` under cover without masks."""
     cover: CoverCurves | None = None
-    """None for a model that gives no masks."""
     quality: QualityCurve | None = None
-    """None in format 1, as is `tail`."""
     tail: StrangerTail | None = None
+    """None in format 1."""
+    strangers: Strangers | None = None
+    """What thresholds follow since format 3, in place of `cover` and `quality`."""
 
     def stranger_tail(self) -> StrangerTail:
         return self.tail or StrangerTail.guess(self.threshold, self.far)
@@ -149,6 +241,21 @@ class Calibration(Section):
         """Where none was fitted, one that lets in 20 times fewer of the poorest strangers."""
         rise = math.log(20) * self.stranger_tail().slope
         return self.quality or QualityCurve(knots=(LEAST_QUALITY, 0.85), rise=(rise, 0))
+
+
+def as_numbers(vector: np.ndarray) -> tuple[float, ...]:
+    return tuple(vector.astype(float).round(5).tolist())
+
+
+def spread_of(similarities: np.ndarray) -> float:
+    """The standard deviation of strangers' similarities, as their highest suggest it."""
+    high = np.quantile(similarities, 1 - _HIGH_SHARE)
+    return float(np.clip((high - similarities.mean()) / _HIGH_DEVIATIONS, 0, 1))
+
+
+@lru_cache(maxsize=8)
+def _as_columns(*vectors: tuple[float, ...]) -> np.ndarray:
+    return np.array([each or (0,) * len(vectors[0]) for each in vectors], np.float32).T
 
 
 def reach_of(embeddings: np.ndarray, people: np.ndarray, side: int = 0) -> float:
