@@ -99,7 +99,7 @@ def measure(model: str, faces: Path, cache: Path | None = None) -> list[Row]:
             for source in ("estimated", "calibrated"):
                 if source == "calibrated":
                     recognizer.calibration = calibrate(recognizer, faces / "varied").calibration
-                for part in (_doors, _together, _sizes, _young, _groups, _pairs):
+                for part in (_doors, _together, _sizes, _other_people, _young, _groups, _pairs):
                     rows += [{"thresholds": source} | row for row in part(recognizer, read)]
             return rows
 
@@ -228,6 +228,10 @@ def _sizes(model: Recognizer, read: Read) -> Iterator[Row]:
     with _enrolled(model, _adults(read)) as gallery:
         shares = {kind: _named(gallery.search(read(f"rof/{kind}").faces)) for kind in _WORN}
     yield _row("strangers named, 150 people", **shares)
+
+
+def _other_people(model: Recognizer, read: Read) -> Iterator[Row]:
+    """LFW's people, on whom no constant was chosen."""
     lfw, shares = read("lfw"), {}
     for size in (6, 45, 150):
         matches = []
@@ -240,8 +244,9 @@ def _sizes(model: Recognizer, read: Read) -> Iterator[Row]:
 
 def _adults(read: Read) -> People:
     """150 of CFP's people, who are not in ROF too."""
-    cfp = read("cfp/gallery")
-    once_only = cfp.take(~_come_twice(cfp, read("rof/gallery").centres(), read))
+    cfp, sets = read("cfp/gallery"), (read("rof/gallery"), read("rof/bare"))
+    rof = People(Examined.join(s.faces for s in sets), np.concatenate([s.names for s in sets]))
+    once_only = cfp.take(~_come_twice(cfp, rof.centres(), read))
     return once_only.take(np.arange(150))
 
 

@@ -21,8 +21,7 @@ from msml.models.files.calibration import (
 )
 
 PEOPLE_FOR_A_RISE = 25
-_PAIRS_IN_A_TAIL, _WIDEST_TAIL, _SPAN_OF_A_SLOPE = 100, 0.3, 5
-_FACES_FOR_THE_SPREAD = 2000
+_PAIRS_IN_A_TAIL, _WIDEST_TAIL, _SPAN_OF_A_SLOPE, _FACES_FOR_THE_SPREAD = 100, 0.3, 5, 2000
 # What is tried: in spreads for poor faces, and as factors for the likeness of two covers.
 _RISES_WHEN_POOR, _GAINS = (1.5, 2, 2.5, 3, 3.5), (0, 0.5, 1, 1.5, 2, 3)
 # The worst of many rows is over the rate by chance alone, so it may be by the first factor. Beyond

@@ -36,10 +36,9 @@ class Pairs(NamedTuple):
 
 def accepted_pairs(a: Sample, b: Sample, rule: Rule) -> Pairs:
     """The ordered pairs of two different photos that `rule` accepts."""
-    judged, others = rule.can_judge(a.faces), rule.can_judge(b.faces)
     found = [(np.empty(0, int), np.empty(0, int))]
-    for rows, similarity, threshold in _blocks(a, b, rule):
-        first, second = np.nonzero((similarity > threshold) & judged[rows, None] & others)
+    for rows, margin in _margins(a, b, rule):
+        first, second = np.nonzero(margin > 0)
         found.append((first + rows.start, second))
     first, second = map(np.concatenate, zip(*found, strict=True))
     differ = a.photos[first] != b.photos[second]
@@ -59,10 +58,8 @@ def count_strangers(a: Sample, b: Sample) -> int:
 
 def rise_needed(a: Sample, b: Sample, rule: Rule, rate: float) -> float:
     """What to add to all of `rule`'s thresholds, so that a share `rate` of the strangers pass."""
-    judged, others = rule.can_judge(a.faces), rule.can_judge(b.faces)
     margins = StrangerScores(rate, count_strangers(a, b))
-    for rows, similarity, threshold in _blocks(a, b, rule):
-        margin = np.where(judged[rows, None] & others, similarity - threshold, -2)
+    for rows, margin in _margins(a, b, rule):
         margins.add(margin[a.people[rows, None] != b.people])
     return margins.threshold(rate)
 
@@ -98,14 +95,12 @@ def _photos_of_each(a: Sample, b: Sample) -> tuple[np.ndarray, np.ndarray]:
     return np.bincount(a.people, minlength=count), np.bincount(b.people, minlength=count)
 
 
-def _blocks(a: Sample, b: Sample, rule: Rule) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Rows of `a` with their similarities and thresholds, few enough at a time for any size."""
+def _margins(a: Sample, b: Sample, rule: Rule) -> Iterator[tuple[slice, np.ndarray]]:
+    """A few rows of `a` at a time, and how far each pair is above its threshold; -2 if refused."""
     traits, others = rule.traits(a.faces), rule.traits(b.faces)
+    judged, others_judged = rule.can_judge(a.faces), rule.can_judge(b.faces)
     step = max(1, _PAIRS_AT_ONCE // max(len(b.people), 1))
     for start in range(0, len(a.people), step):
-        rows = slice(start, start + step)
-        yield (
-            rows,
-            a.faces.embeddings[rows] @ b.faces.embeddings.T,
-            rule.thresholds(traits.take(rows), others),
-        )
+        own = traits.take(rows := slice(start, start + step))
+        margin = own.embeddings @ others.embeddings.T - rule.thresholds(own, others)
+        yield rows, np.where(judged[rows, None] & others_judged, margin, -2)

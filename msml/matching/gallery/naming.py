@@ -17,6 +17,8 @@ OUT_OF_REACH = (
     "the threshold is 1, which no face passes. Identify with a higher --stranger-rate or a "
     "--threshold under 1, or calibrate a stronger model on people like these"
 )
+# The enrolled face is half of what a frame is held against, and shares no cover with it.
+_SHARE_OF_THE_RISE = 0.25
 
 
 class Namer:
@@ -83,15 +85,17 @@ class Namer:
         It starts from the gallery, so that a stranger's frames cannot vouch for each other.
         """
         rule, embeddings = self._rule, frames.embeddings
-        known, limit = centre_of(self._snapshot.embeddings_of(person)), self.search.of_a_likeness()
+        known = centre_of(self._snapshot.embeddings_of(person))
+        limit = self.search.of_a_likeness(known)
         members = is_named | (judged & (embeddings @ known > limit))
         members[np.where(judged, embeddings @ known, -2).argmax()] = True
         traits = rule.traits(frames)
         for _ in range(2):  # Those who joined may vouch for others.
             centre = centre_of(np.stack([known, centre_of(embeddings[members])]))
             # Strangers look more alike under the same cover.
-            rise = rule.rise(traits, traits.take(members)).mean(1) if rule.far else np.zeros(1)
-            members = members | (judged & (embeddings @ centre > limit + rise.clip(0)))
+            rise = rule.rise(traits, traits.take(members)).mean(1).clip(0) if rule.far else 0
+            rise *= _SHARE_OF_THE_RISE if rule.strangers else 1
+            members = members | (judged & (embeddings @ centre > limit + rise))
         return members
 
     def _alone(self, faces: Examined) -> tuple[list[Match], np.ndarray]:

@@ -77,9 +77,8 @@ class Search:
         self._snapshot, self._rule = snapshot, rule
         people = max(snapshot.people, _FEWEST_PEOPLE if rule.strangers else 1)
         self._stranger_rate, self._rate_of_a_person = stranger_rate, stranger_rate / people
-        self._tail = StrangerTail.guess(rule.threshold, _USUAL_RATE)
-        if rule.calibration:
-            self._tail = rule.calibration.stranger_tail()
+        guess = StrangerTail.guess(rule.threshold, _USUAL_RATE)
+        self._tail = rule.calibration.stranger_tail() if rule.calibration else guess
         self._margin, self._likeness = rule.threshold, 0.0
         self._widening = 0 if rule.strangers else _WIDENING
         if rule.strangers and rule.far:
@@ -98,15 +97,17 @@ class Search:
 
     def can_name(self) -> bool:
         """Whether a good, bare face has a threshold under 1 for anyone."""
-        strangers = self._rule.strangers
-        usual = self._tail.start - strangers.tail.start if strangers else 0
+        usual = self._tail.start - own.tail.start if (own := self._rule.strangers) else 0
         return any(
             usual + self._above_expected(0, each.share, each.agreement).min() < 1
             for each in self._snapshot.candidates
         )
 
-    def of_a_likeness(self) -> float:
+    def of_a_likeness(self, known: np.ndarray) -> float:
         """The cosine above which a face is like a person whom other evidence has named already."""
+        if (strangers := self._rule.strangers) and self._rule.far:
+            easier = self._tail.slope * np.log(_RATE_OF_A_LIKENESS / self._rule.far)
+            return float(strangers.expected(known[None])[0] + strangers.margin - easier)
         return self._tail.threshold(_RATE_OF_A_LIKENESS) + self._likeness
 
     def run(self, probes: Probes) -> Best:
@@ -125,8 +126,8 @@ class Search:
                 highest = similarity[numbers - start, nearest]
                 # Thresholds cost more than similarities, so only those that could win get one.
                 share, agreement = candidates.share.max(), probes.agreement[part]
-                lowest = expected[part] + self._above_expected(least[part], share, agreement)
-                lowest = lowest.clip(-1, 1)
+                above = self._above_expected(least[part], share, agreement)
+                lowest = (expected[part] + above).clip(-1, 1)
                 offer = partial(self._offer, best, probes, expected, candidates)
                 rows = np.flatnonzero(highest > lowest + best.margin[part])
                 offer(numbers[rows], nearest[rows], highest[rows])
