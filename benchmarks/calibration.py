@@ -131,8 +131,8 @@ def _remembering(run: Callable, results: sqlite3.Connection) -> Callable:
 
 def _read(model: Recognizer, faces: Path, name: str) -> People:
     """A folder, 300 of LFW's people, or two bare photos of each ROF person under a change."""
-    kinds = [("block", {"share": 0.3}), ("cutouts", {"folder": faces / "cutouts"})]
-    occluders = dict(zip(_COVERS, [*kinds, ("surgical_mask", {})], strict=True))
+    kinds: list = [("block", {"share": 0.3}), ("cutouts", {"folder": faces / "cutouts"})]
+    occluders: dict = dict(zip(_COVERS, [*kinds, ("surgical_mask", {})], strict=True))
     change, rng = _SPOILERS.get(name), np.random.default_rng(0)
     if name in occluders:
         occlude = masks.occluder(occluders[name][0], **occluders[name][1])
@@ -150,7 +150,7 @@ def _read(model: Recognizer, faces: Path, name: str) -> People:
 def _enrolled(model: Recognizer, *parts: People) -> Iterator[Gallery]:
     seen = Examined.join(each.faces for each in parts)
     names = np.concatenate([each.names for each in parts]).tolist()
-    known = {"cover": seen.cover, "quality": seen.quality, "worn": seen.worn}
+    known: dict = {"cover": seen.cover, "quality": seen.quality, "worn": seen.worn}
     with tempfile.TemporaryDirectory() as folder, Gallery(Path(folder, "g.db"), model) as gallery:
         gallery.import_embeddings(
             Embeddings(seen.embeddings, people=names, space=model.space, **known)
@@ -218,7 +218,7 @@ def _visits(names: np.ndarray) -> Iterator[list[int]]:
 
 
 def _sizes(model: Recognizer, read: Read) -> Iterator[Row]:
-    rof, named = read("rof/gallery"), defaultdict(list)
+    rof, named = read("rof/gallery"), defaultdict[str, list[Match]](list)
     for known in np.unique(rof.names).reshape(-1, 6):
         with _enrolled(model, rof.of(known)) as gallery:
             for kind in _WORN:

@@ -75,7 +75,7 @@ def estimate(embed: Embed) -> Calibration | None:
     young = _apart_from(embed(children_of_nobody(), False).mean(0), mean)
     # Adults scatter along it by about the geometric mean of the spread and of chance.
     young /= (spread / min(len(mean), _MOST_DIMENSIONS) ** 0.5) ** 0.5
-    covers = {kind: CoverRise(level=rise * spread) for kind, rise in USUAL_RISES.items()}
+    covers: dict = {kind: CoverRise(level=rise * spread) for kind, rise in USUAL_RISES.items()}
     # What else is worn may hide little or much, so that rise follows the likeness to a blank.
     blocked = faces[:_TRIED].copy()
     for number, face in enumerate(blocked):

@@ -159,7 +159,7 @@ class Recognizer:
                 self._estimates.clear()
                 self._estimates[state] = remembered_estimate(self._embed_many, runner.origin)
             found = self._estimates[state]
-        return found and Rule(found.threshold, "estimated", found)
+        return Rule(found.threshold, "estimated", found) if found else None
 
     def deciding_rule(self, threshold: float | None = None) -> Rule:
         """`rule`, or the estimate where that has no threshold."""

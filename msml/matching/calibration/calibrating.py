@@ -92,7 +92,7 @@ def calibrate(
     is_labelled = bool(faces[0].person)
     labels = [face.person or str(row) for row, face in enumerate(faces)]
     names, filed = np.unique(labels, return_inverse=True)
-    is_covered = wear_of(seen).any(1)
+    is_covered = wear_of(seen).sum(1) > 0
     # Cover that is found on most faces is likelier a mistake than real.
     if len(set(filed[~is_covered])) < (1 - _SLACK) * needed:
         is_covered[:] = False
