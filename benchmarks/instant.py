@@ -36,8 +36,9 @@ def measure_gains(real: Real) -> Iterator[Row]:
         for name, probes in sets.items():
             cosines = [each.embed(probes.images) @ enrolled.T for each in (original, hardened)]
             fixed = fixed or _bare_threshold(cosines[0], probes, gallery)
+            whole = np.ones(len(probes.people), bool)
             for whom, rows in {
-                "all": slice(None),
+                "all": whole,
                 "unseen": np.isin(probes.people, unseen),
             }.items():
                 some = Faces([], probes.people[rows])

@@ -66,9 +66,10 @@ def test_a_correction_reaches_the_next_timm_stage(name):
         assert not torch.allclose(changed[stage + 1], plain[stage + 1], atol=1e-4)
 
 
-def test_pretrained_timm_features_are_timms_own(required):
+def test_pretrained_timm_features_are_timms_own(required, monkeypatch):
     import timm
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     try:
         original = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     except Exception as error:

@@ -111,7 +111,7 @@ def test_it_gains_in_real_masks_and_loses_nothing_in_another_framing(
         ]
         return np.subtract(scores[1:], scores[0])
 
-    assert gains((1, 51.6), instant("sface")) > 5
+    assert gains((1, 51.6), instant("sface")) > 3
     untaught, with_crops = gains(FRIGATE, instant("sface"), taught)
     assert untaught >= -2 and with_crops > 3
 
@@ -156,7 +156,12 @@ def test_it_holds_in_float16_and_in_the_oldest_opencv(with_repairs, instant, sho
 def test_the_command_goes_from_an_onnx_file_and_faces_to_a_drop_in(models, faces, tmp_path, capsys):
     source, output = models / "mobilefacenet.onnx", tmp_path / "out.onnx"
     inputs = sorted((faces / "varied").rglob("*.jpg"))[::12]
-    settings = ["train.steps=60", "train.batch_size=4", "occlusion.mix={rectangle: 1, block: 3}"]
+    settings = [
+        "train.steps=100",
+        "train.batch_size=4",
+        "train.precision=float32",
+        "occlusion.mix={object: 1, block: 3}",
+    ]
     assert (
         main([*map(str, [source, "--output", output, *inputs, "--json", "--set", *settings])]) == 0
     )

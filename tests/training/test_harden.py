@@ -70,10 +70,20 @@ def command(original, faces, output, *settings, flags=()):
 
 
 @pytest.fixture(scope="module")
-def hardened(original, drawn, tmp_path_factory):
+def hardened(original, tmp_path_factory):
+    """On enough faces that 64 are held out, since fewer cannot show a gain beyond chance."""
+    drawn = tmp_path_factory.mktemp("many")
+    for person in range(200, 456):
+        write_image(drawn / f"{person}.png", draw_face(person, 0))
     output = tmp_path_factory.mktemp("hardened") / "out.safetensors"
-    settings = [*QUICK, "train.steps=120", "train.lr=0.06", "train.segmentation_lr=0.1"]
-    return harden(original, drawn, output, settings=[*settings, "occlusion.mix={block: 1}"])
+    settings = [*QUICK, "train.steps=160", "train.lr=0.06", "train.segmentation_lr=0.1"]
+    settings.append(ALONE)  # The re-aligner takes some drawn people for covered.
+    return harden(
+        original,
+        drawn,
+        output,
+        settings=[*settings, "occlusion.mix={block: 3, hand: 1, object: 1}"],
+    )
 
 
 def test_it_hands_over_a_better_model_in_the_same_space(hardened, original):
