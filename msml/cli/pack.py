@@ -1,4 +1,4 @@
-"""msml-pack: folders, OFRecord or WebDataset to a record set."""
+"""msml-pack: one or more sets of any kind to a record set."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,21 +7,21 @@ from pathlib import Path
 
 from msml.cli._alignment import add_detector_flag, add_ignore_flag, load_reader, refuse_search_flags
 from msml.cli._common import add_json_flag, print_json, run_command
-from msml.errors import MSMLError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-pack",
-        description="Pack aligned faces into train.rec, in InsightFace's layout, as they are.",
+        description="Pack aligned faces into train.rec, in InsightFace's layout, as they are. "
+        "Several sets are joined, with their people kept apart.",
     )
     parser.add_argument(
         "sources",
         type=Path,
         nargs="+",
         metavar="SOURCE",
-        help="a folder that holds a folder per person, OFRecord parts or WebDataset shards; "
-        "or the parts or shards themselves",
+        help="a folder that holds a folder per person, a record set, OFRecord parts or WebDataset "
+        "shards; or the parts or shards themselves",
     )
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder for the record set")
     parser.add_argument(
@@ -38,8 +38,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--same-people",
         action="store_true",
-        help="a label means the same person in every series of parts or shards",
+        help="a name or label means the same person in every set",
     )
+    for flag, effect in (
+        ("--leave-out", "leave out everyone in"),
+        ("--join", "make one person of each row of"),
+    ):
+        parser.add_argument(
+            flag,
+            type=Path,
+            action="append",
+            default=[],
+            metavar="LIST",
+            help=f"{effect} this list of shared people, from msml-inspect; may be repeated",
+        )
     parser.add_argument(
         "--no-align",
         dest="align",
@@ -54,32 +66,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _pack(args: argparse.Namespace) -> None:
-    from msml.data.formats import find_stream
-    from msml.data.packing import open_people, pack, pack_folders
+    from msml.data.formats import FolderSet
+    from msml.data.packing import pack_sets
+    from msml.data.sources import open_sets
     from msml.inference.photos.crops import ANY_MODEL
 
-    if len(args.sources) > 1 or find_stream(args.sources) is not None:
-        refuse_search_flags(args, "on parts or shards")
-        packed = pack(
-            args.sources,
-            args.out,
-            args.holdout,
-            people=args.people,
-            ignore=args.ignore,
-            same_people=args.same_people,
-        )
-    elif args.same_people:
-        raise MSMLError("--same-people is for parts or shards. Leave it out.")
-    else:
-        faces = open_people(args.sources[0].expanduser(), args.people, args.ignore)
+    sets = open_sets(args.sources, args.people, args.ignore, args.same_people)
+    folders = [each.faces for each in sets if isinstance(each.faces, FolderSet)]
+    if not folders:
+        refuse_search_flags(args, "on sets that are packed already")
+    for faces in folders:
         way_out = "Run msml-align first, or add --no-align to pack the images as they are."
         load_reader(args).require_crops(faces, ANY_MODEL, way_out)
-        packed = pack_folders(faces, args.out, args.holdout, any_size=args.align is False)
+    any_size = args.align is False
+    packed = pack_sets(
+        sets, args.out, args.holdout, any_size, args.same_people, args.leave_out, args.join
+    )
     if args.json:
         print_json(asdict(packed))
         return
     people = f"of {packed.classes:,} people" if packed.classes else "without labels"
     print(f"{args.out / 'train.rec'}: {packed.images:,} images {people}")
+    if args.leave_out or args.join:
+        print(f"People left out: {packed.left_out_people:,}. Joined: {packed.joined_people:,}.")
     if packed.pairs:
         print(
             f"{args.out / 'pairs.bin'}: {packed.pairs:,} pairs "

@@ -1,39 +1,40 @@
-"""Packing folders of images, OFRecord parts and WebDataset shards into a record set."""
+"""Packing sets of any kind into one record set, with their images as they are encoded."""
 
-import itertools
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from msml.data.faces import UNLABELLED
-from msml.data.formats import find_stream
-from msml.data.formats.folders import FolderSet
+from msml.data.formats import FolderSet, OFRecordParts, WebDatasetShards
 from msml.data.formats.people_file import write_names
-from msml.data.formats.recordio import MAX_LABEL, MAX_RECORD_BYTES
-from msml.data.formats.streams import Chunk, FaceStream
+from msml.data.formats.recordio import MAX_LABEL
+from msml.data.formats.streams import FaceStream
 from msml.data.holdout import choose_people, draw_pairs
 from msml.data.pairs import write_pairs
-from msml.data.set_writing import PAIRS_FILE, SetWriter, new_record_set
+from msml.data.set_writing import PAIRS_FILE, new_record_set
+from msml.data.shared_people import Person, read_shared_people
+from msml.data.sources import Batch, StoredSet, open_sets
 from msml.errors import MSMLError
-from msml.files import Paths, as_paths
+from msml.files import Paths, fold_name
+from msml.image_files import is_image_name
 from msml.images import decode_image
-from msml.progress import track
 
 logger = logging.getLogger(__name__)
-
-# In a stream: a prefix for the series, where labels alone would not do, and the label.
-_Person = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class PackSummary:
+    """What was written. `joined_people` counts those who went into another's class."""
+
     images: int
     classes: int
-    held_out_people: int
-    pairs: int
+    held_out_people: int = 0
+    pairs: int = 0
+    left_out_people: int = 0
+    joined_people: int = 0
 
 
 def pack(
@@ -45,209 +46,193 @@ def pack(
     ignore: Sequence[str] = (),
     any_size: bool = False,
     same_people: bool = False,
+    leave_out: Paths = (),
+    join: Paths = (),
 ) -> PackSummary:
-    """Pack a folder per person, or OFRecord or WebDataset files or their folder, as encoded.
+    """Pack one or more sets of any kind into a record set in the folder `out`, as encoded.
 
-    A `holdout` share of the people goes to `pairs.bin` instead. Each series of files has its own
-    people, unless `same_people`. The rest is for `pack_folders`.
+    Each set has its own people, unless `same_people` says that a name or label means one person in
+    all. `leave_out` and `join` are lists of shared people, as `msml-inspect` writes them. A
+    `holdout` share of the people goes to `pairs.bin` instead. In a folder, `people` are the `top`
+    or the `deepest` folders, and `ignore` holds patterns to pass over.
+
+    Raises `MSMLError`, and writes nothing, if `out` holds faces, an image is damaged, or the sizes
+    differ without `any_size`.
     """
-    paths = as_paths(source)
-    if (stream := find_stream(paths)) is not None:
-        if people or ignore:
-            raise MSMLError("--people and --ignore are for folders of images. Leave them out.")
-        if (oddity := stream.oddity()) and any(path.is_dir() for path in paths):
-            raise MSMLError(f"{oddity} To pack them all the same, or only some, name the files.")
-        return _pack_stream(stream, Path(out), holdout, same_people)
-    if len(paths) != 1:
-        raise MSMLError(
-            f"Got {len(paths)} sources. Give one folder that holds a folder for each person, "
-            "or existing files of one kind: OFRecord parts or WebDataset shards."
-        )
-    return pack_folders(paths[0], out, holdout, people=people, ignore=ignore, any_size=any_size)
+    sets = open_sets(source, people, ignore, same_people)
+    return pack_sets(sets, Path(out), holdout, any_size, same_people, leave_out, join)
 
 
-def pack_folders(
-    folders: str | Path | FolderSet,
-    out: str | Path,
-    holdout: float | None = None,
-    *,
-    people: str | None = None,
-    ignore: Sequence[str] = (),
-    any_size: bool = False,
+pack_folders = pack
+
+
+def pack_sets(
+    sets: Sequence[StoredSet],
+    out: Path,
+    holdout: float | None,
+    any_size: bool,
+    same_people: bool,
+    leave_out: Paths,
+    join: Paths,
 ) -> PackSummary:
-    """Pack a folder per person as it is encoded. A `holdout` share goes to `pairs.bin` instead.
+    """`pack`, for sets that are open."""
+    out = out.expanduser()
+    _refuse_a_set_as_output(out, sets)
+    batches = _checked_batches(sets, any_size)
+    changes_people = holdout is not None or leave_out or join
+    if len(sets) == 1 and isinstance(sets[0].faces, FaceStream) and not changes_people:
+        with suppress(_LabelsHaveGapsError):
+            return _pack_as_labelled(sets, batches, out)
+        batches = _checked_batches(sets, any_size)
+    if unlabelled := [each for each in sets if min(each.counts, default=-1) < 0]:
+        if changes_people or any(max(each.counts, default=-1) >= 0 for each in sets):
+            raise MSMLError(
+                f"{unlabelled[0].path} has images without classes. They cannot be packed with "
+                "those that have one, or held out, left out or joined. Pack that set on its own."
+            )
+        return _pack_as_labelled(sets, batches, out)
 
-    `people` are the `top` or the `deepest` folders. `ignore` holds patterns to pass over. A photo
-    among the crops is refused, unless `any_size`.
-    """
-    faces = folders if isinstance(folders, FolderSet) else open_people(folders, people, ignore)
-    kept: dict[str, list[Path]] = {name: [] for name in faces.people}
-    for index in range(len(faces)):
-        kept[faces.people[faces.label(index)]].append(faces.file(index))
-    held_out: dict[str, list[Path]] = {}
-    pair_files: list[Path] = []
+    owners, names, left_out = _sort_out_people(sets, same_people, leave_out, join)
+    counts: Counter[Person] = Counter()
+    for (number, label), owner in owners.items():
+        counts[owner] += sets[number].counts[label]
+    everyone = list(counts)
+    chosen: list[Person] = []
+    drawn: list[tuple[Person, int]] = []
     same: list[bool] = []
     if holdout is not None:
-        chosen = choose_people([len(files) for files in kept.values()], holdout)
-        held_out = {faces.people[person]: kept.pop(faces.people[person]) for person in chosen}
-        pair_files, same = draw_pairs(list(held_out.values()))
-    read = _CheckedReader(any_size)
-    with new_record_set(Path(out), with_pairs=bool(same)) as writer:
+        chosen = [everyone[at] for at in choose_people(list(counts.values()), holdout)]
+        # An image is known by its person, and its place among that person's images.
+        drawn, same = draw_pairs([[(each, n) for n in range(counts[each])] for each in chosen])
+    paired, seen = dict.fromkeys(drawn, b""), dict.fromkeys(chosen, 0)
+    classes = {each: new for new, each in enumerate(each for each in everyone if each not in seen)}
+    with new_record_set(out, with_pairs=bool(same)) as writer:
+        for number, batch in batches:
+            kept = []
+            for label, image in zip(batch.labels, batch.images, strict=True):
+                if (person := owners.get((number, label))) in classes:
+                    kept.append((classes[person], image))
+                elif person is not None:
+                    if (person, seen[person]) in paired:
+                        paired[person, seen[person]] = image
+                    seen[person] += 1
+            if kept:
+                writer.add(*zip(*kept, strict=True))
         if same:
-            images = {file: read(file) for file in dict.fromkeys(pair_files)}
-            write_pairs(writer.folder / PAIRS_FILE, (images[file] for file in pair_files), same)
-        for label, files in enumerate(track(kept.values(), "Packing", len(kept))):
-            for file in files:
-                writer.add([label], [read(file)])
-        write_names(writer.folder, list(kept), list(held_out))
-    return PackSummary(writer.images, writer.classes, len(held_out), len(same))
+            write_pairs(writer.folder / PAIRS_FILE, (paired[place] for place in drawn), same)
+        write_names(writer.folder, *([names[each] for each in some] for some in (classes, chosen)))
+    joined = len(owners) - len(counts)
+    return PackSummary(writer.images, writer.classes, len(chosen), len(same), left_out, joined)
 
 
-def open_people(root: str | Path, people: str | None, ignore: Sequence[str]) -> FolderSet:
-    root = Path(root)
-    if not root.is_dir():
+def _refuse_a_set_as_output(out: Path, sets: Sequence[StoredSet]) -> None:
+    """When OUT is forgotten, the last source takes its place. The sources may lie within OUT."""
+    sources = {file.resolve() for each in sets for file in each.files if file.suffix != ".rec"}
+    found = [out] if out.is_file() else []
+    for folder, folders, files in os.walk(out, followlinks=True):
+        for names in folders, files:
+            visible = (name for name in names if not name.startswith("."))
+            names[:] = [name for name in visible if Path(folder, name).resolve() not in sources]
+        is_top = Path(folder) == out  # Other record sets may lie below, as in data/ and data/ms1m/.
+        found = [
+            Path(folder, name)
+            for name in files
+            if is_image_name(name)
+            or (is_top and name.lower().endswith(".rec"))
+            or any(kind.file_name.fullmatch(name) for kind in (OFRecordParts, WebDatasetShards))
+        ]
+        if found:
+            break
+    if found:
         raise MSMLError(
-            f"{root} is no folder. Give one that holds a folder for each person, "
-            "OFRecord parts (part-00000) or WebDataset shards (.tar, .tar.gz)."
+            f"{found[0]} already exists, so {out} may be a set of faces, and nothing is written "
+            "there. The last argument is OUT: end the command with a new or empty folder."
         )
-    faces = FolderSet(root, people, ignore)
-    if not faces.people:
-        raise MSMLError(
-            f"The images in {root} are not sorted by person. Put them in a folder for each, "
-            f"such as {root / 'alice' / '001.jpg'}."
-        )
-    return faces
 
 
-class _CheckedReader:
-    """Reads image files, so that a bad one stops the packing and not the training."""
+def _sort_out_people(
+    sets: Sequence[StoredSet], same_people: bool, leave_out: Paths, join: Paths
+) -> tuple[dict[Person, Person], dict[Person, str], int]:
+    """Whose class each person who stays goes into; everyone's name; and how many are left out."""
+    names = {(n, label): each.name(label) for n, each in enumerate(sets) for label in each.counts}
+    leaders = {person: person for person in names}
 
-    def __init__(self, any_size: bool) -> None:
-        self._any_size = any_size
-        self._first: tuple[Path, int, int] | None = None
+    def leader(person: Person) -> Person:
+        while leaders[person] != person:
+            leaders[person] = leaders[leaders[person]]
+            person = leaders[person]
+        return person
 
-    def __call__(self, file: Path) -> bytes:
-        try:
-            if file.stat().st_size >= MAX_RECORD_BYTES:
-                raise MSMLError(f"it is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
-            data = file.read_bytes()
-            height, width, _ = decode_image(data, name=str(file)).shape
-        except (MSMLError, OSError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise MSMLError(f"Cannot pack {file}: {cause}. Replace or remove it.") from None
-        first = self._first = self._first or (file, width, height)
-        if (width, height) != first[1:] and not self._any_size:
-            raise MSMLError(
-                f"{file} is {width}×{height} and {first[0]} is {first[1]}×{first[2]}, but aligned "
-                "faces are of one size. Run msml-align first, or add --no-align."
-            )
-        return data
-
-
-def _pack_stream(
-    stream: FaceStream, out: Path, holdout: float | None, same_people: bool
-) -> PackSummary:
-    series = dict.fromkeys(stream.files, stream.files[0]) if same_people else stream.series()
-    writer, held_out, pairs = None, 0, 0
-    if holdout is None and len(set(series.values())) == 1:
-        with suppress(_LabelsHaveGapsError), new_record_set(out) as attempt:
-            _add_as_labelled(attempt, stream)
-            writer = attempt
-    if writer is None:
-        with new_record_set(out, with_pairs=holdout is not None) as writer:
-            held_out, pairs = _add_renumbered(writer, stream, series, holdout)
-    if not writer.classes:
+    links = read_shared_people(join, sets, need_both=True)
+    first: dict[str, Person] = {}
+    key = str if same_people else fold_name
+    namesakes = [[first.setdefault(key(name), person), person] for person, name in names.items()]
+    namesakes = [pair for pair in namesakes if pair[0][0] != pair[1][0]]
+    if same_people:
+        links += namesakes
+    elif namesakes:
+        prefixes = [f"set{n + 1:0{len(str(len(sets)))}d}" for n in range(len(sets))]
+        names = {person: f"{prefixes[person[0]]}-{name}" for person, name in names.items()}
+        listed = ", ".join(f"{prefixes[n]} from {each.path}" for n, each in enumerate(sets[:4]))
         logger.warning(
-            "The images in %s have no classes, so the set serves only for hardening. "
-            "If it is an archive of a folder per person, extract it and pack that folder.",
-            stream.files[0],
+            f"{len(namesakes):,} names or labels occur in more than one set ({listed}). Each set's "
+            "people are kept apart. If a name means the same person in all, use --same-people."
         )
-    return PackSummary(writer.images, writer.classes, held_out, pairs)
+    for link in links:
+        earlier, later = sorted(map(leader, link))
+        leaders[later] = earlier
+    gone = {leader(person) for row in read_shared_people(leave_out, sets) for person in row}
+    owners = {person: leader(person) for person in names if leader(person) not in gone}
+    if not owners:
+        raise MSMLError("Everyone is left out, so there is nothing to pack. Shorten the list.")
+    return owners, names, len(names) - len(owners)
 
 
-def _check_first_image(chunk: Chunk) -> None:
-    """The only one that is decoded, since the set states its size."""
-    try:
-        decode_image(chunk.images[0])
-    except MSMLError as error:
-        raise MSMLError(f"Cannot pack {chunk.describe(0)}: {error}.") from None
+def _checked_batches(sets: Sequence[StoredSet], any_size: bool) -> Iterator[tuple[int, Batch]]:
+    """Each batch, and its set's number. Loose files are all decoded, so that a bad one stops the
+    packing and not the training. Of a packed set only the first image is."""
+    first: tuple[str, str] | None = None
+    for number, each in enumerate(sets):
+        is_loose = isinstance(each.faces, FolderSet)
+        for count, batch in enumerate(each.batches("Packing")):
+            for at in range(len(batch.images) if is_loose else int(count == 0)):
+                where = batch.describe(at)
+                try:
+                    size = "{1}×{0}".format(*decode_image(batch.images[at], name=where).shape)
+                except MSMLError as error:
+                    raise MSMLError(
+                        f"Cannot pack {where}: {error}. Replace or remove it."
+                    ) from None
+                first = first or (where, size)
+                if size != first[1] and not any_size:
+                    raise MSMLError(
+                        f"{where} is {size} and {first[0]} is {first[1]}, but aligned faces are "
+                        "of one size. Run msml-align first, or add --no-align."
+                    )
+            yield number, batch
 
 
 class _LabelsHaveGapsError(Exception):
     """So they cannot serve as classes."""
 
 
-def _add_as_labelled(writer: SetWriter, stream: FaceStream) -> None:
-    """The usual set takes one pass."""
+def _pack_as_labelled(
+    sets: Sequence[StoredSet], batches: Iterator[tuple[int, Batch]], out: Path
+) -> PackSummary:
+    """The usual series of parts or shards takes one pass."""
     labels: set[int] = set()
-    for chunk in stream.chunks("Packing"):
-        if not writer.images:
-            _check_first_image(chunk)
-        if max(chunk.labels) > MAX_LABEL:
+    with new_record_set(out) as writer:
+        for _, batch in batches:
+            if max(batch.labels) > MAX_LABEL:
+                raise _LabelsHaveGapsError
+            labels.update(batch.labels)
+            writer.add(batch.labels, batch.images)
+        if len(labels) < writer.classes:
             raise _LabelsHaveGapsError
-        labels.update(chunk.labels)
-        writer.add(chunk.labels, chunk.images)
-    if len(labels) < writer.classes:
-        raise _LabelsHaveGapsError
-
-
-def _add_renumbered(
-    writer: SetWriter, stream: FaceStream, series: dict[Path, Path], holdout: float | None
-) -> tuple[int, int]:
-    """Reads the stream twice, and gives the numbers of people held out and of pairs."""
-    counts, prefixes = _count_people(stream, series)
-    people = sorted(counts)
-    if people[0][1] == UNLABELLED:
-        if holdout is not None:
-            raise MSMLError(f"A holdout needs classes, and {stream.files[0]} has none.")
-        _add_as_labelled(writer, stream)
-        return 0, 0
-    chosen: list[_Person] = []
-    drawn: list[tuple[_Person, int]] = []
-    same: list[bool] = []
-    if holdout is not None:
-        chosen = [people[at] for at in choose_people([counts[each] for each in people], holdout)]
-        # An image is known by its person, and its place among that person's images.
-        drawn, same = draw_pairs([[(each, n) for n in range(counts[each])] for each in chosen])
-    images = dict.fromkeys(drawn, b"")
-    kept = {person: new for new, person in enumerate(sorted(counts.keys() - set(chosen)))}
-    places: defaultdict[_Person, itertools.count[int]] = defaultdict(itertools.count)
-    for chunk in stream.chunks("Packing"):
-        owners = [(prefixes[chunk.file], label) for label in chunk.labels]
-        samples = list(zip(owners, chunk.images, strict=True))
-        for person, image in samples:
-            if person not in kept and (place := (person, next(places[person]))) in images:
-                images[place] = image
-        if training := [(kept[person], image) for person, image in samples if person in kept]:
-            writer.add(*zip(*training, strict=True))
-    if same:
-        write_pairs(writer.folder / PAIRS_FILE, (images[place] for place in drawn), same)
-    names = ([f"{prefix}{label}" for prefix, label in some] for some in (kept, chosen))
-    write_names(writer.folder, *names)
-    return len(chosen), len(same)
-
-
-def _count_people(
-    stream: FaceStream, series: dict[Path, Path]
-) -> tuple[Counter[_Person], dict[Path, str]]:
-    """Each person's number of images, and the prefix of each file's people."""
-    found: defaultdict[Path, Counter[int]] = defaultdict(Counter)
-    for chunk in stream.chunks("Counting"):
-        if not found:
-            _check_first_image(chunk)
-        found[series[chunk.file]].update(chunk.labels)
-    uses = Counter(label for labels in found.values() for label in labels if label >= 0)
-    prefixes = dict.fromkeys(series.values(), "")
-    if shared := sum(count > 1 for count in uses.values()):
-        digits = len(str(len(prefixes)))
-        prefixes = {first: f"set{n:0{digits}d}-" for n, first in enumerate(prefixes, 1)}
-        listed = ", ".join(f"{prefixes[first][:-1]} from {first}" for first in list(found)[:4])
+    if not writer.classes:
         logger.warning(
-            f"These files are {len(found)} series ({listed}), and {shared:,} labels occur in "
-            "more than one. Each series' people get classes of their own. If a label means the "
-            "same person in all, pack again with --same-people."
+            "The images in %s have no classes, so the set serves only for hardening. "
+            "If it is an archive of a folder per person, extract it and pack that folder.",
+            sets[0].path,
         )
-    counts: Counter[_Person] = Counter()
-    for first, labels in found.items():
-        counts.update({(prefixes[first], label): count for label, count in labels.items()})
-    return counts, {file: prefixes[first] for file, first in series.items()}
+    return PackSummary(writer.images, writer.classes)

@@ -9,7 +9,16 @@ import pytest
 
 from msml.cli import inspect, pack
 from msml.data.sources import open_faces
-from tests.data.builders import encode, jpeg, noise, read_files, write_files, write_record_set
+from tests.data.builders import (
+    encode,
+    jpeg,
+    noise,
+    read_files,
+    record_set,
+    write_files,
+    write_record_set,
+)
+from tests.data.test_streams import part, shard
 
 PEOPLE = {"=Zoë/1.jpg": jpeg(0), "=Zoë/2.png": encode(noise(1), "PNG"), "数据/3.jpg": jpeg(2)}
 
@@ -31,7 +40,9 @@ def test_held_out_people_make_the_pairs_and_are_not_trained_on(tmp_path, capsys)
     person = {data: name.partition("/")[0] for name, data in files.items()}
     assert run(tmp_path, files, "--holdout", "0.3", "--json") == 0
     summary = json.loads(capsys.readouterr().out)
-    assert summary == {"images": 28, "classes": 7, "held_out_people": 3, "pairs": 36}
+    assert (
+        summary.items() >= {"images": 28, "classes": 7, "held_out_people": 3, "pairs": 36}.items()
+    )
 
     images, same = pickle.loads((tmp_path / "out/pairs.bin").read_bytes())
     pairs = list(zip(images[::2], images[1::2], strict=True))
@@ -139,3 +150,92 @@ def test_the_user_says_which_folders_are_people(tmp_path, level, people):
     assert run(tmp_path, files) == 1
     assert run(tmp_path, files, "--people", level, "--ignore", "old") == 0
     assert open_faces(tmp_path / "out").people == people
+
+
+@pytest.fixture
+def four_kinds(tmp_path, monkeypatch):
+    """Sets that all call their people 0 and 1. Image `n` is of the person `n // 2`."""
+    monkeypatch.chdir(tmp_path)
+    samples = [[(jpeg(4 * at + n), n // 2) for n in range(4)] for at in range(4)]
+    write_files(tmp_path, {f"folder/{n // 2}/{n}.jpg": jpeg(n) for n in range(4)})
+    record_set(tmp_path / "records", {key: each[::-1] for key, each in enumerate(samples[1])})
+    write_files(tmp_path, {"parts/train/part-0": part(samples[2]), "tars/a.tar": shard(samples[3])})
+    return ["folder", "records", "parts", "tars"]
+
+
+def classes_in(folder):
+    faces, seeds = open_faces(folder), {jpeg(seed): seed for seed in range(16)}
+    found = {}
+    for data, label in map(faces.encoded, range(len(faces))):
+        found.setdefault(faces.people[label], []).append(seeds[data])
+    assert faces.num_classes == len(found)
+    return found
+
+
+def test_sets_of_every_kind_are_joined_with_their_people_apart(four_kinds):
+    assert pack.main([*four_kinds, "out"]) == 0
+    assert classes_in("out") == {f"set{n // 2 + 1}-{n % 2}": [2 * n, 2 * n + 1] for n in range(8)}
+    assert pack.main([*four_kinds[:2], "same", "--same-people"]) == 0
+    assert classes_in("same") == {"0": [0, 1, 4, 5], "1": [2, 3, 6, 7]}
+
+
+@pytest.mark.parametrize("last", ["folder", "records", "parts", "tars", "tars/a.tar", "folder/1"])
+def test_forgetting_out_writes_into_no_source(four_kinds, tmp_path, capsys, last):
+    write_files(tmp_path, {"first/ann/1.jpg": jpeg(0)})
+    before = read_files(tmp_path)
+    assert pack.main(["first", last]) == 1
+    assert "The last argument is OUT" in capsys.readouterr().err
+    assert read_files(tmp_path) == before
+
+
+def test_the_source_may_lie_within_out(tmp_path):
+    assert run(tmp_path, PEOPLE, out="in") == 1
+    assert run(tmp_path, PEOPLE, out=".") == 0
+
+
+def test_sets_that_do_not_fit_together_are_refused(four_kinds, tmp_path, capsys):
+    record_set(tmp_path / "large", {0: (0, encode(noise(0, 40, 40)))})
+    record_set(tmp_path / "nobody", {0: (-1, jpeg(0))})
+    for other, message in [
+        ("large", "40×40"),
+        ("nobody", "without classes"),
+        ("records/train.rec", "given twice"),
+    ]:
+        assert pack.main(["records", other, "out"]) == 1
+        assert message in capsys.readouterr().err and not read_files(tmp_path / "out")
+
+
+def test_listed_people_are_joined_or_left_out(four_kinds, tmp_path, capsys):
+    header = "set,person,other_set,other_person\n"
+    lists = {
+        "lists/join.csv": "../folder,0,../records,1\n../tars/a.tar,1,../records/train.rec,1\n",
+        "lists/out.csv": "../parts,0,../lfw.bin,17\n# ../parts,1,,\n../folder,1,../records,0\n",
+        "typo.csv": "folder,7,,\n",
+        "other.csv": "elsewhere,0,,\n",
+    }
+    write_files(tmp_path, {name: (header + text).encode() for name, text in lists.items()})
+    flags = ["--join", "lists/join.csv", "--leave-out", "lists/out.csv", "--json"]
+    assert pack.main([*four_kinds, "out", *flags]) == 0
+    assert classes_in("out") == {
+        "set1-0": [0, 1, 6, 7, 14, 15],
+        "set3-1": [10, 11],
+        "set4-0": [12, 13],
+    }
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["left_out_people"], summary["joined_people"]) == (3, 2)
+    for flag, name, message in [
+        ("--leave-out", "typo.csv", "nobody called '7'"),
+        ("--leave-out", "other.csv", "line 2, must name a person"),
+        ("--join", "lists/out.csv", "line 2, must name two people"),
+    ]:
+        assert pack.main([*four_kinds, "refused", flag, name]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_a_list_that_a_spreadsheet_has_saved_means_the_same_people(tmp_path):
+    names = ["0000045", "007", "7", "=Zoë", "Ann, Lee", "bob"]
+    text = "\ufeffShared\r\nPerson;Set\r\n45;in\r\n007;in\r\n'=Zoë;in\r\nann, lee;in\r\n;\r\n"
+    (tmp_path / "list.csv").write_bytes(text.encode())
+    files = {f"{name}/1.jpg": jpeg(0) for name in names}
+    assert run(tmp_path, files, "--leave-out", str(tmp_path / "list.csv")) == 0
+    assert open_faces(tmp_path / "out").people == ["7", "bob"]
