@@ -6,3 +6,5 @@ distillation:
   teacher: none
 train:
   warmup_epochs: 0
+  # The last weights are scored. The test files in data.root must not choose among them.
+  keep_best: false

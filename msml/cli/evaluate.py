@@ -134,9 +134,10 @@ def _add_occlusion_flags(add: Callable[..., object]) -> None:
     add_list("--fill", choices=("black", "white", "noise"), help="of the blocks (default: black)")
     add(
         "--cover",
-        choices=("first", "both"),
+        choices=("first", "both", "published"),
         default="first",
-        help="which images of a pair are covered (default: first)",
+        help="which images of a pair are covered; published is both, with a new cover on each "
+        "mirror image, as in the paper's sweep (default: first)",
     )
     add("--repeats", type=positive_int, default=1, metavar="N", help="average N draws (default: 1)")
     add("--seed", type=int, default=0, metavar="N", help="of the draws (default: 0)")

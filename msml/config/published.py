@@ -104,7 +104,11 @@ def translate_published(values: dict[str, Any], source: str, has_init: bool) -> 
     published = parse_section(_Training, values, source)
     head = _HEADS[published.header_type]
     recipe, departures = "ms1m", _departures(values, published)
-    implied: dict[str, Any] = {"distillation": {"teacher": "none"}, "train": {"warmup_epochs": 0}}
+    implied: dict[str, Any] = {
+        "model": {"dropout": 0},
+        "distillation": {"teacher": "none"},
+        "train": {"warmup_epochs": 0, "keep_best": False},
+    }
     if published.dataset == "webface":
         recipe = "webface-lightcnn" if published.frb_type == "lightcnn" else "webface"
         # Only the two published WebFace runs are known to start from trained weights.

@@ -211,6 +211,9 @@ class TrainConfig(Section):
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the latest stay."""
+    keep_best: bool = True
+    """In training with a head, keep the weights that validate best. Without them, the run's folder
+    stands for its last weights, as it must when the pair files are the test."""
     timeout: float = Field(default=600.0, gt=0)
     """Seconds to wait for a silent process or worker. Validating and judging may take longer."""
 

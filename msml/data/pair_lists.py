@@ -34,12 +34,12 @@ _HEADINGS = {
 }
 _PLAIN_SHARE = 0.9
 _MOST_TRIED = 200
-_Pair = tuple[Path, Path, bool]
+_Pair = tuple[Path, Path, int]
 _Labelled = Sequence[tuple[Row, list[str], str]]
 
 
-def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], list[bool]]:
-    """Two files for each pair, from the folder `images` or beside the list, and who is the same."""
+def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], list[int]]:
+    """Two files for each pair, from `images` or beside the list, and a label: 0 for strangers."""
     if images is not None and not images.is_dir():
         raise MSMLError(f"{images} is no folder. Give --images the one that {path} refers to.")
     table = read_table(path)
@@ -172,7 +172,7 @@ def _two_line_pairs(rows: _Labelled, photos: "_Photos", path: Path) -> Iterator[
                 f"{path}, lines {line} and {next_line}, make a pair, but have the labels {label} "
                 f"and {other}. A line is missing, or this is no list of pairs."
             )
-        yield first, second, _LABELS.get(label, True)
+        yield first, second, _LABELS[label] if label in _LABELS else int(label)
     if len(faces) % 2:
         raise MSMLError(f"{path}, line {faces[-1][2]}, is half a pair. Each takes two lines.")
 

@@ -16,6 +16,9 @@ from msml.images import MAX_FACE_PIXELS, MAX_PHOTO_PIXELS, decode_image, read_im
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 PAIR_SUFFIXES = (".bin", *_LIST_SUFFIXES)
+FOLDS = 10
+# A shuffled list passes this chi-square, for each degree of freedom, once in 1,000.
+_MOST_UNEVEN = 3.1
 
 
 @dataclass(eq=False)
@@ -29,6 +32,15 @@ class PairSet:
     """Boolean, (n,): whether each pair shows one person."""
     files: Sequence[Path] = field(default=(), repr=False)
     """Where each image came from, for a pair list."""
+    own_folds: np.ndarray | None = field(default=None, repr=False)
+    """Where the order of the pairs does not give them."""
+
+    @property
+    def folds(self) -> np.ndarray:
+        """Each pair's fold, (n,), from 0."""
+        if self.own_folds is not None and len(np.unique(self.own_folds)) == FOLDS:
+            return self.own_folds
+        return cut_folds(self.same)
 
     @property
     def has_both_kinds(self) -> bool:
@@ -42,6 +54,27 @@ class PairSet:
         except MSMLError as error:
             source = f" ({self.files[index]})" if self.files else ""
             raise DamagedRecordError(f"{self.path}, image {index}{source}: {error}.") from None
+
+
+def cut_folds(same: np.ndarray, count: int = FOLDS) -> np.ndarray:
+    """Each pair's fold: in order, as in LFW, unless that is more uneven than a shuffle would be.
+
+    Then each kind is dealt out in turn. Otherwise a fold of true pairs would be scored at a
+    threshold that was fitted mostly to strangers.
+    """
+    same = np.asarray(same, bool)
+    folds = _in_order(len(same), count)
+    if len(same) <= count or same.all() or not same.any():
+        return folds
+    sizes, share = np.bincount(folds), same.mean()
+    uneven = ((np.bincount(folds, same) - share * sizes) ** 2 / sizes).sum() / (share * (1 - share))
+    if uneven > min(_MOST_UNEVEN * (count - 1), 0.75 * len(same)):  # It is at most their number.
+        folds[np.argsort(same, kind="stable")] = np.arange(len(same)) % count
+    return folds
+
+
+def _in_order(pairs: int, count: int) -> np.ndarray:
+    return np.repeat(np.arange(count), pairs // count + (np.arange(count) < pairs % count))
 
 
 def load_pairs(
@@ -62,16 +95,21 @@ def load_pairs(
     if not path.exists():
         raise MSMLError(f"The pair file {path} does not exist.{nearby_hint(path)}")
     files: list[Path] = []
+    labels: list[int] = []
     encoded: Sequence[bytes]
     if path.suffix.lower() in _LIST_SUFFIXES:
-        files, flags = read_pair_list(path, None if images is None else Path(images).expanduser())
-        encoded, same = _Files(files) if lazy else _read_files(files), np.array(flags, bool)
+        files, labels = read_pair_list(path, None if images is None else Path(images).expanduser())
+        encoded, same = _Files(files) if lazy else _read_files(files), np.array(labels, bool)
     else:
         encoded, same = read_pair_pickle(path)
     _check_counts(path, len(encoded), len(same))
     # Every list is called pairs.txt, so its folder says more.
     name = path.resolve().parent.name if files and path.stem.lower() == "pairs" else path.stem
-    return PairSet(name, path, encoded, same, files)
+    pairs = PairSet(name, path, encoded, same, files)
+    if set(labels) == set(range(FOLDS + 1)):  # CALFW labels each true pair with its fold.
+        pairs.own_folds = np.array(labels) - 1
+        pairs.own_folds[~same] = _in_order(int((~same).sum()), FOLDS)
+    return pairs
 
 
 def write_pairs(path: str | Path, images: Iterable[bytes], same: Iterable[bool]) -> None:

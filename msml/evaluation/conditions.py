@@ -14,8 +14,9 @@ SWEEP = tuple(tenths / 10 for tenths in range(10))
 _OWN_FLAGS = {"block": "--block SHARE", "cutouts": "--cutouts DIR"}
 Occluders = Sequence[str] | Mapping[str, masks.Occluder]
 """Kinds by name, or names for occluders of your own."""
-CoveredSide = Literal["first", "both"]
-"""Which faces of a pair are covered: the probe, or the gallery's too."""
+CoveredSide = Literal["first", "both", "published"]
+"""Which faces of a pair are covered: the probe; the gallery's too; or, as in the published sweep,
+both, with a new draw on each mirror image."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +39,15 @@ class Occlusion:
     occluder: masks.Occluder
     seed: int = 0
     repeat: int = 0
+    is_redrawn_on_mirror: bool = False
 
     def apply(self, face: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
         return self.occluder(face, np.random.default_rng([self.seed, self.repeat, position]))
+
+    def on_mirror(self, face: np.ndarray, position: int) -> np.ndarray:
+        """The mirror image of a bare face, under a draw of its own."""
+        rng = np.random.default_rng([self.seed, self.repeat, position, 1])
+        return self.occluder(face[:, ::-1].copy(), rng)[0]
 
 
 def occlusions(

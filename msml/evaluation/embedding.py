@@ -1,6 +1,7 @@
 """Running a model over faces, each covered first and mirrored afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from inspect import signature
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -124,6 +125,12 @@ def run_model(
                     predict_covered(model, faces), (each[1] for each in covered)
                 )
         examined = model.examine(faces) if examine else None  # type: ignore[attr-defined]
+        if occlusion and occlusion.is_redrawn_on_mirror:
+            mirrored = [occlusion.on_mirror(face.image, face.row) for face in step]
+            # The published sum is of embeddings at their own lengths.
+            raw = {"normalize": False} if "normalize" in signature(model.embed).parameters else {}
+            own, other = (model.embed(each, flip=False, **raw) for each in (faces, mirrored))
+            return ModelOutput(own + other, overlaps, examined)
         if examined and flip:
             return ModelOutput(examined.embeddings, overlaps, examined)
         return ModelOutput(model.embed(faces, flip=flip, **options), overlaps, examined)

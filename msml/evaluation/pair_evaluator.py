@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ class PairEvaluator:
             embed_pairs(*embedders, self.positions, occlusion, cover)
             for occlusion in occlusions(occluder, repeats, seed)
         ]
-        result = score_draws(draws, self.pairs.same)
+        result = score_draws(draws, self.pairs)
         if occluder is None:
             warn_if_inverted(self.pairs, result)
         return result
@@ -134,7 +134,9 @@ def embed_pairs(
     occlusion: Occlusion | None,
     covered_side: CoveredSide,
 ) -> PairDraw:
-    second_occlusion = occlusion if covered_side == "both" else None
+    if occlusion and covered_side == "published":
+        occlusion = replace(occlusion, is_redrawn_on_mirror=True)
+    second_occlusion = None if covered_side == "first" else occlusion
     overlaps = no_overlap(len(positions))
     if gallery is probes and second_occlusion is occlusion:
         both = probes.embed(positions, occlusion)
@@ -146,9 +148,9 @@ def embed_pairs(
     return PairDraw(first, second, overlaps)
 
 
-def score_draws(draws: Sequence[PairDraw], same: np.ndarray) -> PairResult:
+def score_draws(draws: Sequence[PairDraw], pairs: PairSet) -> PairResult:
     sides = [(draw.first.embeddings, draw.second.embeddings) for draw in draws]
-    runs = [score_pairs(first, second, same) for first, second in sides]
+    runs = [score_pairs(first, second, pairs.same, pairs.folds) for first, second in sides]
     fold_accuracy = np.mean([run.fold_accuracy for run in runs], axis=0)
     return PairResult(
         accuracy=float(fold_accuracy.mean()) if len(fold_accuracy) else None,

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from msml.data.inputs import AnyInput
-from msml.data.pairs import PairSet, load_pairs
+from msml.data.pairs import FOLDS, PairSet, load_pairs
 from msml.errors import MSMLError
 from msml.evaluation.protocols import Model
-from msml.evaluation.scores import FOLDS, check_pair_count
+from msml.evaluation.scores import check_pair_count
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.crops import CropSizes
 from msml.inference.photos.reader import FaceReader, LeftOut, Reading
@@ -72,10 +72,12 @@ class SetReader:
                 f"Only {len(kept) // 2} pairs of {pairs.path} have both faces found, too few for "
                 f"{FOLDS} folds. There is none in {left_out[0]['files'][0]}, for one."
             )
+        numbers = [at // 2 for at in kept[0::2]]
         aligned = replace(
             pairs,
             images=[crops[rows[at]] for at in kept],
-            same=pairs.same[[at // 2 for at in kept[0::2]]],
+            same=pairs.same[numbers],
+            own_folds=pairs.folds[numbers],
             files=[pairs.files[at] for at in kept] if pairs.files else (),
         )
         return AlignedPairs(aligned, left_out)

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from msml.data.pairs import PairSet
+from msml.data.pairs import FOLDS, PairSet, cut_folds
 from msml.errors import MSMLError
 from msml.metrics.roc import roc_curve
 from msml.models.files.facts import check_threshold
 
-FOLDS = 10
 FALSE_ACCEPT_RATES = (1e-1, 1e-2, 1e-3)
 _SQUARED_DISTANCES = np.arange(400) / 100
 _COLLAPSED_COSINE = 0.98
@@ -52,11 +51,16 @@ class Rates(NamedTuple):
 
 
 def score_pairs(
-    first: np.ndarray, second: np.ndarray, same: ArrayLike, folds: int = FOLDS
+    first: np.ndarray, second: np.ndarray, same: ArrayLike, folds: int | np.ndarray = FOLDS
 ) -> PairScores:
-    """Score the pairs (first[i], second[i]). The embeddings need not have unit length."""
+    """Score the pairs (first[i], second[i]). The embeddings need not have unit length.
+
+    `folds` is how many to cut, or each pair's own, from 0, as in `PairSet.folds`.
+    """
     same = np.asarray(same, bool)
-    _check_folds(len(same), folds, "The list")
+    if not isinstance(folds, np.ndarray):
+        _check_folds(len(same), folds, "The list")
+        folds = cut_folds(same, folds)
     if first.shape != second.shape or len(first) != len(same):
         raise MSMLError(
             f"Cannot compare embeddings of shapes {first.shape} and {second.shape} "
@@ -78,10 +82,10 @@ def score_pairs(
             correct=np.empty(0, bool),
         )
     distance = 2 - 2 * similarity
-    parts = np.array_split(np.arange(len(same)), folds)
+    parts = [folds == fold for fold in range(folds.max() + 1)]
     hits = np.stack([_hits_by_threshold(distance[part], same[part]) for part in parts])
     thresholds = _SQUARED_DISTANCES[(hits.sum(axis=0) - hits).argmax(axis=1)]
-    correct = (distance < np.repeat(thresholds, [len(part) for part in parts])) == same
+    correct = (distance < thresholds[folds]) == same
     fold_accuracy = np.array([correct[part].mean() for part in parts])
     return PairScores(
         accuracy=float(fold_accuracy.mean()),

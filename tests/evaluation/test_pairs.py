@@ -10,8 +10,16 @@ import masks
 from msml import MSMLError
 from msml.data.pairs import load_pairs, write_pairs
 from msml.evaluation import PairEvaluator, evaluate_pairs
-from msml.images import encode_jpeg
-from tests.evaluation.fakes import PixelModel, make_pairs, pixel_embedding, portrait
+from msml.images import encode_jpeg, write_image
+from tests.evaluation.fakes import (
+    PixelModel,
+    make_pairs,
+    pair_images,
+    pixel_embedding,
+    portrait,
+    score,
+    write_people,
+)
 
 BLOCK = masks.occluder("block", share=0.3)
 
@@ -161,3 +169,46 @@ def test_labels_that_the_scores_contradict_are_reported(caplog):
     pairs.same = ~pairs.same
     evaluate_pairs(PixelModel(), pairs)
     assert "look inverted" in caplog.text
+
+
+def test_the_published_sweep_covers_both_faces_and_each_mirror_image_anew(tmp_path):
+    pairs = make_pairs()
+    result = evaluate_pairs(PixelModel(), pairs, occluder=left_half, cover="published")
+    for pair, similarity in enumerate(result.similarity[0]):
+        first, second = (
+            sum(pixel_embedding(left_half(view, None)[0], False, False) for view in (x, x[:, ::-1]))
+            for x in (pairs.image(2 * pair), pairs.image(2 * pair + 1))
+        )
+        lengths = np.linalg.norm(first) * np.linalg.norm(second)
+        assert similarity == pytest.approx(first @ second / lengths, 1e-4)
+
+    model = PixelModel()
+    evaluate_pairs(model, pairs, occluder=BLOCK, cover="published")
+    blocks, again = np.split(model.segment(model.seen), 2)
+    for same_place in (blocks, blocks[:, :, ::-1]):
+        assert again.any((1, 2)).all() and (again == same_place).all((1, 2)).mean() < 0.2
+    with pytest.raises(MSMLError, match="is for --pairs"):
+        score(identify=write_people(tmp_path, range(2), range(2)), cover="published")
+
+
+def test_validation_and_the_command_deal_an_ordered_file_over_the_folds(tmp_path):
+    images, same = pair_images(200)
+    order = np.argsort(~same, kind="stable")
+    sides = [images[2 * pair + side] for pair in order for side in (0, 1)]
+    write_pairs(tmp_path / "ordered.bin", sides, same[order])
+    pairs = load_pairs(tmp_path / "ordered.bin")
+    assert np.bincount(pairs.folds, pairs.same).tolist() == [10] * 10
+    result = PairEvaluator(PixelModel(), pairs).evaluate()
+    by_fold = [result.correct[pairs.folds == fold].mean() for fold in range(10)]
+    [clean] = score(pairs=pairs.path)[0]["conditions"]
+    assert result.fold_accuracy.tolist() == by_fold
+    assert (clean["accuracy"], clean["spread"]) == pytest.approx(
+        (np.mean(by_fold), np.std(by_fold))
+    )
+
+
+def test_a_list_that_numbers_its_folds_keeps_them(tmp_path):
+    write_image(tmp_path / "a.png", portrait(0, 0))
+    labels = [1 + pair // 2 for pair in range(20)] + [0] * 20  # As CALFW's.
+    (tmp_path / "pairs.txt").write_text("".join(f"a.png {label}\n" * 2 for label in labels))
+    assert load_pairs(tmp_path).folds.tolist() == [pair // 2 for pair in range(20)] * 2

@@ -110,3 +110,33 @@ def test_paired_interval_takes_means_and_needs_the_same_pairs():
 
 def test_share_interval_is_wilsons():
     assert share_interval(0.9, 100) == pytest.approx((0.8256, 0.9448), abs=1e-4)
+
+
+def accuracy_in_order(cosines, same):
+    """The published protocol, as a plain loop."""
+    right = (2 - 2 * cosines < np.arange(400)[:, None] / 100) == same
+    folds = np.array_split(np.arange(len(same)), 10)
+    return [right[np.delete(right, fold, 1).sum(1).argmax(), fold].mean() for fold in folds]
+
+
+@pytest.mark.parametrize("order", ["true first", "strangers first", "nearly", "in four runs"])
+def test_an_ordered_list_scores_as_it_would_shuffled(order):
+    rng = np.random.default_rng(0)
+    same = np.arange(1000) < 500
+    same = {
+        "true first": same,
+        "strangers first": ~same,
+        "nearly": same ^ (rng.random(1000) < 0.05),
+        "in four runs": np.arange(1000) % 500 < 250,
+    }[order]
+    cosines = rng.normal(0.2 + 0.07 * same, 0.1)
+    shuffles = [rng.permutation(1000) for _ in range(10)]
+    shuffled = np.mean([accuracy_in_order(cosines[each], same[each]) for each in shuffles])
+    assert score_cosines(cosines, same).accuracy == pytest.approx(shuffled, abs=0.01)
+    assert np.mean(accuracy_in_order(cosines, same)) < shuffled - 0.02
+
+
+def test_a_list_in_lfws_order_keeps_its_folds():
+    same = np.arange(6000) % 600 < 300
+    cosines = np.random.default_rng(0).normal(0.2 + 0.1 * same, 0.1)
+    assert score_cosines(cosines, same).fold_accuracy.tolist() == accuracy_in_order(cosines, same)

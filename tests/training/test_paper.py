@@ -15,7 +15,10 @@ from msml import MSMLError
 from msml.cli import evaluate
 from msml.cli.train import main
 from msml.config import ModelConfig, load_config
+from msml.data.pairs import write_pairs
 from msml.models import Network, load_model, save_weights
+from msml.models.files.formats import find_model_file
+from tests.evaluation.fakes import pair_images
 from tests.models.helpers import PARITY, parity_recipe, tiny_network
 from tests.training.tiny import metrics, people
 
@@ -43,6 +46,7 @@ def downloads(tmp_path_factory):
     """The files that the page names."""
     folder = tmp_path_factory.mktemp("downloads")
     people(folder / "faces", range(4))
+    write_pairs(people(folder / "tested", range(4)) / "lfw.bin", *pair_images(10))
     for name in ("their", "iresnet50"):
         (folder / name).mkdir()
     written(folder / "their", published("msml-r18-guided") | {"dataset": "ms1m-retinaface-t2"})
@@ -68,11 +72,13 @@ def train_narrowed(arguments, output, *settings):
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split()[1])
 def test_each_command_trains_for_two_steps(command, downloads, tmp_path, monkeypatch):
     monkeypatch.chdir(downloads)
-    arguments = shlex.split(re.sub(r"--output \S+", "", re.sub(r"/data/\w+", "faces", command)))
+    arguments = shlex.split(re.sub(r"--output \S+", "", re.sub(r"/data/\w+", "tested", command)))
     assert train_narrowed(arguments, tmp_path) == 0
     first, second = metrics(tmp_path)
     assert math.isfinite(second["loss"]) and second["consensus"] > 0
     assert not first["skipped_steps"] and "embedding_distillation" not in first
+    # The test file in data.root is validated on, and chooses nothing.
+    assert metrics(tmp_path, "validation") and find_model_file(tmp_path).name == "model.safetensors"
 
 
 def test_msml_eval_knows_the_flags_that_the_page_gives_it(monkeypatch):
@@ -81,6 +87,7 @@ def test_msml_eval_knows_the_flags_that_the_page_gives_it(monkeypatch):
     monkeypatch.setattr(evaluate, "_evaluate", parsed.append)
     assert [evaluate.main(shlex.split(command)) for command in commands] == [0] * 5
     assert parsed[0].fill == ["black", "white", "noise"] and parsed[-1].each_in_turn
+    assert parsed[0].cover == "published"
 
 
 @pytest.mark.parametrize("setting", ABLATIONS)
@@ -108,7 +115,19 @@ def test_the_recipes_have_the_published_values(recipe, expected):
     keys = ["model.backbone", "model.masking.guided", "head.kind"]
     keys += [f"train.{key}" for key in ("lr", "epochs", "milestones", "gamma")]
     assert tuple(map(load_config(recipe).flat().get, keys)) == expected
-    assert load_config(recipe).train.warmup_epochs == 0
+    config = load_config(recipe)
+    assert config.train.warmup_epochs == config.model.dropout == 0 and not config.train.keep_best
+
+
+def test_the_runs_that_the_page_compares_differ_in_one_setting():
+    configs = {}
+    for words in map(shlex.split, COMMANDS):
+        if words[1].startswith("paper-"):
+            output = words[words.index("--output") + 1] if "--output" in words else None
+            config = load_config(words[1], words[words.index("--set") + 1 :])
+            configs[output or f"runs/{words[1]}"] = config.flat()
+    first, second = map(configs.get, re.search(r"msml-eval (runs/\S+) (runs/\S+)", PAGE).groups())
+    assert [key for key in first if first[key] != second[key]] == ["model.masking.skip"]
 
 
 def test_a_published_config_starts_by_listing_what_is_not_followed(downloads, tmp_path, capsys):
@@ -137,6 +156,7 @@ def test_a_published_config_starts_by_listing_what_is_not_followed(downloads, tm
 def test_webface_rates_go_only_to_a_trained_backbone(tmp_path, case, overrides, expected):
     config = load_config(written(tmp_path, published(case)), overrides)
     assert (config.train.lr, config.needs_init) == expected and not config.train.warmup_epochs
+    assert config.model.dropout == 0 and not config.train.keep_best
 
 
 def test_another_segmentation_branch_than_the_published_one_is_refused(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from msml.errors import MSMLError
 from msml.evaluation.conditions import Condition, Occlusion
 from msml.evaluation.embedding import fitted, predict_covered
 from msml.evaluation.protocols import Model
@@ -80,6 +81,8 @@ class ScoringTask(ABC, Generic[Measured]):
     """For a headline that is taken at a false-accept rate."""
 
     def __init__(self, study: Study, source: str, count: int) -> None:
+        if study.covered_side == "published" and self.kind != "pairs":
+            raise MSMLError("--cover published is for --pairs. For the rest, use --cover both.")
         self.study = study
         self.source = self.set_name = source
         self.count = count

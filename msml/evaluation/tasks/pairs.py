@@ -17,7 +17,7 @@ from msml.evaluation.pair_evaluator import (
     score_draws,
     warn_if_inverted,
 )
-from msml.evaluation.scores import FALSE_ACCEPT_RATES, FOLDS
+from msml.evaluation.scores import FALSE_ACCEPT_RATES
 from msml.evaluation.study import FixedThreshold, Study
 from msml.evaluation.tasks.base import (
     CALIBRATED,
@@ -109,7 +109,7 @@ class PairVerification(ScoringTask[_Measured]):
             embed_pairs(*embedders, self._positions, occlusion, study.covered_side)
             for occlusion in study.draws(condition)
         ]
-        result = score_draws(draws, self._pairs.same)
+        result = score_draws(draws, self._pairs)
         if condition is AS_GIVEN and name == enroller:
             warn_if_inverted(self._pairs, result)
         if result.collapsed and condition is AS_GIVEN:
@@ -150,7 +150,10 @@ class PairVerification(ScoringTask[_Measured]):
         }
         if curves:
             trials["accuracy"] = result.correct[chosen]
-            figures["accuracy"], figures["spread"] = _over_folds(result.correct, chosen)
+            if isinstance(chosen, slice):
+                figures["accuracy"], figures["spread"] = result.accuracy, result.spread
+            else:  # A group lies unevenly over the folds, and has no spread.
+                figures["accuracy"] = float(result.correct[chosen].mean())
         return Outcome(figures, trials, mean_curve(curves))
 
     def _as_seen(self, name: str, condition: Condition, pair: int) -> list[SeenFace]:
@@ -159,7 +162,7 @@ class PairVerification(ScoringTask[_Measured]):
         names = _told_apart(*files[2 * pair : 2 * pair + 2]) if files else None
         for side, model in enumerate([name, study.enroller(name)]):
             position = self._positions[2 * pair + side]
-            drawn = occlusion if side == 0 or study.covered_side == "both" else None
+            drawn = occlusion if side == 0 or study.covered_side != "first" else None
             file = names[side] if names else f"image {2 * self._numbers[pair] + side}"
             seen.append(
                 SeenFace.by(study.models[model], file, self._pairs.image(position), drawn, position)
@@ -172,11 +175,3 @@ def _told_apart(first: Path, second: Path) -> list[str]:
     depths = range(2, max(len(first.parts), len(second.parts)) + 1)
     depth = next((at for at in depths if first.parts[-at:] != second.parts[-at:]), 2)
     return [Path(*file.parts[-depth:]).as_posix() for file in (first, second)]
-
-
-def _over_folds(correct: np.ndarray, chosen: Chosen) -> tuple[float, float | None]:
-    """The accuracy and its spread. A group lies unevenly over the folds, and has no spread."""
-    if not isinstance(chosen, slice):
-        return float(correct[chosen].mean()), None
-    folds = np.array([fold.mean() for fold in np.array_split(correct, FOLDS)])
-    return float(folds.mean()), float(folds.std())

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from msml.data.samples import Batch
 from msml.losses import PartialFC
-from msml.training.tasks.base import Setup
+from msml.training.storage.checkpoints import Progress
+from msml.training.tasks.base import Setup, Verdict
 from msml.training.tasks.head import build_head
 from msml.training.tasks.recognise import Recognise
 
@@ -32,6 +33,16 @@ class Classify(Recognise):
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         groups = super().parameter_groups()
         return groups | {"head": [*self.head.parameters(), *groups["head"]]}
+
+    def begin(self, progress: Progress) -> None:
+        if self.config.train.keep_best:
+            super().begin(progress)
+
+    def validate(self, progress: Progress) -> Verdict | None:
+        verdict = super().validate(progress)
+        if verdict is None or self.config.train.keep_best:
+            return verdict
+        return verdict._replace(quality=None)
 
     def compile(self) -> None:
         super().compile()
