@@ -33,6 +33,7 @@ ROWS = [
         "plugins",
         "printing",
         "progress",
+        "provenance",
         "tables",
         "errors",
     },

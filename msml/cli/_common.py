@@ -34,6 +34,10 @@ def run_command(
         # exit, takes a tenth of a short command.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
+    shown = "show the versions of MSML and PyTorch"
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help=shown
+    )
     _refuse_repeats(parser)
     args = parser.parse_args(argv)
     vars(args).pop("_given", None)
@@ -56,6 +60,16 @@ def run_command(
         logger.removeHandler(handler)
     print(f"{parser.prog}: error: {_as_text(message)}", file=sys.stderr)
     return 1
+
+
+class _Version(argparse.Action):
+    """Unlike argparse's own, it asks git only when it is given."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from msml.provenance import present_versions
+
+        print(present_versions())
+        parser.exit()
 
 
 class _AsText(logging.Formatter):

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,11 +24,13 @@ from msml.evaluation.scores import unit_length
 from msml.inference.decisions import Rule
 from msml.inference.recognizer import Recognizer
 from msml.models.files.facts import check_threshold
+from msml.provenance import Provenance
 
 logger = logging.getLogger(__name__)
 
 # Two unrelated models' embeddings of one face have a cosine near 0.
 _RELATED_COSINE = 0.25
+_CHOOSE_THE_BEST = ("train.validate_every", "data.validation")
 
 
 class FixedThreshold(NamedTuple):
@@ -74,6 +77,45 @@ class Study:
     def original(self) -> str:
         """The model whose loss under cover the others try to win back."""
         return self.enroller(self.names[0])
+
+    def provenance(self, name: str) -> Provenance:
+        return getattr(self.models[name], "provenance", None) or Provenance()
+
+    def traits(self, name: str) -> dict[str, Any]:
+        """All but the seed that sets a model's run, and its file, apart from others."""
+        made, rule = self.provenance(name), self.calibrated_rule(name)
+        return {
+            **{
+                key: value
+                for key, value in made.settings.items()
+                if made.is_best or not key.startswith(_CHOOSE_THE_BEST)
+            },
+            "weights": "best" if made.is_best else "latest",
+            "stopped at step": made.last_step,
+            "converted by": made.commands,
+            "calibrated for": rule and rule.far,
+            "fed": getattr(getattr(self.models[name], "model_input", None), "pixels", None),
+        }
+
+    @cached_property
+    def seed_groups(self) -> dict[str, list[str]]:
+        """The models whose runs differ only in their seed, under the name of the first.
+
+        Every model is in one group, perhaps alone.
+        """
+        groups: dict[str, list[str]] = {}
+        # The gallery model meets its own embeddings, which its other seeds do not.
+        seeds = {n: self.provenance(n).seed for n in self.names if n != self.gallery_model}
+        for name in self.names:
+            alike = (
+                first
+                for first, members in groups.items()
+                if None not in (seeds.get(name), seeds.get(first))
+                and seeds[name] not in map(seeds.get, members)
+                and self.traits(name) == self.traits(first)
+            )
+            groups.setdefault(next(alike, name), []).append(name)
+        return groups
 
     def enroller(self, name: str) -> str:
         """The model that embeds the gallery for the probes of `name`."""

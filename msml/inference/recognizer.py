@@ -68,6 +68,8 @@ class Recognizer:
         self._is_stated = is_stated
         self.guessed_space = facts.guessed_space if facts else None
         """Its space in releases that guessed its pixel scaling, where they guessed wrongly."""
+        self.provenance = facts.provenance if facts else None
+        """The run and the versions that made its file."""
         self.callers = self._runner.callers
         self.input_size = self._runner.input_size
         self.face_size = self._runner.sides[0]

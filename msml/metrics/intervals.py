@@ -1,5 +1,6 @@
 """95% intervals, which treat pairs as independent draws, or people where those are known."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,24 @@ def unpaired_interval(
     mean = float(a.mean() - b.mean())
     margin = _Z_95 * _standard_error(parts, np.append(people_a, people_b))
     return Difference(mean, mean - margin, mean + margin)
+
+
+def with_seed_noise(change: Difference, *samples: Sequence[float]) -> Difference:
+    """Widen the interval of a difference of means by Student's interval for each sample's mean."""
+    squares = [
+        _student_95(len(each) - 1) ** 2 * np.var(each, ddof=1) / len(each)
+        for each in samples
+        if len(each) > 1
+    ]
+    if not squares:
+        return change
+    margin = float(np.sqrt((change.high - change.difference) ** 2 + sum(squares)))
+    return Difference(change.difference, change.difference - margin, change.difference + margin)
+
+
+def _student_95(freedom: int) -> float:
+    series = _Z_95 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
+    return {1: 12.706, 2: 4.303, 3: 3.182}.get(freedom, series)
 
 
 def share_interval(share: float, count: float) -> tuple[float, float]:

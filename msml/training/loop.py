@@ -163,6 +163,7 @@ class Loop:
         matches_start = progress.start_is_best and quality == progress.best
         if progress.best is None or quality > progress.best or matches_start:
             progress.best, progress.best_scores, progress.start_is_best = quality, scores, False
+            progress.best_step = progress.step
             if self.processes.writes:
                 task.save_weights(self.folder.best_weights, progress)
         # A checkpoint from another folder comes without that file.
@@ -177,6 +178,8 @@ class Loop:
         self._count_skipped()
         if self.processes.writes and (self.progress.step or not self.last_step):
             self.task.save_weights(self.folder.latest_weights, self.progress)
+            if self.progress.best is not None and self.progress.best_step != self.progress.step:
+                self.task.update_best(self.progress)
         self.processes.wait()
         self.record.scaler = self.learner.updater.scaler.state_dict()
         state = self.learner.state()

@@ -18,6 +18,7 @@ from msml.files import write_file
 from msml.log_levels import at_level
 from msml.models.backbones import input_side
 from msml.models.weights import describe_network
+from msml.provenance import present_versions
 from msml.training.learner import Learner
 from msml.training.loop import Loop
 from msml.training.opening import StartModel, check_declarations, open_init
@@ -29,7 +30,7 @@ from msml.training.runtime.processes import Processes, join_processes, was_resta
 from msml.training.sources import Sources, open_sources
 from msml.training.storage.checkpoints import Checkpoint, Progress, Record, Scores
 from msml.training.storage.logs import Log
-from msml.training.storage.resume import PastRun, find_past_run, settings_to_resume_with
+from msml.training.storage.resume import PastRun, find_past_run, settings_to_resume_with, trace_run
 from msml.training.storage.run_folder import MODEL_STAGE, RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup, Task
@@ -292,7 +293,7 @@ class _Run:
             # An imported graph is in the weight files, and would drown the rest of the config.
             model = model.model_copy(update={"options": {}})
         given = self.config if stage.name == MODEL_STAGE else stage.config
-        return Record(
+        record = Record(
             progress=progress,
             requested=checkpoint.record.requested if checkpoint else given.model_dump(mode="json"),
             resolved=stage.config.changed({"model": model}).model_dump(mode="json"),
@@ -304,6 +305,9 @@ class _Run:
             teacher=task.describe_teacher(),
             scaler={},
         )
+        begun = checkpoint.record.provenance if checkpoint else None
+        task.provenance = record.provenance = trace_run(record, self.sources.pairs, begun)
+        return record
 
     def _prepare_folders(self, stage: Stage, record: Record) -> None:
         """Not before a stage is built, so that a refusal leaves no trace."""
@@ -327,5 +331,5 @@ def _announce(stage: Stage, task: Task) -> None:
         f"Training {task.network.config.backbone} on {stage.faces:,} faces{people}, "
         f"{'with' if stage.config.occlusion.enabled else 'without'} occlusion: "
         f"{task.processes.size} × {task.processes.device.type}, {stage.precision}, "
-        f"total batch {stage.total_batch}, {stage.steps:,} steps."
+        f"total batch {stage.total_batch}, {stage.steps:,} steps. {present_versions()}."
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from msml.evaluation.conditions import AS_GIVEN
-from msml.evaluation.reporting.labels import Labels, headline_label
+from msml.evaluation.reporting.labels import Labels, headline_label, uncertainty
 from msml.evaluation.reporting.text import as_csv
 from msml.evaluation.scoreboard import Case, Scoreboard
 from msml.metrics.thresholds import is_measurable
@@ -55,25 +55,30 @@ def charts(board: Scoreboard, labels: Labels) -> list[Chart]:
 
     def by_case(points: Callable[[str, Case], Sequence[Point]], variant: str = "") -> list[Series]:
         return [
-            Series(labels.case(board, case), labels.models[name], points(name, case), variant)
+            Series(labels.case(board, case), labels.rows[name], points(name, case), variant)
             for name, case in board.figures
         ]
 
     def curve(figure: str) -> list[Series]:
-        return by_case(
-            lambda *of: [Point(int(x), y) for x, y in board.figures[of].get(figure, {}).items()]
-        )
+        def points(name: str, case: Case) -> list[Point]:
+            row = board.figures[name, case]
+            deviations = row.get("deviations", {}).get(figure, {})
+            return [
+                _point(int(x), y, deviations.get(x), {}) for x, y in row.get(figure, {}).items()
+            ]
+
+        return by_case(points)
 
     found = [
         Chart(
             "headline",
-            "The models side by side, with 95% intervals",
+            f"The models side by side, {uncertainty(board)}",
             *("names", "", label, ("faces", key)),
             _named_cases(board, labels),
         ),
         Chart(
             "sweep",
-            f"{label} against occlusion, with 95% intervals",
+            f"{label} against occlusion, {uncertainty(board)}",
             *("share", "Share of the image under a block", label, ("block", key)),
             _sweeps(board, labels),
         ),
@@ -107,10 +112,7 @@ def _named_cases(board: Scoreboard, labels: Labels) -> list[Series]:
     if len(cases) == 1 < len(board.cases):
         return []
     places = [(labels.case(board, case), case) for case in cases]
-    return [
-        Series("", labels.models[name], _headlines(board, name, places))
-        for name in board.study.names
-    ]
+    return [Series("", labels.rows[name], _headlines(board, name, places)) for name in board.names]
 
 
 def _sweeps(board: Scoreboard, labels: Labels) -> list[Series]:
@@ -121,20 +123,32 @@ def _sweeps(board: Scoreboard, labels: Labels) -> list[Series]:
             places = [(each.block, Case(task, each)) for each in [AS_GIVEN, *blocks] if blocks]
             panel = labels.sets[task.set_name]
             series += [
-                Series(panel, labels.models[name], _headlines(board, name, places), f"{fill} block")
-                for name in study.names
+                Series(panel, labels.rows[name], _headlines(board, name, places), f"{fill} block")
+                for name in board.names
             ]
     return series
 
 
 def _headlines(board: Scoreboard, name: str, places: Sequence[tuple[Any, Case]]) -> list[Point]:
     rows = ((x, board.figures[name, case]) for x, case in places)
-    return [Point(x, row[board.headline], **row["interval"]) for x, row in rows if row["interval"]]
+    return [
+        _point(
+            x, row[board.headline], row.get("deviations", {}).get(board.headline), row["interval"]
+        )
+        for x, row in rows
+        if row["interval"]
+    ]
+
+
+def _point(x: Any, y: float, deviation: float | None, interval: dict[str, float]) -> Point:
+    if deviation is None:
+        return Point(x, y, **interval)
+    return Point(x, y, y - deviation, y + deviation)
 
 
 def _roc(board: Scoreboard, name: str, case: Case) -> list[Point]:
     """At the rates that there are enough strangers to measure."""
-    if (roc := board.outcomes[name, case].roc) is None:
+    if (roc := board.outcome(name, case).roc) is None:
         return []
     strangers = board.figures[name, case]["stranger_pairs"]
     points = zip(roc.false_accepts.tolist(), roc.true_accepts.tolist(), strict=True)

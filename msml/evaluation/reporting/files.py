@@ -64,7 +64,7 @@ class ReportFolder:
         write("results.csv", results_as_csv(results))
         drawn: list[list[DrawnChart]] = []
         for board in boards:
-            kind, models = board.tasks[0].kind, [labels.models[name] for name in board.study.names]
+            kind, models = board.tasks[0].kind, [labels.rows[name] for name in board.names]
             for table in tables(board, labels):
                 write(_name(kind, table.key, ".tex"), as_latex(table))
             drawn.append([])

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from msml import __version__
 from msml.evaluation.reporting.labels import Labels
 from msml.evaluation.reporting.tables import tables
 from msml.evaluation.reporting.verdict import left_out_lines, verdict
@@ -17,6 +16,7 @@ from msml.evaluation.scoreboard import FORMAT_VERSION, Scoreboard
 from msml.evaluation.snapshots.sheet import overlay
 from msml.evaluation.tasks.base import Mistake
 from msml.images import encode_jpeg, resize
+from msml.provenance import present_versions
 
 _THUMBNAIL = 112
 _PIXELS_PER_POINT = 2  # A chart is drawn for print, and its 8-point text is small on a screen.
@@ -38,7 +38,7 @@ def render_page(
         lstrip_blocks=True,
     )
     return environment.get_template("report.html.jinja").render(
-        version=__version__,
+        versions=present_versions(),
         format_version=FORMAT_VERSION,
         study=boards[0].study,
         labels=labels,
@@ -52,7 +52,8 @@ def _section(board: Scoreboard, charts: Sequence[DrawnChart], labels: Labels) ->
         f"{labels.models[name]}, {labels.case(board, case)}": case.task.mistakes(
             name, case.condition
         )
-        for name, case in board.figures
+        for name in board.study.names
+        for case in board.cases
     }
     return {
         "title": labels.title(board),

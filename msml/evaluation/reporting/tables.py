@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from msml.evaluation.reporting.labels import Labels, headline_label, listed, rate_label
+from msml.evaluation.reporting.labels import Labels, headline_label, listed, rate_label, uncertainty
 from msml.evaluation.scoreboard import Case, Scoreboard
 from msml.metrics.roc import rate_key
 from msml.metrics.thresholds import strangers_needed
@@ -13,6 +13,7 @@ _WHOLE = ("headline", "scores", "fixed-threshold", "calibrated", "distractors", 
 TABLE_KEYS = (*_WHOLE, *(f"{key}-by-group" for key in _WHOLE))
 _SHARE, _SMALL_SHARE, _NUMBER = "{:.2%}", "{:.3%}", "{:.3f}"
 _WITH_INTERVAL = "{value:.2%} ({low:.2%} to {high:.2%})"
+_OVER_SEEDS = "± is the sample standard deviation over seeds."
 _CHANGE = "{difference:+.2%} ({low:+.2%} to {high:+.2%})"
 _CHANGES = {_SHARE: _CHANGE, _SMALL_SHARE: _CHANGE.replace(".2%", ".3%")}
 _ACCEPTS = {
@@ -35,7 +36,7 @@ class Table(NamedTuple):
     text_columns: int
     """How many columns at the left hold names."""
     note: str | None
-    """What its stars mean, if it has any."""
+    """What its signs mean, if it has any."""
 
 
 class _Place(NamedTuple):
@@ -54,7 +55,9 @@ def tables(board: Scoreboard, labels: Labels) -> list[Table]:
         for key, (caption, figures) in zip(_WHOLE, _contents(board, labels), strict=True):
             if cells := list(_cells(board, labels, figures, by_group)):
                 texts = {place: text for place, text, _ in cells}
-                note = _note({starred for *_, starred in cells if starred})
+                notes = [_note({starred for *_, starred in cells if starred})]
+                notes += [_OVER_SEEDS] * any("±" in text for text in texts.values())
+                note = " ".join(filter(None, notes)) or None
                 table = Table(key, caption, *_lay_out(texts, key), note)
                 grouped = table._replace(key=f"{key}-by-group", caption=f"{caption}, by group")
                 found.append(grouped if by_group else table)
@@ -75,7 +78,7 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
     rates = [rate for rate in task.rates if rate != task.details.get("far")]
     scores = {
         "count": ("Count", "{:,}"),
-        "spread": ("Spread", _SHARE),
+        "spread": ("Spread over folds" if board.has_seeds else "Spread", _SHARE),
         "rank_5": ("Rank-5", _SHARE),
         **{f"tar_at_far.{rate_key(r)}": (f"TAR at FAR {rate_label(r)}", _SHARE) for r in rates},
         **{f"tpir_at_fpir.{rate_key(r)}": (f"TPIR at FPIR {rate_label(r)}", _SHARE) for r in rates},
@@ -93,10 +96,11 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
             for key, (name, share) in _ACCEPTS.items()
         },
     }
+    over_seeds = " that include the noise of seeds" * board.has_seeds
     is_alone = len(board.cases) == 1
-    first = labels.models[board.study.names[0]]
+    first = labels.rows[board.names[0]]
     return [
-        (f"{label}, with 95% intervals", {} if is_alone else headline),
+        (f"{label}, {uncertainty(board)}", {} if is_alone else headline),
         ("Scores", headline | scores) if is_alone else ("Further scores", scores),
         ("At a fixed threshold", {"fixed_threshold": ("Cosine threshold", _NUMBER), **_ACCEPTS}),
         (
@@ -108,7 +112,7 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
             "Rank-1 against the number of distractors",
             {f"rank_1_by_distractors.{size}": (f"{int(size):,}", _SHARE) for size in sizes},
         ),
-        (f"Against {first}, with paired 95% intervals", changes),
+        (f"Against {first}, with paired 95% intervals{over_seeds}", changes),
     ]
 
 
@@ -122,21 +126,27 @@ def _cells(
             values["headline"] = own["interval"] and own["interval"] | {
                 "value": own[board.headline]
             }
+            deviations = dict(with_dotted_keys(own.get("deviations", {})))
+            deviations["headline"] = deviations.get(board.headline)
             if "calibrated_false_accepts" in own and (rule := board.study.calibrated_rule(name)):
                 values["calibrated_far"] = rule.far
             for key, (figure, pattern) in figures.items():
                 if (value := values.get(key)) is not None:
-                    text = (
-                        pattern.format(**value)
-                        if isinstance(value, dict)
-                        else pattern.format(value)
-                    )
+                    text = _cell(pattern, value, deviations.get(key))
                     starred = None
                     if (rate := _rate_of(key, case)) in own["unmeasurable_rates"]:
                         text, starred = text.replace("%", "%*", 1), float(rate)
                     text = re.sub(r"%(?= to |\))", "", text)  # An interval has its figure's unit.
-                    place = _Place(labels.models[name], labels.case(board, case), group, figure)
+                    place = _Place(labels.rows[name], labels.case(board, case), group, figure)
                     yield place, text, starred
+
+
+def _cell(pattern: str, value: Any, deviation: Any) -> str:
+    if not isinstance(deviation, float):
+        return pattern.format(**value) if isinstance(value, dict) else pattern.format(value)
+    if isinstance(value, dict):
+        pattern, value = _SHARE, value["value"]
+    return f"{pattern.format(value)} ± {pattern.format(deviation)}"
 
 
 def _note(rates: set[float]) -> str | None:

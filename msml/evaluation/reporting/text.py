@@ -34,7 +34,8 @@ def as_text(board: Scoreboard, labels: Labels) -> str:
 
 def results_of(boards: Sequence[Scoreboard], labels: Labels) -> list[dict[str, Any]]:
     """The JSON objects, with the labels that the tables show."""
-    results = []
+    results, groups = [], boards[0].study.seed_groups
+    group_of = {name: label for first, label in labels.groups.items() for name in groups[first]}
     for board in boards:
         for task in board.tasks:
             for name in board.study.names:
@@ -44,6 +45,7 @@ def results_of(boards: Sequence[Scoreboard], labels: Labels) -> list[dict[str, A
                 shown = {
                     "model_label": labels.models[name],
                     "set_label": labels.sets[task.set_name],
+                    "seed_group": group_of.get(name),
                 }
                 results.append(entry | shown)
     return results
@@ -76,13 +78,14 @@ def as_latex(table: Table) -> str:
     text = tabulate(rows, header, "latex_booktabs", disable_numparse=True, colalign=sides)
     # At the start of a row, LaTeX would take these for an option of the line before.
     text = re.sub(r"(?m)^ (?=[\[*])", " {}", text).replace("|", r"\textbar{}")
-    text = re.sub(r"(?<=[ (])-(?=\d+\.\d)", "$-$", text)
-    notes = [f"% {table.note}"] if table.note else []
+    text = re.sub(r"(?<=[ (])-(?=\d+\.\d)", "$-$", text).replace("±", r"$\pm$")
+    notes = [f"% {table.note.replace('±', '+-')}"] if table.note else []
     return "\n".join([f"{LATEX_START} {printable(table.caption)}", *notes, text, ""])
 
 
 def _flat_rows(entry: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    shared = _without(entry, "conditions")
+    shared = _without(entry, "conditions") | dict(with_dotted_keys(entry["versions"], "versions."))
+    shared["provenance.seed"] = entry["provenance"]["seed"]
     if "left_out" in shared:
         shared["left_out"] = len(shared["left_out"])
     for condition in entry["conditions"]:

@@ -46,14 +46,15 @@ class _Directions(NamedTuple):
 
 def verdict(board: Scoreboard, labels: Labels) -> list[str]:
     """Its paragraphs: each model beside the first, each beside itself on bare faces, and notes."""
-    writer, (first, *others) = _Writer(board, labels), board.study.names
+    writer, (first, *others) = _Writer(board, labels), board.names
     if all(figures[board.headline] is None for figures in board.figures.values()):
         paragraphs = ["These pairs are all of one kind, so they cannot say how good a model is."]
     else:
         paragraphs = [each for name in others for each in writer.against_first(name, first)]
         if not others or any(task.baseline is not task for task in board.tasks):
-            paragraphs += [writer.against_bare(name) for name in board.study.names]
-    paragraphs += [*map(writer.at_calibration, board.study.names), *writer.notes()]
+            paragraphs += [writer.against_bare(name) for name in board.names]
+    paragraphs += [*map(writer.at_calibration, board.names), *writer.notes()]
+    paragraphs += map(writer.seeds, labels.groups)
     return list(filter(None, paragraphs))
 
 
@@ -65,7 +66,7 @@ class _Writer:
 
     def against_first(self, name: str, first: str) -> list[str]:
         """A model can lead at a refitted threshold, and gain nothing at the deployed one."""
-        board, ours, theirs = self._board, self._labels.models[name], self._labels.models[first]
+        board, ours, theirs = self._board, self._labels.rows[name], self._labels.rows[first]
 
         def changes(key: str) -> _Directions:
             return self._changes(key, name, lambda case: (first, case))
@@ -114,9 +115,11 @@ class _Writer:
             figures, where = board.figures[name, case], self._where_cases([case])
             if interval := figures["interval"]:
                 noise = f", and noise allows {interval['low']:.1%} to {interval['high']:.1%}"
-                measure = f" {headline_in_words(board)}{noise}" * (len(board.study.names) == 1)
+                if deviations := figures.get("deviations"):
+                    noise = f", with a deviation of {deviations[board.headline]:.1%} between seeds"
+                measure = f" {headline_in_words(board)}{noise}" * (len(board.names) == 1)
                 sentences.append(
-                    f"O{where[1:]}, {self._labels.models[name]} reaches "
+                    f"O{where[1:]}, {self._labels.rows[name]} reaches "
                     f"{figures[board.headline]:.1%}{measure}."
                 )
         rises, drops, unclear = self._changes(board.headline, name, lambda case: (name, case.bare))
@@ -145,14 +148,33 @@ class _Writer:
             return ""
         worst, both, case = max(rates, key=lambda each: each[0])
         return (
-            f"{self._labels.models[name]} is calibrated to accept {1000 * rule.far:.3g} in 1,000 "
+            f"{self._labels.rows[name]} is calibrated to accept {1000 * rule.far:.3g} in 1,000 "
             f"strangers. At its calibration it accepts {'up to ' * (len(rates) > 1)}"
             f"{1000 * worst:.1f} in 1,000,{both} {self._where_cases([case])}."
         )
 
+    def seeds(self, first: str) -> str:
+        """Which runs a group is of, and what sets them apart from the other runs."""
+        study, labels = self._board.study, self._labels
+        made = {name: study.provenance(name) for name in study.seed_groups[first]}
+        runs = listed([f"{labels.models[name]} (seed {each.seed})" for name, each in made.items()])
+        others = [study.traits(n) for n in self._board.names if study.provenance(n).settings]
+        own = [
+            f"{key}={value}"
+            for key, value in study.traits(first).items()
+            if any(other.get(key, value) != value for other in others)
+        ]
+        shown = [*own[:_MOST_LISTED], *["more"] * (len(own) > _MOST_LISTED)]
+        text = f"{labels.rows[first]} is the mean of {runs}"
+        text += f", with {listed(shown)}." if own else "."
+        versions = dict.fromkeys(str(v) for each in made.values() for v in each.versions.values())
+        if len(versions) > 1:
+            text += f" They were trained under different versions: {'; '.join(versions)}."
+        return text
+
     def notes(self) -> list[str]:
         board, notes = self._board, []
-        rows = [board.figures[name, board.cases[0]] for name in board.study.names]
+        rows = [board.figures[name, board.cases[0]] for name in board.names]
         sources = {row.get("fixed_threshold_source") for row in rows}
         if (
             len(board.tasks) > 1
@@ -166,8 +188,8 @@ class _Writer:
                 for row in rows
             ]
             each = "; ".join(
-                f"for {self._labels.models[name]} {text}"
-                for name, text in zip(board.study.names, said, strict=True)
+                f"for {self._labels.rows[name]} {text}"
+                for name, text in zip(board.names, said, strict=True)
             )
             text = f"a cosine of {said[0]}" if len(set(said)) == 1 else each
             notes.append(f"The fixed threshold is the same for every set: {text}.")
@@ -187,7 +209,7 @@ class _Writer:
         board, found = self._board, _Directions([], [], [])
         for case in board.cases:
             own, other = (name, case), since(case)
-            if own != other and (change := board.change(key, own, other)):
+            if own != other and (change := board.change(key, own, other, board.study.seed_groups)):
                 way = (
                     found.up if change.low > 0 else found.down if change.high < 0 else found.unclear
                 )

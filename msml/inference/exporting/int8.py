@@ -7,6 +7,7 @@ of only 0.96 to 0.99, and onnxruntime has no 8-bit PReLU for the other usual rec
 import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,7 +94,9 @@ def quantise(exported: OnnxModel, faces: list[np.ndarray]) -> tuple[OnnxModel, A
         restoring.append(helper.make_node("Mul", [cast, scale], [name]))
     _insert_before_use(graph, restoring)
     graph.ClearField("value_info")
-    result, facts = exported._replace(graph=model), exported.facts
+    made = exported.facts.provenance.after("--int8")
+    facts = replace(exported.facts, provenance=made)
+    result = exported._replace(graph=model, facts=facts)
     agreement = _agreement(original, result.opened(), checked)
     cosine = min(agreement.clean, agreement.covered)
     if not cosine >= _LEAST_COSINE_FOR_THRESHOLDS:
@@ -101,7 +104,7 @@ def quantise(exported: OnnxModel, faces: list[np.ndarray]) -> tuple[OnnxModel, A
             f"In 8 bits this model keeps a cosine of only {cosine:.3f} with its float form, so the "
             "file holds no threshold or calibration. Run msml-calibrate on it."
         )
-        result = result._replace(facts=ModelFacts(facts.model_input, facts.space))
+        result = result._replace(facts=ModelFacts(facts.model_input, facts.space, provenance=made))
     return result, agreement
 
 

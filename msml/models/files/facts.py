@@ -4,9 +4,10 @@
 """
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from msml.errors import MSMLError
 from msml.models.files import calibration as calibrations
 from msml.models.files.calibration import Calibration
 from msml.models.files.model_input import INPUT_KEYS, ModelInput
+from msml.provenance import Provenance, parse_provenance
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,11 @@ _STATED_KEY = "threshold_is_stated"
 WRITER_KEY = "written_by"
 """The command that wrote the file, and so may replace it unasked."""
 _GUESSED_KEY = "guessed_space"
-HEADER_KEYS = (THRESHOLD_KEY, _STATED_KEY, WRITER_KEY, _GUESSED_KEY, calibrations.METADATA_KEY)
+PROVENANCE_KEY = "provenance"
+HEADER_KEYS = (
+    *(THRESHOLD_KEY, _STATED_KEY, WRITER_KEY, _GUESSED_KEY),
+    *(PROVENANCE_KEY, calibrations.METADATA_KEY),
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class ModelFacts:
     calibration: Calibration | None = None
     guessed_space: str | None = None
     """That of `OpenedModel.as_guessed`, for this model or the one that it was made from."""
+    provenance: Provenance = field(default_factory=Provenance, compare=False)
 
     def with_threshold(self, cosine: float) -> "ModelFacts":
         """A user's threshold, in place of the model's own and of its calibration."""
@@ -71,11 +78,12 @@ class ModelFacts:
                 file,
                 "calibration" if self.calibration else "threshold",
             )
-        return ModelFacts(model_input, space)
+        return ModelFacts(model_input, space, provenance=self.provenance)
 
     def as_header(self, written_by: str | None = None) -> dict[str, Any]:
         """The JSON values that a weight file holds beside its network's description."""
         header: dict[str, Any] = {THRESHOLD_KEY: self.threshold}
+        header[PROVENANCE_KEY] = self.provenance.after(written_by).model_dump(mode="json")
         if self.threshold_is_stated:
             header[_STATED_KEY] = True
         if self.guessed_space:
@@ -90,6 +98,7 @@ def stamp(model: Any, facts: ModelFacts, written_by: str | None = None) -> None:
     stale = (*INPUT_KEYS, *HEADER_KEYS)
     entries = {each.key: each.value for each in model.metadata_props if each.key not in stale}
     entries |= {SPACE_KEY: facts.space, "msml_version": msml.__version__}
+    entries[PROVENANCE_KEY] = facts.provenance.after(written_by).model_dump_json()
     entries |= facts.model_input.as_metadata()
     entries |= calibrations.calibration_to_metadata(facts.calibration)
     if facts.threshold is not None:
@@ -111,14 +120,16 @@ def facts_in_metadata(metadata: Mapping[str, str], fed: ModelInput, space: str) 
     is_makers = FORMAT_KEY not in metadata and calibration is None
     is_stated = metadata[_STATED_KEY] == "true" if _STATED_KEY in metadata else is_makers
     is_stated = is_stated and threshold is not None
-    return ModelFacts(fed, space, threshold, is_stated, calibration, metadata.get(_GUESSED_KEY))
+    guessed, made = metadata.get(_GUESSED_KEY), parse_provenance(metadata.get(PROVENANCE_KEY))
+    return ModelFacts(fed, space, threshold, is_stated, calibration, guessed, made)
 
 
 def facts_in_header(header: Mapping[str, Any], fed: ModelInput, space: str) -> ModelFacts:
     threshold = check_threshold(header.get(THRESHOLD_KEY))
     calibration = calibrations.parse_calibration(header.get(calibrations.METADATA_KEY))
     is_stated = header.get(_STATED_KEY) is True
-    return ModelFacts(fed, space, threshold, is_stated, calibration, header.get(_GUESSED_KEY))
+    made = parse_provenance(json.dumps(header.get(PROVENANCE_KEY, {})))
+    return ModelFacts(fed, space, threshold, is_stated, calibration, header.get(_GUESSED_KEY), made)
 
 
 def check_threshold(threshold: object) -> float | None:

@@ -19,6 +19,7 @@ from msml.errors import MSMLError
 from msml.models import Network
 from msml.models.files.formats import name_in_errors
 from msml.models.weights import rebuild_network
+from msml.provenance import Provenance, Versions
 from msml.training.runtime.processes import Processes
 from msml.training.storage.state import State
 
@@ -43,6 +44,7 @@ class Progress(BaseModel):
     threshold_step: int | None = None
     """The step to whose weights it was fitted. None if it holds for the whole run."""
     best: float | None = None
+    best_step: int | None = None
     best_scores: Scores = {}
     start_is_best: bool = False
     """Whether those are the `--init` model's, which no validation has matched yet."""
@@ -70,6 +72,7 @@ class Record(BaseModel):
     scaler: dict[str, Any]
     shards: list[tuple[int, int]] = []
     """The range of classes in each head file."""
+    provenance: Provenance = Provenance(versions={0: Versions()})
 
     @property
     def is_finished(self) -> bool:

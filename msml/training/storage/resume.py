@@ -1,19 +1,27 @@
 """Whether a run may go on under the settings given, and at what batch size."""
 
+import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from msml.config import Config
 from msml.config.fine_tuning import FINE_TUNING_KEYS
 from msml.config.reading import read_yaml
 from msml.config.section import parse_section
+from msml.data.faces import spread
+from msml.data.pairs import PairSet
 from msml.errors import MSMLError
 from msml.files import read_text
+from msml.models.files.formats import find_model_file
 from msml.plugins import is_plugin
-from msml.training.storage.checkpoints import Checkpoint
+from msml.provenance import Provenance
+from msml.training.storage.checkpoints import Checkpoint, Record
 from msml.training.storage.run_folder import MODEL_STAGE, RunFolder, find_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -30,6 +38,14 @@ _MAY_CHANGE = {
 }
 # A user may change these, but a newer recipe may not. The pair files decide what is held out.
 _SHAPE_THE_RUN = {*_LENGTH, "data.validation", "train.batch_size", "train.accumulate"}
+# Runs that differ only in these train alike. What was read from the paths counts in their place.
+_INCIDENTAL = {
+    *("seed", "format_version", "needs_init", "trusted_backbones"),
+    *(f"data.{key}" for key in ("root", "synthetic", "workers", "detector", "skip_covered")),
+    *(f"train.{key}" for key in ("max_steps", "timeout", "device", "compile", "deterministic")),
+    *(f"train.{key}" for key in ("log_every", "checkpoint_every")),
+    *("train.keep_checkpoints", "train.keep_epochs"),
+}
 
 
 @dataclass(frozen=True)
@@ -157,6 +173,40 @@ def _flat(settings: dict[str, Any], path: Path) -> dict[str, Any]:
 def _same(key: str, one: Any, other: Any) -> bool:
     # The mix's order decides which occluder a random number picks.
     return one == other and (key != "occlusion.mix" or list(one) == list(other))
+
+
+def trace_run(record: Record, pairs: Sequence[PairSet], begun: Provenance | None) -> Provenance:
+    """What a stage's weights say of their run. It names no path, since weights get passed on."""
+    config, past = Config.model_validate(record.resolved), begun or Provenance()
+    settings = {key: value for key, value in config.flat().items() if key not in _INCIDENTAL}
+    models = {"init": config.init, "distillation.teacher": config.distillation.teacher_file}
+    for key, model in models.items():
+        if model and begun:  # The file may be gone by now.
+            settings[key] = begun.settings.get(key, _digest(model))
+        elif model:
+            settings[key] = _digest(find_model_file(model).read_bytes())
+    settings |= {
+        key: settings[key] and _digest(json.dumps(settings[key], sort_keys=True))
+        for key in ("occlusion.options", "hardening.real")
+    }
+    samples = [
+        (each.same.tobytes(), [bytes(each.images[i]) for i in spread(len(each.images), 64)])
+        for each in pairs
+    ]
+    settings |= {
+        "data": _digest(record.fingerprint),
+        "data.validation": sorted(_digest(flags + b"".join(images)) for flags, images in samples),
+        "train.precision": record.precision,
+        "total_batch": record.total_batch,
+    }
+    plain = to_jsonable_python(settings)
+    return past.model_copy(update={"seed": config.seed}).continued(record.progress.step, plain)
+
+
+def _digest(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[
+        :12
+    ]
 
 
 def check_data(checkpoint: Checkpoint, num_classes: int | None, fingerprint: str) -> None:

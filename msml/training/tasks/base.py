@@ -1,5 +1,6 @@
 """What the plan and the loop know of a kind of training."""
 
+import json
 import logging
 
 # ruff: noqa: B027  # The hooks that do nothing are optional.
@@ -11,19 +12,25 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from msml.config import Config
 from msml.data.loader import Loader
 from msml.data.samples import Batch, Samples
+from msml.errors import MSMLError
+from msml.files import write_file
 from msml.inference.runners.base import export_size
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import PartialFC
 from msml.models import Network
-from msml.models.files.facts import ModelFacts
+from msml.models.files.facts import METADATA_KEY, PROVENANCE_KEY, ModelFacts
+from msml.models.importers.tensors import read_safetensors
 from msml.models.spaces import embedding_space
 from msml.models.weights import write_weights
+from msml.provenance import Provenance
 from msml.training.opening import StartModel
 from msml.training.optimization.statistics import StatisticsKeeper
 from msml.training.optimization.updater import branch_rates, build_optimizer
@@ -95,6 +102,8 @@ class Task(ABC):
     """How many images one validation embeds, roughly."""
     final_step: int
     """Where the schedule ends. The loop sets it."""
+    provenance = Provenance()
+    """What its weight files say of the run, which sets it."""
     not_restored: tuple[str, ...] = ()
     """Beginnings of the names of tensors that a resume must leave as the task built them."""
 
@@ -218,7 +227,24 @@ class Task(ABC):
         threshold = progress.threshold if progress.threshold_step in (None, progress.step) else None
         fed, space = self.network.backbone.model_input, embedding_space(self.network)
         facts = ModelFacts(fed, space, threshold, progress.threshold_is_stated)
-        write_weights(path, self.network, facts)
+        made = self._made(progress.step, progress, path == self.setup.folder.best_weights)
+        write_weights(path, self.network, replace(facts, provenance=made))
+
+    def update_best(self, progress: Progress) -> None:
+        """The best of a longer run is another result, even where the weights are the same."""
+        path = self.setup.folder.best_weights
+        try:
+            tensors, metadata = read_safetensors(path)
+            header = json.loads(metadata[METADATA_KEY])
+        except (OSError, MSMLError, SafetensorError, KeyError):
+            return  # There is none, or it is not ours.
+        made = self._made(0 if progress.start_is_best else progress.best_step, progress, True)
+        header[PROVENANCE_KEY] = made.after(None).model_dump(mode="json")
+        write_file(path, save(tensors, {METADATA_KEY: json.dumps(header, sort_keys=True)}))
+
+    def _made(self, step: int | None, progress: Progress, is_best: bool) -> Provenance:
+        place = {"step": step, "last_step": progress.step, "is_best": is_best}
+        return self.provenance.model_copy(update=place)
 
     def describe_teacher(self) -> dict[str, Any] | None:
         """How to rebuild the network of the module "teacher" from a checkpoint."""

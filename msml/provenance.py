@@ -1,0 +1,116 @@
+"""What a result stems from: the versions of the software, and the run that trained a model."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+import msml
+
+logger = logging.getLogger(__name__)
+
+
+class Versions(BaseModel, frozen=True):
+    """Those of MSML and PyTorch. All are None for a release that did not record them."""
+
+    msml: str | None = None
+    torch: str | None = None
+    commit: str | None = None
+    uncommitted_changes: bool = False
+
+    def __str__(self) -> str:
+        if self.msml is None:
+            return "an MSML that recorded no version"
+        changes = ", with uncommitted changes" * self.uncommitted_changes
+        commit = f" (commit {self.commit[:12]}{changes})" if self.commit else ""
+        return f"MSML {self.msml}{commit}, " + (
+            f"PyTorch {self.torch}" if self.torch else "without PyTorch"
+        )
+
+
+class Provenance(BaseModel, frozen=True):
+    """How a model came about. All but `versions` and `commands` is unset unless a run made it."""
+
+    versions: dict[int, Versions] = {}
+    """Those that trained it, by the step from which each did."""
+    seed: int | None = None
+    settings: dict[str, Any] = {}
+    """All else that shaped the run, by dotted key. Digests stand for data and files."""
+    step: int | None = None
+    """Of these weights."""
+    last_step: int | None = None
+    """How far the run had come."""
+    is_best: bool = False
+    """Whether validation chose these weights."""
+    commands: tuple[str, ...] = ()
+    """What has converted it since."""
+    written_with: Versions = Versions()
+    """Those that wrote the file."""
+
+    def continued(self, step: int, settings: dict[str, Any]) -> "Provenance":
+        """For a run that goes on from `step` with these settings, under the present versions."""
+        versions = {first: each for first, each in self.versions.items() if first < step}
+        if [present_versions()] != [*versions.values()][-1:]:
+            versions[step] = present_versions()
+        earlier = {
+            key if " until " in key else f"{key} until step {step}": value
+            for key, value in self.settings.items()
+            if step and (" until " in key or settings.get(key, value) != value)
+        }
+        return self.model_copy(update={"versions": versions, "settings": settings | earlier})
+
+    def after(self, command: str | None) -> "Provenance":
+        """For a file that is written now."""
+        commands = tuple(dict.fromkeys(filter(None, [*self.commands, command])))
+        return self.model_copy(update={"commands": commands, "written_with": present_versions()})
+
+
+def parse_provenance(text: str | None) -> Provenance:
+    """From JSON. A damaged record does not make its model unusable."""
+    try:
+        return Provenance.model_validate_json(text or "{}")
+    except ValidationError:
+        logger.warning("A model's record of its run and versions is damaged, and is left out.")
+        return Provenance()
+
+
+@cache
+def present_versions() -> Versions:
+    """Those of this process. PyTorch is not imported for it."""
+    torch = getattr(sys.modules.get("torch"), "__version__", None)
+    with suppress(metadata.PackageNotFoundError):
+        torch = str(torch or metadata.version("torch"))
+    commit, is_changed = _commit(Path(__file__).resolve().parent.parent)
+    return Versions(
+        msml=msml.__version__, torch=torch, commit=commit, uncommitted_changes=is_changed
+    )
+
+
+def _commit(root: Path) -> tuple[str | None, bool]:
+    """Of the checkout at `root`, and never of a repository around it or that holds a copy."""
+
+    def git(*words: str) -> str:
+        own = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+        command = ["git", "--no-optional-locks", f"--git-dir={root / '.git'}", *words]
+        return subprocess.check_output(
+            command, cwd=root, env=own, stderr=subprocess.DEVNULL, timeout=20, errors="replace"
+        ).strip()
+
+    with suppress(OSError, subprocess.SubprocessError):
+        if b'\nname = "msml"' in (root / "pyproject.toml").read_bytes():
+            changed = git("status", "--porcelain", "--untracked-files=no")
+            added = git("ls-files", "--others", "--exclude-standard", "msml", "masks")
+            return git("rev-parse", "HEAD"), bool(changed or added)
+    # pip notes the commit of what it installs from a repository.
+    for note in root.glob("msml*.dist-info/direct_url.json"):
+        with suppress(OSError, ValueError, KeyError):
+            return json.loads(note.read_bytes())["vcs_info"]["commit_id"], False
+    return None, False
