@@ -1,10 +1,12 @@
 """Users' small tables, such as pair lists and landmarks, however they were saved."""
 
 import csv
+import io
 import re
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msml.errors import MSMLError
 from msml.files import read_text
@@ -13,6 +15,7 @@ _MARKS = "\t;,|"
 _COMMENT = re.compile(r"#+(\s+|$)")
 _DECIMAL_COMMA = re.compile(r"(?<![^;|])\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*(?![^;|])")
 _LINES_SAMPLED = 2000
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class Row(NamedTuple):
@@ -95,3 +98,16 @@ def person_in_name(stem: str) -> str | None:
     """`Ann_Lee` for the file `Ann_Lee_0012`."""
     match = re.fullmatch(r"(.*[^_ -])(?:[_ -]+\d+|[_ ]?\(\d+\))", stem)
     return match[1] if match else None
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([_csv_cell(cell) for cell in row] for row in (header, *rows))
+    return "\ufeff" + text.getvalue()  # The byte-order mark is how spreadsheets tell UTF-8.
+
+
+def _csv_cell(value: Any) -> Any:
+    """A spreadsheet would run a name such as `=1+1` as a formula."""
+    value = " ".join(value) if isinstance(value, list) else value
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value

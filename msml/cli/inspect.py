@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msml.cli._common import add_json_flag, print_json, run_command
-from msml.cli._model import add_model_flags, declared_input, open_from_flags
+from msml.cli._alignment import add_detector_flag, load_reader
+from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
+from msml.cli._model import add_model_flags, declared_input, load_recognizer, open_from_flags
 from msml.errors import MSMLError
+from msml.files import check_writable, write_file
 from msml.hub import is_hub_name
 from msml.models.files.formats import looks_like_model
 from msml.plugins import UntrustedBackboneError
@@ -35,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msml-inspect",
         description="Describe a data set or a pair file, and check every image: the exit code is "
-        "1 if any is damaged. Or describe a model or a config, with its cost.",
+        "1 if any is damaged. Or describe a model or a config, with its cost. Or list the "
+        "people whom a set shares with others.",
     )
     parser.add_argument(
         "path",
@@ -44,7 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         "config file or recipe",
     )
     parser.add_argument(
-        "--unpack", type=Path, metavar="DIR", help="also write out the packed images, as they are"
+        "--unpack",
+        type=Path,
+        metavar="DIR",
+        help="also write out the packed images, as they are; with --shared-with, a picture of "
+        "each match",
     )
     parser.add_argument(
         "--pairs",
@@ -60,12 +67,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="KEY=VALUE",
         help="change a config's settings, as in model.backbone=iresnet50",
     )
+    shared = parser.add_argument_group("shared people").add_argument
+    shared(
+        "--shared-with",
+        type=Path,
+        nargs="+",
+        metavar="OTHER",
+        help="list the people of PATH who are in these sets or pair files too",
+    )
+    shared("--model", metavar="MODEL", help=f"what recognises them: {MODEL_HELP}")
+    shared("--output", type=Path, metavar="LIST", help="write them as CSV, to review for msml-pack")
+    shared(
+        "--threshold",
+        type=float,
+        metavar="COSINE",
+        help="the similarity above which two people are one (default: from the sets' strangers)",
+    )
+    shared("--align", action=argparse.BooleanOptionalAction, help="align every image, or none")
+    add_detector_flag(parser)
+    add_overwrite_flag(parser)
     add_model_flags(parser, bfloat16=False)
     add_json_flag(parser)
     return run_command(parser, _inspect, argv)
 
 
 def _inspect(args: argparse.Namespace) -> None:
+    if args.shared_with:
+        _list_shared(args)
+        return
+    for flag in ("model", "output", "threshold", "align", "detector"):
+        if getattr(args, flag) is not None:
+            raise MSMLError(f"--{flag} has no effect by itself. Add --shared-with OTHER.")
     kind = _kind_of(args.path)
     flags = {
         "--pairs": (args.pairs, "model"),
@@ -100,6 +132,46 @@ def _inspect(args: argparse.Namespace) -> None:
         raise MSMLError(
             f"{len(report['damaged']):,} of the {report['images']:,} images in {args.path} "
             "cannot be used. Copy the data again, or pack it without them."
+        )
+
+
+def _list_shared(args: argparse.Namespace) -> None:
+    from msml.data.shared_people import SharedPerson
+    from msml.matching import find_shared_people
+    from msml.tables import as_csv
+
+    if args.model is None or args.pairs or args.set:
+        raise MSMLError("--shared-with needs --model MODEL, and takes neither --pairs nor --set.")
+    if args.output:
+        # An earlier list may hold hours of review.
+        if args.output.is_file() and args.output.stat().st_size and not args.overwrite:
+            raise MSMLError(f"{args.output} exists. Choose another name, or add --overwrite.")
+        check_writable(args.output)
+    args.bfloat16 = False
+    model, reader = load_recognizer(args.model, args), load_reader(args)
+    model.aligner, model.align = reader.aligner, reader.align
+    found = find_shared_people(
+        model, args.path, args.shared_with, threshold=args.threshold, pictures=args.unpack
+    )
+    if args.output:
+        write_file(args.output, as_csv(SharedPerson._fields, found.shared))
+    if args.json:
+        print_json({"people": found.people, "shared": [row._asdict() for row in found.shared]})
+        return
+    (own, count), *others = found.people.items()
+    for other, theirs in others:
+        rows = [row for row in found.shared if row.other_set == other]
+        print(
+            f"{len({row.person for row in rows}):,} of the {count:,} people in {printable(own)} "
+            f"seem to be among the {theirs:,} in {printable(other)}."
+        )
+        shown = rows[:_MOST_LINES] if args.output else rows
+        if cells := [(row.person, row.other_person, f"{row.similarity:.2f}") for row in shown]:
+            print(format_table(["person", "other person", "similarity"], cells, 2), end="\n\n")
+    if args.output and found.shared:
+        print(
+            f"{printable(args.output)} lists all {len(found.shared):,} matches, the least sure "
+            "last. Delete the wrong ones, and give it to msml-pack with --leave-out or --join."
         )
 
 

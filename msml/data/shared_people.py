@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from msml.data.formats import find_records, find_stream
 from msml.data.sources import StoredSet
@@ -13,6 +14,18 @@ from msml.tables import column_names, read_table, whole_number
 Person = tuple[int, int]
 """The number of a set, and a label in it."""
 _COLUMNS = ("set", "person", "otherset", "otherperson")
+
+
+class SharedPerson(NamedTuple):
+    """A row of the list. `face` and `other_face` say where a face of each can be seen."""
+
+    set: str
+    person: str
+    other_set: str
+    other_person: str
+    similarity: float
+    face: str
+    other_face: str
 
 
 def read_shared_people(

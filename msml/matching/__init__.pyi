@@ -4,3 +4,4 @@ from .gallery.gallery import Gallery as Gallery
 from .gallery.results import Enrolment as Enrolment
 from .gallery.results import JointMatch as JointMatch
 from .gallery.results import Match as Match
+from .overlap import find_shared_people as find_shared_people
