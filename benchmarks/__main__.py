@@ -31,7 +31,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.real import MOBILEFACENET, SFACE, Real
-from benchmarks.timing import Row, describe_machine, on_threads
+from benchmarks.timing import Row, describe_machine, on_threads, report
 
 
 class _Benchmark(NamedTuple):
@@ -52,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--detector", type=Path, default=detector, help="YuNet, which `make judges` fetches")
     add("--hardened", type=Path, default="runs/hardened", help="where `hardening` puts its models")
     add("--threads", type=int, default=1, help="for the comparisons with other tools (default: 1)")
+    recipes = [*training.CPU_SIZES]
+    add("--recipes", nargs="+", choices=recipes, default=recipes, help="for `training`")
     return parser
 
 
@@ -80,11 +82,13 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
         "photos": _Benchmark(
             lambda: photos.measure(portraits, sface, args.detector),
             (portraits, sface, args.detector),
+            args.threads,
         ),
-        "startup": _Benchmark(startup.measure),
+        "startup": _Benchmark(startup.measure, threads=args.threads),
         "verify": _Benchmark(
             lambda: startup.measure_verify(sface, args.detector, sorted(portraits.glob("*/*.jpg"))),
             (portraits, sface, args.detector),
+            args.threads,
         ),
         "distractors": _Benchmark(distractors.measure),
         "loading": _Benchmark(lambda: loading.measure(records), (records,)),
@@ -97,15 +101,19 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, _Benchmark]:
             lambda: calibration.measure(str(hardened_sface), real.faces),
             (hardened_sface, real.frontal),
         ),
-        "embedding": _Benchmark(lambda: embedding.measure("cpu")),
-        "evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cpu"), (pairs,)),
-        "training": _Benchmark(lambda: training.measure(args.faces, "cpu"), (records,)),
-        "short-run": _Benchmark(lambda: training.measure_short_run(args.faces), (records,)),
+        "embedding": _Benchmark(lambda: embedding.measure("cpu"), threads=args.threads),
+        "evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cpu"), (pairs,), args.threads),
+        "training": _Benchmark(
+            lambda: training.measure(args.faces, args.recipes), (records,), args.threads
+        ),
+        "short-run": _Benchmark(
+            lambda: training.measure_short_run(args.faces), (records,), args.threads
+        ),
         "precision": _Benchmark(lambda: precision.measure(args.faces), (records,), args.threads),
         "gpu-embedding": _Benchmark(lambda: embedding.measure("cuda")),
         "gpu-evaluation": _Benchmark(lambda: evaluation.measure(pairs, "cuda"), (pairs,)),
         "gpu-hardening": _Benchmark(lambda: hardened.measure_steps(real, "cuda"), (real.frontal,)),
-        "gpu-training": _Benchmark(lambda: training.measure(args.faces, "cuda"), (records,)),
+        "gpu-training": _Benchmark(lambda: training.measure_gpu(args.faces), (records,)),
     }
 
 
@@ -116,6 +124,7 @@ def main() -> None:
     if unknown := set(args.names) - benchmarks.keys():
         parser.error(f"no benchmark {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}")
     print(describe_machine(), flush=True)
+    missed = []
     for name in args.names or benchmarks:
         measure, needs, threads = benchmarks[name]
         missing = [str(path) for path in needs if not path.exists()]
@@ -124,14 +133,9 @@ def main() -> None:
             print(f"{name}: skipped, since there is no {missing[0]}. See --help.")
             continue
         with on_threads(threads or torch.get_num_threads()):
-            for result in measure():
-                print(f"{name}: {_describe(result | {'threads': threads})}", flush=True)
-
-
-def _describe(result: Row) -> str:
-    figures = {key: value for key, value in result.items() if key != "work" and value is not None}
-    shown = (f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
-    return " | ".join([result["work"], *shown])
+            missed += report((each | {"threads": threads} for each in measure()), f"{name}: ")
+    if missed:
+        print("\nTargets that were missed:", *missed, sep="\n")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python -m benchmarks.distractors
 """
 
-import json
 import multiprocessing
 import resource
 import tempfile
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.timing import at_most, report
 from msml.evaluation import evaluate_models
 from msml.images import write_image
 
@@ -76,12 +76,12 @@ def _score(root: Path) -> dict[str, Any]:
         "rank_1": round(entry["rank_1"], 4),
         "cpu_seconds": round(time.process_time() - start, 1),
         "peak_megabytes": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6),
-        "target": "far under the file's 2,048 MB",
+        "target": at_most(512, "peak_megabytes"),  # A quarter of the file.
     }
 
 
 def main() -> None:
-    print(json.dumps(measure(), indent=2))
+    report(measure())
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from benchmarks.networks import settled_network
-from benchmarks.timing import side_by_side
+from benchmarks.timing import at_least, computing, report, side_by_side
 from msml import Recognizer
 from msml.config import load_config
 from msml.inference.exporting.export import export
@@ -25,7 +25,7 @@ from msml.models import Network
 from msml.models.files.probing import probe_faces
 from msml.models.weights import save_weights
 
-TARGET = 1.5
+TARGET = at_least(1.5)
 LEAST_COSINE = 0.999
 EAGER = "eager PyTorch"
 
@@ -39,7 +39,11 @@ def measure(device: str) -> list[dict[str, Any]]:
         faces = probe_faces(batch, export_size(network.backbone.input.size))
         calls = {name: partial(embed, faces) for name, embed in paths.items()}
         results = {name: call() for name, call in calls.items()}
-        seconds = side_by_side(calls, repeats=5 if device == "cpu" and batch > 1 else 41)
+        seconds = (
+            computing(calls, 41 if batch == 1 else 3)
+            if device == "cpu"
+            else side_by_side(calls, 41)
+        )
         eager = seconds.pop(EAGER)
         for name, taken in seconds.items():
             cosine = float((results[name] * results[EAGER]).sum(1).min())
@@ -77,11 +81,7 @@ def _our_paths(network: Network, device: str) -> dict[str, Callable[[np.ndarray]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    for row in measure(parser.parse_args().device):
-        print(
-            f"{row['work']}: {row['ratio']:.2f} times {row['beside']}, "
-            f"{row['faces_per_second']:.0f} faces/s, cosine {row['cosine']:.6f}"
-        )
+    report(measure(parser.parse_args().device))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ python -m benchmarks.evaluation PAIRS [--device cuda] [--model MODEL]
 import argparse
 import contextlib
 import io
-import json
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.networks import settled_network
-from benchmarks.timing import side_by_side
+from benchmarks.timing import at_most, fair_clock, report, side_by_side
 from msml.cli import evaluate
 from msml.config import ModelConfig
 from msml.data.pairs import load_pairs
@@ -20,7 +20,7 @@ from msml.images import decode_image
 from msml.inference import Recognizer
 from msml.models.weights import save_weights
 
-_TARGET = 1.15
+_TARGET = at_most(1.15)
 # The cheaper the model, the more the command's own work shows.
 _NARROW = {"width": 0.25, "input_size": 56, "segmentation": {"width": 0.25, "blocks": 1}}
 
@@ -43,13 +43,14 @@ def measure(pairs: Path, device: str, model: Path | None = None) -> list[dict[st
                 "embedding": lambda: recognizer.embed(map(decode_image, distinct), flip=True),
             },
             repeats=3,
+            clock=fair_clock() if device == "cpu" else time.perf_counter,
         )
     return [
         {
             "work": f"msml-eval on {pairs.name}, {device}: time",
             "beside": f"decoding and embedding its {len(distinct):,} distinct images",
             "ratio": round(seconds["command"] / seconds["embedding"], 3),
-            "target": f"at most {_TARGET}",
+            "target": _TARGET,
         }
     ]
 
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", type=Path)
     args = parser.parse_args()
-    print(json.dumps(measure(args.pairs, args.device, args.model), indent=2))
+    report(measure(args.pairs, args.device, args.model))
 
 
 if __name__ == "__main__":

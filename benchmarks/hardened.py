@@ -14,7 +14,7 @@ import masks
 from benchmarks import peers
 from benchmarks.iresnet_file import write_iresnet50
 from benchmarks.real import EDGEFACE, MOBILEFACENET, SFACE, Model, Real
-from benchmarks.timing import Row, in_this_process, row, side_by_side
+from benchmarks.timing import Row, at_least, at_most, computing, row, side_by_side
 from msml import Recognizer
 from msml.config import load_config
 from msml.data import open_faces
@@ -62,10 +62,10 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     ):
         files = {"original": original, "hardened": hardened}
         calls = {name: partial(load(f, recognizer.model_input), face) for name, f in files.items()}
-        seconds = in_this_process(calls, 101)
+        seconds = computing(calls, 101)
         ratio = seconds["hardened"] / seconds["original"]
         work = f"The time of {model.name}, hardened, in {tool}"
-        result = row(work, "its original", ratio, f"at most {target}")
+        result = row(work, "its original", ratio, at_most(target))
         yield result | {f"{name} ms": 1000 * taken for name, taken in seconds.items()}
 
 
@@ -89,7 +89,7 @@ def measure_steps(real: Real, device: str, steps: int = 50) -> Iterator[Row]:
         seconds = side_by_side({"ready": partial(learn, ready), "disk": partial(learn, disk)}, 3)
     speed = steps * _GPU_BATCH * learner.task.config.hardening.covers / seconds["disk"]
     work = f"Hardening an IResNet-50 from disk ({speed:,.0f} covered faces/s)"
-    yield row(work, "batches on the device", seconds["ready"] / seconds["disk"], "at least 0.95")
+    yield row(work, "batches on the device", seconds["ready"] / seconds["disk"], at_least(0.95))
 
 
 def _learner(
@@ -115,7 +115,7 @@ def _step(learner: Learner, recognizer: Recognizer, model: Model, real: Real) ->
         batches += itertools.islice(source, size // len(batches[0].clean) - 1)
     covered = sum(len(batch.faces) for batch in batches)
     faces = np.concatenate([real.some_faces(size), real.some_faces(covered)])
-    seconds = in_this_process(
+    seconds = computing(
         {
             "step": lambda: learner.step(batches, next(steps)),
             "embedding": lambda: recognizer.embed(faces),

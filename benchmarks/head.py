@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.timing import Row, row
+from benchmarks.timing import Row, at_most, row
 
 CLASSES, _TOTAL_BATCH = 2_000_000, 32
 
@@ -20,7 +20,7 @@ def measure() -> list[Row]:
         f"({shared['gigabytes']:.1f} GB, {shared['seconds']:.1f} s a step): memory"
     )
     beside = f"one process ({alone['gigabytes']:.1f} GB, {alone['seconds']:.1f} s)"
-    return [row(work, beside, shared["gigabytes"] / alone["gigabytes"], "about 0.5")]
+    return [row(work, beside, shared["gigabytes"] / alone["gigabytes"], at_most(0.55))]
 
 
 def _in_processes(count: int) -> dict[str, float]:

@@ -3,7 +3,6 @@
 python -m benchmarks.ijb
 """
 
-import json
 import multiprocessing
 import resource
 import tempfile
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.timing import at_most, report
 from masks import TEMPLATE
 from msml.evaluation.embedding import ModelOutput
 from msml.evaluation.tasks.ijb import pool_templates, template_similarity
@@ -73,12 +73,12 @@ def _score(root: Path) -> dict[str, Any]:
         "tar_at_1e-04": round(roc.true_accepts_at(1e-4), 4),
         "cpu_seconds": round(time.process_time() - start, 1),
         "peak_megabytes": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6),
-        "target": "under 4000 MB",
+        "target": at_most(4000, "peak_megabytes"),
     }
 
 
 def main() -> None:
-    print(json.dumps(measure(), indent=2))
+    report(measure())
 
 
 if __name__ == "__main__":

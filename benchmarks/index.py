@@ -4,7 +4,6 @@ python -m benchmarks.index [--records N]
 """
 
 import argparse
-import json
 import multiprocessing
 import statistics
 import tempfile
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.timing import at_most, report
 from msml.data.formats.record_set import RecordSet
 from msml.data.formats.recordio import write_records
 
@@ -39,7 +39,7 @@ def measure(records: int = MS1M_RECORDS) -> list[dict[str, Any]]:
                     "work": f"index memory, {records:,} records, {_WORKERS} workers by {method}",
                     "megabytes": round(held),
                     "peak_megabytes": round(peak),
-                    "target": f"under {150 * records / MS1M_RECORDS:.0f} MB",
+                    "target": at_most(150 * records / MS1M_RECORDS, "megabytes"),
                 }
             )
     return rows
@@ -73,7 +73,7 @@ def _time_row(path: Path, records: int) -> dict[str, Any]:
         "beside": "numpy.loadtxt",
         "seconds": round(statistics.median(ours), 2),
         "ratio": round(statistics.median(ours) / statistics.median(theirs), 2),
-        "target": "at most 3 times the time",
+        "target": at_most(3),
     }
 
 
@@ -117,7 +117,7 @@ def process_megabytes(path: Path, field: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the opening of a record set's index.")
     parser.add_argument("--records", type=int, default=MS1M_RECORDS)
-    print(json.dumps(measure(parser.parse_args().records), indent=2))
+    report(measure(parser.parse_args().records))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import masks
 from benchmarks import peers
 from benchmarks.hardening import Faces, compare
 from benchmarks.real import HARDENED, MOBILEFACENET, SFACE, Real
-from benchmarks.timing import Row, in_this_process, row, run_python, side_by_side
+from benchmarks.timing import Row, at_most, computing, row, run_python
 from msml import Recognizer, harden
 from msml.image_files import find_images
 from msml.images import read_image, write_image
@@ -87,11 +87,11 @@ def measure_cost(real: Real, detector: Path) -> Iterator[Row]:
             "verify": ["-m", "msml.cli.verify", sface, *photos[:2], "--detector", detector],
         }
         commands["verify"] += ["--threshold", 0.363]
-        seconds = side_by_side(
-            {name: partial(run_python, *each) for name, each in commands.items()}
+        seconds = computing(
+            {name: partial(run_python, *each) for name, each in commands.items()}, 5
         )
         work = f"Hardening SFace with no faces, start to exit ({seconds['harden']:.2f} s): time"
-        yield row(work, "msml-verify", seconds["harden"] / seconds["verify"], "at most 5")
+        yield row(work, "msml-verify", seconds["harden"] / seconds["verify"], at_most(5))
 
         for model, target in {SFACE: 1.1, MOBILEFACENET: 1.3}.items():
             files = {"original": real.models / model.file, "hardened": output}
@@ -99,9 +99,9 @@ def measure_cost(real: Real, detector: Path) -> Iterator[Row]:
             fed = Recognizer.load(output).model_input
             for tool, load in {"onnxruntime": peers.onnxruntime, "OpenCV": peers.opencv}.items():
                 calls = {name: partial(load(file, fed), face) for name, file in files.items()}
-                seconds = in_this_process(calls, 101)
+                seconds = computing(calls, 101)
                 work = f"The time of {model.name} with the re-aligner, in {tool}"
-                limit = f"at most {target}" if tool == "onnxruntime" else None
+                limit = at_most(target) if tool == "onnxruntime" else None
                 yield row(work, "its original", seconds["hardened"] / seconds["original"], limit)
 
     aligner = Aligner(detector)
@@ -113,11 +113,9 @@ def measure_cost(real: Real, detector: Path) -> Iterator[Row]:
             for photo in bare:
                 align_face(photo, aligner.detector.detect(photo, wanted="largest")[0].points)
 
-        seconds = in_this_process(
-            {"plain": by_the_points, "ours": partial(_align, aligner, bare)}, 5
-        )
+        seconds = computing({"plain": by_the_points, "ours": partial(_align, aligner, bare)}, 5)
         work = f"Aligning bare photos of {len(bare[0])} pixels: time"
-        yield row(work, "the detector alone", seconds["ours"] / seconds["plain"], "at most 1.1")
+        yield row(work, "the detector alone", seconds["ours"] / seconds["plain"], at_most(1.1))
 
 
 def _align(aligner: Aligner, photos: list[np.ndarray]) -> None:

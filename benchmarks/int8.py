@@ -9,7 +9,7 @@ import masks
 from benchmarks import peers
 from benchmarks.hardening import Faces, true_accepts
 from benchmarks.real import MOBILEFACENET, SFACE, Model, Real
-from benchmarks.timing import Row, in_this_process, row
+from benchmarks.timing import Row, at_most, computing, row
 from msml import Recognizer
 from msml.image_files import find_images
 from msml.inference.exporting.export import export
@@ -33,13 +33,13 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     assert agreement is not None
     work, beside = f"{model.name} in int8", "the float file"
     size = files["int8"].stat().st_size / files["float"].stat().st_size
-    yield row(f"The size of {work}", beside, size, "at most 0.33") | agreement._asdict()
+    yield row(f"The size of {work}", beside, size, at_most(0.33)) | agreement._asdict()
 
     models = {name: Recognizer.load(file, device="cpu") for name, file in files.items()}
     fed, face = models["float"].model_input, real.some_faces(1)
     calls = {name: partial(peers.onnxruntime(file, fed), face) for name, file in files.items()}
-    seconds = in_this_process(calls, 41)
-    yield row(f"The time of {work}", beside, seconds["int8"] / seconds["float"], "at most 1")
+    seconds = computing(calls, 41)
+    yield row(f"The time of {work}", beside, seconds["int8"] / seconds["float"], at_most(1))
 
     gallery, frontal = Faces.read(real.faces / "cfp/gallery"), Faces.read(real.frontal)
     enrolled = {name: each.embed(gallery.images) for name, each in models.items()}
@@ -51,5 +51,5 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
             )
             for name, each in models.items()
         }
-        lost = {"points lost": rates["float"] - rates["int8"], "target": "at most 1"}
+        lost = {"points lost": rates["float"] - rates["int8"], "target": at_most(1, "points lost")}
         yield {"work": f"True accepts of {work}, {condition}"} | rates | lost

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.networks import settled_network
-from benchmarks.timing import Row, in_this_process, row
+from benchmarks.timing import Row, at_most, computing, row
 from msml import Recognizer
 from msml.config import load_config
 from msml.inference.exporting.export import export
@@ -29,9 +29,9 @@ def measure() -> Iterator[Row]:
             for name in networks:
                 file = Path(folder, name + suffix)
                 calls[name] = partial(Recognizer.load(file, device="cpu").embed, face)
-            seconds = in_this_process(calls, 101)
+            seconds = computing(calls, 101)
             ratio = seconds["lite"] / seconds["backbone"]
             result = row(
-                f"The time of lite{suffix} for one face", "its backbone", ratio, "at most 1.4"
+                f"The time of lite{suffix} for one face", "its backbone", ratio, at_most(1.4)
             )
             yield result | {f"{name} ms": 1000 * taken for name, taken in seconds.items()}

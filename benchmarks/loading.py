@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 import torch
 
-from benchmarks.timing import Row, row, side_by_side
+from benchmarks.timing import Row, Target, at_least, row, side_by_side
 from msml.config import load_config
 from msml.data import Loader
 from msml.data.formats.record_set import RecordSet
@@ -51,7 +51,7 @@ def measure(records: Path) -> list[Row]:
                 print(f"Skipping {name}: no {python}. Run `make benchmarks`.", file=sys.stderr)
         seconds = side_by_side(contenders, repeats=11)
 
-    def compare(work: str, ours: str, beside: str, theirs: str, target: str | None) -> Row:
+    def compare(work: str, ours: str, beside: str, theirs: str, target: Target | None) -> Row:
         speed = _BATCH * _BATCHES / seconds[ours]
         return row(
             f"{work} ({speed:,.0f} faces/s)", beside, seconds[theirs] / seconds[ours], target
@@ -59,12 +59,12 @@ def measure(records: Path) -> list[Row]:
 
     return [
         *(
-            compare("Reading, decoding and batching", "plain", label, name, "at least 1")
+            compare("Reading, decoding and batching", "plain", label, name, at_least(1))
             for name, label in _RIVALS.items()
             if name in seconds
         ),
         compare(
-            "With the published occlusion mix", "occluded", "cv2.imdecode", "bare", "at least 0.33"
+            "With the published occlusion mix", "occluded", "cv2.imdecode", "bare", at_least(0.33)
         ),
     ]
 

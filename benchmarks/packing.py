@@ -5,7 +5,6 @@ python -m benchmarks.packing [--records N] [--bytes N]
 
 import argparse
 import io
-import json
 import multiprocessing
 import os
 import shutil
@@ -22,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.index import process_megabytes
-from benchmarks.timing import Row
+from benchmarks.timing import Row, at_least, at_most, report, row
 from msml.data.formats.ofrecord import _message_class
 from msml.data.packing import pack
 from msml.images import encode_jpeg
@@ -35,7 +34,7 @@ _REPEATS = 3
 
 
 def measure(records: int = _RECORDS, image_bytes: int = _FACE_BYTES) -> list[Row]:
-    """A row for each format. Both sides read from the page cache, and sync what they write."""
+    """Two rows for each format. Both sides read from the page cache, and sync what they write."""
     image = encode_jpeg(np.zeros((8, 8, 3), np.uint8)).ljust(image_bytes, b"\x55")
     rows = []
     for name, file_name, write in (
@@ -60,11 +59,12 @@ def measure(records: int = _RECORDS, image_bytes: int = _FACE_BYTES) -> list[Row
                     "ratio": round(copying[0] / packing[0], 2),
                     "ratio_in_cpu_time": round(copying[1] / packing[1], 2),
                     "records_per_cpu_second": round(records / packing[1]),
-                    "peak_megabytes": _peak_in_fresh_process(source, out),
-                    "peak_megabytes_for_one_file": _peak_in_fresh_process(files[0], out),
-                    "target": "0.5 or more, and flat memory",
+                    "target": at_least(0.5),
                 }
             )
+            whole, one = (_peak_in_fresh_process(each, out) for each in (source, files[0]))
+            work, beside = f"its peak memory ({whole} MB)", f"packing one file ({one} MB)"
+            rows.append(row(work, beside, whole / one, at_most(1.5)))
     return rows
 
 
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=_RECORDS, help="a multiple of 10,000")
     parser.add_argument("--bytes", type=int, default=_FACE_BYTES, help="the size of each image")
     args = parser.parse_args()
-    print(json.dumps(measure(args.records, args.bytes), indent=2))
+    report(measure(args.records, args.bytes))
 
 
 if __name__ == "__main__":

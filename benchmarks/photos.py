@@ -1,4 +1,4 @@
-"""Photos to embeddings and to names on two cores, beside OpenCV's YuNet and SFace.
+"""Photos to embeddings and to names, beside OpenCV's YuNet and SFace.
 
 python -m benchmarks.photos PHOTOS SFACE DETECTOR [--count N]
 """
@@ -6,7 +6,7 @@ python -m benchmarks.photos PHOTOS SFACE DETECTOR [--count N]
 import argparse
 import io
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -16,7 +16,16 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import plain_photos
-from benchmarks.timing import Row, row, run_python, side_by_side, two_cores
+from benchmarks.timing import (
+    Row,
+    Target,
+    at_least,
+    computing,
+    report,
+    row,
+    run_python,
+    side_by_side,
+)
 from msml import Gallery
 from msml.image_files import find_images
 from msml.images import decode_image, encode_jpeg, read_image, resize, write_image
@@ -26,36 +35,40 @@ _PEER = "OpenCV's YuNet and SFace"
 _FRAME, _SMALLEST_FACE = (1920, 1080), 80
 
 
-def measure(photos: Path, sface: Path, detector: Path, count: int = 2000) -> list[Row]:
+def measure(photos: Path, sface: Path, detector: Path, count: int = 2000) -> Iterator[Row]:
     """`photos` are small portraits. They are used as they are, and set in larger frames."""
     portraits = [read_image(file) for file in find_images(photos)]
     jobs = [
-        (len(portraits), None, "at least 1"),
-        (count, None, "at least 1.3"),
+        (len(portraits), None, at_least(1)),
+        (count, None, at_least(1.3)),
         (len(portraits), (640, 480), None),
         (len(portraits) // 4, _FRAME, None),
     ]
-    rows = [_decoding(portraits)]
-    with two_cores():
-        for number, frame, target in jobs:
-            with tempfile.TemporaryDirectory() as folder:
-                for index, portrait in enumerate(islice(cycle(portraits), number)):
-                    write_image(Path(folder, f"{index:05}.jpg"), _framed(portrait, frame))
-                rows.append(_whole_command(Path(folder), sface, detector, target))
-        return rows + naming(portraits, sface, detector)
+    yield _decoding(portraits)
+    for number, frame, target in jobs:
+        with tempfile.TemporaryDirectory() as folder:
+            for index, portrait in enumerate(islice(cycle(portraits), number)):
+                write_image(Path(folder, f"{index:05}.jpg"), _framed(portrait, frame))
+            yield _whole_command(Path(folder), sface, detector, target)
+    yield from naming(portraits, sface, detector)
 
 
-def _whole_command(folder: Path, sface: Path, detector: Path, target: str | None) -> Row:
+def _whole_command(folder: Path, sface: Path, detector: Path, target: Target | None) -> Row:
     files = find_images(folder)
     height, width = read_image(files[0]).shape[:2]
     ours = ["msml.cli.embed", sface, folder, "--detector", detector, "--skip-failed"]
-    run = partial(run_python, "-m", OMP_NUM_THREADS="2")
+    plain: list[object] = [plain_photos.__name__, sface, detector, folder]
+    work = f"msml-embed on {len(files):,} photos of {width}×{height}, from start to exit"
+    if (width, height) == _FRAME:
+        ours += ["--smallest-face", _SMALLEST_FACE]
+        plain.append(_SMALLEST_FACE)
+        work += f", smallest face {_SMALLEST_FACE}"
+    run = partial(run_python, "-m")
     commands: dict[str, Callable[[], object]] = {
         "ours": partial(run, *ours, "--device", "cpu", "--output", folder / "ours.npz"),
-        "plain": partial(run, plain_photos.__name__, sface, detector, folder),
+        "plain": partial(run, *plain),
     }
-    seconds = side_by_side(commands, repeats=7 if target and len(files) < 1000 else 2)
-    work = f"msml-embed on {len(files):,} photos of {width}×{height}, from start to exit"
+    seconds = computing(commands, repeats=5 if len(files) < 1000 else 1)
     result = row(work, _PEER, seconds["plain"] / seconds["ours"], target)
     return result | {"photos_per_second": len(files) / seconds["ours"]}
 
@@ -74,7 +87,7 @@ def naming(portraits: list[np.ndarray], sface: Path, detector: Path) -> list[Row
         frame[300:620, 700:1020] = resize(portrait, 320)
 
     def plain(frames: list[np.ndarray]) -> list[object]:
-        found = (plain_photos.embed_photo(frame, *networks) for frame in frames)
+        found = (plain_photos.embed_photo(frame, *networks, _SMALLEST_FACE) for frame in frames)
         return [(enrolled @ face).argmax() for face in found if face is not None]
 
     rows = []
@@ -89,9 +102,9 @@ def naming(portraits: list[np.ndarray], sface: Path, detector: Path) -> list[Row
 
         for what, frames in (("no face", [empty] * 3), ("one face", visitors)):
             in_bgr = [frame[..., ::-1].copy() for frame in frames]
-            seconds = side_by_side({"ours": partial(ours, frames), "plain": partial(plain, in_bgr)})
+            seconds = computing({"ours": partial(ours, frames), "plain": partial(plain, in_bgr)}, 9)
             work = f"A 1080p frame with {what} to names, smallest face {_SMALLEST_FACE}"
-            result = row(work, _PEER, seconds["plain"] / seconds["ours"], "at least 3")
+            result = row(work, _PEER, seconds["plain"] / seconds["ours"], at_least(3))
             rows.append(result | {"seconds_per_frame": seconds["ours"] / len(frames)})
     return rows
 
@@ -123,8 +136,7 @@ def main() -> None:
     for name in ("photos", "sface", "detector"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--count", type=int, default=2000)
-    for result in measure(**vars(parser.parse_args())):
-        print(f"{result['work']}: {result['ratio']} times as fast as {result['beside']}")
+    report(measure(**vars(parser.parse_args())))
 
 
 if __name__ == "__main__":

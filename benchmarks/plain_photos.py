@@ -1,6 +1,6 @@
-"""The peer of `benchmarks.photos`: OpenCV alone, used the usual way, on two threads.
+"""The peer of `benchmarks.photos`: OpenCV alone, used the usual way.
 
-python -m benchmarks.plain_photos SFACE DETECTOR FOLDER
+python -m benchmarks.plain_photos SFACE DETECTOR FOLDER [SMALLEST_FACE]
 """
 
 import sys
@@ -10,6 +10,8 @@ from typing import Any
 import cv2
 import numpy as np
 
+_WIDTH_IN_VIEW = 32  # YuNet finds faces in masks from this width up.
+
 
 def load(sface: Path, detector: Path) -> tuple[Any, Any]:
     return (
@@ -18,22 +20,29 @@ def load(sface: Path, detector: Path) -> tuple[Any, Any]:
     )
 
 
-def embed_photo(photo: Any, detector: Any, recognizer: Any) -> np.ndarray | None:
-    detector.setInputSize(photo.shape[1::-1])
-    _, faces = detector.detect(photo)
+def embed_photo(
+    photo: Any, detector: Any, recognizer: Any, smallest_face: int | None = None
+) -> np.ndarray | None:
+    """With `smallest_face`, the photo is searched at the same size as MSML searches it."""
+    zoom = min(1, _WIDTH_IN_VIEW / (smallest_face or 1))
+    view = photo if zoom == 1 else cv2.resize(photo, None, fx=zoom, fy=zoom)
+    detector.setInputSize(view.shape[1::-1])
+    _, faces = detector.detect(view)
     if faces is None:
         return None
-    largest = max(faces, key=lambda face: face[2] * face[3])
+    largest = max(faces, key=lambda face: face[2] * face[3]) / zoom
     return recognizer.feature(recognizer.alignCrop(photo, largest)).ravel().copy()
 
 
-def embed(folder: Path, detector: Any, recognizer: Any) -> np.ndarray:
+def embed(
+    folder: Path, detector: Any, recognizer: Any, smallest_face: int | None = None
+) -> np.ndarray:
     photos = (cv2.imread(str(file)) for file in sorted(folder.glob("*.jpg")))
-    rows = (embed_photo(photo, detector, recognizer) for photo in photos)
+    rows = (embed_photo(photo, detector, recognizer, smallest_face) for photo in photos)
     return np.array([row for row in rows if row is not None])
 
 
 if __name__ == "__main__":
-    cv2.setNumThreads(2)
-    sface_file, detector_file, photos = map(Path, sys.argv[1:])
-    np.save(photos / "plain.npy", embed(photos, *load(sface_file, detector_file)))
+    sface_file, detector_file, photos = map(Path, sys.argv[1:4])
+    smallest = int(sys.argv[4]) if sys.argv[4:] else None
+    np.save(photos / "plain.npy", embed(photos, *load(sface_file, detector_file), smallest))

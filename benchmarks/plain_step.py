@@ -1,6 +1,7 @@
-"""The yardstick: the same model and losses, trained as a PyTorch tutorial would do it."""
+"""The baseline: the same model, losses and precision, trained with plain PyTorch."""
 
 import copy
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
@@ -12,42 +13,75 @@ from msml.losses.heads import MarginHead, margin_logits
 from msml.losses.terms import EmbeddingDistillation, StageDistillation
 from msml.models import Network
 from msml.training.optimization.statistics import replacing_statistics
+from msml.training.runtime.acceleration import choose_precision
 from msml.training.tasks.head import build_head
 from msml.training.tasks.objective import Objective, apply_spots, consensus_term
 
 
-class PlainStep:
-    """Eager, NCHW, the default optimiser, and float16 autocast on a GPU."""
+class Variant(NamedTuple):
+    """The defaults are a tutorial's: eager, NCHW and the default optimiser."""
 
-    def __init__(self, config: Config, batch: Batch) -> None:
+    channels_last: bool = False
+    fused: bool = False
+    compile_mode: str | None = None
+
+
+class PlainStep:
+    """One training step. If compiled, the teacher, the student and the losses are one graph."""
+
+    def __init__(self, config: Config, batch: Batch, variant: Variant) -> None:
         assert config.data.num_classes is not None
         self.device = device = batch.faces.device
+        self.precision = getattr(torch, choose_precision(config.train, device, None))
         self.network = network = Network(config.model).to(device)
-        # Preprocessing leaves pixels in NHWC order, which would make every layer channels-last.
-        network.preprocess.register_forward_hook(lambda _, __, images: images.contiguous())
+        if variant.channels_last:
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        else:
+            # Preprocessing leaves pixels in NHWC order, which would make every layer channels-last.
+            network.preprocess.register_forward_hook(lambda _, __, images: images.contiguous())
         with torch.no_grad(), replacing_statistics([network]):
             network(network.preprocess(apply_spots(batch.faces, batch.spots)))
-        self.teacher, terms = None, [consensus_term(config)]
+        segments = config.pretraining.length == 0
+        self.teacher, terms = None, [consensus_term(config)] if segments else []
+        if not segments:  # As in a run, whose branch has been trained in an earlier stage.
+            network.segmentation.requires_grad_(False).eval()
         if config.distillation.teacher != "none":
             self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
             terms += [
                 EmbeddingDistillation(config.distillation.embedding_weight),
                 StageDistillation(config.distillation.stage_weight),
             ]
-        self.objective = Objective(network, terms, segments=True)
+        self.objective = Objective(network, terms, segments)
         size = network.backbone.embedding_size
         self.head = build_head(config.head, size, config.data.num_classes, None, 0).to(device)
         self.parameters = [*network.parameters(), *self.head.parameters()]
-        self.optimizer = torch.optim.SGD(self.parameters, 1e-3, momentum=0.9, weight_decay=5e-4)
-        self.scaler = torch.amp.GradScaler(device.type, 256.0, enabled=device.type == "cuda")
+        self.optimizer = torch.optim.SGD(
+            self.parameters, 1e-3, momentum=0.9, weight_decay=5e-4, fused=variant.fused or None
+        )
+        self.scaler = torch.amp.GradScaler(
+            device.type, 256.0, enabled=self.precision == torch.float16
+        )
         self._average = get_ema_multi_avg_fn(0.999)
         self._averaged = [
             [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
             for model in filter(None, (self.teacher, network))
         ]
+        self._run = self.loss
+        if variant.compile_mode:
+            self._run = torch.compile(self.loss, dynamic=False, mode=variant.compile_mode)
 
     def __call__(self, batch: Batch) -> None:
-        with torch.autocast("cuda", torch.float16, enabled=self.device.type == "cuda"):
+        self.scaler.scale(self._run(batch)).backward()
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.teacher:
+            self._average(*self._averaged, None)
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        with torch.autocast(self.device.type, self.precision, self.precision != torch.float32):
             target = None
             if self.teacher:
                 with torch.no_grad():
@@ -58,14 +92,7 @@ class PlainStep:
         loss = self._cross_entropy(features, batch.labels)
         for term in self.objective.terms:
             loss = loss + term.weight * terms[term.name]
-        self.scaler.scale(loss).backward()
-        self.scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        if self.teacher:
-            self._average(*self._averaged, None)
+        return loss
 
     def _cross_entropy(self, features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         assert isinstance(self.head, MarginHead)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.networks import new_learner
-from benchmarks.timing import Row, in_this_process, row
+from benchmarks.timing import Row, at_least, computing, row
 from msml.config import load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
@@ -39,6 +39,6 @@ def _compare(faces: Path, recipe: str, batch_size: int) -> Row:
         learner = new_learner(config.changed({"train.precision": precision}), Processes(_CPU))
         learner.updater.set_rates(0.02)
         steps[precision] = partial(learner.step, [batch], 0)
-    seconds = in_this_process(steps, 3)
+    seconds = computing(steps, 3)
     work = f"An eager step of {recipe} in bfloat16 ({seconds['bfloat16']:.2f} s)"
-    return row(work, "float32", seconds["float32"] / seconds["bfloat16"], "at least 1")
+    return row(work, "float32", seconds["float32"] / seconds["bfloat16"], at_least(1))

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.iresnet_file import write_iresnet50
 from benchmarks.real import ESPRESSIF, MOBILEFACENET, SFACE, Real
-from benchmarks.timing import Row, in_this_process, row
+from benchmarks.timing import Row, at_least, computing, row
 from msml import Recognizer
 from msml.inference.runners.devices import cpu_has_bfloat16
 
@@ -57,14 +57,14 @@ def compare(
     paths = theirs | {precision: model.embed for precision, model in ours.items()}
     for batch, turns in zip((1, 32), repeats, strict=True):
         calls = {path: partial(embed, faces[:batch]) for path, embed in paths.items()}
-        seconds = in_this_process(calls, turns)
+        seconds = computing(calls, turns)
         times = {f"{path} ms": 1000 * taken / batch for path, taken in seconds.items()}
         peer = min(theirs, key=seconds.__getitem__)
         work = f"Embedding with {name} at batch {batch}"
         ratio = seconds[peer] / seconds["float32"]
-        yield row(f"{work}, float32", peer, ratio, "at least 1") | times
+        yield row(f"{work}, float32", peer, ratio, at_least(1)) | times
         if has_bfloat16:
             best = min(ours, key=seconds.__getitem__)
-            yield row(f"{work}, fastest: {best}", peer, seconds[peer] / seconds[best], "at least 2")
+            yield row(f"{work}, fastest: {best}", peer, seconds[peer] / seconds[best], at_least(2))
     if not has_bfloat16:
         yield {"work": f"Embedding with {name} in bfloat16", "unmeasured": "on this CPU"}

@@ -3,7 +3,6 @@
 python -m benchmarks.search [FACES]
 """
 
-import json
 import logging
 import multiprocessing
 import re
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import Row, row, side_by_side
+from benchmarks.timing import Row, at_most, report, row, side_by_side
 from msml import Gallery, Recognizer
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examining import Examined
@@ -63,7 +62,7 @@ def measure_imports() -> list[Row]:
         seconds = side_by_side(sizes, 3, time.process_time)
         work = f"importing {count:,} faces of {'one person' if people == 1 else 'many'}"
         ratio = seconds["all"] / seconds["tenth"]
-        rows.append(row(work, "a tenth as many", ratio, "at most 12"))
+        rows.append(row(work, "a tenth as many", ratio, at_most(12)))
         rows[-1]["cpu_seconds"] = round(seconds["all"], 2)
     return rows
 
@@ -123,19 +122,19 @@ def _search(path: Path, count: int) -> list[Row]:
         gallery.search(batches[-1])
         memory = (_bytes_held("VmHWM") - before) / (4 * _SIZE * count)
         work = f"searching {count:,} faces"
-        rows = [row(f"{work}: memory", "the embeddings", memory, "at most 1.5")]
+        rows = [row(f"{work}: memory", "the embeddings", memory, at_most(1.5))]
         rows.append({"work": f"{work} for the first time", "cpu_seconds": round(reading, 1)})
         matrix = np.full((count, _SIZE), 0.01, np.float32)
         for batch in batches:
             product = partial(np.matmul, batch.embeddings, matrix.T)
             seconds = side_by_side({"ours": partial(gallery.search, batch), "bare": product}, 3)
             ratio, probes = seconds["ours"] / seconds["bare"], len(batch.embeddings)
-            rows.append(row(f"{work} for {probes}: time", "a matrix product", ratio, "at most 1.5"))
+            rows.append(row(f"{work} for {probes}: time", "a matrix product", ratio, at_most(1.5)))
     return rows
 
 
 def main() -> None:
-    print(json.dumps(measure(*map(int, sys.argv[1:])), indent=2))
+    report(measure(*map(int, sys.argv[1:])))
 
 
 if __name__ == "__main__":

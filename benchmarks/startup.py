@@ -6,7 +6,7 @@ from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 
-from benchmarks.timing import Row, row, run_python, side_by_side
+from benchmarks.timing import Row, at_most, computing, row, run_python
 
 _PLAIN_VERIFY = """
 import sys, cv2
@@ -29,17 +29,17 @@ def measure() -> list[Row]:
     }
     commands["torch"] = [sys.executable, "-c", "import torch"]
     run = partial(subprocess.run, check=True, capture_output=True)
-    seconds = side_by_side({name: partial(run, command) for name, command in commands.items()})
+    seconds = computing({name: partial(run, command) for name, command in commands.items()}, 5)
     importing = seconds.pop("torch")
     slowest = max(seconds.values())
     work = f"The slowest command's --help ({slowest:.2f} s): time"
-    return [row(work, "importing torch", slowest / importing, "at most 0.25")]
+    return [row(work, "importing torch", slowest / importing, at_most(0.25))]
 
 
 def measure_verify(sface: Path, detector: Path, photos: list[Path]) -> list[Row]:
     files = [str(path) for path in (sface, detector, *photos[:2])]
     ours = [files[0], *files[2:], "--detector", files[1], "--threshold", "0.363"]
     commands = {"ours": ["-m", "msml.cli.verify", *ours], "plain": ["-c", _PLAIN_VERIFY, *files]}
-    seconds = side_by_side({name: partial(run_python, *each) for name, each in commands.items()})
+    seconds = computing({name: partial(run_python, *each) for name, each in commands.items()}, 5)
     work = f"msml-verify with SFace on two photos, start to exit ({seconds['ours']:.2f} s): time"
-    return [row(work, "a plain OpenCV script", seconds["ours"] / seconds["plain"], "at most 3")]
+    return [row(work, "a plain OpenCV script", seconds["ours"] / seconds["plain"], at_most(3))]

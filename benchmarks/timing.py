@@ -1,4 +1,4 @@
-"""Timing that is fair on a busy machine: the contenders take turns, and medians are compared."""
+"""Timing that is fair on a busy machine, and rows of results that say if they miss a target."""
 
 import os
 import platform
@@ -7,18 +7,55 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 
 Row = dict[str, Any]
 
 
-def row(work: str, beside: str, ratio: float, target: str | None) -> Row:
-    return {"work": work, "beside": beside, "ratio": round(ratio, 2), "target": target}
+class Target(NamedTuple):
+    """The bound on one of a row's figures. It stands in the row as "target"."""
+
+    figure: str
+    bound: float
+    is_least: bool
+
+    def is_met(self, result: Row) -> bool:
+        value = result[self.figure]
+        return bool(value >= self.bound if self.is_least else value <= self.bound)
+
+
+def at_least(bound: float, figure: str = "ratio") -> Target:
+    return Target(figure, bound, is_least=True)
+
+
+def at_most(bound: float, figure: str = "ratio") -> Target:
+    return Target(figure, bound, is_least=False)
+
+
+def row(work: str, beside: str, ratio: float, target: Target | None) -> Row:
+    return {"work": work, "beside": beside, "ratio": ratio, "target": target}
+
+
+def report(results: Iterable[Row], prefix: str = "") -> list[str]:
+    """Print each row as it comes, with its verdict. Gives the lines of those that missed."""
+    missed = []
+    for result in results:
+        figures = {k: v for k, v in result.items() if k not in ("work", "target") and v is not None}
+        shown = (f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
+        line = " | ".join([prefix + result["work"], *shown])
+        if target := result.get("target"):
+            wanted = f"{target.figure} at {'least' if target.is_least else 'most'} {target.bound:g}"
+            if target.is_met(result):
+                line += f" | meets its target, {wanted}"
+            else:
+                missed.append(line := f"{line} | MISSES its target, {wanted}")
+        print(line, flush=True)
+    return missed
 
 
 def side_by_side(
@@ -38,19 +75,31 @@ def side_by_side(
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def in_this_process(
-    contenders: Mapping[str, Callable[[], object]], repeats: int
-) -> dict[str, float]:
-    """`side_by_side` for computing alone. On one thread, CPU time leaves out other programs."""
-    clock = time.process_time if cv2.getNumThreads() == 1 else time.perf_counter
-    return side_by_side(contenders, repeats, clock)
+def cpu_time() -> float:
+    """Of this process, and of the commands that it has waited for."""
+    return time.process_time() + sum(os.times()[2:4])
 
 
-def run_python(*arguments: object, **variables: str) -> None:
-    """With its modules' bytecode kept from one call to the next, as installing a wheel has it."""
-    environment = os.environ | variables | {"PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True, env=environment)
+def fair_clock() -> Callable[[], float]:
+    """For work on the CPU alone. On one thread, CPU time leaves out other programs."""
+    return cpu_time if cv2.getNumThreads() == 1 else time.perf_counter
+
+
+def computing(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """`side_by_side`, by the `fair_clock`."""
+    return side_by_side(contenders, repeats, fair_clock())
+
+
+def run_python(*arguments: object) -> None:
+    """On as many cores as there are threads (Linux), with bytecode kept, as a wheel has it."""
+    cores = sorted(os.sched_getaffinity(0))[: cv2.getNumThreads()]
+    subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        check=True,
+        capture_output=True,
+        env=os.environ | {"OMP_NUM_THREADS": str(len(cores)), "PYTHONDONTWRITEBYTECODE": ""},
+        preexec_fn=lambda: os.sched_setaffinity(0, cores),
+    )
 
 
 @contextmanager
@@ -66,18 +115,6 @@ def on_threads(count: int) -> Iterator[None]:
     finally:
         torch.set_num_threads(before[0])
         cv2.setNumThreads(before[1])
-
-
-@contextmanager
-def two_cores() -> Iterator[None]:
-    """For this process, and those that it starts (Linux)."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:2])
-    try:
-        with on_threads(2):
-            yield
-    finally:
-        os.sched_setaffinity(0, cores)
 
 
 def describe_machine() -> str:

@@ -1,19 +1,23 @@
-"""A training step of `ms1m.yaml` beside plain PyTorch, and on a GPU also fed from disk."""
+"""A training step beside the fastest way to write it in plain PyTorch, and beside the eager way.
+
+Each side has a process of its own, since a run also changes how its process reuses memory.
+"""
 
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from functools import lru_cache, partial
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
+import cv2
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.networks import new_learner
-from benchmarks.plain_step import PlainStep
-from benchmarks.timing import Row, row, side_by_side
+from benchmarks.plain_step import PlainStep, Variant
+from benchmarks.timing import Row, Target, at_least, fair_clock, row, side_by_side
 from msml.config import Config, load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
@@ -21,56 +25,73 @@ from msml.data.samples import Batch
 from msml.training.runtime.acceleration import keep_freed_memory
 from msml.training.runtime.processes import Processes
 
+Step = Callable[[Batch], object]
+Build = Callable[[Config, Batch], Step]
+
 MS1M_CLASSES = 93_431
-_SHORT_RUN = ["distillation.teacher=none", "train.precision=float32", "data.workers=0"]
+CPU_SIZES = {"ms1m": (32, MS1M_CLASSES), "ms1m-lite": (32, MS1M_CLASSES), "small": (128, 1000)}
+"""Each recipe's batch size and classes."""
+
+_OURS, _EAGER = "MSML", "eager"
+_UNCOMPILED = {_EAGER: Variant(), "channels-last": Variant(channels_last=True, fused=True)}
+_ON_A_CPU = _UNCOMPILED | {"compiled": Variant(True, True, "default")}
+_ON_A_GPU = _ON_A_CPU | {
+    "compiled, foreach": Variant(True, False, "default"),
+    "compiled, CUDA graphs": Variant(True, True, "reduce-overhead"),
+    "compiled, max-autotune": Variant(True, True, "max-autotune"),
+}
+_CPU, _GPU = torch.device("cpu"), torch.device("cuda")
+_SPAWN = multiprocessing.get_context("spawn")
 
 
-def measure(faces: Path, device: str) -> list[Row]:
-    on_gpu = device == "cuda"
-    batch_size, workers = (256, 8) if on_gpu else (32, 0)
-    settings = [f"train.batch_size={batch_size}", f"data.workers={workers}"]
-    settings += [] if on_gpu else ["train.precision=float32"]  # As the yardstick has.
-    config = load_config("ms1m", [*settings, f"data.num_classes={MS1M_CLASSES}"])
-    loader = Loader(open_faces(faces), config)
-    with closing(loader.tensors(Position(), 10**6, torch.device(device))) as batches:
-        return (_on_gpu if on_gpu else _on_cpu)(config, batches)
+def measure(faces: Path, recipes: Sequence[str]) -> Iterator[Row]:
+    """Compiled, as a run of 2,000 steps or more is."""
+    for recipe in recipes:
+        config = _config(recipe, *CPU_SIZES[recipe])
+        seconds = _race(faces, config, _sides(our_step, _ON_A_CPU))
+        work = f"A step of {recipe}, batch {config.train.batch_size}"
+        yield from compare(work, seconds, at_least(1.1), at_least(1.25))
 
 
 def measure_short_run(faces: Path) -> Iterator[Row]:
-    """Without a teacher, and uncompiled, as a run of under 2,000 steps is.
-
-    Each side has a process, since a run also changes how its process reuses memory.
-    """
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as plain:
-
-        def step(pool: ProcessPoolExecutor, size: int) -> None:
-            pool.submit(_short_step, faces, size, pool is ours).result()
-
-        for size, repeats in ((4, 7), (32, 3)):
-            steps = {"ours": partial(step, ours, size), "plain": partial(step, plain, size)}
-            seconds = side_by_side(steps, repeats)
-            work = f"An uncompiled step without a teacher, batch {size} ({seconds['ours']:.2f} s)"
-            ratio = seconds["plain"] / seconds["ours"]
-            yield row(work, "plain eager PyTorch", ratio, "at least 1.3")
+    """Without a teacher, and with no side compiled, as in a run of under 2,000 steps."""
+    for size in (4, 32):
+        config = _config("ms1m", size, MS1M_CLASSES).changed({"distillation.teacher": "none"})
+        seconds = _race(faces, config, _sides(partial(our_step, compiled=False), _UNCOMPILED))
+        work = f"An uncompiled step of ms1m without a teacher, batch {size}"
+        yield from compare(work, seconds, at_least(1.1), at_least(1.3))
 
 
-def _short_step(faces: Path, batch_size: int, is_ours: bool) -> None:
-    _prepared_step(faces, batch_size, is_ours)()
+def measure_gpu(faces: Path) -> Iterator[Row]:
+    """The sides run one after another, since they would not fit in the GPU together."""
+    config, seconds, memory = _config("ms1m", 256, MS1M_CLASSES, workers=8), {}, {}
+    for name, build in _sides(our_step, _ON_A_GPU).items():
+        with ProcessPoolExecutor(1, _SPAWN) as pool:
+            timed, memory[name] = pool.submit(_on_gpu, faces, config, build, name == _OURS).result()
+        seconds[name] = timed["resident"]
+        if name == _OURS:
+            from_disk = timed["resident"] / timed["disk"]
+    work = f"A step of ms1m on the GPU ({config.train.batch_size / seconds[_OURS]:,.0f} faces/s)"
+    yield from compare(work, seconds, at_least(1.3), at_least(2))
+    ratio, sizes = memory[_EAGER] / memory[_OURS], {f"{k} GiB": v for k, v in memory.items()}
+    yield row("Its saving of memory", "plain eager PyTorch", ratio, at_least(1)) | sizes
+    yield row("Training from disk, 8 workers", "batches on the GPU", from_disk, at_least(0.95))
 
 
-@lru_cache(1)
-def _prepared_step(faces: Path, batch_size: int, is_ours: bool) -> Callable[[], object]:
-    settings = [f"train.batch_size={batch_size}", f"data.num_classes={MS1M_CLASSES}"]
-    config = load_config("ms1m", [*settings, *_SHORT_RUN])
-    batch = next(Loader(open_faces(faces), config).tensors(Position(), 1, torch.device("cpu")))
-    if not is_ours:
-        return partial(PlainStep(config, batch), batch)
-    keep_freed_memory()
-    return partial(our_step(config, batch, compiled=False), batch)
+def compare(work: str, seconds: Mapping[str, float], careful: Target, eager: Target) -> list[Row]:
+    """Our speed beside that of the fastest plain side, and beside the eager one's."""
+    fastest = min(seconds.keys() - {_OURS}, key=seconds.__getitem__)
+    beside, times = f"the fastest plain PyTorch ({fastest})", seconds.items()
+    return [
+        row(work, beside, seconds[fastest] / seconds[_OURS], careful)
+        | {f"{name} s": taken for name, taken in times},
+        row(work, "plain eager PyTorch", seconds[_EAGER] / seconds[_OURS], eager),
+    ]
 
 
-def our_step(config: Config, batch: Batch, compiled: bool = True) -> Callable[[Batch], object]:
+def our_step(config: Config, batch: Batch, compiled: bool = True) -> Step:
+    if batch.faces.is_cpu:
+        keep_freed_memory()
     learner = new_learner(config, Processes(batch.faces.device))
     learner.updater.set_rates(0.02)
     steps = itertools.count()
@@ -80,73 +101,72 @@ def our_step(config: Config, batch: Batch, compiled: bool = True) -> Callable[[B
     return lambda batch: learner.step([batch], next(steps))
 
 
-def _on_cpu(config: Config, batches: Iterator[Batch]) -> list[Row]:
-    batch = next(batches)
-    plain, ours = PlainStep(config, batch), our_step(config, batch)
-    with FlopCounterMode(display=False) as counter:
-        plain(batch)
-    matrix = torch.randn(2048, 2048)
-    seconds = side_by_side(
-        {
-            "plain": lambda: plain(batch),
-            "ours": lambda: ours(batch),
-            "matmul": lambda: matrix @ matrix,
-        }
-    )
-    rate, peak = counter.get_total_flops() / seconds["ours"], 2 * 2048**3 / seconds["matmul"]
-    work = f"A training step on the CPU, batch {len(batch.faces)} ({seconds['ours']:.2f} s)"
-    return [
-        row(work, "plain eager PyTorch", seconds["plain"] / seconds["ours"], "at least 1.25"),
-        row(work, f"the matrix-multiply rate, {peak / 1e9:.0f} GFLOP/s", rate / peak, None),
-    ]
+def _config(recipe: str, batch_size: int, classes: int, workers: int = 0) -> Config:
+    settings = [f"train.batch_size={batch_size}", f"data.num_classes={classes}"]
+    return load_config(recipe, [*settings, f"data.workers={workers}"])
 
 
-def _on_gpu(config: Config, batches: Iterator[Batch], steps: int = 20) -> list[Row]:
-    torch.backends.cudnn.benchmark = True  # For the yardstick too.
-    resident = [next(batches) for _ in range(8)]
-    plain, plain_memory = _with_peak_memory(PlainStep, config, resident[0])
-    ours, our_memory = _with_peak_memory(our_step, config, resident[0])
-
-    def run(step: Callable[[Batch], object], source: Iterator[Batch]) -> Callable[[], None]:
-        def timed() -> None:
-            for batch in itertools.islice(source, steps):
-                step(batch)
-            torch.cuda.synchronize()
-
-        return timed
-
-    contenders = {"ours": run(ours, itertools.cycle(resident)), "disk": run(ours, batches)}
-    seconds = side_by_side(
-        {"plain": run(plain, itertools.cycle(resident)), "ours": contenders["ours"]}, 3
-    )
-    speed = steps * config.train.batch_size / seconds["ours"]
-    work, beside = f"A training step on the GPU ({speed:,.0f} faces/s)", "plain eager float16"
-    rows = [
-        row(work, beside, seconds["plain"] / seconds["ours"], "at least 2"),
-        row(
-            f"Its peak memory ({our_memory / 2**30:.1f} GiB)",
-            beside,
-            plain_memory / our_memory,
-            "at least 1",
-        ),
-    ]
-    # Long enough that the batches which the workers prepare between turns count for little.
-    steps *= 5
-    seconds = side_by_side(contenders, 3)
-    ratio = seconds["ours"] / seconds["disk"]
-    return [
-        *rows,
-        row("Training from disk, 8 workers", "tensors already on the GPU", ratio, "at least 0.95"),
-    ]
+def _sides(ours: Build, variants: Mapping[str, Variant]) -> dict[str, Build]:
+    return {_OURS: ours} | {name: partial(PlainStep, variant=v) for name, v in variants.items()}
 
 
-def _with_peak_memory(
-    build: Callable[[Config, Batch], Callable[[Batch], object]], config: Config, batch: Batch
-) -> tuple[Callable[[Batch], object], int]:
-    before = torch.cuda.memory_allocated()
-    step = build(config, batch)
-    for _ in range(3):
-        step(batch)
-    torch.cuda.reset_peak_memory_stats()
-    step(batch)
-    return step, torch.cuda.max_memory_allocated() - before
+def _race(
+    faces: Path, config: Config, sides: Mapping[str, Build], rounds: int = 5
+) -> dict[str, float]:
+    """Each side's median seconds for a step on the CPU. They take turns, after two untimed ones."""
+    with ExitStack() as stack:
+        pools = [
+            stack.enter_context(
+                ProcessPoolExecutor(
+                    1, _SPAWN, _prepare, (faces, config, build, torch.get_num_threads())
+                )
+            )
+            for build in sides.values()
+        ]
+        turns = [[pool.submit(_timed_step).result() for pool in pools] for _ in range(2 + rounds)]
+    return dict(zip(sides, map(statistics.median, zip(*turns[2:], strict=True)), strict=True))
+
+
+_prepared: Callable[[], object]
+
+
+def _prepare(faces: Path, config: Config, build: Build, threads: int) -> None:
+    global _prepared
+    torch.set_num_threads(threads)
+    cv2.setNumThreads(threads)
+    batch = next(Loader(open_faces(faces), config).tensors(Position(), 1, _CPU))
+    _prepared = partial(build(config, batch), batch)
+
+
+def _timed_step() -> float:
+    clock = fair_clock()
+    start = clock()
+    _prepared()
+    return clock() - start
+
+
+def _on_gpu(
+    faces: Path, config: Config, build: Build, from_disk: bool, steps: int = 100
+) -> tuple[dict[str, float], float]:
+    """Seconds for a step, by where its batch comes from, and the peak of memory in GiB.
+
+    With so many steps, the batches that the workers prepare between turns count for little.
+    """
+    torch.backends.cudnn.benchmark = True
+
+    def run(source: Iterator[Batch]) -> None:
+        for batch in itertools.islice(source, steps):
+            torch.compiler.cudagraph_mark_step_begin()
+            step(batch)
+        torch.cuda.synchronize()
+
+    with closing(Loader(open_faces(faces), config).tensors(Position(), 10**6, _GPU)) as disk:
+        resident = itertools.cycle([*itertools.islice(disk, 8)])
+        step = build(config, next(resident))
+        run(resident)
+        torch.cuda.empty_cache()  # Of what the compiler and cuDNN took for their trials.
+        torch.cuda.reset_peak_memory_stats()
+        sources = {"resident": resident} | ({"disk": disk} if from_disk else {})
+        seconds = side_by_side({name: partial(run, each) for name, each in sources.items()}, 3)
+    memory = torch.cuda.max_memory_reserved() / 2**30
+    return {name: taken / steps for name, taken in seconds.items()}, memory
