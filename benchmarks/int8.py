@@ -22,7 +22,6 @@ def measure(real: Real) -> Iterator[Row]:
 
 
 def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
-    """It is fitted on other people than it is scored on."""
     original = real.models / model.file
     files = {"float": folder / "float.onnx", "int8": folder / "int8.onnx"}
     write = partial(

@@ -25,21 +25,11 @@ from tests.models.helpers import random_faces, tiny_network, unit
 from tests.models.onnx_helpers import write_graph, write_like_insightface
 
 
-def test_fitted_rounding_beats_the_nearest_on_other_inputs():
-    rng = np.random.default_rng(0)
-    weights = rng.normal(size=(16, 32)).astype(np.float32)
-    weights[3] = 0
-    fitted, others = rng.normal(size=(2, 500, 8)) @ rng.normal(size=(8, 32))
-
-    def error(moments):
-        steps, scales = round_weights(weights, moments)
-        assert steps.dtype == np.int8 and not steps[3].any()
-        return np.linalg.norm(others @ (steps * scales - weights).T) / np.linalg.norm(
-            others @ weights.T
-        )
-
-    assert error(fitted.T @ fitted) < 0.6 * error(None) < 0.01
-    assert error(np.zeros((32, 32))) == error(None)
+def test_each_output_is_rounded_in_steps_of_its_own():
+    weights = np.array([[127, -63.6, 0.4], [0, 0, 0], [0.01, -1.27, 0.506]], np.float32)
+    steps, scales = round_weights(weights)
+    assert steps.dtype == np.int8 and steps.tolist() == [[127, -64, 0], [0, 0, 0], [1, -127, 51]]
+    assert scales.ravel() == pytest.approx([1, 1, 0.01])
 
 
 def test_a_drop_in_file_is_a_third_of_the_size(models, faces, tmp_path, capsys):
