@@ -21,17 +21,19 @@ _ONLY_IN_THE_FULL_INSTALL = {
 
 
 class UntrustedBackboneError(MSMLError):
-    """A weight file needs code that only its user may permit."""
+    """A weight file needs code that only its user may permit: a backbone, branch or operator."""
 
-    def __init__(self, backbone: str, description: dict[str, Any] | None = None) -> None:
+    def __init__(self, needed: list[str], description: dict[str, Any]) -> None:
+        names = ",".join(needed)
+        flag = "backbone" if needed == [description["backbone"]] else "trust"
         super().__init__(
-            f"it needs the backbone '{backbone}', and a file may not import or fetch anything by "
-            f"itself. If you trust that backbone, pass --backbone {backbone} "
-            f'(in Python, backbone="{backbone}").'
+            f"it needs {' and '.join(needed)}, and a file may not import or fetch anything by "
+            f"itself. If you trust that code, pass --{flag} {names} "
+            f"(in Python, {flag}={needed if flag == 'trust' else names!r})."
         )
-        self.backbone = backbone
-        self.description = {"backbone": backbone} | (description or {})
-        """What is known of the model without it."""
+        self.needed = needed
+        self.description = description
+        """What is known of the model without them."""
 
 
 def is_plugin(name: str) -> bool:

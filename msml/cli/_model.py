@@ -21,6 +21,14 @@ def add_backbone_flag(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE:CLASS",
         help="allow importing this backbone, for a model that was trained with your own",
     )
+    parser.add_argument(
+        "--trust",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        action="extend",
+        default=[],
+        metavar="MODULE:CLASS,...",
+        help="allow importing these parts of your own: FM operator, segmentation branch, backbone",
+    )
 
 
 def add_model_input_flag(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +87,11 @@ def open_from_flags(
     if isinstance(model, OpenedModel):
         return model
     return open_model(
-        model, model_input=declared_input(model, args), backbone=args.backbone, images=images
+        model,
+        model_input=declared_input(model, args),
+        backbone=args.backbone,
+        trust=args.trust,
+        images=images,
     )
 
 

@@ -94,7 +94,7 @@ def _calibrate(args: argparse.Namespace) -> None:
 
     people_needed(args.far)
     model, reader = open_from_flags(args.model, args), load_reader(args)
-    check_output(model, args.output, args.overwrite, args.backbone)
+    check_output(model, args.output, args.overwrite, args.backbone, args.trust)
     people = reader.open(args.people)
     report = calibrate(
         load_recognizer(model, args),

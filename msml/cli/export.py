@@ -63,6 +63,7 @@ def _export(args: argparse.Namespace) -> None:
         model_input=declared_input(args.model, args),
         like_input=args.like and declared_input(args.like, args),
         backbone=args.backbone,
+        trust=args.trust,
         overwrite=args.overwrite,
     )
     if args.json:

@@ -97,6 +97,7 @@ def _harden(args: argparse.Namespace) -> None:
         minutes=args.minutes,
         model_input=declared_input(args.model, args),
         backbone=args.backbone,
+        trust=args.trust,
         device=args.device,
         settings=args.set,
     )

@@ -40,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="report the share of faces called covered in each subfolder",
     )
+    parser.add_argument(
+        "--by-stage",
+        action="store_true",
+        help="also draw each stage's segmentation map and FM mask beside the face, in stages.png",
+    )
     add_overwrite_flag(parser)
     add_alignment_flags(parser)
     add_json_flag(parser)
@@ -55,6 +60,7 @@ def _snapshot(args: argparse.Namespace) -> None:
         args.inputs,
         args.output,
         occlude=args.occ,
+        by_stage=args.by_stage,
         limit=args.limit,
         seed=args.seed,
         aligner=load_reader(args),

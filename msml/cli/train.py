@@ -108,6 +108,7 @@ def _train(args: argparse.Namespace) -> None:
     flags = {
         "occlusion.enabled": args.occ,
         "model.backbone": args.backbone,
+        "trusted_backbones": [*config.trusted_backbones, *args.trust] if args.trust else None,
         "data.check_alignment": False if args.no_align else None,
         "data.detector": args.detector and str(args.detector),
     }

@@ -44,7 +44,9 @@ def for_trained_model(config: Config, has_branches: bool) -> Config:
     asked = config.flat()
     if has_branches:
         defaults |= _TRAINED_BRANCH
-    elif all(asked[k] == v for k, v in _UNCHANGED_FEATURES.items() if config.is_given(k)):
+    elif config.model.masking.operator == "published" and all(
+        asked[k] == v for k, v in _UNCHANGED_FEATURES.items() if config.is_given(k)
+    ):
         defaults |= _UNCHANGED_FEATURES
     suited = config.with_defaults(defaults)
     changes = ", ".join(f"{k}={v}" for k, v in suited.flat().items() if v != asked[k])

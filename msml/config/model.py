@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from msml.config.section import Section
+from msml.plugins import is_plugin
 
 
 class SegmentationConfig(Section):
@@ -13,7 +14,10 @@ class SegmentationConfig(Section):
     design: str = "published"
     """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
     `separable` a deeper one that finds more for the same compute. `features`, for hardening, reads
-    a trained backbone's own features, and brings operators of its own."""
+    a trained backbone's own features, and brings operators of its own. `module:Class` is a branch
+    of your own, to which `width`, `blocks` and `channels` do not apply."""
+    options: dict[str, Any] = {}
+    """Further arguments for a branch of your own."""
     width: float | None = Field(default=1.0, gt=0, le=16)
     """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
     blocks: int = Field(default=2, ge=1, le=16)
@@ -24,10 +28,15 @@ class SegmentationConfig(Section):
     @field_validator("design")
     @classmethod
     def _any_letter_case(cls, design: str) -> str:
-        return design.lower()
+        return design if is_plugin(design) else design.lower()
 
 
 class MaskingConfig(Section):
+    operator: str = "published"
+    """The FM operator: `published`, or your own `module:Class`, to which only `options` and
+    `stages` apply."""
+    options: dict[str, Any] = {}
+    """Further arguments for an operator of your own."""
     stages: list[Annotated[int, Field(ge=1, le=4)]] = [1, 2, 3, 4]
     """The backbone stages that are followed by an operator."""
     sees_features: bool = True
@@ -98,3 +107,22 @@ class ModelConfig(Section):
     """Which design that is. Hardening sets this too."""
     segmentation: SegmentationConfig = SegmentationConfig()
     masking: MaskingConfig = MaskingConfig()
+
+    @model_validator(mode="after")
+    def _nothing_is_passed_over(self) -> "ModelConfig":
+        design, operator = self.segmentation.design, self.masking.operator
+        if design == "features" and operator != "published":
+            raise ValueError(f"the design 'features' brings its own operators, and not {operator}")
+        for section, name in ("segmentation", design), ("masking", operator):
+            if getattr(self, section).options and not is_plugin(name):
+                raise ValueError(
+                    f"{section}.options are for a module:Class of your own, and not for '{name}'. "
+                    f"Set model.{section}.options={{}}"
+                )
+        return self
+
+    def parts_to_trust(self) -> list[str]:
+        """The parts whose building imports a user's module, or makes timm fetch from a place."""
+        branches = [self.segmentation.design, self.masking.operator] * self.segmentation.enabled
+        names = [self.backbone, *branches]
+        return [name for name in names if {":", "/"} & set(name.removeprefix("timm:"))]

@@ -1,6 +1,7 @@
 """Scoring each usual kind of input on real pairs, for the user to check what a model is fed."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ def rank_model_inputs(
     *,
     model_input: str | None = None,
     backbone: str | None = None,
+    trust: Sequence[str] = (),
     device: str | None = None,
 ) -> list[InputScore]:
     """The usual inputs and the one in use, best first, on up to 300 of the pairs."""
@@ -47,7 +49,7 @@ def rank_model_inputs(
         logger.warning(f"{len(chosen)} pairs are too few to rank inputs that score alike.")
     faces = [pairs.image(2 * pair + side) for side in (0, 1) for pair in chosen]
     same, scores = pairs.same[chosen], []
-    model = open_model(model, model_input=model_input, backbone=backbone)
+    model = open_model(model, model_input=model_input, backbone=backbone, trust=trust)
     kinds = _kinds(model)
     with at_level(logging.ERROR, facts.logger):  # Leaving the threshold's input is the point.
         for kind, fed in track(kinds.items(), "Trying inputs", len(kinds)):

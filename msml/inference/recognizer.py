@@ -24,6 +24,7 @@ from msml.inference.photos.aligner import Aligner, NoDetectorError
 from msml.inference.photos.crops import CropSizes
 from msml.inference.photos.framing import SAMPLE, Framing
 from msml.inference.runners import Runner, open_runner
+from msml.inference.runners.base import ByStage
 from msml.models.files.calibration import Calibration
 from msml.models.files.facts import check_threshold
 from msml.parallel import map_in_threads
@@ -90,6 +91,7 @@ class Recognizer:
         *,
         device: str | torch.device | None = None,
         backbone: str | None = None,
+        trust: Sequence[str] = (),
         exact: bool = False,
         bfloat16: bool = False,
         model_input: str | None = None,
@@ -98,12 +100,12 @@ class Recognizer:
 
         `device` defaults to the GPU where there is one. A GPU works in half precision unless
         `exact` asks for float32. A CPU works in float32 unless `bfloat16` allows that, and the CPU
-        has it. `backbone` permits the `module:Class` that the file needs.
+        has it. `trust` permits each `module:Class` that the file needs, and `backbone` a backbone.
         `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
         """
         from msml.models.files.opening import open_model
 
-        model = open_model(path, model_input=model_input, backbone=backbone)
+        model = open_model(path, model_input=model_input, backbone=backbone, trust=trust)
         return cls(open_runner(model, device=device, exact=exact, bfloat16=bfloat16))
 
     def settled(self, faces: Any, people: Any = None) -> Recognizer:
@@ -206,6 +208,18 @@ class Recognizer:
         for index, mask in enumerate(mask for each in passes for mask in each.masks):  # type: ignore[union-attr]
             result[index] = cv2.resize(mask, (left + width + right, height))[:, left : left + width]
         return result.clip(0, 1, out=result)
+
+    def by_stage(self, faces: Faces) -> tuple[ByStage, ByStage]:
+        """The segmentation maps and the FM masks: arrays (N, C, h, w) by stage number, from 1.
+
+        Raises MSMLError for an ONNX file, and for a plain or a hardened model.
+        """
+        parts = [self._runner.by_stage(batch) for batch in self._batches_of(faces)]
+        maps, masks = (
+            {stage: np.concatenate([part[stage] for part in kind]) for stage in kind[0]}
+            for kind in zip(*parts or [({}, {})], strict=True)
+        )
+        return maps, masks
 
     def examine(self, faces: Faces, flip: bool = True) -> Examined:
         """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""

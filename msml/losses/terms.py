@@ -1,5 +1,6 @@
 """Loss terms: small named objects, each with a weight. Training adds them up."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ class TermInputs(NamedTuple):
     embedding: Tensor | None
     """(N, D), not normalised."""
     stages: tuple[Tensor, ...]
-    """Each stage's features, after its masking operator."""
+    """Each stage's features, after its FM operator."""
     labels: Tensor
     """int64 (N,), -1 for faces without a label."""
     mask_logits: Tensor | None = None
@@ -29,6 +30,10 @@ class TermInputs(NamedTuple):
     teacher_embedding: Tensor | None = None
     """Of the clean face."""
     teacher_stages: tuple[Tensor, ...] = ()
+    fm_masks: Mapping[int, Tensor] = {}
+    """Each FM operator's mask M, by its stage's number from 1."""
+    segmentation_maps: Mapping[int, Tensor] = {}
+    """Each stage's segmentation map S, likewise. Its gradient reaches the segmentation branch."""
 
 
 class LossTerm(nn.Module):

@@ -1,5 +1,6 @@
 """What a model file holds, for people and for `--json`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msml.errors import MSMLError
@@ -10,15 +11,19 @@ from msml.plugins import UntrustedBackboneError, needs_full_install
 
 
 def describe_model(
-    path: Model, *, model_input: str | None = None, backbone: str | None = None
+    path: Model,
+    *,
+    model_input: str | None = None,
+    backbone: str | None = None,
+    trust: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The facts of a model, which is read whole, so that a damaged one is refused.
 
-    A user's backbone is loaded only if `backbone` permits it.
+    A user's own parts are loaded only if `backbone` or `trust` permits them.
     """
     model = path if isinstance(path, OpenedModel) else find_model_file(path)
     try:
-        model = open_model(model, model_input=model_input, backbone=backbone)
+        model = open_model(model, model_input=model_input, backbone=backbone, trust=trust)
     except UntrustedBackboneError as error:
         return {"file": str(model), "format": "safetensors"} | error.description
     facts = model.facts
@@ -79,4 +84,4 @@ def _describe(model: OpenedModel) -> dict[str, Any]:
         "input_size": network.backbone.input.size,
         "masking_stages": [int(stage) for stage in network.masking],
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-    }
+    } | ({"own_parts": own} if (own := network.config.parts_to_trust()) else {})

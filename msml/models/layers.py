@@ -1,8 +1,34 @@
 """Small pieces that several parts of the network share."""
 
+import inspect
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from msml.errors import MSMLError
+from msml.plugins import load_plugin
+
+
+def build_own_part(name: str, arguments: dict[str, Any], options: dict[str, Any]) -> nn.Module:
+    """A user's `module:Class`, given `arguments` by position and `options` by name."""
+    kind = load_plugin(name)
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise MSMLError(f"'{name}' must be a subclass of torch.nn.Module.")
+    try:
+        inspect.signature(kind).bind(*arguments.values(), **options)
+    except TypeError as error:
+        call = ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
+        raise MSMLError(f"'{name}' is built as {kind.__name__}({call}): {error}.") from None
+    return kind(*arguments.values(), **options)
+
+
+def shapes_of(value: Any) -> Any:
+    """A tensor's shape as a tuple, a list for a sequence, and otherwise the name of the type."""
+    if isinstance(value, tuple | list):
+        return [shapes_of(each) for each in value]
+    return tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
 
 
 def scaled(channels: int, width: float) -> int:

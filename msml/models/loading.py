@@ -1,6 +1,7 @@
 """Weight files and checkpoints as opened models, and any model as a network."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -34,10 +35,14 @@ class LoadedModel(NamedTuple):
 
 
 def load_model(
-    path: Model, *, backbone: str | None = None, model_input: str | None = None
+    path: Model,
+    *,
+    backbone: str | None = None,
+    trust: Sequence[str] = (),
+    model_input: str | None = None,
 ) -> LoadedModel:
     """Any MODEL as a network that can be run or trained. The keywords are `open_model`'s."""
-    model = open_model(path, backbone=backbone, model_input=model_input)
+    model = open_model(path, backbone=backbone, trust=trust, model_input=model_input)
     return LoadedModel(model.network(), model.facts.threshold)
 
 
@@ -62,12 +67,14 @@ class OpenedWeights(OpenedModel):
         write_weights(output, self._network, facts, written_by)
 
 
-def read_weights(file: Path, kind: Format, backbone: str | None) -> OpenedWeights:
+def read_weights(
+    file: Path, kind: Format, backbone: str | None, trust: Sequence[str]
+) -> OpenedWeights:
     tensors, metadata = (read_checkpoint(file), {}) if kind == "pytorch" else read_safetensors(file)
     if METADATA_KEY in metadata:
         description, header = parse_header(metadata[METADATA_KEY])
         try:
-            network = rebuild_network(description, tensors, backbone=backbone)
+            network = rebuild_network(description, tensors, backbone=backbone, trust=trust)
         except UntrustedBackboneError as error:
             error.description[THRESHOLD_KEY] = check_threshold(header.get(THRESHOLD_KEY))
             raise

@@ -1,13 +1,16 @@
-"""The feature-masking operator, which corrects a stage's features from the segmentation map."""
+"""The feature-masking (FM) operator, which corrects a stage's features by its segmentation map."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from msml.config.model import MaskingConfig
-from msml.models.layers import conv, conv_bn_prelu, draw_convolutions
+from msml.errors import MSMLError, choices_hint
+from msml.models.layers import build_own_part, conv, conv_bn_prelu, draw_convolutions, shapes_of
+from msml.plugins import is_plugin
 
 _SMALLEST_DIVISOR = 1e-3
 
@@ -60,6 +63,15 @@ class Guide(nn.Module):
 
 
 class FeatureMasking(nn.Module):
+    """The published FM operator. With a stage's features Y and its segmentation map S:
+
+        M = activation(blocks(conv(Y ‖ S)))
+        out = Y + combine(Y, M)
+
+    ‖ joins channels, and the mask M has Y's shape. As published, the activation is a sigmoid and
+    `combine` multiplies. The guided form adds P1(m·Y), where m is 1 − M or a convolution of M.
+    """
+
     def __init__(self, channels: int, map_channels: int, config: MaskingConfig) -> None:
         super().__init__()
         self.sees_features, self.sees_map = config.sees_features, config.sees_map
@@ -78,15 +90,42 @@ class FeatureMasking(nn.Module):
                 self.blocks.append(last)
             nn.init.zeros_(last.weight)
 
-    def forward(self, features: Tensor, occlusion: Tensor) -> Tensor:
-        """Correct `features` (N, C, H, W) by the segmentation map `occlusion`."""
-        if occlusion.shape[-2:] != features.shape[-2:]:
-            occlusion = F.interpolate(occlusion, features.shape[-2:], mode="bilinear")
-        seen = occlusion.to(features.dtype) if self.sees_map else features
+    def forward(self, features: Tensor, segmentation_map: Tensor) -> tuple[Tensor, Tensor]:
+        """Y (N, C, H, W) and S (N, map channels, H, W), to the corrected features and M."""
+        seen = segmentation_map if self.sees_map else features
         if self.sees_features and self.sees_map:
             seen = torch.cat([features, seen], 1)
         mask = self.activation(self.blocks(self.join(seen)))
         corrected = _COMBINE[self.combine](features, mask)
         if self.skip:
             corrected = features + corrected
-        return corrected if self.guide is None else corrected + self.guide(features, mask)
+        if self.guide is not None:
+            corrected = corrected + self.guide(features, mask)
+        return corrected, mask
+
+
+def build_operator(channels: int, map_channels: int, config: MaskingConfig) -> nn.Module:
+    """The published operator, or a user's own, whose every result is checked."""
+    name = config.operator
+    if name == "published":
+        return FeatureMasking(channels, map_channels, config)
+    if not is_plugin(name):
+        hint = choices_hint(name, ["published", "module:Class"])
+        raise MSMLError(f"model.masking.operator '{name}' is unknown. {hint}")
+    arguments = {"channels": channels, "map_channels": map_channels}
+    operator = build_own_part(name, arguments, config.options)
+    operator.register_forward_hook(partial(_check_output, name))
+    return operator
+
+
+def _check_output(name: str, _: nn.Module, inputs: tuple[Tensor, Tensor], output: Any) -> None:
+    shape = tuple(inputs[0].shape)
+    match shapes_of(output):
+        case [corrected, tuple(mask)] if corrected == shape and len(mask) == 4:
+            if mask[0] == shape[0] and all(mask[at] in (1, shape[at]) for at in (1, 2, 3)):
+                return
+    raise MSMLError(
+        f"The FM operator '{name}' must return (corrected features, mask), both of the features' "
+        f"shape {shape}. The mask's channels, height or width may also be 1. "
+        f"It returned {shapes_of(output)}."
+    )

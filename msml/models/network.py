@@ -1,20 +1,48 @@
-"""The whole recogniser: a backbone, the segmentation branch and the operators between them."""
+"""MSML: Enhancing Occlusion-Robustness by Multi-Scale Segmentation-Based Mask Learning for Face
+Recognition. Ge Yuan, Huicheng Zheng and Jiayu Dong, AAAI 2022. github.com/ygtxr1997/MSML
 
-from typing import Any
+    face ─► occlusion segmentation branch ─────────────────────────► mask logits
+      │               │ S1         │ S2         │ S3         │ S4
+      └─► stage 1 ─► FM ─► stage 2 ─► FM ─► stage 3 ─► FM ─► stage 4 ─► FM ─► embedding
+
+The lower row is the recognition branch. After each of its stages, a feature-masking (FM) operator
+corrects the features by the segmentation map S of that scale.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from msml.config import ModelConfig
 from msml.models.backbones import Backbone, build_backbone
-from msml.models.designs import Output, choose_design
-from msml.models.hardening.realigner import VERSION, Realigner
+from msml.models.hardening.parts import build_parts, run_hardened
+from msml.models.hardening.realigner import VERSION, Realigned, Realigner
+from msml.models.masking import build_operator
 from msml.models.preprocessing import Preprocess
+from msml.models.segmentation import DESIGNS, build_segmentation
+
+
+class Output(NamedTuple):
+    embedding: Tensor
+    """(N, D), not normalised."""
+    mask_logits: Tensor | None
+    """(N, 2, H, W) at the input size: channel 0 is covered, channel 1 visible."""
+    stages: tuple[Tensor, ...]
+    """Each stage's features, after its FM operator."""
+    fm_masks: Mapping[int, Tensor] = {}
+    """With `by_stage`, each FM operator's mask M (N, C, h, w), by its stage's number from 1."""
+    segmentation_maps: Mapping[int, Tensor] = {}
+    """With `by_stage`, each stage's segmentation map S as the branch gives it, with gradient."""
 
 
 class Network(nn.Module):
     """`network(network.preprocess(faces))`, for RGB faces (N, H, W, 3) from 0 to 255.
 
-    `backbone` puts the other branches around an existing backbone, which `config` describes.
+    Its parts are `backbone`, the recognition branch; `segmentation`, the occlusion segmentation
+    branch or None; and `masking`, the FM operators by their stage's number. The argument
+    `backbone` puts new parts around an existing recognition branch, which `config` describes.
     """
 
     def __init__(self, config: ModelConfig, backbone: Backbone | None = None) -> None:
@@ -25,8 +53,67 @@ class Network(nn.Module):
         self.segmentation: Any = None
         self.masking = nn.ModuleDict()
         self.realigner: Realigner | None = None
-        self.design = choose_design(config.segmentation)
-        self.design.add_branches(self)
+        self.is_hardened = config.segmentation.enabled and config.segmentation.design == "features"
+        if self.is_hardened:
+            self._add_hardening_parts()
+        elif config.segmentation.enabled:
+            self.segmentation = build_segmentation(config.segmentation, self.backbone)
+            for stage, channels in enumerate(self.backbone.stage_channels, 1):
+                if stage in config.masking.stages:
+                    map_channels = self.segmentation.map_channels[stage - 1]
+                    operator = build_operator(channels, map_channels, config.masking)
+                    self.masking[str(stage)] = operator
+
+    def forward(self, images: Tensor, with_mask: bool = True, by_stage: bool = False) -> Output:
+        """The paper's forward pass, on scaled images (N, C, H, W).
+
+        `with_mask=False` skips the full-size mask logits. `by_stage` keeps each stage's FM mask
+        and segmentation map in the output.
+        """
+        if self.is_hardened:
+            return self._forward_hardened(images, with_mask)
+
+        # The occlusion segmentation branch finds what covers the face, at four scales.
+        maps, mask_logits = [], None
+        if self.segmentation is not None and (with_mask or by_stage or len(self.masking)):
+            maps, mask_logits = self.segment(images, with_mask)
+
+        stages, fm_masks = [], {}
+
+        def fm(index: int, features: Tensor) -> Tensor:
+            if (stage := str(index + 1)) in self.masking:
+                # Detached, so that recognition does not train the segmentation branch.
+                features, mask = self.masking[stage](
+                    features, _like(features, maps[index].detach())
+                )
+                if by_stage:
+                    fm_masks[index + 1] = mask
+            stages.append(features)
+            return features
+
+        # The recognition branch: stage, FM, stage, FM, stage, FM, stage, FM, embedding.
+        embedding = self.backbone(images, fm)
+
+        kept_maps = dict(enumerate(maps[: len(stages)], 1)) if by_stage else {}
+        return Output(embedding, mask_logits, tuple(stages), fm_masks, kept_maps)
+
+    def segment(self, images: Tensor, with_mask: bool = True) -> tuple[list[Tensor], Tensor | None]:
+        """The occlusion segmentation branch alone: each stage's map, and the mask logits."""
+        if self.is_hardened:
+            return [], self._forward_hardened(images, with_mask).mask_logits
+        if self.config.segmentation.design in DESIGNS:
+            return self.segmentation(images, with_mask)
+        maps, mask_logits = self.segmentation(images)
+        return maps, mask_logits if with_mask else None
+
+    # The rest is hardening's variant, whose branch reads a trained backbone's own features.
+
+    def _add_hardening_parts(self) -> None:
+        masking, self.segmentation, self.masking = build_parts(self.config.masking, self.backbone)
+        self.config = self.config.model_copy(update={"masking": masking})
+        if self.config.realigner:
+            version = self.config.realigner_version
+            self.realigner = Realigner(self.backbone.input, version).requires_grad_(False)
 
     def add_realigner(self) -> Realigner:
         """Put the ready-made one in front. It is never trained with the network."""
@@ -36,6 +123,20 @@ class Network(nn.Module):
         self.realigner = Realigner(self.backbone.input).take_ready_made()
         return self.realigner
 
-    def forward(self, images: Tensor, with_mask: bool = True) -> Output:
-        """Scaled images (N, C, H, W). `with_mask=False` skips the full-size mask."""
-        return self.design.run(self, images, with_mask)
+    def realign(self, images: Tensor) -> Realigned | tuple[Tensor, None, None]:
+        return (images, None, None) if self.realigner is None else self.realigner(images)
+
+    def _forward_hardened(self, images: Tensor, with_mask: bool) -> Output:
+        finder, (images, moves, repairing) = self.segmentation, self.realign(images)
+        embedding, logit, repaired = run_hardened(
+            self.backbone, finder, self.masking, images, repairing
+        )
+        mask_logits = finder.mask_logits(logit, images.shape[-1], moves) if with_mask else None
+        return Output(embedding, mask_logits, repaired)
+
+
+def _like(features: Tensor, segmentation_map: Tensor) -> Tensor:
+    """The map at the features' height, width and precision."""
+    if segmentation_map.shape[-2:] != features.shape[-2:]:
+        segmentation_map = F.interpolate(segmentation_map, features.shape[-2:], mode="bilinear")
+    return segmentation_map.to(features.dtype)

@@ -1,7 +1,7 @@
 """MSML's weight file: safetensors, with all that is needed to rebuild the network in its header."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -75,16 +75,19 @@ def parse_description(description: Mapping[str, Any]) -> Description:
 
 
 def rebuild_network(
-    description: Mapping[str, Any], state_dict: Mapping[str, Tensor], *, backbone: str | None = None
+    description: Mapping[str, Any],
+    state_dict: Mapping[str, Tensor],
+    *,
+    backbone: str | None = None,
+    trust: Sequence[str] = (),
 ) -> Network:
     """The described network on the CPU, in eval mode.
 
-    A description can neither import code nor download: where it names a backbone that would,
-    the caller must name it too, in `backbone`. Otherwise `backbone` is ignored.
+    A description can neither import code nor download: where it names a part that would, the
+    caller must name it too, in `trust`. If that part is the backbone, `backbone` may stand in.
     """
     described = parse_description(description)
-    name = _permitted_backbone(described, backbone)
-    config = described.model.model_copy(update={"backbone": name, "pretrained": False})
+    config = _permitted(described, backbone, trust)
     spec = InputSpec(**described.preprocessing.model_dump())
 
     def build() -> Network:
@@ -94,30 +97,29 @@ def rebuild_network(
             return Network(config, GraphBackbone(described.graph, spec))
         built = build_backbone(config)
         if (spec.size, spec.channels) != (built.input.size, built.input.channels):
-            raise MSMLError(f"its preprocessing, {spec}, does not fit {name}.")
+            raise MSMLError(f"its preprocessing, {spec}, does not fit {config.backbone}.")
         # A library may change a model's default scaling; these weights know only the saved one.
         built.input = spec
         return Network(config, built)
 
-    network = assemble(build, state_dict, check_first=not is_plugin(name))
+    # A user's code may not be able to build a network without memory.
+    check_first = not any(map(is_plugin, config.parts_to_trust()))
+    network = assemble(build, state_dict, check_first=check_first)
     network.backbone.space, network.backbone.interface = described.space, described.interface
     network.backbone.input_source = described.input_source
     return network
 
 
-def needs_permission(backbone: str) -> bool:
-    """Whether building it imports a user's module, or makes timm fetch from a named place."""
-    return any(mark in backbone.removeprefix("timm:") for mark in ":/")
-
-
-def _permitted_backbone(described: Description, given: str | None) -> str:
-    if not needs_permission(described.model.backbone):
-        return described.model.backbone
-    if given is None:
-        size, segments = described.preprocessing.size, described.model.segmentation.enabled
-        known = {"input_size": size, "segmentation": segments}
-        raise UntrustedBackboneError(described.model.backbone, known)
-    return given
+def _permitted(described: Description, backbone: str | None, trust: Sequence[str]) -> ModelConfig:
+    config = described.model.model_copy(update={"pretrained": False})
+    trusted = {backbone, *([trust] if isinstance(trust, str) else trust)}
+    if backbone and config.backbone in set(config.parts_to_trust()) - trusted:
+        config.backbone = backbone
+    if needed := [name for name in config.parts_to_trust() if name not in trusted]:
+        known = {"backbone": config.backbone, "input_size": described.preprocessing.size}
+        known |= {"segmentation": config.segmentation.enabled, "own_parts": config.parts_to_trust()}
+        raise UntrustedBackboneError(needed, known)
+    return config
 
 
 def save_weights(

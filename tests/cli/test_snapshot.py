@@ -2,12 +2,16 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from msml import Recognizer
 from msml.cli import snapshot
 from msml.cli.snapshot import main
-from msml.images import write_image
+from msml.images import read_image, resize, write_image
+from msml.models import load_model, save_weights
 from tests.evaluation.fakes import PixelModel, portrait, save_tiny_model, write_people
+from tests.models.helpers import tiny_network, with_repairs
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +42,33 @@ def test_limit_spreads_over_the_input(model, people, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"sheet.png"} | {
         f"person{person}_0_{kind}.png" for person in (0, 4) for kind in ("face", "seg", "overlay")
     }
+
+
+def test_the_sheet_by_stage_shows_each_map_and_mask_beside_its_face(model, people, tmp_path):
+    arguments = [model, str(people), "--output", str(tmp_path), "--limit", "2", "--occ"]
+    assert main([*arguments, "--by-stage"]) == 0
+    faces = np.stack([read_image(path) for path in sorted(tmp_path.glob("*_face.png"))])
+    network = load_model(model).network
+    seen = np.stack([resize(face, Recognizer(network).face_size) for face in faces])
+    with torch.no_grad():
+        output = network(network.preprocess(torch.from_numpy(seen)), by_stage=True)
+    sheet = read_image(tmp_path / "stages.png")
+    assert sheet.shape[1] == 2 * 28 + 10 * 150 - 10
+    for column, values in enumerate(
+        [*output.segmentation_maps.values(), *output.fm_masks.values()]
+    ):
+        expected, left = values.abs().mean(1).numpy(), 28 + 150 * (column + 2)
+        cells = ((np.arange(expected.shape[-1]) + 0.5) * 140 / expected.shape[-1]).astype(int)
+        # This colour map's green rises all the way.
+        green = [sheet[132 + 150 * row + cells][:, left + cells, 1] for row in (0, 1)]
+        assert np.corrcoef(np.ravel(green), expected.ravel())[0, 1] > 0.95
+    assert main(arguments) == 0 and not (tmp_path / "stages.png").exists()
+
+
+def test_a_hardened_model_has_no_sheet_by_stage(people, tmp_path, capsys):
+    save_weights(file := tmp_path / "m.safetensors", with_repairs(tiny_network(segmentation=False)))
+    assert main([str(file), str(people), "--output", str(tmp_path / "out"), "--by-stage"]) == 1
+    assert "hardened" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_a_plain_model_is_refused(people, tmp_path, capsys):

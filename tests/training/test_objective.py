@@ -24,11 +24,29 @@ class Centred(LossTerm):
         return (inputs.embedding[0] - self.centre).square().mean()
 
 
+class MapSize(LossTerm):
+    name = "map_size"
+
+    def forward(self, inputs):
+        return inputs.segmentation_maps[2].abs().mean()
+
+
 class Nameless(LossTerm):
     pass
 
 
 CENTRED = f"losses={{{__name__}:Centred: {{weight: 3, options: {{size: 16}}}}}}"
+
+
+def moved_by_a_step(learner, batch, parts):
+    before = copy.deepcopy(parts)
+    learner.step([batch], 0)
+    return {
+        name
+        for name, part in parts.items()
+        for old, new in zip(before[name].parameters(), part.parameters(), strict=True)
+        if (old - new).abs().max() > 1e-7
+    }
 
 
 @pytest.mark.parametrize(
@@ -61,15 +79,32 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
         "ring": objective.ring,
         "centred": objective.centred,
     }
-    before = copy.deepcopy(parts)
-    learner.step([next(batches)], 0)
-    changed = {
-        name
-        for name, part in parts.items()
-        for old, new in zip(before[name].parameters(), part.parameters(), strict=True)
-        if (old - new).abs().max() > 1e-7
-    }
-    assert changed == moved
+    assert moved_by_a_step(learner, next(batches), parts) == moved
+
+
+@pytest.mark.parametrize("operator", ["published", "examples.own_parts:Gate"])
+@pytest.mark.parametrize(
+    ("term", "moved"),
+    [
+        # The last operator is after stage 3, and no operator's map carries a gradient.
+        ("mask_sparsity", {"stem", "stage 1", "stage 2", "stage 3", "masking"}),
+        ("map_size", {"segmentation"}),
+    ],
+)
+def test_a_term_on_the_masks_or_maps_moves_only_what_makes_them(term, moved, operator):
+    learner, batches = learner_and_batches(
+        f"losses={{examples.own_parts:MaskSparsity: {{}}, {__name__}:MapSize: {{}}}}",
+        *(f"model.masking.operator={operator}", "model.masking.stages=[1,3]"),
+        *("train.weight_decay=0", "model.dropout=0"),
+    )
+    network, batch = learner.task.network, next(batches)
+    learner.task.weights = dict.fromkeys(learner.task.weights, 0.0) | {term: 1.0}
+    parts = {f"stage {at}": stage for at, stage in enumerate(network.backbone.stages, 1)}
+    parts |= {"stem": network.backbone.stem, "embedding": network.backbone.embedding}
+    parts |= {"masking": network.masking, "segmentation": network.segmentation}
+    assert moved_by_a_step(learner, batch, parts | {"head": learner.task.head}) == moved
+    first, second = (learner.step([batch], step)[term] for step in (1, 2))
+    assert second < first
 
 
 def test_cross_entropy_by_pixel_takes_the_place_of_the_consensus_loss():

@@ -15,10 +15,10 @@ from masks import TEMPLATE
 from msml.drawn_people import draw_face
 from msml.inference.photos.alignment import similarity_transform
 from msml.inference.photos.realigning import move_matrix, place_faces
-from msml.models.designs import Output
 from msml.models.hardening.realigner import Realigner, raw_pixels
 from msml.models.hardening.warping import Warp
 from msml.models.loading import load_model
+from msml.models.network import Output
 from msml.models.onnx.realigner import COVER_KINDS, SIDE
 from msml.models.preprocessing import InputSpec, Preprocess
 from msml.models.weights import save_weights

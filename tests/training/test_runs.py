@@ -132,17 +132,35 @@ def test_any_model_can_teach(tmp_path, capsys):
 
 def test_the_worked_example_of_ones_own_parts(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples")
-    settings = ("train.max_steps=2", "train.batch_size=8", "data.validation=[]")
-    assert run(tmp_path, *settings, config="own_parts.yaml") == 0
-    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["head"]["options"]["factor"]
-    assert metrics(tmp_path)[-1]["strangers_apart"] > 0
-    with pytest.raises(MSMLError, match="--backbone own_parts:PlainConvNet"):
-        Recognizer.load(tmp_path)
-    model = Recognizer.load(tmp_path, backbone="own_parts:PlainConvNet")
+    settings = ("train.batch_size=8", "data.validation=[]", "data.workers=0")
+    whole, stopped, example = tmp_path / "whole", tmp_path / "stopped", "own_parts.yaml"
+    assert run(whole, *settings, "train.max_steps=2", config=example) == 0
+    assert run(stopped, *settings, "train.max_steps=1", config=example) == 0
+    assert run(stopped, *settings, "train.max_steps=2", config=example, flags=["--resume"]) == 0
+    assert_identical(whole, stopped)
+    assert yaml.safe_load((whole / "config.yaml").read_text())["head"]["options"]["factor"]
+    terms = ("strangers_apart", "mask_sparsity", "embedding_distillation")
+    assert all(metrics(whole)[-1][term] > 0 for term in terms)
+
+    parts = ["own_parts:PlainConvNet", "own_parts:Pyramid", "own_parts:Gate"]
+    trust = ["--trust", ",".join(parts)]
+    with pytest.raises(MSMLError, match=" ".join(trust)):
+        Recognizer.load(whole)
+    with pytest.raises(MSMLError, match=f"--backbone {parts[0]}"):
+        Recognizer.load(whole, trust=parts[1:])
+    model = Recognizer.load(whole, backbone=parts[0], trust=parts[1:])
     assert model.segment(FACES).shape == (3, 32, 32)
-    flags = ["--init", tmp_path, "--backbone", "own_parts:PlainConvNet"]
-    assert run(tmp_path / "tuned", "train.max_steps=1", flags=flags[:2]) == 1
+    for name, flags in ("m.safetensors", []), ("m.onnx", ["--mask"]):
+        assert export.main([str(whole), str(tmp_path / name), *trust, *flags]) == 0
+        exported = Recognizer.load(tmp_path / name, trust=() if flags else parts)
+        assert exported.embed(FACES) == pytest.approx(model.embed(FACES), abs=1e-3)
+    with pytest.raises(MSMLError, match="Use the run folder"):
+        exported.by_stage(FACES)
+
+    flags = ["--init", whole, "--backbone", parts[0], "--trust", ",".join(parts[1:])]
+    assert run(tmp_path / "tuned", "train.max_steps=1", flags=flags[:4]) == 1
     assert run(tmp_path / "tuned", "train.max_steps=1", flags=flags) == 0
+    assert main(["--resume", str(tmp_path / "tuned"), "--set", "train.max_steps=2"]) == 0
 
 
 @pytest.mark.parametrize("recipe", ["small", "lite"])

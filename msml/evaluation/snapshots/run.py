@@ -40,14 +40,19 @@ class SnapshotSummary:
     """For each subfolder: `faces`, `called_covered` and its 95% `interval`."""
     left_out: Sequence[str] = ()
     """Why each file that gave no face gave none."""
+    stages: Path | None = None
+    """The sheet by stage, if that was asked for."""
 
     def as_json(self, by_folder: bool = False) -> dict[str, Any]:
         keys = {"faces": self.faces, "iou": self.iou, "sheet": str(self.sheet)}
         found = {"called_covered": self.called_covered, "left_out": list(self.left_out)}
+        keys |= {"stages": str(self.stages)} if self.stages else {}
         return keys | found | ({"folders": self.folders} if by_folder else {})
 
     def as_text(self, by_folder: bool = False) -> str:
         lines = [f"Wrote snapshots of {self.faces:,} face(s), and the contact sheet {self.sheet}."]
+        if self.stages:
+            lines.append(f"Each stage's segmentation map and FM mask are in {self.stages}.")
         lines += [f"Left out: {printable(reason)}" for reason in self.left_out]
         if self.iou is not None:
             lines.append(f"IoU of the covered class: {self.iou:.3f}")
@@ -72,6 +77,7 @@ def snapshot_inputs(
     output: str | Path,
     *,
     occlude: bool = False,
+    by_stage: bool = False,
     limit: int | None = None,
     seed: int = 0,
     aligner: Aligner | FaceReader | None = None,
@@ -108,7 +114,7 @@ def snapshot_inputs(
             raise reading.left_out[-1].error()
 
     names = [images.names[at] for at in chosen]
-    _, overlaps, calls = write_pictures(model, names, faces(), Path(output), overwrite)
+    _, overlaps, calls = write_pictures(model, names, faces(), Path(output), overwrite, by_stage)
     return SnapshotSummary(
         faces=len(calls),
         iou=pooled_iou(overlaps),
@@ -116,6 +122,7 @@ def snapshot_inputs(
         called_covered=sum(calls.values()) / len(calls),
         folders=_by_folder(names, calls),
         left_out=[each.reason for each in reading.left_out],
+        stages=Path(output, "stages.png") if by_stage else None,
     )
 
 

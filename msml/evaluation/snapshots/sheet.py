@@ -1,6 +1,6 @@
-"""Pictures of predicted masks: overlays, and a labelled contact sheet."""
+"""Pictures of predicted masks: overlays, a labelled contact sheet, and a sheet by stage."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -70,12 +70,54 @@ def _draw_column(sheet: Image.Image, snapshot: Snapshot, left: int, top: int) ->
         if (iou := pooled_iou(count_overlap([snapshot.predicted], [snapshot.truth]))) is not None:
             figures += f", IoU {iou:.2f}"
     for tile in tiles:
-        sheet.paste(_EDGE, (left - 1, top - 1), _rounded(_TILE + 2))
-        sheet.paste(Image.fromarray(tile), (left, top), _rounded(_TILE))
+        _paste(sheet, tile, left, top)
         top += _TILE + _GAP
     draw, middle = ImageDraw.Draw(sheet), left + _TILE // 2
     _write(draw, (middle, top + 6), _shorten(snapshot.name, 14), 14, _INK, "mm")
     _write(draw, (middle, top + 24), figures, 13, _MUTED, "mm")
+
+
+def stage_sheet(
+    snapshots: Sequence[Snapshot], maps: Mapping[int, np.ndarray], masks: Mapping[int, np.ndarray]
+) -> np.ndarray:
+    """A row per face, with each stage's segmentation map and FM mask, from arrays (N, C, h, w).
+
+    A tile shows the mean magnitude over the channels. Each column has one scale for all faces.
+    """
+    faces = [resize(each.face, _TILE) for each in snapshots]
+    found = [resize(mask_image(each.predicted), _TILE) < 128 for each in snapshots]
+    columns = {"Face": (faces, ""), "Found covered": (list(map(overlay, faces, found)), "")}
+    for title, stages in ("Map S", maps), ("FM mask M", masks):
+        columns |= {f"{title}{stage}": _heat_maps(values) for stage, values in stages.items()}
+    step, top = _TILE + _GAP, _MARGIN + _TITLE_HEIGHT + _CAPTION_HEIGHT
+    size = (2 * _MARGIN + len(columns) * step - _GAP, top + len(faces) * step - _GAP + _MARGIN)
+    sheet = Image.new("RGB", size, _PAPER)
+    draw = ImageDraw.Draw(sheet)
+    _write(draw, (_MARGIN, _MARGIN), "Inside the network, by stage", 24, _INK, "lm")
+    legend = "Mean magnitude over the channels, from dark to bright within each column's range"
+    _write(draw, (_MARGIN, _MARGIN + 28), legend, 15, _MUTED, "lm")
+    for column, (title, (tiles, scale)) in enumerate(columns.items()):
+        left = _MARGIN + column * step
+        _write(draw, (left + _TILE // 2, top - 36), title, 18, _INK, "mm")
+        _write(draw, (left + _TILE // 2, top - 15), scale, 13, _MUTED, "mm")
+        for row, tile in enumerate(tiles):
+            _paste(sheet, tile, left, top + row * step)
+    return np.array(sheet)
+
+
+def _heat_maps(values: np.ndarray) -> tuple[list[np.ndarray], str]:
+    """A tile for each face, and the range of their colours."""
+    magnitudes = np.abs(values).mean(1)
+    low, high = magnitudes.min(), magnitudes.max()
+    levels = np.round(255 * (magnitudes - low) / (high - low or 1)).astype(np.uint8)
+    cells = (cv2.resize(each, (_TILE, _TILE), interpolation=cv2.INTER_NEAREST) for each in levels)
+    tiles = [cv2.applyColorMap(each, cv2.COLORMAP_VIRIDIS)[..., ::-1] for each in cells]
+    return tiles, f"{low:.3g} to {high:.3g}"
+
+
+def _paste(sheet: Image.Image, tile: np.ndarray, left: int, top: int) -> None:
+    sheet.paste(_EDGE, (left - 1, top - 1), _rounded(_TILE + 2))
+    sheet.paste(Image.fromarray(tile), (left, top), _rounded(_TILE))
 
 
 def _rounded(side: int) -> Image.Image:

@@ -41,6 +41,7 @@ def export(
     model_input: str | None = None,
     like_input: str | None = None,
     backbone: str | None = None,
+    trust: Sequence[str] = (),
     overwrite: bool = False,
     command: str = "msml-export",
 ) -> Export:
@@ -56,7 +57,7 @@ def export(
         if is_given and not is_onnx:
             raise MSMLError(f"{flag} is for ONNX. Name a file that ends in .onnx.")
     faces = None if int8 is None else choose_faces(int8)
-    source = open_model(model, model_input=model_input, backbone=backbone)
+    source = open_model(model, model_input=model_input, backbone=backbone, trust=trust)
     facts = source.facts if threshold is None else source.facts.with_threshold(threshold)
     if mask and not source.has_segmentation:
         raise MSMLError(f"{source} has no segmentation branch to give a mask. Leave out --mask.")

@@ -5,12 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from msml.errors import MSMLError
 from msml.models.files.facts import ModelFacts
 from msml.models.files.model_input import ModelInput
 
 # Eight faces of 112×112. More fall out of a CPU's caches.
 _PIXELS_IN_A_CPU_BATCH = 8 * 112 * 112
 _LARGEST_BATCH = 128
+
+ByStage = dict[int, np.ndarray]
 
 
 def choose_batch_size(is_on_cpu: bool, input_size: int) -> int:
@@ -55,3 +58,10 @@ class Runner(ABC):
         These are the embeddings (N, D), not normalised, and with `with_mask` the probability
         (N, H, W) that each pixel is covered, at a size of the runner's choosing.
         """
+
+    def by_stage(self, faces: np.ndarray) -> tuple[ByStage, ByStage]:
+        """Each stage's segmentation maps and FM masks (N, C, h, w), for faces as `run` takes."""
+        raise MSMLError(
+            "An ONNX file does not give its stages' masks. Use the run folder or the weight file "
+            "that it was exported from."
+        )

@@ -74,6 +74,7 @@ class Bfloat16Runner(Runner):
 
     def __init__(self, exact: Runner, folded: FoldedRunner) -> None:
         self._exact = exact
+        self.by_stage = exact.by_stage  # type: ignore[method-assign]
         self._network = _reduced(folded.network)
         self._left_to_check, self._has_failed = _FACES_TO_CHECK, False
         self.input_size, self.sides = exact.input_size, exact.sides

@@ -36,14 +36,19 @@ def fold_batch_norms(network: nn.Module) -> None:
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
         elif isinstance(module, GraphBackbone):
-            corrected = set()
-            if isinstance(network, Network):
-                corrected = network.design.corrected_values(network, module)
-            fold_graph(module, corrected)
+            fold_graph(module, _corrected_values(network, module))
         for name, child in module.named_children():
             if isinstance(child, ScaledConvolution):
                 setattr(module, name, child.plain())
     network.eval().requires_grad_(False)
+
+
+def _corrected_values(network: nn.Module, backbone: GraphBackbone) -> set[int]:
+    """The values of a rebuilt graph that the operators change."""
+    if not isinstance(network, Network):
+        return set()
+    places = {int(place) for place in network.masking}
+    return places if network.is_hardened else {backbone.graph.stage_ends[at - 1] for at in places}
 
 
 def _fold_neighbours(layers: nn.Sequential) -> None:

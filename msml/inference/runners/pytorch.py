@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from msml.inference.runners.base import Runner, choose_batch_size, export_size
+from msml.errors import MSMLError
+from msml.inference.runners.base import ByStage, Runner, choose_batch_size, export_size
 from msml.inference.runners.folding import fold_batch_norms
 from msml.models import Network
 from msml.models.spaces import embedding_space, keep_space
@@ -52,6 +53,22 @@ class TorchRunner(Runner):
     @property
     def device(self) -> torch.device:
         return self.network.preprocess.mean.device
+
+    @torch.no_grad()
+    def by_stage(self, faces: np.ndarray) -> tuple[ByStage, ByStage]:
+        network = copy.deepcopy(self.network).eval()  # A caller's own may be in training.
+        images = network.preprocess(torch.from_numpy(faces).to(self.device))
+        output = network(images, with_mask=False, by_stage=True)
+        if not output.segmentation_maps:
+            raise MSMLError(
+                "This model is plain or hardened, and has no maps or FM masks by stage. "
+                "A model from `msml-train --occ` has them."
+            )
+        maps, masks = (
+            {stage: values.float().cpu().numpy() for stage, values in each.items()}
+            for each in (output.segmentation_maps, output.fm_masks)
+        )
+        return maps, masks
 
 
 class LiveRunner(TorchRunner):

@@ -1,5 +1,6 @@
 """Writing a model with its calibration."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from msml.errors import MSMLError
@@ -11,7 +12,11 @@ _WRITER = "msml-calibrate"
 
 
 def check_output(
-    model: OpenedModel, output: str | Path, overwrite: bool = False, backbone: str | None = None
+    model: OpenedModel,
+    output: str | Path,
+    overwrite: bool = False,
+    backbone: str | None = None,
+    trust: Sequence[str] = (),
 ) -> None:
     """Fail now, and not after calibrating, where `save_calibrated` would."""
     if Path(output).suffix.lower() != model.copy_suffix:
@@ -21,7 +26,7 @@ def check_output(
         )
 
     def is_calibrated_copy(path: Path) -> bool:
-        other = open_model(path, backbone=backbone)
+        other = open_model(path, backbone=backbone, trust=trust)
         return (
             other.facts.calibration is not None
             and written_by(path) in (_WRITER, None)
@@ -39,6 +44,7 @@ def save_calibrated(
     calibration: Calibration,
     *,
     backbone: str | None = None,
+    trust: Sequence[str] = (),
     model_input: str | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -46,7 +52,7 @@ def save_calibrated(
 
     Without `overwrite`, it replaces nothing but a calibrated copy of the same model.
     """
-    opened = open_model(model, backbone=backbone, model_input=model_input)
+    opened = open_model(model, backbone=backbone, trust=trust, model_input=model_input)
     facts = opened.facts.with_calibration(calibration)
-    check_output(opened, output, overwrite, backbone)
+    check_output(opened, output, overwrite, backbone, trust)
     opened.save(output, facts, _WRITER)

@@ -6,6 +6,7 @@ import copy
 import json
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -81,14 +82,15 @@ def open_model(
     *,
     model_input: str | None = None,
     backbone: str | None = None,
+    trust: Sequence[str] = (),
     images: int | None = None,
 ) -> OpenedModel:
     """Read a MODEL, unless it is open already. Only weight files and checkpoints need PyTorch.
 
     `model_input` declares what it is fed, such as `imagenet` or `unit,bgr`. An ONNX file for
-    which nothing says so is tested. `backbone` permits the `module:Class` that a weight file may
-    need. `images` is how many are about to go through `examine_faces`, for which an ONNX file is
-    then set up.
+    which nothing says so is tested. `trust` permits each `module:Class` that a weight file may
+    need, and `backbone` is the class to build if it needs a user's backbone. `images` is how many
+    are about to go through `examine_faces`, for which an ONNX file is then set up.
     """
     declaration = parse_declaration(model_input)
     if not isinstance(model, OpenedModel):
@@ -101,7 +103,7 @@ def open_model(
         with needs_full_install(f"{file} is no ONNX file. Reading it"):
             from msml.models.loading import read_weights
         with name_in_errors(file):
-            model = read_weights(file, kind, backbone)
+            model = read_weights(file, kind, backbone, trust)
     if not declaration:
         return model
     with name_in_errors(model.file):

@@ -60,6 +60,7 @@ def harden(
     minutes: float | None = None,
     model_input: str | None = None,
     backbone: str | None = None,
+    trust: Sequence[str] = (),
     device: str | None = None,
     overwrite: bool = False,
     settings: Sequence[str] = (),
@@ -88,10 +89,10 @@ def harden(
     if paths:
         with needs_full_install("Without faces, msml-harden works here. Training on them"):
             from msml.training.hardening.repairs import RepairRun
-        run = RepairRun(model, output, minutes, model_input, backbone, device, settings)
+        run = RepairRun(model, output, minutes, model_input, backbone, trust, device, settings)
         original, real = run.original, real or run.config.hardening.real
     else:
-        original = open_model(model, model_input=model_input, backbone=backbone)
+        original = open_model(model, model_input=model_input, backbone=backbone, trust=trust)
     is_hardened = original.onnx is not None and original.onnx.metadata.get(MASKING_KEY)
     if is_hardened or (original.has_segmentation and (original.onnx or not paths)):
         raise MSMLError(

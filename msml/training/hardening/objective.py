@@ -12,8 +12,8 @@ from msml.inference.runners.folding import fold_batch_norms
 from msml.inference.runners.quick_layers import use_quick_layers
 from msml.losses import LossTerm, TermInputs
 from msml.models import Network
-from msml.models.designs import Output, realigned
 from msml.models.hardening.parts import features_at, features_up_to, run_hardened
+from msml.models.network import Output
 from msml.training.hardening.doubtful import DoubtfulFaces
 from msml.training.hardening.losses import RecentFaces
 from msml.training.tasks.objective import Objective, resize_masks
@@ -60,7 +60,8 @@ class CopiesObjective(Objective):
     def forward(  # type: ignore[override]
         self, faces: Tensor, bare: Tensor, covered: Tensor, teacher: Output
     ) -> Results:
-        output = self.network(self._images(torch.cat([faces, bare]), None), self._segments)
+        images = self._images(torch.cat([faces, bare]), None)
+        output = self.network(images, self._segments, self._by_stage)
         if self.network.config.masking.places:  # Its maps are not those of the teacher's stages.
             teacher = teacher._replace(stages=())
         copies, rows = len(faces) // len(bare), torch.arange(len(bare), device=bare.device)
@@ -104,6 +105,8 @@ class CopiesObjective(Objective):
             truth,
             teacher_embedding=teacher.embedding[whose],
             teacher_stages=tuple(_rows(features, whose) for features in teacher.stages[later]),
+            fm_masks=output.fm_masks,
+            segmentation_maps=output.segmentation_maps,
         )
         first_copies = output.embedding[: count * copies : copies]
         return Results(self._values(inputs), teacher.embedding, first_copies.detach())
@@ -137,7 +140,7 @@ class FrozenObjective(CopiesObjective):
         [backbone], finder = self._quick, self.network.segmentation
         with torch.no_grad():
             target, maps = features_at(backbone, self._places, self._images(bare, None))
-            images, moves, repairing = realigned(self.network, self._images(faces, None))
+            images, moves, repairing = self.network.realign(self._images(faces, None))
         taught, spared = split_copies(covered, repairing, len(faces) // len(bare))
         embedding, logit, repaired = run_hardened(
             backbone, finder, self.network.masking, _rows(images, taught)

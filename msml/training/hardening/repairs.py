@@ -47,6 +47,7 @@ class RepairRun:
         minutes: float | None,
         model_input: str | None,
         backbone: str | None,
+        trust: Sequence[str],
         device: str | None,
         settings: Sequence[str],
     ) -> None:
@@ -55,10 +56,11 @@ class RepairRun:
         config = _config(model, folder, minutes, device, settings)
         began = load_config(folder.config).init_input if folder.has_begun else None
         model_input = model_input or config.init_input or began
-        self.config = config.changed({"init_input": model_input})
+        trusted = [*config.trusted_backbones, *([trust] if isinstance(trust, str) else trust)]
+        self.config = config.changed({"init_input": model_input, "trusted_backbones": trusted})
         if backbone is not None:
             self.config = self.config.changed({"model.backbone": backbone})
-        original = open_model(model, model_input=model_input, backbone=backbone)
+        original = open_model(model, model_input=model_input, backbone=backbone, trust=trusted)
         self.original = _as_the_run_began(original, folder)
 
     def check_inputs(self, paths: list[Path], real: str | Path | None, reader: FaceReader) -> None:
@@ -132,6 +134,7 @@ class RepairRun:
             self._output,
             like=self.original if self.original.onnx is not None and is_onnx else None,
             backbone=self._backbone,
+            trust=self.config.trusted_backbones,
             overwrite=True,
             command="msml-harden",
         )

@@ -89,6 +89,8 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.terms, self._segments = network, tuple(terms), segments
+        # Only a user's own terms read each stage's mask and map.
+        self._by_stage = any(not type(term).__module__.startswith("msml.") for term in terms)
         self.projection: nn.Module = nn.Identity()
         if projection:
             self.projection = nn.Linear(network.backbone.embedding_size, projection, bias=False)
@@ -105,7 +107,7 @@ class Objective(nn.Module):
         teacher: Output | None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The head's input, and the unweighted terms by name."""
-        output = self.network(self._images(faces, spots), with_mask=self._segments)
+        output = self.network(self._images(faces, spots), self._segments, self._by_stage)
         inputs = TermInputs(
             output.embedding,
             output.stages,
@@ -115,6 +117,8 @@ class Objective(nn.Module):
             share,
             None if teacher is None else teacher.embedding,
             () if teacher is None else teacher.stages,
+            output.fm_masks,
+            output.segmentation_maps,
         )
         values = self._values(inputs)
         with torch.autocast(faces.device.type, enabled=False):
@@ -141,5 +145,5 @@ class MaskObjective(Objective):
     def forward(  # type: ignore[override]
         self, faces: Tensor, spots: Tensor | None, labels: Tensor, covered: Tensor, share: Tensor
     ) -> dict[str, Tensor]:
-        logits = self.network.design.mask_logits(self.network, self._images(faces, spots))
+        _, logits = self.network.segment(self._images(faces, spots))
         return self._values(TermInputs(None, (), labels, logits, self._true_masks(covered), share))

@@ -13,23 +13,33 @@ from msml.data.faces import FaceSet, spread
 from msml.errors import MSMLError
 from msml.images import resize
 from msml.models import Network
-from msml.training.opening import open_stage_weights, permitted_backbone
+from msml.models.hardening.parts import measure_features
+from msml.plugins import is_plugin
+from msml.training.opening import open_checkpointed, open_stage_weights
 from msml.training.optimization.statistics import batch_norms
 from msml.training.sources import readable_faces
+from msml.training.storage.checkpoints import NETWORK
 from msml.training.tasks.base import Setup
 
 logger = logging.getLogger(__name__)
 
 _FACES_TO_MEASURE = 48
+_PARTS = ("model.masking.operator", "model.segmentation.design")
 
 
 def obtain_student(setup: Setup) -> Network:
-    if setup.checkpoint is not None:
-        return setup.checkpoint.network(permitted_backbone(setup.config))
+    if (checkpoint := setup.checkpoint) is not None:
+        return open_checkpointed(checkpoint, checkpoint.record.network, NETWORK, setup.config)
     original = None if setup.start is None else setup.start.network
     student = build_student(setup.config, original)
-    if original is not None and original.segmentation is None:
-        student.design.adapt(student, lambda: _sample_of(setup.sources.faces, student))
+    if original is not None and original.segmentation is None and student.is_hardened:
+        images = _sample_of(setup.sources.faces, student)
+        measure_features(student.backbone.eval(), student.segmentation, student.masking, images)
+    elif student.config.parts_to_trust():
+        # A part that breaks its contract is refused here, before anything is written.
+        side = student.backbone.input.size
+        with torch.no_grad():
+            student.cpu().eval()(student.preprocess(torch.zeros(2, side, side, 3)))
     return student
 
 
@@ -72,10 +82,10 @@ def build_student(config: Config, original: Network | None) -> Network:
 
 def _check_own_branches(config: Config, student: Network) -> None:
     """Or an ablation would quietly train the design that the `--init` model brings."""
-    if config.origin.recipe is None:  # Then every setting counts as stated.
-        return
     asked, own = config.flat(), config.changed({"model": student.config}).flat()
-    for key in config.stated_keys():
+    # Without a recipe, every setting counts as stated. A part of the user's own is meant for sure.
+    stated = config.stated_keys() if config.origin.recipe else []
+    for key in stated + [key for key in _PARTS if is_plugin(asked[key])]:
         if key.startswith(("model.masking.", "model.segmentation.")) and asked[key] != own[key]:
             raise MSMLError(
                 f"{config.init} brings its own branches, whose {key} is {own[key]!r}, and not "

@@ -13,7 +13,8 @@ from msml.models import Network
 from msml.models.files.opening import OpenedModel
 from msml.models.network import Output
 from msml.models.onnx.rebuild import CannotRebuildError
-from msml.training.opening import open_other, open_stage_weights, permitted_backbone
+from msml.training.opening import open_checkpointed, open_other, open_stage_weights
+from msml.training.storage.checkpoints import TEACHER
 from msml.training.tasks.base import Setup
 from msml.training.validation import crop_recognizer
 
@@ -84,9 +85,7 @@ def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | No
     if "teacher" in setup.earlier:
         return Teacher(open_stage_weights(setup.earlier["teacher"], config))
     if checkpoint is not None and checkpoint.record.teacher is not None:
-        saved = checkpoint.record.teacher["model"]["backbone"]
-        trusted = saved in config.trusted_backbones
-        return Teacher(checkpoint.teacher(saved if trusted else permitted_backbone(config)))
+        return Teacher(open_checkpointed(checkpoint, checkpoint.record.teacher, TEACHER, config))
     if name == "ema":
         return Teacher(copy.deepcopy(student))
     if name == "init":
