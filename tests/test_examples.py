@@ -1,9 +1,11 @@
-"""The door camera on a video file, and the HTTP service on a port of this computer."""
+"""The study of an FM operator, the door camera, and the HTTP service on this computer."""
 
 import http.client
+import importlib
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -17,8 +19,52 @@ from PIL import Image
 from msml import Gallery, Recognizer
 from msml.images import encode_jpeg, read_image
 from tests.data.builders import encode
+from tests.training.tiny import metrics
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def commands_of(script, *arguments):
+    """As bash expands them. Here they run in one process, which imports PyTorch only once."""
+    names = ("python", "msml-pack", "msml-train", "msml-snapshot", "msml-eval")
+    echoes = "".join(f'{name}() {{ printf "%s\\t" {name} "$@"; echo; }}\n' for name in names)
+    printed = subprocess.check_output(["bash", "-c", echoes + script, "-", *arguments], text=True)
+    return [line.split("\t")[:-1] for line in printed.splitlines()]
+
+
+def test_the_manuals_study_of_ones_own_operator(tmp_path, monkeypatch):
+    page = (EXAMPLES.parent / "docs/research.md").read_text(encoding="utf-8")
+    code, settings, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
+    script = (EXAMPLES / "own_operator.sh").read_text()
+    assert commands in script.replace(' "$@"', "")
+    assert settings in (EXAMPLES / "own_operator.yaml").read_text()
+    assert code[code.index("class") :] in (EXAMPLES / "own_parts.py").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "own_parts", None)  # Other tests have the example's module.
+    del sys.modules["own_parts"]
+    Path("own_parts.py").write_text(code)
+    Path("own_operator.yaml").write_text(settings)
+    shutil.copy(EXAMPLES / "draw_people.py", tmp_path)
+
+    quick = ("train.steps=3", "train.batch_size=8", "data.workers=0", "train.precision=float32")
+    for name, *words in commands_of(script, *quick, "model.input_size=16", "model.width=0.125"):
+        if name == "python":
+            monkeypatch.setattr(sys, "argv", words)
+            runpy.run_path(words[0], run_name="__main__")
+        else:
+            module = name.removeprefix("msml-").replace("eval", "evaluate")
+            assert importlib.import_module(f"msml.cli.{module}").main(words) == 0
+
+    assert metrics(Path("runs/gate-2"))[-1]["mask_sparsity"] > 0
+    assert "mask_sparsity" not in metrics(Path("runs/published-2"))[-1]
+    assert read_image("masks/stages.png").shape[0] > 6 * 140
+    results = json.loads(Path("report/results.json").read_text())
+    rows = [row for path in Path("report").glob("*.tex") for row in path.read_text().splitlines()]
+    for name, seeds in ("published", results[:3]), ("gate", results[3:]):
+        covered = [100 * each["conditions"][1]["accuracy"] for each in seeds]
+        cell = rf"{name}.*{np.mean(covered):.2f}.*\\pm.*{np.std(covered, ddof=1):.2f}"
+        assert any(re.search(cell, row) for row in rows)
 
 
 @pytest.fixture(scope="module")
