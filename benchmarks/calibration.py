@@ -35,6 +35,7 @@ from msml.inference.runners import open_runner
 from msml.matching import Match, calibrate
 from msml.metrics.thresholds import fit_threshold
 from msml.models.files.opening import open_model
+from tools.faces_of_nobody import aligned_faces
 
 FAR = 1e-3
 _WORN = ("bare", "sunglasses", "masks")
@@ -131,6 +132,12 @@ def _remembering(run: Callable, results: sqlite3.Connection) -> Callable:
 
 def _read(model: Recognizer, faces: Path, name: str) -> People:
     """A folder, 300 of LFW's people, or two bare photos of each ROF person under a change."""
+    if name == "fairface":  # Photos, in which the subject is in the middle.
+        crops = aligned_faces(faces / "open/fairface", os.environ.get("MSML_DETECTOR"))
+        return People(model.examine(crops), np.arange(len(crops)).astype(str))
+    if name == "utkface":
+        files = sorted(faces.glob("varied/utk-*"))
+        return People(model.examine(files), np.array([file.stem for file in files]))
     kinds: list = [("block", {"share": 0.3}), ("cutouts", {"folder": faces / "cutouts"})]
     occluders: dict = dict(zip(_COVERS, [*kinds, ("surgical_mask", {})], strict=True))
     change, rng = _SPOILERS.get(name), np.random.default_rng(0)
@@ -231,15 +238,19 @@ def _sizes(model: Recognizer, read: Read) -> Iterator[Row]:
 
 
 def _other_people(model: Recognizer, read: Read) -> Iterator[Row]:
-    """LFW's people, on whom no constant was chosen."""
-    lfw, shares = read("lfw"), {}
-    for size in (6, 45, 150):
-        matches = []
-        for known in np.unique(lfw.names)[: 300 // size * size].reshape(-1, size)[:10]:
-            with _enrolled(model, lfw.of(known)) as gallery:
-                matches += gallery.search(lfw.faces.take(~np.isin(lfw.names, known)))
-        shares[f"with_{size}"] = _named(matches)
-    yield _row("strangers named, LFW", **shares)
+    """LFW's people, and two crowds of all ages with one photo each, some of whom come twice."""
+    for name in ("lfw", "utkface", "fairface"):
+        crowd, shares = read(name), {}
+        everyone = np.random.default_rng(0).permutation(np.unique(crowd.names))
+        for size in (6, 45, 150):
+            matches = []
+            for known in everyone[: len(everyone) // size * size].reshape(-1, size)[:20]:
+                enrolled, rest = crowd.of(known), crowd.take(~np.isin(crowd.names, known))
+                strangers = rest.faces.take(~_come_twice(rest, enrolled.centres(), read))
+                with _enrolled(model, enrolled) as gallery:
+                    matches += gallery.search(strangers)
+            shares[f"with_{size}"] = _named(matches)
+        yield _row(f"strangers named, {name}", **shares)
 
 
 def _adults(read: Read) -> People:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 GALLERY_HELP = "the gallery's file, such as people.db"
 ESTIMATE_NOTE = (
     "That is an estimate from synthetic faces: for the four recognisers that we measured, the "
-    "true rate was up to four times as high. msml-identify --score measures it."
+    "true rate was up to about twice as high, and more for a minority in a gallery."
 )
 
 

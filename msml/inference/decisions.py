@@ -163,7 +163,8 @@ class Rule:
         elif self.curves is not None:
             rise += self.curves.rise(faces.cover, others.cover, paired)
         if children := strangers or self.children:
-            rise += children.rise_when_young(faces.embeddings, others.embeddings, paired)
+            first, second = (children.youth(each.embeddings, each.wear) for each in (faces, others))
+            rise += children.rise_when_young(first if paired else first[:, None], second)
         return rise
 
     def too_covered(self, faces: Examined) -> np.ndarray | None:

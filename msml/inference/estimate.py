@@ -28,12 +28,12 @@ FAR = 1e-3
 USUAL_RISES = {"sunglasses": 0.9, "mask": 2.5, "other": 1.4}
 """In spreads, where both faces wear that."""
 _RISE_WHEN_POOR = 2.4
-_CACHE_FOLDER = "estimates-1"
+_CACHE_FOLDER = "estimates-2"
 """Count it up with any change to the estimate or the faces."""
 _ADULTS, _TRIED = 120, 12
 # In spreads: where a pair passes, the tail that a search meets, and how much more alike the faces
 # of nobody are than people.
-_MARGIN, _START, _SLOPE, _SHARED_LOOK = 3.15, 1.95, 0.38, 1.0
+_MARGIN, _START, _SLOPE, _SHARED_LOOK = 3.15, 2.1, 0.38, 1.0
 _MOST_DIMENSIONS = 512
 # Real recognisers spread by 0.07 to 0.11. Far outside that, the tail above is no guide.
 _LEAST_SPREAD, _MOST_SPREAD = 0.02, 0.15

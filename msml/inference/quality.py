@@ -34,14 +34,14 @@ _MEASURES = (
     _Measure("too dark or faint", 8.0, 2.5),  # Coarse detail, in grey levels.
     _Measure("too dark or faint", 0.8, 0.03),  # The share that is not black.
     _Measure("overexposed", 0.75, 0.3),  # The share that is not white.
-    _Measure("blocky", 0.5, 0.08),  # Grain on edges, times the share that is not flat.
+    _Measure("blocky", 0.55, 0.2),  # Grain on edges, times the share that is not flat.
 )
 _HARMLESS, _LIMIT = np.array([each[1:] for each in _MEASURES]).T
 _LEAST_SIDE, _SIDE = 16, 56
 _DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))
 _SECOND_DIFFERENCE = np.array([1, -2, 1], np.float32)
 _BLACK, _WHITE = 3, 245
-_NO_DETAIL, _NO_EDGE = 0.25, 1e6
+_NO_DETAIL, _NO_EDGE, _SHARP = 0.25, 1e6, 0.38
 
 # The cosine to a blank picture: harmless, and the limit.
 _BLANK_HARMLESS, _BLANK_LIMIT = 0.25, 0.45
@@ -135,6 +135,8 @@ def _measure(faces: np.ndarray) -> np.ndarray:
     usual_grain = [np.sort(grain[:, half])[:, grey.shape[1] // 4] for half in halves]
     edges = finest.max(0)
     on_edges = np.sort(np.where(edges > 1, grain / edges.clip(1), _NO_EDGE))
+    # Blur takes the grain from edges too, and has a measure of its own.
+    blur = (_SHARP / sharpness[:2].min(0).clip(1e-3)).clip(1) ** 2
     measures = (
         sharpness[:2].min(0),
         sharpness[2:].min(0),
@@ -143,7 +145,7 @@ def _measure(faces: np.ndarray) -> np.ndarray:
         coarse.mean(0),
         (grey > _BLACK).mean(1),
         (grey < _WHITE).mean(1),
-        on_edges[np.arange(len(faces)), (edges > 1).sum(1) // 2] * textured,
+        on_edges[np.arange(len(faces)), (edges > 1).sum(1) // 2] * textured * blur,
     )
     return np.column_stack(measures)
 

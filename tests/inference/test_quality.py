@@ -49,3 +49,11 @@ def test_the_model_tells_a_sharp_picture_of_no_face_and_nothing_poor_is_the_same
     face = read_image(min(faces.glob("rof/gallery/*/*")))
     verdict = model.verify(face, cv2.GaussianBlur(face, (0, 0), 6), threshold=-1)
     assert (verdict.same, verdict.too_poor_each) == (False, (False, True))
+
+
+def test_heavy_compression_counts_as_poor_and_a_slight_blur_is_still_judged(faces):
+    bare = [read_image(file) for file in sorted(faces.glob("rof/gallery/*/*"))[::3]]
+    compressed = [cv2.imdecode(cv2.imencode(".jpg", face, [1, 5])[1], 1) for face in bare]
+    assert np.median(by_pixels_alone(compressed)[0]) < 0.55
+    blurred = by_pixels_alone([cv2.GaussianBlur(face, (0, 0), 2) for face in bare])[0]
+    assert (blurred < 0.25).mean() < 0.15

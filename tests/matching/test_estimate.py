@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from msml import Gallery, MSMLError, Recognizer
-from msml.models.files.calibration import Calibration
+from msml.models.files.calibration import Calibration, CoverRise
 from tests.matching.toys import face, toy_model
 
 
@@ -60,3 +60,20 @@ def test_a_model_that_knows_no_faces_is_refused(tmp_path, is_noise):
         model._runner.run = lambda faces, *_, **__: (rng.standard_normal((len(faces), 196)), None)
     with Gallery(tmp_path / "g.db", model) as gallery, pytest.raises(MSMLError, match="calibrate"):
         gallery.identify([face(0)])
+
+
+def test_two_different_covers_get_the_lesser_of_their_rises(model):
+    levels = {"sunglasses": 0.1, "mask": 0.4, "other": 0.3}
+    covers = {kind: CoverRise(level=level) for kind, level in levels.items()}
+    strangers = model.estimated_rule().strangers.model_copy(update={"covers": covers})
+    lifts = strangers.lifts(np.zeros((4, model.embedding_size)), np.eye(4, 3))
+    expected = [[0.1, 0.1, 0.1, 0], [0.1, 0.4, 0.3, 0], [0.1, 0.3, 0.3, 0], [0, 0, 0, 0]]
+    np.testing.assert_allclose(lifts @ lifts.T, expected, atol=1e-6)
+
+
+def test_a_mask_does_not_make_an_adult_count_as_younger(model, faces):
+    rule, youth = model.estimated_rule(), []
+    for folder in ("bare", "masked"):
+        traits = rule.traits(model.examine(sorted((faces / "mfr2" / folder).iterdir())[:48], False))
+        youth.append(rule.strangers.youth(traits.embeddings, traits.wear).mean())
+    assert abs(youth[1] - youth[0]) < 0.5  # Its embedding alone moves by about 1.

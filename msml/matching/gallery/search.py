@@ -24,7 +24,7 @@ _WEIGHT_OF_THE_MEAN = 8
 # A small gallery cannot show how alike its visitors are, so it gets the thresholds of this many.
 _FEWEST_PEOPLE = 45
 # In spreads, for each of COVERS: a covered face is less like any bare stranger than a bare one is.
-_RELIEF = np.array([0.2, 0.3, 0])
+_RELIEF = np.array([0.35, 0.42, 0.15])
 # A threshold gains so many times the excess, of the gallery's spread and of a probe's runners-up,
 # over what chance gives, in spreads.
 _GAIN_OF_A_SPREAD, _ERROR_OF_A_SPREAD = 8, 1.5  # The error falls with the number of people.

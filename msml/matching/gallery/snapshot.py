@@ -80,7 +80,8 @@ class Snapshot:
         if (known := self._spreads.get(strangers.young)) is not None:
             return known
         few = self.crowd[:: len(self.crowd) // _FACES_FOR_THE_REACH + 1]
-        few = few[strangers.rise_when_young(few, few, paired=True) < strangers.spread]
+        youth = strangers.youth(few, np.zeros(len(COVERS)))
+        few = few[strangers.rise_when_young(youth, youth) < strangers.spread]
         spread = 0.0
         if len(few) >= FEWEST_IN_A_CROWD:
             others = np.sort(few @ few.T)[:, :-1]

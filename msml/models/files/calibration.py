@@ -30,6 +30,8 @@ _GOOD_QUALITY = 0.9
 _YOUNG_FROM, _YOUNG_GAIN, _YOUNG_MOST = 1.4, 2.2, 3.5
 # The younger of the two counts for less, so that an adult who looks young in a mask is spared.
 _WEIGHT_OF_THE_YOUNGER = 0.35
+# For each of COVERS: how much younger it makes a face look.
+_YOUTH_OF_A_COVER = np.array([0, 0.6, 0])
 # A normal distribution has this share of its values so many standard deviations above its mean.
 _HIGH_SHARE, _HIGH_DEVIATIONS = 0.02, 2.054
 
@@ -176,23 +178,26 @@ class Strangers(Section):
     def rise_when_poor(self, quality: np.ndarray) -> np.ndarray:
         return np.interp(quality, (LEAST_QUALITY, _GOOD_QUALITY), (self.poor, 0))
 
-    def rise_when_young(self, faces: np.ndarray, others: np.ndarray, paired: bool) -> np.ndarray:
-        """Children are alike to a model that learnt from adults."""
-        first, second = self._along(faces, 1), self._along(others, 1)
-        first = first if paired else first[:, None]
+    def youth(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
+        """How young each face looks (N,), in adults' standard deviations."""
+        return self._along(embeddings, 1) - wear @ _YOUTH_OF_A_COVER
+
+    def rise_when_young(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """For two faces' `youth`. Children are alike to a model that learnt from adults."""
         youth = np.minimum(first, second) + _WEIGHT_OF_THE_YOUNGER * np.abs(first - second)
         return self.spread * (_YOUNG_GAIN * (youth - _YOUNG_FROM)).clip(0, _YOUNG_MOST)
 
     def lifts(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
         """A row for each face. The product of two faces' rows is the rise for what they wear.
 
-        Two different covers get the least level, since the kinds are sometimes confused.
+        Two different covers get the lesser of their levels, since the kinds are sometimes confused.
         """
         levels = np.array([self.covers[k].level if k in self.covers else 0 for k in COVERS])
-        shared = levels.min()
+        # A column for each step up in level, which is open to the covers that reach it.
+        steps = np.sort(levels)
+        shared = wear @ (levels[:, None] >= steps) * np.diff(steps, prepend=0) ** 0.5
         along = self._along(embeddings, slice(2, None)).clip(0)
-        columns = wear * (levels - shared) ** 0.5, wear.sum(1) * shared**0.5, wear * along
-        return np.column_stack(columns).astype(np.float32)
+        return np.column_stack([shared, wear * along]).astype(np.float32)
 
     def as_calibration(self, usual: float, far: float, people: int) -> "Calibration":
         """With plain cosines for other programs, from the `usual` expected similarity."""
