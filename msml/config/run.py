@@ -37,6 +37,10 @@ class DataConfig(Section):
     """Made-up input, used when `root` is unset."""
     num_classes: int | None = Field(default=None, ge=2)
     """Unset, the people are counted. Any other count takes the labels as they are stored."""
+    people: int | float | None = Field(default=None, gt=0)
+    """Train on this many of the people, or below 1 on this share. It replaces `num_classes`."""
+    people_seed: int = Field(default=0, ge=0, lt=2**32)
+    """Decides who they are. `seed` has no part in that."""
     validation: list[str] | None = None
     """Pair files, looked for as given and then in `root`. Unset, every `.bin` in `root`."""
     workers: int | None = Field(default=None, ge=0, le=256)
@@ -56,6 +60,13 @@ class DataConfig(Section):
     @classmethod
     def _one_file_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("people")
+    @classmethod
+    def _a_count_or_a_share(cls, people: float | None) -> float | None:
+        if people is not None and people >= 1 and (people < 2 or people % 1):
+            raise ValueError("give a whole number of 2 or more, or a share below 1, such as 0.1")
+        return people
 
 
 class OcclusionConfig(Section):
@@ -203,6 +214,8 @@ class TrainConfig(Section):
     CPU. A resumed run keeps its own on that kind of device."""
     compile: bool | None = None
     """Use `torch.compile`. Unset, long runs do, after 50 steps."""
+    deterministic: bool = False
+    """Use only kernels that give the same result each time. They may be slower."""
     log_every: int = Field(default=50, ge=1)
     """Steps between log lines."""
     validate_every: int = Field(default=8000, ge=1)
@@ -214,6 +227,8 @@ class TrainConfig(Section):
     keep_best: bool = True
     """In training with a head, keep the weights that validate best. Without them, the run's folder
     stands for its last weights, as it must when the pair files are the test."""
+    keep_epochs: bool = False
+    """Keep each epoch's weights, as `epochs/epoch-001.safetensors` and so on."""
     timeout: float = Field(default=600.0, gt=0)
     """Seconds to wait for a silent process or worker. Validating and judging may take longer."""
 
@@ -234,7 +249,7 @@ class Config(Section):
     format_version: Literal[1] = 1
     """Of this file, and the run folder around it."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides every random choice."""
+    """Decides every random choice, except that of `data.people`."""
     init: str | None = None
     """`--init`: a MODEL to start from. Its architecture replaces `model`'s."""
     init_input: str | None = None

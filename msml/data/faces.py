@@ -34,6 +34,10 @@ class FaceSet(ABC):
         target[...] = resize(face, len(target))
         return label
 
+    def class_of(self, index: int) -> int:
+        """A face's class alone. Override it if that can be had without decoding the face."""
+        return self.face(index)[1]
+
     def describe(self, index: int) -> str:
         """Where a face is stored, for messages: 'data/train.rec, key 5'."""
         return f"face {index} of {type(self).__name__}"
@@ -64,20 +68,23 @@ def spread(count: int, limit: int) -> list[int]:
 
 
 class Subset(FaceSet):
-    """Some of another set's faces."""
+    """Some of another set's faces. `classes`, in rising order, are renumbered from 0."""
 
-    def __init__(self, whole: FaceSet, indices: np.ndarray) -> None:
-        self._whole, self._indices = whole, indices
-        self.num_classes = whole.num_classes
+    def __init__(
+        self, whole: FaceSet, indices: np.ndarray, classes: np.ndarray | None = None
+    ) -> None:
+        self._whole, self._indices, self._classes = whole, indices, classes
+        self.num_classes = whole.num_classes if classes is None else len(classes)
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def face(self, index: int) -> tuple[np.ndarray, int]:
-        return self._whole.face(int(self._indices[index]))
+        face, label = self._whole.face(int(self._indices[index]))
+        return face, self._renumbered(label)
 
     def face_into(self, index: int, target: np.ndarray) -> int:
-        return self._whole.face_into(int(self._indices[index]), target)
+        return self._renumbered(self._whole.face_into(int(self._indices[index]), target))
 
     def describe(self, index: int) -> str:
         return self._whole.describe(int(self._indices[index]))
@@ -87,3 +94,6 @@ class Subset(FaceSet):
 
     def fingerprint(self) -> str:
         return f"{self._whole.fingerprint()}-{zlib.crc32(self._indices.tobytes()):08x}"
+
+    def _renumbered(self, label: int) -> int:
+        return label if self._classes is None else int(self._classes.searchsorted(label))

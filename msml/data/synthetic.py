@@ -29,11 +29,16 @@ class SyntheticSet(FaceSet):
         return self.config.images
 
     def face(self, index: int) -> tuple[np.ndarray, int]:
+        person = self.class_of(index)
+        if self.config.kind == "noise":
+            return self._noise[index % _NOISE_IMAGES], person
+        return _drawn_face(person, index // self.num_classes, size=self.config.size), person
+
+    def class_of(self, index: int) -> int:
         if self.config.kind == "noise":
             # Spread over all the classes, even where there are more of them than images.
-            return self._noise[index % _NOISE_IMAGES], index * self.num_classes // len(self)
-        photo, person = divmod(index, self.num_classes)
-        return _drawn_face(person, photo, size=self.config.size), person
+            return index * self.num_classes // len(self)
+        return index % self.num_classes
 
     def describe(self, index: int) -> str:
         return f"synthetic image {index}"

@@ -11,6 +11,7 @@ from msml.losses.collectives import Group, gathered, summed
 from msml.losses.margins import BatchView, Margin
 
 _ROWS_PER_DRAW = 4096
+_CENTRES_AT_ONCE = 1 << 14
 
 
 def draw_centres(classes: range, num_classes: int, size: int) -> Tensor:
@@ -50,6 +51,15 @@ def cosines_to(embeddings: Tensor, centres: Tensor) -> Tensor:
     return _Cosines.apply(F.normalize(embeddings.float()), centres)
 
 
+@torch.no_grad()
+def nearest_centres(embeddings: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Each embedding's highest cosine (N,), and the row of `centres` that has it."""
+    parts = [cosines_to(embeddings, part).max(1) for part in centres.split(_CENTRES_AT_ONCE)]
+    cosines, part = torch.stack([each.values for each in parts]).max(0)
+    rows = torch.stack([each.indices for each in parts]).gather(0, part[None])[0]
+    return cosines, part * _CENTRES_AT_ONCE + rows
+
+
 class SoftmaxHead(nn.Module):
     def __init__(self, embedding_size: int, num_classes: int) -> None:
         super().__init__()
@@ -59,6 +69,11 @@ class SoftmaxHead(nn.Module):
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(embeddings.device.type, enabled=False):
             return F.cross_entropy(F.linear(embeddings.float(), self.weight, self.bias), labels)
+
+    @torch.no_grad()
+    def predict(self, embeddings: Tensor) -> Tensor:
+        """The likeliest class (N,) of each of the embeddings (N, D)."""
+        return F.linear(embeddings.float(), self.weight, self.bias).argmax(1)
 
 
 class MarginHead(nn.Module):
@@ -90,6 +105,10 @@ class MarginHead(nn.Module):
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.logits(embeddings, labels), labels)
+
+    def predict(self, embeddings: Tensor) -> Tensor:
+        """The class (N,) of the centre nearest to each of the embeddings (N, D), with no margin."""
+        return nearest_centres(embeddings, self.weight)[1]
 
 
 def margin_logits(margin: Margin, cosines: Tensor, own_logits: Tensor, is_own: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from msml.errors import MSMLError
 from msml.losses.collectives import Group, gathered, summed
-from msml.losses.heads import adapt, cosines_to, draw_centres, margin_logits
+from msml.losses.heads import adapt, cosines_to, draw_centres, margin_logits, nearest_centres
 from msml.losses.margins import Margin
 
 
@@ -69,6 +69,15 @@ class PartialFC(nn.Module):
     @torch.no_grad()
     def write_back(self) -> None:
         self.centres.index_copy_(0, self.selected, self.weight)
+
+    @torch.no_grad()
+    def predict(self, embeddings: Tensor) -> Tensor:
+        """As `MarginHead.predict`, among all classes, sampled or not. Every process calls it."""
+        centres = self.centres if self.sampled else self.weight
+        cosines, rows = nearest_centres(gathered(embeddings, self.group), centres)
+        owner = gathered(cosines[None], self.group).argmax(0, keepdim=True)
+        classes = gathered(rows[None] + self.classes.start, self.group).gather(0, owner)[0]
+        return classes.split(len(embeddings))[0 if self.group is None else self.group.rank()]
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(embeddings.device.type, enabled=False):

@@ -36,7 +36,7 @@ class Learner:
         task.statistics.remember()
 
     def compile(self) -> None:
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
         self.task.compile()
 
     def step(self, batches: Sequence[Batch], step: int) -> dict[str, Tensor]:
@@ -44,6 +44,8 @@ class Learner:
         self._seed(step)
         self.task.before_step(batches, step)
         figures = self.accumulate_gradients(batches)
+        if self.task.watched is not None:
+            self.task.watched |= self.updater.branch_norms()
         figures["gradient_norm"] = self.updater.update(figures["loss"])
         figures["statistics_restored"] = self.task.statistics.synchronise()
         self.task.after_step(step)

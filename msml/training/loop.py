@@ -1,6 +1,7 @@
 """The training loop: step, log, validate, save."""
 
 import logging
+import math
 import signal
 import sys
 import time
@@ -70,9 +71,12 @@ class Loop:
             epochs = sys.maxsize  # The end may move.
         batches = self.loader.tensors(self.position, epochs, self.processes.device)
         with StopRequest() as stop, closing(self._metrics), closing(batches):
+            versions = self.record.provenance.model_dump(include={"versions"})
+            self._metrics.show_settings(progress.step, self.record.resolved | versions)
             self._logged = (time.perf_counter(), progress.step)
             self._first_log = True
             while progress.step < self.last_step:
+                epoch = progress.epoch
                 self.step(batches)
                 stopping = self.processes.largest(stop.signal_number)
                 last = progress.step == self.last_step
@@ -82,6 +86,9 @@ class Loop:
                 if due or (last and self._worth_validating()):
                     self.validate()
                     self.processes.wait()
+                keeps = settings.keep_epochs and self._is_last_stage and self.processes.writes
+                if keeps and progress.epoch > epoch:
+                    self.task.save_weights(self.folder.epoch_weights(progress.epoch), progress)
                 self._save_due |= progress.step % settings.checkpoint_every == 0
                 if stopping or last or (self._save_due and self._is_sound()):
                     self.save()
@@ -99,6 +106,8 @@ class Loop:
         start = time.perf_counter()
         self._rates = self.learner.updater.set_rates(rate_factor(self.settings, *self._span()))
         taken = list(islice(batches, sampler.accumulate))
+        logs = (progress.step + 1) % self.settings.log_every == 0
+        self.task.watched = {} if logs or progress.step + 1 == self.last_step else None
         figures = self.learner.step(taken, progress.step)
         self._silent_terms.difference_update(figures)
         for name in self._own_terms:  # Every step needs the same figures, in the same order.
@@ -141,6 +150,9 @@ class Loop:
         if self._first_log or progress.step == self.last_step:
             self._first_log = False
             self._report_silent_terms()
+        watched = {name: value.item() for name, value in (self.task.watched or {}).items()}
+        if all(map(math.isfinite, watched.values())):  # Or else the step was skipped.
+            figures = watched | figures
         figures |= {f"lr/{branch}": rate for branch, rate in self._rates.items()}
         figures |= {"epoch": epochs, "samples": progress.samples, "faces_per_second": speed}
         figures["skipped_records"] = progress.skipped_records
@@ -150,7 +162,11 @@ class Loop:
 
     def validate(self) -> None:
         progress, task = self.progress, self.task
-        if not self._is_sound() or (verdict := task.validate(progress)) is None:
+        if not self._is_sound():
+            return
+        verdict = task.validate(progress)
+        self._metrics.show_sheet(progress.step, task.sheet)
+        if verdict is None:
             return
         scores, quality, progress.threshold = verdict
         logger.info(f"Validation:\n{task.show({f'step {progress.step}': scores})}")

@@ -7,7 +7,6 @@ import cv2
 import numpy as np
 
 from msml.data.faces import even_sample
-from msml.data.synthetic import SyntheticSet
 from msml.errors import DamagedRecordError
 from msml.training.sources import Sources
 
@@ -21,7 +20,7 @@ _ENOUGH_OF_A_PAIR_FILE = 1024
 def overlap_warnings(sources: Sources) -> list[str]:
     """One for each pair file that holds training images, or mirrored or re-encoded copies."""
     faces, warnings = sources.faces, list[str]()
-    if not sources.pairs or isinstance(faces, SyntheticSet):
+    if not sources.pairs or sources.is_synthetic:
         return warnings
     rows = even_sample(len(faces))
     trained = _thumbnails(lambda row: faces.face(row)[0], rows).reshape(-1, _SIDE * _SIDE)

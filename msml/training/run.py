@@ -24,7 +24,7 @@ from msml.training.loop import Loop
 from msml.training.opening import StartModel, check_declarations, open_init
 from msml.training.overlap import overlap_warnings
 from msml.training.plan import Plan, Stage, make_plan
-from msml.training.runtime.acceleration import keep_freed_memory
+from msml.training.runtime.acceleration import chosen_kernels, keep_freed_memory
 from msml.training.runtime.faults import explaining_failures
 from msml.training.runtime.processes import Processes, join_processes, was_restarted
 from msml.training.sources import Sources, open_sources
@@ -94,6 +94,7 @@ def _open_run(
     """Every check on the settings, the data and a run to resume is made before any write."""
     with ExitStack() as stack:
         stack.enter_context(explaining_failures(None if folder is None else folder.log))
+        stack.enter_context(chosen_kernels(config.train.deterministic))
         processes = stack.enter_context(join_processes(config.train))
         log = stack.enter_context(Log(processes.writes))
         past = None if folder is None else _past_run(folder, resume, processes)
@@ -318,7 +319,7 @@ class _Run:
         folder = self.folder.stage(stage.name)
         if stage.name != MODEL_STAGE:  # For a bare `--resume DIR` during this stage.
             self.folder.write_config(self.config.model_dump(mode="json"))
-        folder.set_aside_after(record.progress.step)
+        folder.set_aside_after(record.progress.step, record.progress.epoch)
         folder.write_config(record.resolved)
         if self.sources.made_up_pairs and stage.config.data.validation is None:
             [pairs] = self.sources.pairs

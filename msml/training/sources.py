@@ -9,7 +9,7 @@ import numpy as np
 
 from masks import Occluder
 from msml.config import Config
-from msml.data.faces import FaceSet, Subset, spread
+from msml.data.faces import UNLABELLED, FaceSet, Subset, spread
 from msml.data.formats import RecordSet
 from msml.data.pairs import PairSet, load_pairs
 from msml.data.samples import check_label
@@ -48,11 +48,12 @@ class Sources:
     held_out: list[np.ndarray] = field(default_factory=list)
     """Faces that a task keeps out of training, to be judged on."""
     occluders: dict[str, Occluder] = field(default_factory=dict)
+    is_synthetic: bool = False
 
     @property
     def is_made_up(self) -> bool:
         """Whether nobody real is among the faces or in the pairs."""
-        return isinstance(self.faces, SyntheticSet) and (self.made_up_pairs or not self.pairs)
+        return self.is_synthetic and (self.made_up_pairs or not self.pairs)
 
 
 def open_sources(
@@ -74,8 +75,12 @@ def open_sources(
     name = root or Sources.name
     if not len(faces):
         raise MSMLError(f"{name} holds no faces.")
-    num_classes = _count_classes(faces, name, config, resumed)
+    synthetic = isinstance(faces, SyntheticSet)
     pairs = _open_pairs(faces, root, config.data.validation)
+    if config.data.people is not None:
+        faces = _some_people(faces, name, config, processes)
+        config = config.changed({"data.num_classes": None})
+    num_classes = _count_classes(faces, name, config, resumed)
     # Labels mostly rise through a set, so a wrong class count shows now rather than hours later.
     shapes = set()
     for index in [len(faces) - 1, *spread(len(faces), 256)]:
@@ -83,7 +88,6 @@ def open_sources(
             face, label = faces.face(index)
             check_label(faces, index, label, num_classes)
             shapes.add(shape_of(face))
-    synthetic = isinstance(faces, SyntheticSet)
     made_up_pairs = synthetic and config.data.validation is None and bool(pairs)
     if config.data.check_alignment:
         new_pairs = resumed is None or resumed.data.validation != config.data.validation
@@ -94,7 +98,7 @@ def open_sources(
         pairs = [_WidenedPairs(**vars(each)) for each in pairs]
     if config.data.skip_covered is not None:
         faces = _without_covered(faces, config, processes)
-    return Sources(faces, name, num_classes, pairs, made_up_pairs, occluders=occluders)
+    return Sources(faces, name, num_classes, pairs, made_up_pairs, [], occluders, synthetic)
 
 
 def hold_out(sources: Sources, count: int) -> Sources:
@@ -171,6 +175,27 @@ def _open_faces(config: Config, is_resumed: bool) -> FaceSet:
     what = "drawn people, not real ones" if config.data.synthetic.kind == "people" else "noise"
     logger.info(f"The faces are synthetic: {what}.")
     return SyntheticSet(config.data.synthetic)
+
+
+def _some_people(faces: FaceSet, name: str, config: Config, processes: Processes) -> FaceSet:
+    """The first of a shuffled list, so that a smaller choice lies within a larger one."""
+    own = np.array_split(np.arange(len(faces)), processes.size)[processes.rank]
+    labels = np.full(len(own), UNLABELLED)
+    for at, index in enumerate(track(own, "Choosing people", len(own))):
+        with suppress(*[DamagedRecordError] * config.data.skip_damaged):
+            labels[at] = faces.class_of(int(index))
+    labels = np.concatenate(processes.gather(labels))
+    people, wanted = np.unique(labels[labels >= 0]), config.data.people or 0
+    count = round(wanted * len(people) if wanted < 1 else wanted)
+    if not 2 <= count <= len(people):
+        raise MSMLError(
+            f"data.people={wanted} asks for {count:,} of the {len(people):,} labelled people in "
+            f"{name}. Ask for 2 or more of those, or leave it unset to train on all."
+        )
+    # Unlike a Generator, this gives the same order in every version of NumPy.
+    chosen = np.sort(np.random.RandomState(config.data.people_seed).permutation(people)[:count])
+    logger.info(f"data.people keeps {count:,} of the {len(people):,} people.")
+    return Subset(faces, np.flatnonzero(np.isin(labels, chosen)), chosen)
 
 
 def _count_classes(faces: FaceSet, name: str, config: Config, resumed: Config | None) -> int | None:

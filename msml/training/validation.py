@@ -2,10 +2,12 @@
 
 import logging
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import masks
+from msml.assets import faces_of_nobody
 from msml.data.faces import spread
 from msml.evaluation import PairEvaluator, is_collapsed, rates_at, write_snapshots
 from msml.inference import Recognizer
@@ -55,6 +57,9 @@ class Validator:
                 collapsed |= result.collapsed
                 figures = {"accuracy": result.accuracy, "threshold": result.threshold}
                 figures |= {"auc": result.auc, "iou": result.iou}
+                # People who are held out have no class, so the head's loss has no value for them.
+                losses = np.where(pairs.same, 1 - result.similarity, result.similarity.clip(min=0))
+                figures["loss"] = float(losses.mean())
                 if enrolled is not None:
                     threshold = result.threshold if threshold is None else threshold
                 if enrolled is not None and threshold is not None:
@@ -68,7 +73,7 @@ class Validator:
                 embeddings = model.embed(shown)
                 collapsed |= is_collapsed(embeddings)
                 cosine = float((embeddings * originals).sum(1).mean())
-                scores[f"{_HELD_OUT}/{condition}"] = {"cosine": cosine}
+                scores[f"{_HELD_OUT}/{condition}"] = {"cosine": cosine, "loss": 1 - cosine}
         if collapsed:
             logger.warning(
                 "The embeddings have collapsed: different faces give nearly the same one. "
@@ -76,19 +81,27 @@ class Validator:
             )
         return scores
 
-    def snapshot(self, model: Recognizer, folder: Path) -> None:
+    def snapshot(self, model: Recognizer, folder: Path) -> np.ndarray | None:
+        """Write pictures of the masks. Gives a sheet that may be kept, since it shows nobody."""
         if not (self._processes.writes and model.has_segmentation):
-            return
+            return None
         sources, count = self._sources, len(_KINDS)
         if sources.pairs:
             faces = [sources.pairs[0].image(i) for i in spread(len(sources.pairs[0].images), count)]
         else:
             faces = list(readable_faces(sources.faces, spread(len(sources.faces), count)).values())
-        rng = np.random.default_rng(0)
-        kinds = _KINDS[: len(faces)]
-        shown = [masks.occluder(kind)(face, rng) for kind, face in zip(kinds, faces, strict=True)]
-        pictures, truth = zip(*shown, strict=True)
-        write_snapshots(model, pictures, kinds, folder, truth, overwrite=True)
+        sheet = _write_covered(model, faces, folder)
+        if sources.is_made_up:
+            return sheet
+        with TemporaryDirectory() as scratch:
+            return _write_covered(model, list(faces_of_nobody()[:count]), Path(scratch))
+
+
+def _write_covered(model: Recognizer, faces: list[np.ndarray], folder: Path) -> np.ndarray:
+    rng, kinds = np.random.default_rng(0), _KINDS[: len(faces)]
+    shown = [masks.occluder(kind)(face, rng) for kind, face in zip(kinds, faces, strict=True)]
+    pictures, truth = zip(*shown, strict=True)
+    return write_snapshots(model, pictures, kinds, folder, truth, overwrite=True)
 
 
 def mean_quality(scores: Scores, with_covered: bool) -> float | None:

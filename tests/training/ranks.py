@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from msml.config.run import TrainConfig
+from msml.losses import MARGINS, MarginHead, PartialFC
 from msml.training.optimization.statistics import batch_norms
 from msml.training.run import _past_run
 from msml.training.runtime.processes import join_processes
@@ -31,11 +32,23 @@ def one_step(settings, processes, batch_size, accumulate=1):
         layer.eval()
     taken = [next(batches) for _ in range(accumulate)]
     learner.task.before_step(taken, 1)
+    learner.task.watched = {}
     figures = learner.accumulate_gradients(taken)
+    watched = learner.task.watched | learner.updater.branch_norms()
     parameters = [*learner.task.objective.named_parameters(), *learner.task.head.named_parameters()]
     gradients = {name: p.grad.clone() for name, p in parameters if p.requires_grad}
     norm = learner.updater.update(figures["loss"])
-    return {"loss": figures["loss"], "norm": norm, "gradients": gradients}
+    return {"loss": figures["loss"], "norm": norm, "gradients": gradients, "watched": watched}
+
+
+def sampled_head_knows_every_centre(processes):
+    """Each process asks for the classes of other embeddings, most of them in the other's slice."""
+    torch.manual_seed(0)
+    whole = MarginHead(16, 41, MARGINS["arcface"]())
+    torch.manual_seed(0)
+    head = PartialFC(16, 41, MARGINS["arcface"](), processes.group, sample_rate=0.1)
+    classes = torch.arange(40)[processes.rank :: processes.size] + 1
+    return head.predict(3 * whole.weight[classes]).equal(classes)
 
 
 def overflow_in_last_shard(processes, precision):
@@ -66,6 +79,7 @@ if __name__ == "__main__":
         results["accumulated"] = one_step(CASES["partial_fc"], processes, 2, accumulate=2)
         for precision in ("float32", "float16"):
             results[precision] = overflow_in_last_shard(processes, precision)
+        results["predicts"] = sampled_head_knows_every_centre(processes)
         results["frozen"] = head_over_a_frozen_backbone(processes)
         stopped = RunFolder(Path(__file__).parents[1] / "fixtures/run-format-1")
         results["resumes from"] = _past_run(stopped, None, processes).path.name

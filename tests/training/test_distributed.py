@@ -46,6 +46,7 @@ def test_two_processes_compute_what_one_does(tmp_path):
         torch.testing.assert_close(
             first, expected, rtol=1e-3, atol=1e-5, msg=f"{case}: {{}}".format
         )
+    assert all(result["predicts"] for result in results)
     # An overflow in one shard: nobody steps, and every scale halves.
     assert [result["float32"] for result in results] == [(True, 1.0, 5)] * 2
     assert [result["float16"] for result in results] == [(True, 2.0, 5)] * 2

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from msml.training.runtime.processes import Processes
-from tests.training.tiny import learner_and_batches, metrics, resume, run
+from tests.training.tiny import assert_identical, learner_and_batches, metrics, resume, run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -32,6 +32,7 @@ def test_gpu_training_follows_the_cpu_and_resumes(tmp_path, precision):
 def test_gpu_steps_never_wait_for_the_device(settings):
     learner, batches = learner_and_batches(*settings, processes=Processes(torch.device("cuda", 0)))
     learner.step([next(batches)], 0)
+    learner.task.watched = {}
     torch.cuda.set_sync_debug_mode("error")
     try:
         figures = learner.step([next(batches)], 1)
@@ -57,6 +58,16 @@ def test_gpu_compiled_steps_follow_eager_ones_while_the_teacher_moves():
 
     compiled, eager = distillation_terms(True), distillation_terms(False)
     torch.testing.assert_close(compiled, eager, rtol=0.05, atol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [(), ("head.sample_rate=0.5", "train.precision=float16")])
+def test_gpu_deterministic_runs_end_alike_even_when_resumed(tmp_path, settings):
+    settings += ("train.device=cuda", "train.deterministic=true", "model.input_size=32")
+    assert run(tmp_path / "whole", *settings) == 0
+    assert run(tmp_path / "parts", *settings, "train.max_steps=7") == 0
+    assert resume(tmp_path / "parts", *settings) == 0
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_gpu_out_of_memory_names_the_setting(tmp_path, capsys):

@@ -77,6 +77,8 @@ class FolderSet(FaceSet):
     def label(self, index: int) -> int:
         return self._labels.values.item(index)
 
+    class_of = label
+
     def describe(self, index: int) -> str:
         return str(self.file(index))
 

@@ -142,7 +142,7 @@ class Judged(Recognise):
             faces, truth = zip(*drawn, strict=True)
             labels = [name.replace("_", " ") for name in names]
             folder = self.setup.folder.snapshots(progress.step)
-            write_snapshots(
+            self.sheet = write_snapshots(
                 crop_recognizer(self.network), faces, labels, folder, truth, overwrite=True
             )
 

@@ -79,7 +79,7 @@ class Updater:
         All processes find the same norm, so all of them step or all of them skip.
         """
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = self._norm(gradients, loss) / self.scaler.scale(torch.ones_like(loss))
+        norm = self._norm(gradients, loss)
         finite = norm.isfinite()
         # NaN in every gradient is how a scaler learns of an overflow in another process.
         factor = torch.where(finite, (self._clip_norm / norm).clamp(max=1), torch.nan)
@@ -97,13 +97,24 @@ class Updater:
         self.optimizer.zero_grad()
         return norm
 
+    def branch_norms(self) -> dict[str, Tensor]:
+        """The norm of each group's gradients, over all processes. Call it before `update`."""
+        zero = self._parameters[0].new_zeros((), dtype=torch.float32)
+        return {
+            f"gradient_norm/{group['name']}": self._norm(
+                [p.grad for p in group["params"] if p.grad is not None], zero
+            )
+            for group in self.optimizer.param_groups
+        }
+
     def _norm(self, gradients: list[Tensor], loss: Tensor) -> Tensor:
         own = None if self._shard is None else self._shard.weight.grad
         common = [gradient for gradient in gradients if gradient is not own]
         local = 0 * loss  # Lets a loss that is not finite spoil the norm.
-        if own is not None:
+        if len(common) < len(gradients):
             local = local + torch.linalg.vector_norm(own).square()
-        return (nn.utils.get_total_norm(common).square() + summed(local, self._group)).sqrt()
+        scaled = (nn.utils.get_total_norm(common).square() + summed(local, self._group)).sqrt()
+        return scaled / self.scaler.scale(torch.ones_like(loss))
 
     @contextmanager
     def _sampled_rows(self) -> Iterator[None]:

@@ -2,11 +2,15 @@
 
 import ctypes
 import logging
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from msml.config.run import TrainConfig
+from msml.errors import MSMLError
 from msml.inference.runners.devices import cpu_has_bfloat16
 from msml.training.storage.checkpoints import Record
 
@@ -15,6 +19,7 @@ logger = logging.getLogger(__name__)
 # A trial of a few steps should not wait minutes for the compiler.
 _EAGER_STEPS = 50
 _STEPS_THAT_REPAY_COMPILING = 2000
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
@@ -36,6 +41,36 @@ def choose_precision(config: TrainConfig, device: torch.device, resumed: Record 
         return wanted
     logger.warning("This GPU has no bfloat16, so training uses float16.")
     return "float16"
+
+
+@contextmanager
+def chosen_kernels(deterministic: bool) -> Iterator[None]:
+    """PyTorch's switches are the whole process's, so they are put back afterwards."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as stack:
+        for switch in ("benchmark", "deterministic"):
+            stack.callback(setattr, cudnn, switch, getattr(cudnn, switch))
+        if deterministic:
+            stack.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            if _WORKSPACE not in os.environ:
+                os.environ[_WORKSPACE] = ":4096:8"
+                stack.callback(os.environ.pop, _WORKSPACE, None)
+            torch.use_deterministic_algorithms(True)
+            cudnn.benchmark, cudnn.deterministic = False, True
+        try:
+            yield
+        except RuntimeError as error:
+            kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+            if not (deterministic and found):
+                raise
+            raise MSMLError(
+                f"PyTorch has no deterministic {kernel} on this device. Set "
+                "train.deterministic=false, or train.device=cpu."
+            ) from None
 
 
 def first_compiled_step(config: TrainConfig, scheduled_steps: int) -> int | None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,8 +12,12 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import cv2
+import numpy as np
+import yaml
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -99,6 +104,19 @@ class Metrics:
             if value is not None
         ]
         self._add_event(step=step, summary=Summary(value=values))
+
+    def show_settings(self, step: int, settings: Mapping[str, Any]) -> None:
+        if self._path is not None:
+            text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+            # Indented, so that Markdown leaves it as it is.
+            self._add_event(step=step, summary=text_pb("settings", textwrap.indent(text, "    ")))
+
+    def show_sheet(self, step: int, sheet: np.ndarray | None) -> None:
+        if self._path is not None and sheet is not None:
+            png = cv2.imencode(".png", sheet[..., ::-1])[1].tobytes()
+            image = Summary.Image(height=len(sheet), width=sheet.shape[1], encoded_image_string=png)
+            value = Summary.Value(tag="snapshots/sheet", image=image)
+            self._add_event(step=step, summary=Summary(value=[value]))
 
     def _add_event(self, **fields: Any) -> None:
         # Not SummaryWriter, whose thread would meet a full disk with a traceback of its own.

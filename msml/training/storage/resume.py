@@ -32,7 +32,7 @@ _MAY_CHANGE = {
     *(f"data.{key}" for key in ("root", "num_classes", "validation", "workers", "skip_damaged")),
     *("data.check_alignment", "data.detector", "hardening.real"),
     *(f"train.{key}" for key in ("max_steps", "batch_size", "accumulate", "timeout")),
-    *(f"train.{key}" for key in ("device", "precision", "compile")),
+    *(f"train.{key}" for key in ("device", "precision", "compile", "deterministic", "keep_epochs")),
     *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
     *("train.keep_checkpoints", "head.partial_fc", "needs_init", "trusted_backbones"),
 }

@@ -22,6 +22,7 @@ MODEL_STAGE = "model"
 # Stored hardening runs may have stopped in the last of these, and go on with the model.
 _EARLIER_STAGES = ("teacher", "segmentation", "realigner")
 _LOCK = ".lock"
+_EPOCHS = "epochs/epoch-[0-9]*.safetensors"
 # What a run writes over or into, in the folder of each stage.
 _WRITTEN = ("config.yaml", "plan.json", "pairs.bin", "metrics.jsonl", "snapshots/step-*")
 _SNAPSHOTS_OF_FACES = ("*_face.png", "*_overlay.png", "sheet.png")
@@ -60,6 +61,10 @@ class RunFolder:
     def log(self) -> Path:
         return self.path / "train.log"
 
+    def epoch_weights(self, epoch: int) -> Path:
+        """Those after so many epochs."""
+        return self.path / f"epochs/epoch-{epoch:03d}.safetensors"
+
     def snapshots(self, step: int) -> Path:
         return self.path / f"snapshots/step-{step:08d}"
 
@@ -84,6 +89,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise MSMLError(f"{self.path} is a file. Give --output a folder.")
         weights = [folder.latest_weights for folder in self.stages.values()]
+        weights += self.path.glob(_EPOCHS)
         steps = map(checkpoint_step, list_checkpoints(self.checkpoints))
         if any(steps) or any(path.exists() for path in (*weights, self.best_weights)):
             raise MSMLError(
@@ -123,7 +129,7 @@ class RunFolder:
     def write_config(self, settings: dict[str, Any]) -> None:
         write_file(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
-    def set_aside_after(self, step: int) -> None:
+    def set_aside_after(self, step: int, epoch: int) -> None:
         """Keep what a resume from an earlier checkpoint would write over."""
         later = [
             path for path in list_checkpoints(self.checkpoints) if checkpoint_step(path) > step
@@ -134,6 +140,8 @@ class RunFolder:
         for path in later:
             aside = path.rename(path.with_name(unused.claim(f"{path.name}.superseded")))
             logger.warning(f"Kept the later checkpoint as {aside}.")
+        while later and (path := self.epoch_weights(epoch := epoch + 1)).exists():
+            path.rename(self.checkpoints / f"{unused.claim(f'{path.stem}.superseded')}.safetensors")
         if later and self.best_weights.exists():
             copy = self.checkpoints / f"{unused.claim('best.superseded')}.safetensors"
             shutil.copyfile(self.best_weights, copy)

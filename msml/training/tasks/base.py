@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save
@@ -104,6 +105,10 @@ class Task(ABC):
     """Where the schedule ends. The loop sets it."""
     provenance = Provenance()
     """What its weight files say of the run, which sets it."""
+    watched: dict[str, Tensor] | None = None
+    """For the figures that take extra work, alike in all processes. None unless this step logs."""
+    sheet: np.ndarray | None = None
+    """The latest validation's picture of the masks. It shows nobody real."""
     not_restored: tuple[str, ...] = ()
     """Beginnings of the names of tensors that a resume must leave as the task built them."""
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from msml.data.samples import Batch
 from msml.losses import PartialFC
+from msml.losses.collectives import summed
 from msml.training.storage.checkpoints import Progress
 from msml.training.tasks.base import Setup, Verdict
 from msml.training.tasks.head import build_head
@@ -56,4 +57,8 @@ class Classify(Recognise):
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         features, terms = self.features_and_terms(batch)
+        if self.watched is not None:
+            right = (self.head.predict(features) == batch.labels).sum()
+            share = summed(right, self.processes.group) / self.setup.total_batch
+            self.watched["accuracy"] = self.watched.get("accuracy", 0) + share
         return {"cross_entropy": self._run_head(features, batch.labels), **terms}

@@ -179,7 +179,7 @@ class Recognise(Task):
 
     def validate(self, progress: Progress) -> Verdict | None:
         model = crop_recognizer(self.network)
-        self.validator.snapshot(model, self.setup.folder.snapshots(progress.step))
+        self.sheet = self.validator.snapshot(model, self.setup.folder.snapshots(progress.step))
         if not self.validation_images:
             return None
         kept = self._kept_threshold(progress)

@@ -63,7 +63,7 @@ class Segment(Task):
 
     def validate(self, progress: Progress) -> Verdict | None:
         model = crop_recognizer(self.network)
-        self._validator.snapshot(model, self.setup.folder.snapshots(progress.step))
+        self.sheet = self._validator.snapshot(model, self.setup.folder.snapshots(progress.step))
         if not self.validation_images:
             return None
         scores = self._validator.score(model, None)
