@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from msml.data.formats import FolderSet, OFRecordParts, WebDatasetShards
@@ -109,9 +110,11 @@ def pack_sets(
     with new_record_set(out, with_pairs=bool(same)) as writer:
         for number, batch in batches:
             kept = []
-            for label, image in zip(batch.labels, batch.images, strict=True):
+            for label, image, rendered in zip_longest(batch.labels, batch.images, batch.rendered):
                 if (person := owners.get((number, label))) in classes:
                     kept.append((classes[person], image))
+                    if rendered:
+                        writer.add_rendered(writer.images + len(kept), classes[person], rendered)
                 elif person is not None:
                     if (person, seen[person]) in paired:
                         paired[person, seen[person]] = image
@@ -175,8 +178,8 @@ def _sort_out_people(
         names = {person: f"{prefixes[person[0]]}-{name}" for person, name in names.items()}
         listed = ", ".join(f"{prefixes[n]} from {each.path}" for n, each in enumerate(sets[:4]))
         logger.warning(
-            f"{len(namesakes):,} names or labels occur in more than one set ({listed}). Each set's "
-            "people are kept apart. If a name means the same person in all, use --same-people."
+            f"{len(namesakes):,} names or labels occur in more than one set ({listed}). That makes "
+            "nobody the same person. If a name does mean one person in all, use --same-people."
         )
     for link in links:
         earlier, later = sorted(map(leader, link))
@@ -194,7 +197,7 @@ def _checked_batches(sets: Sequence[StoredSet], any_size: bool) -> Iterator[tupl
     first: tuple[str, str] | None = None
     for number, each in enumerate(sets):
         is_loose = isinstance(each.faces, FolderSet)
-        for count, batch in enumerate(each.batches("Packing")):
+        for count, batch in enumerate(each.batches("Packing", with_rendered=True)):
             for at in range(len(batch.images) if is_loose else int(count == 0)):
                 where = batch.describe(at)
                 try:

@@ -7,19 +7,29 @@ import shutil
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from msml.data.formats.people_file import PEOPLE_FILE
-from msml.data.formats.recordio import RecordWriter, write_records
+from msml.data.formats.recordio import write_records
 from msml.errors import MSMLError
 from msml.images import decode_image
 
 PAIRS_FILE = "pairs.bin"
+_RENDERED = ("mask_out.rec", "mask.rec")
 # train.rec comes last, because it is what marks a folder as a record set.
-_SET_FILES = (PEOPLE_FILE, "property", "train.idx", "train.rec")
+_SET_FILES = (
+    PEOPLE_FILE,
+    *_RENDERED,
+    "mask_out.idx",
+    "mask.idx",
+    "property",
+    "train.idx",
+    "train.rec",
+)
 _STAGING_PREFIX = ".partial-"
 _LOCK_FILE = ".msml-pack.lock"
 
@@ -27,12 +37,13 @@ _LOCK_FILE = ".msml-pack.lock"
 class SetWriter:
     """Takes images in any order of their classes. `new_record_set` makes one."""
 
-    def __init__(self, folder: Path, records: RecordWriter) -> None:
+    def __init__(self, folder: Path, files: ExitStack) -> None:
         self.folder = folder
         """Where the set's other files are to be written."""
         self.images = 0
         self.classes = 0
-        self._records = records
+        self._open = cache(lambda name: files.enter_context(write_records(folder / name)))
+        self._records = self._open("train.rec")
         self._first_image = b""
         # Each person's first key, for as long as the classes have only risen.
         self._first_keys: array[int] | None = array("q")
@@ -52,6 +63,11 @@ class SetWriter:
             self._first_keys.extend(key + bisect.bisect_left(labels, label) for label in new)
         self.images += len(images)
         self.classes = max(self.classes, max(labels) + 1)
+
+    def add_rendered(self, key: int, label: int, images: Sequence[bytes]) -> None:
+        """A face in a rendered mask, and which pixels that covers. Keys count faces from 1."""
+        for name, image in zip(_RENDERED, images, strict=True):
+            self._open(name).write(key, label, image)
 
     def finish(self) -> None:
         """Write the header, and a range of keys for each person if their images lie together."""
@@ -82,8 +98,8 @@ def new_record_set(folder: Path, with_pairs: bool = False) -> Iterator[SetWriter
                     )
             with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as temporary:
                 staging = Path(temporary)
-                with write_records(staging / "train.rec") as records:
-                    writer = SetWriter(staging, records)
+                with ExitStack() as files:
+                    writer = SetWriter(staging, files)
                     yield writer
                     writer.finish()
                 _publish([staging / name for name in names if (staging / name).exists()], folder)

@@ -59,6 +59,8 @@ class Batch(NamedTuple):
     labels: Sequence[int]
     images: Sequence[bytes]
     describe: Callable[[int], str]
+    rendered: Sequence[Sequence[bytes]] = ()
+    """Each face's `encoded_rendered`, in a record set that has rendered masks."""
 
 
 class StoredSet:
@@ -84,7 +86,7 @@ class StoredSet:
             found = Counter(label for batch in self.batches("Counting") for label in batch.labels)
         return dict(sorted(found.items()))
 
-    def batches(self, activity: str) -> Iterator[Batch]:
+    def batches(self, activity: str, with_rendered: bool = False) -> Iterator[Batch]:
         """Every image, with `activity` as the name of the progress bar."""
         if isinstance(faces := self.faces, FaceStream):
             yield from (Batch(c.labels, c.images, c.describe) for c in faces.chunks(activity))
@@ -96,7 +98,10 @@ class StoredSet:
         def batch(start: int) -> Batch:
             some = order[start : start + _BATCH_SIZE]
             images, labels = zip(*(_encoded(faces, index) for index in some), strict=True)
-            return Batch(labels, images, lambda at: faces.describe(some[at]))
+            rendered = []
+            if with_rendered and isinstance(faces, RecordSet) and faces.has_rendered:
+                rendered = list(map(faces.encoded_rendered, some))
+            return Batch(labels, images, lambda at: faces.describe(some[at]), rendered)
 
         starts = range(0, len(order), _BATCH_SIZE)
         yield from map(batch, track(starts, activity, len(starts)))

@@ -239,3 +239,24 @@ def test_a_list_that_a_spreadsheet_has_saved_means_the_same_people(tmp_path):
     files = {f"{name}/1.jpg": jpeg(0) for name in names}
     assert run(tmp_path, files, "--leave-out", str(tmp_path / "list.csv")) == 0
     assert open_faces(tmp_path / "out").people == ["7", "bob"]
+
+
+def test_rendered_masks_stay_with_their_faces(formats, tmp_path):
+    source = open_faces(formats / "masked")
+    write_files(tmp_path, {"first/ann/1.jpg": source.encoded(0)[0]})
+    (tmp_path / "list.csv").write_text(f"set,person\n{source.path},{source.label(0)}\n")
+    paths = [
+        tmp_path / "first",
+        source.path,
+        tmp_path / "out",
+        "--leave-out",
+        tmp_path / "list.csv",
+    ]
+    assert pack.main(list(map(str, paths))) == 0
+    kept = [index for index in range(len(source)) if source.label(index) != source.label(0)]
+    packed = open_faces(tmp_path / "out")
+    assert len(packed) == 1 + len(kept) > 1 and packed.rendered(0) is None
+    for new, old in enumerate(kept, 1):
+        assert all(
+            (a == b).all() for a, b in zip(packed.rendered(new), source.rendered(old), strict=True)
+        )

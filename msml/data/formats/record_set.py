@@ -93,23 +93,28 @@ class RecordSet(FaceSet):
     def describe(self, index: int) -> str:
         return self._records.describe(self._positions[index])
 
+    def encoded_rendered(self, index: int) -> list[bytes]:
+        """The image files of `rendered`, as they were packed, or none."""
+        return [records.read(position)[1] for records, position in self._rendered_at(index)]
+
     def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
-        if self._mask_records is None:
+        if not (places := self._rendered_at(index)):
             return None
-        key = self.key(index)
-        pictures = []
-        for records in self._mask_records:
-            position = records.index.position(key)
-            if position is None:
-                return None
-            pictures.append(_decode(records, position, records.read(position)[1]))
-        face, mask = pictures
+        face, mask = (_decode(records, at, records.read(at)[1]) for records, at in places)
         if face.shape != mask.shape:
             raise DamagedRecordError(
-                f"{self._mask_records[1].path}, key {key}: "
+                f"{places[1][0].path}, key {self.key(index)}: "
                 "the mask and its face in mask_out.rec differ in size."
             )
         return face, mask[..., 0] < _COVERED_BELOW
+
+    def _rendered_at(self, index: int) -> list[tuple[RecordReader, int]]:
+        places = [
+            (records, position)
+            for records in self._mask_records or ()
+            if (position := records.index.position(self.key(index))) is not None
+        ]
+        return places if len(places) == 2 else []
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self._records.index.digest())
