@@ -83,6 +83,8 @@ class Scoreboard:
         return {
             "format_version": FORMAT_VERSION,
             "model": name,
+            "model_file": str(getattr(model, "file", None) or "") or None,
+            "step": study.provenance(name).step,
             task.kind: task.source,
             "count": task.count,
             **{key: rows[0][key] for key in (task.headline, "threshold") if key in rows[0]},

@@ -71,6 +71,8 @@ class Recognizer:
         """Its space in releases that guessed its pixel scaling, where they guessed wrongly."""
         self.provenance = facts.provenance if facts else None
         """The run and the versions that made its file."""
+        self.file = self._runner.file
+        """The one that it was read from, if any."""
         self.callers = self._runner.callers
         self.input_size = self._runner.input_size
         self.face_size = self._runner.sides[0]

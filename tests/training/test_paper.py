@@ -70,7 +70,7 @@ def train_narrowed(arguments, output, *settings):
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split()[1])
-def test_each_command_trains_for_two_steps(command, downloads, tmp_path, monkeypatch):
+def test_each_command_trains_for_two_steps(command, downloads, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(downloads)
     arguments = shlex.split(re.sub(r"--output \S+", "", re.sub(r"/data/\w+", "tested", command)))
     assert train_narrowed(arguments, tmp_path) == 0
@@ -79,6 +79,13 @@ def test_each_command_trains_for_two_steps(command, downloads, tmp_path, monkeyp
     assert not first["skipped_steps"] and "embedding_distillation" not in first
     # The test file in data.root is validated on, and chooses nothing.
     assert metrics(tmp_path, "validation") and find_model_file(tmp_path).name == "model.safetensors"
+    if "paper-ms1m" in arguments:
+        scoring = [str(tmp_path), "--pairs", "tested/lfw.bin", "--no-align"]
+        assert evaluate.main(scoring) == 0
+        assert "stands for its model.safetensors, from step 2." in capsys.readouterr().out
+        assert evaluate.main([*scoring, "--json"]) == 0
+        [result] = json.loads(capsys.readouterr().out)
+        assert (result["model_file"], result["step"]) == (str(tmp_path / "model.safetensors"), 2)
 
 
 def test_msml_eval_knows_the_flags_that_the_page_gives_it(monkeypatch):

@@ -1,10 +1,9 @@
 """Results as text: for a terminal, and as JSON objects, CSV and LaTeX."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
@@ -14,14 +13,19 @@ from msml.evaluation.reporting.tables import Table, tables, with_dotted_keys
 from msml.evaluation.reporting.verdict import left_out_lines, verdict
 from msml.evaluation.scoreboard import Case, Scoreboard
 from msml.printing import format_table, printable
+from msml.tables import as_csv
 
 LATEX_START = "% msml-eval:"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _LEFT_OUT_SHOWN = 10
 
 
 def as_text(board: Scoreboard, labels: Labels) -> str:
     lines = [labels.title(board), "", *map(printable, verdict(board, labels))]
+    for name, model in board.study.models.items():
+        file, step = getattr(model, "file", None), board.study.provenance(name).step
+        if file and Path(name).expanduser().is_dir():  # A run's folder holds several.
+            at = "" if step is None else f", from step {step:,}"
+            lines.append(printable(f"{name} stands for its {file.name}{at}."))
     left_out = left_out_lines(board)
     lines += [f"  {printable(line)}" for line in left_out[:_LEFT_OUT_SHOWN]]
     if len(left_out) > _LEFT_OUT_SHOWN:
@@ -63,12 +67,6 @@ def results_as_csv(results: Sequence[Mapping[str, Any]]) -> str:
     return as_csv(columns, ([row.get(key) for key in columns] for row in rows))
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows([_csv_cell(cell) for cell in row] for row in (header, *rows))
-    return "\ufeff" + text.getvalue()  # The byte-order mark is how spreadsheets tell UTF-8.
-
-
 def as_latex(table: Table) -> str:
     """A `tabular` for the booktabs package, under its caption as a comment."""
     sides = ["left" if at < table.text_columns else "right" for at in range(len(table.header))]
@@ -97,10 +95,3 @@ def _flat_rows(entry: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _without(values: Mapping[str, Any], unwanted: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key != unwanted}
-
-
-def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run a name such as `=1+1` as a formula."""
-    value = " ".join(value) if isinstance(value, list) else value
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value

@@ -41,7 +41,7 @@ def open_runner(
         with needs_full_install("bfloat16"):
             from msml.inference.runners.bfloat16 import in_bfloat16
         runner = in_bfloat16(runner, model)
-    runner.facts = model.facts
+    runner.facts, runner.file = model.facts, model.file
     with suppress(OSError):  # The space covers the weights, and the size tells a hardened copy.
         runner.origin = f"{model.facts.space} {model.embedding_size} {model.file.stat().st_size}"
     if model.as_guessed:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Runner(ABC):
     is_on_cpu: bool = True
     callers: int = 1
     """So many threads have to call `run` at once, to use the cores."""
+    file: Path | None = None
     facts: ModelFacts | None = None
     """Those of the file that it was opened from."""
     origin: str | None = None
