@@ -83,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="COSINE",
         help="the similarity above which two people are one (default: from the sets' strangers)",
     )
+    shared("--images", type=Path, metavar="DIR", help="where a pair list's files are")
     shared("--align", action=argparse.BooleanOptionalAction, help="align every image, or none")
     add_detector_flag(parser)
     add_overwrite_flag(parser)
@@ -95,7 +96,7 @@ def _inspect(args: argparse.Namespace) -> None:
     if args.shared_with:
         _list_shared(args)
         return
-    for flag in ("model", "output", "threshold", "align", "detector"):
+    for flag in ("model", "output", "threshold", "images", "align", "detector"):
         if getattr(args, flag) is not None:
             raise MSMLError(f"--{flag} has no effect by itself. Add --shared-with OTHER.")
     kind = _kind_of(args.path)
@@ -151,7 +152,12 @@ def _list_shared(args: argparse.Namespace) -> None:
     model, reader = load_recognizer(args.model, args), load_reader(args)
     model.aligner, model.align = reader.aligner, reader.align
     found = find_shared_people(
-        model, args.path, args.shared_with, threshold=args.threshold, pictures=args.unpack
+        model,
+        args.path,
+        args.shared_with,
+        threshold=args.threshold,
+        images=args.images,
+        pictures=args.unpack,
     )
     if args.output:
         write_file(args.output, as_csv(SharedPerson._fields, found.shared))

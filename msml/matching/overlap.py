@@ -60,23 +60,24 @@ def find_shared_people(
     others: Paths,
     *,
     threshold: float | None = None,
+    images: str | Path | None = None,
     pictures: str | Path | None = None,
 ) -> Overlap:
     """The people of `source` who are in `others` too. Each is a set of any kind, or a pair file.
 
     A person is the mean embedding of up to eight faces. Two match if they are more alike than
     the model's threshold and their nearest strangers allow, or else than the cosine `threshold`.
-    The new folder `pictures` gets each match's faces.
+    `images` is where a pair list's files lie. The new folder `pictures` gets each match's faces.
 
     Raises `MSMLError` for a set without labels or usable faces.
     """
     least = _least_similarity(model) if threshold is None else check_threshold(threshold)
     if pictures is not None and Path(pictures).exists() and any(Path(pictures).iterdir()):
         raise MSMLError(f"{pictures} already exists. Unpack into a new or empty folder.")
-    paths = [path.resolve() for path in as_paths(source) + as_paths(others)]
-    if len(set(paths)) < len(paths):
+    paths = [path.absolute() for path in as_paths(source) + as_paths(others)]
+    if len({path.resolve() for path in paths}) < len(paths):
         raise MSMLError("A set is given twice, and would share everyone. Name each set once.")
-    own, *rest = sets = [_People(path, model) for path in paths]
+    own, *rest = sets = [_People(path, model, images) for path in paths]
     for each in sets:
         each.embed()
     shared = [
@@ -97,12 +98,12 @@ def find_shared_people(
 class _People:
     """A set's people, and the mean embedding of each. No more than that is kept of their faces."""
 
-    def __init__(self, path: Path, model: Recognizer) -> None:
+    def __init__(self, path: Path, model: Recognizer, images: str | Path | None) -> None:
         self.path, self._model = str(path), model
         self._rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
         self._stream = None
-        if path.suffix.lower() in PAIR_SUFFIXES or (path / "pairs.txt").exists():
-            pairs = load_pairs(path, lazy=True)
+        if path.suffix.lower() in PAIR_SUFFIXES:
+            pairs = load_pairs(path, images, lazy=True)
             self._inputs, owners = open_inputs(pairs), _people_in(pairs)
         elif isinstance((stored := open_sets(path)[0]).faces, FaceStream):
             self._stream = stored
