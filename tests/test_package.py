@@ -71,5 +71,5 @@ def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, sourc
     assert Path(where.strip()).is_relative_to(environment)
     assert list(library.glob("msml/evaluation/**/*.jinja"))
     brief = ["--set", "train.max_steps=1", "train.batch_size=8", "data.validation=[]"]
-    call(scripts / "msml-train", "--occ", "--config", "demo", *brief, cwd=tmp_path)
+    call(scripts / "msml-train", "--occ", "--config", "configs/demo.yaml", *brief, cwd=tmp_path)
     assert (tmp_path / "runs/demo/model.safetensors").exists()

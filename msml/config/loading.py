@@ -68,7 +68,9 @@ def _holds(values: Any, key: str) -> bool:
 
 
 def _find(name: str, folder: Path) -> Path:
-    for path in (folder / name, RECIPES / name, RECIPES / f"{name}.yaml"):
+    # A checkout's path to a recipe holds without the checkout, unless `configs/` is the user's own.
+    recipe = name if (folder / "configs").exists() else name.removeprefix("configs/")
+    for path in (folder / name, RECIPES / recipe, RECIPES / f"{recipe}.yaml"):
         if path.is_file():
             return path
     recipes = sorted(path.stem for path in RECIPES.glob("*.yaml"))

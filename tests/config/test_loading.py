@@ -127,3 +127,11 @@ def test_takes_the_published_trainers_config(tmp_path, parity):
     assert (config.train.lr, config.train.epochs, config.train.milestones) == (0.01, 40, [9, 24])
     config = published("msml-lightcnn29")
     assert (config.head.kind, config.head.options, config.train.lr) == ("softmax", {}, 0.008)
+
+
+def test_a_checkouts_path_to_a_recipe_works_elsewhere_but_not_past_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_config("configs/ms1m.yaml") == load_config("ms1m")
+    (tmp_path / "configs").mkdir()
+    with pytest.raises(MSMLError, match="no config file or recipe"):
+        load_config("configs/ms1m.yaml")
