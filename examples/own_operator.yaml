@@ -3,4 +3,4 @@ extends: small
 data: {root: data, check_alignment: false}
 model:
   masking: {kernel: 3, blocks: 2, activation: sigmoid, identity_start: false}
-train: {epochs: 25, batch_size: 32}
+train: {epochs: 15, batch_size: 32}

@@ -18,7 +18,9 @@ class Gate(nn.Module):
 
     def __init__(self, channels: int, map_channels: int) -> None:
         super().__init__()
-        self.logit = nn.Conv2d(channels + map_channels, 1, 3, padding=1)
+        self.logit = nn.Sequential(
+            nn.Conv2d(channels + map_channels, 1, 3, padding=1, bias=False), nn.BatchNorm2d(1)
+        )
 
     def forward(self, features: Tensor, segmentation_map: Tensor) -> tuple[Tensor, Tensor]:
         mask = self.logit(torch.cat([features, segmentation_map], 1)).sigmoid()

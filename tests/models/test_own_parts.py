@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from msml.config import load_config
 from msml.models import Network, describe_model, load_model, save_weights
 from msml.training import plan_training
 from tests.models.helpers import random_faces, tiny_network
-from tests.training.tiny import TINY
+from tests.training.tiny import TINY, run
 from tools import profile_flops
 
 OPERATOR, DESIGN = "model.masking.operator", "model.segmentation.design"
@@ -101,6 +102,24 @@ def test_ones_own_operator_is_not_dropped_for_that_of_the_init_model(tmp_path):
     save_weights(file := tmp_path / "m.safetensors", tiny_network())
     with pytest.raises(MSMLError, match="brings its own branches"):
         plan_training(load_config(TINY, [BOTH[0], f"init={file}"]))
+
+
+def test_they_train_in_every_stage_around_a_trained_graph(tmp_path):
+    start = Path(__file__).parents[1] / "fixtures/converters/onnxsim.onnx"
+    settings = ("pretraining.length=0.3", "train.max_steps=2", "train.precision=bfloat16")
+    assert run(tmp_path, *BOTH, *settings, flags=["--init", start]) == 0
+    pretrained, whole = (
+        load_model(folder, trust=[SHIFT, ONE_SCALE]).network
+        for folder in (tmp_path / "segmentation", tmp_path)
+    )
+    assert torch.equal(pretrained.segmentation.find.weight, whole.segmentation.find.weight)
+    assert not torch.equal(pretrained.masking["1"].mask.weight, whole.masking["1"].mask.weight)
+
+
+def test_their_checks_compile_into_one_graph():
+    network, images = Network(load_config(TINY, BOTH).model).eval(), torch.randn(2, 3, 16, 16)
+    compiled = torch.compile(network, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(images, by_stage=True), network(images, by_stage=True))
 
 
 def test_a_file_imports_only_the_parts_that_the_user_names(tmp_path, monkeypatch):
