@@ -48,7 +48,7 @@ def cost(people: int) -> dict[str, int]:
     rng = np.random.default_rng(0)
     sets = [unit_length(rng.standard_normal((people, 512), np.float32))[0] for _ in range(2)]
     start = time.process_time()
-    overlap._matches(*sets, None, adapts=True)
+    overlap._matches(sets[0], sets[1], None, adapts=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {"cpu_seconds": round(time.process_time() - start), "peak_mb": peak // 1000}
 
