@@ -72,6 +72,15 @@ class Provenance(BaseModel, frozen=True):
         commands = tuple(dict.fromkeys(filter(None, [*self.commands, command])))
         return self.model_copy(update={"commands": commands, "written_with": present_versions()})
 
+    def described(self) -> dict[str, Any]:
+        """For `msml-inspect`: in words, and whole under `provenance`. Empty if nothing is known."""
+        if self.written_with.msml is None:
+            return {}
+        trained = {f"from_step_{step}": str(each) for step, each in self.versions.items()}
+        run = {"seed": self.seed, "step": self.step, "trained_with": trained} if trained else {}
+        whole = self.model_dump(mode="json")
+        return run | {"written_with": str(self.written_with), "provenance": whole}
+
 
 def parse_provenance(text: str | None) -> Provenance:
     """From JSON. A damaged record does not make its model unusable."""

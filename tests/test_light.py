@@ -162,6 +162,9 @@ def test_once_installed_it_names_calibrates_and_hardens(light, tmp_path, faces, 
     )
     described = json.loads((tmp_path / "inspect.out").read_text())
     assert (described["calibrated_far"], described["model_input"]) == (0.01, "imagenet")
+    assert described["written_with"].endswith("without PyTorch")
+    version = subprocess.check_output([light / "bin/msml-train", "--version"], text=True)
+    assert version == f"MSML {msml.__version__}, without PyTorch\n"
     assert (tmp_path / "hardened.onnx").stat().st_size > model.stat().st_size
 
 

@@ -26,6 +26,7 @@ _NOT_FIELDS = (
     "input_scores",
     "best_model_input",
     "macs",
+    "provenance",
     "branch_parameters",
 )
 _MOST_LINES = 20

@@ -35,6 +35,7 @@ def describe_model(
         "embedding_space": facts.space,
         "segmentation": model.has_segmentation,
         "cosine_threshold": facts.threshold,
+        **facts.provenance.described(),
     }
     if model.onnx is not None:
         return known | {"backbone": model.onnx.metadata.get("backbone")}

@@ -1,6 +1,7 @@
 """Weight files and checkpoints as opened models, and any model as a network."""
 
 import copy
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msml.models.files.facts import (
+    PROVENANCE_KEY,
     THRESHOLD_KEY,
     ModelFacts,
     check_threshold,
@@ -25,6 +27,7 @@ from msml.models.preprocessing import Preprocess
 from msml.models.spaces import embedding_space, keep_space_until_trained
 from msml.models.weights import METADATA_KEY, parse_header, rebuild_network, write_weights
 from msml.plugins import UntrustedBackboneError
+from msml.provenance import parse_provenance
 
 
 class LoadedModel(NamedTuple):
@@ -77,6 +80,8 @@ def read_weights(
             network = rebuild_network(description, tensors, backbone=backbone, trust=trust)
         except UntrustedBackboneError as error:
             error.description[THRESHOLD_KEY] = check_threshold(header.get(THRESHOLD_KEY))
+            made = parse_provenance(json.dumps(header.get(PROVENANCE_KEY, {})))
+            error.description.update(made.described())
             raise
     else:
         network, header = import_checkpoint(file, tensors), {}

@@ -87,6 +87,9 @@ class RecordSet(FaceSet):
     def label(self, index: int) -> int:
         return self.encoded(index)[1]
 
+    def class_of(self, index: int) -> int:
+        return self._class_of(self.label(index))
+
     def key(self, index: int) -> int:
         return self._records.index.key(self._positions[index])
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -181,10 +182,11 @@ def trace_run(record: Record, pairs: Sequence[PairSet], begun: Provenance | None
     settings = {key: value for key, value in config.flat().items() if key not in _INCIDENTAL}
     models = {"init": config.init, "distillation.teacher": config.distillation.teacher_file}
     for key, model in models.items():
-        if model and begun:  # The file may be gone by now.
-            settings[key] = begun.settings.get(key, _digest(model))
-        elif model:
-            settings[key] = _digest(find_model_file(model).read_bytes())
+        if model:  # On resuming, the file may be gone or changed.
+            settings[key] = past.settings.get(key, _digest(model))
+        if model and not begun:
+            with suppress(MSMLError):  # A teacher that is never used need not exist.
+                settings[key] = _digest(find_model_file(model).read_bytes())
     settings |= {
         key: settings[key] and _digest(json.dumps(settings[key], sort_keys=True))
         for key in ("occlusion.options", "hardening.real")
