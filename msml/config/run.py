@@ -257,7 +257,8 @@ class Config(Section):
     needs_init: bool = False
     """Refuse to start without `init`."""
     trusted_backbones: list[str] = []
-    """Each `module:Class`, beside the student's, that a teacher or `data.skip_covered` may need."""
+    """`--trust`: each `module:Class`, beside the student's, that `init`, a teacher or
+    `data.skip_covered` may need: a backbone, a segmentation branch or an FM operator."""
     data: DataConfig = DataConfig()
     occlusion: OcclusionConfig = OcclusionConfig()
     augmentation: AugmentationConfig = AugmentationConfig()

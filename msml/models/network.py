@@ -74,7 +74,8 @@ class Network(nn.Module):
             return self._forward_hardened(images, with_mask)
 
         # The occlusion segmentation branch finds what covers the face, at four scales.
-        maps, mask_logits = [], None
+        maps: list[Tensor] = []
+        mask_logits = None
         if self.segmentation is not None and (with_mask or by_stage or len(self.masking)):
             maps, mask_logits = self.segment(images, with_mask)
 

@@ -39,6 +39,15 @@ class Shift(nn.Module):
         return BROKEN[self.fault](features + mask, mask)
 
 
+class ReadsBeforeItsNorm(nn.Module):
+    def __init__(self, channels, map_channels):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(channels, channels, 1), nn.BatchNorm2d(channels))
+
+    def forward(self, features, segmentation_map):
+        return features + self.body[0](features), self.body(features)
+
+
 class OneScale(nn.Module):
     def __init__(self, spec, fault=None, map_channels=(5, 5, 5, 5)):
         super().__init__()
@@ -142,6 +151,14 @@ def test_a_file_imports_only_the_parts_that_the_user_names(tmp_path, monkeypatch
     faces = random_faces(2)
     embeddings = Recognizer.load(file, trust=names, device="cpu").embed(faces)
     np.testing.assert_allclose(embeddings, Recognizer(network).embed(faces), atol=1e-5)
+
+
+def test_an_operator_runs_as_it_was_written_once_loaded(tmp_path):
+    name, faces = f"{__name__}:ReadsBeforeItsNorm", random_faces(2)
+    network = tiny_network(masking={"operator": name})
+    save_weights(file := tmp_path / "m.safetensors", network)
+    embeddings = Recognizer.load(file, trust=[name], device="cpu").embed(faces)
+    np.testing.assert_allclose(embeddings, Recognizer(network).embed(faces), atol=1e-4)
 
 
 def test_their_cost_is_counted(capsys):

@@ -28,10 +28,15 @@ def fold_batch_norms(network: nn.Module) -> None:
     A BN in front of a padded convolution stays: the padding would have to be normalised too.
     """
     network.eval()
+    # Someone else's subclass, operator or branch may not run its layers in order.
+    parts = (
+        [network.segmentation, *network.masking.values()] if isinstance(network, Network) else []
+    )
+    spared = {
+        m for part in parts if part is not None and not _is_known(part) for m in part.modules()
+    }
     for module in list(network.modules()):
-        # Someone else's subclass may not run its layers in order.
-        is_known = type(module).__module__.startswith(("torch.", "msml."))
-        if isinstance(module, nn.Sequential) and is_known:
+        if isinstance(module, nn.Sequential) and _is_known(module) and module not in spared:
             _fold_neighbours(module)
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
@@ -41,6 +46,10 @@ def fold_batch_norms(network: nn.Module) -> None:
             if isinstance(child, ScaledConvolution):
                 setattr(module, name, child.plain())
     network.eval().requires_grad_(False)
+
+
+def _is_known(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("torch.", "msml."))
 
 
 def _corrected_values(network: nn.Module, backbone: GraphBackbone) -> set[int]:

@@ -16,9 +16,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from msml.errors import MSMLError
-from msml.models import Network
-from msml.models.files.formats import name_in_errors
-from msml.models.weights import rebuild_network
 from msml.provenance import Provenance, Versions
 from msml.training.runtime.processes import Processes
 from msml.training.storage.state import State
@@ -150,19 +147,6 @@ class Checkpoint:
         for name in [_COMMON, *map(_shard_name, range(len(self.record.shards)))]:
             with self._reading(name) as path, safe_open(path, "pt"):
                 pass
-
-    def network(self, backbone: str | None) -> Network:
-        """`backbone` permits the user's own, if the network needs it."""
-        return self._rebuild(self.record.network, NETWORK, backbone)
-
-    def teacher(self, backbone: str | None) -> Network:
-        assert self.record.teacher is not None
-        return self._rebuild(self.record.teacher, TEACHER, backbone)
-
-    def _rebuild(self, description: dict[str, Any], prefix: str, backbone: str | None) -> Network:
-        tensors = self.tensors(prefix)
-        with name_in_errors(self.path):
-            return rebuild_network(description, tensors, backbone=backbone)
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         """The weights under `prefix`, without the optimiser's state."""
