@@ -75,8 +75,7 @@ def _export(args: argparse.Namespace) -> None:
     if int8:
         print(
             f"Its cosine to the float file is {int8.clean:.4f} for clean faces, {int8.covered:.4f} "
-            f"for covered ones and {int8.lowest:.4f} at the lowest, on {int8.faces} faces that "
-            "were not fitted."
+            f"for covered ones and {int8.lowest:.4f} at the lowest, on {int8.faces} faces."
         )
     elif difference is not None:
         print(f"Its embeddings are within {difference:.1e} of PyTorch's.")
