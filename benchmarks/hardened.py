@@ -25,7 +25,7 @@ from msml.models.files.opening import open_model
 from msml.models.weights import save_weights
 from msml.training.learner import Learner
 from msml.training.opening import StartModel
-from msml.training.runtime.acceleration import choose_precision, keep_freed_memory
+from msml.training.runtime.acceleration import choose_precision, keeping_freed_memory
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
@@ -38,9 +38,8 @@ _CPU, _GPU_BATCH = torch.device("cpu"), 32
 
 
 def measure(real: Real) -> Iterator[Row]:
-    keep_freed_memory()
     for model in _TARGETS:
-        with tempfile.TemporaryDirectory() as folder:
+        with keeping_freed_memory(_CPU), tempfile.TemporaryDirectory() as folder:
             yield from measure_model(real, model, Path(folder))
 
 

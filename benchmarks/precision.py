@@ -13,7 +13,7 @@ from msml.config import load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
 from msml.inference.runners.devices import cpu_has_bfloat16
-from msml.training.runtime.acceleration import keep_freed_memory
+from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes
 
 _BATCH_SIZES = {"demo": 32, "small": 32, "lite": 32, "ms1m-lite": 4}
@@ -24,9 +24,9 @@ def measure(faces: Path) -> Iterator[Row]:
     if not cpu_has_bfloat16():
         yield {"work": "A training step in bfloat16", "unmeasured": "on this CPU"}
         return
-    keep_freed_memory()
-    for recipe, batch_size in _BATCH_SIZES.items():
-        yield _compare(faces, recipe, batch_size)
+    with keeping_freed_memory(_CPU):
+        for recipe, batch_size in _BATCH_SIZES.items():
+            yield _compare(faces, recipe, batch_size)
 
 
 def _compare(faces: Path, recipe: str, batch_size: int) -> Row:

@@ -15,6 +15,7 @@ from pathlib import Path
 import cv2
 import torch
 
+from benchmarks.index import process_megabytes
 from benchmarks.networks import new_learner
 from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import Row, Target, at_least, fair_clock, row, side_by_side
@@ -22,7 +23,7 @@ from msml.config import Config, load_config
 from msml.data import Loader, open_faces
 from msml.data.sampler import Position
 from msml.data.samples import Batch
-from msml.training.runtime.acceleration import keep_freed_memory
+from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes
 
 Step = Callable[[Batch], object]
@@ -42,24 +43,29 @@ _ON_A_GPU = _ON_A_CPU | {
 }
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 _SPAWN = multiprocessing.get_context("spawn")
+_UNTIL_EXIT = ExitStack()
 
 
 def measure(faces: Path, recipes: Sequence[str]) -> Iterator[Row]:
     """Compiled, as a run of 2,000 steps or more is."""
     for recipe in recipes:
         config = _config(recipe, *CPU_SIZES[recipe])
-        seconds = _race(faces, config, _sides(our_step, _ON_A_CPU))
+        seconds, memory = _race(faces, config, _sides(our_step, _ON_A_CPU))
         work = f"A step of {recipe}, batch {config.train.batch_size}"
         yield from compare(work, seconds, at_least(1.1), at_least(1.25))
+        yield {"work": "Its peak memory"} | memory
 
 
 def measure_short_run(faces: Path) -> Iterator[Row]:
     """Without a teacher, and with no side compiled, as in a run of under 2,000 steps."""
     for size in (4, 32):
         config = _config("ms1m", size, MS1M_CLASSES).changed({"distillation.teacher": "none"})
-        seconds = _race(faces, config, _sides(partial(our_step, compiled=False), _UNCOMPILED))
+        seconds, memory = _race(
+            faces, config, _sides(partial(our_step, compiled=False), _UNCOMPILED)
+        )
         work = f"An uncompiled step of ms1m without a teacher, batch {size}"
         yield from compare(work, seconds, at_least(1.1), at_least(1.3))
+        yield {"work": "Its peak memory"} | memory
 
 
 def measure_gpu(faces: Path) -> Iterator[Row]:
@@ -90,8 +96,7 @@ def compare(work: str, seconds: Mapping[str, float], careful: Target, eager: Tar
 
 
 def our_step(config: Config, batch: Batch, compiled: bool = True) -> Step:
-    if batch.faces.is_cpu:
-        keep_freed_memory()
+    _UNTIL_EXIT.enter_context(keeping_freed_memory(batch.faces.device))
     learner = new_learner(config, Processes(batch.faces.device))
     learner.updater.set_rates(0.02)
     steps = itertools.count()
@@ -112,8 +117,8 @@ def _sides(ours: Build, variants: Mapping[str, Variant]) -> dict[str, Build]:
 
 def _race(
     faces: Path, config: Config, sides: Mapping[str, Build], rounds: int = 5
-) -> dict[str, float]:
-    """Each side's median seconds for a step on the CPU. They take turns, after two untimed ones."""
+) -> tuple[dict[str, float], Row]:
+    """Each side's median seconds for a step on the CPU, after two untimed ones, and its memory."""
     with ExitStack() as stack:
         pools = [
             stack.enter_context(
@@ -124,7 +129,10 @@ def _race(
             for build in sides.values()
         ]
         turns = [[pool.submit(_timed_step).result() for pool in pools] for _ in range(2 + rounds)]
-    return dict(zip(sides, map(statistics.median, zip(*turns[2:], strict=True)), strict=True))
+        peaks = [pool.submit(_peak_gigabytes).result() for pool in pools]
+    medians = map(statistics.median, zip(*turns[2:], strict=True))
+    memory = {f"{name} GB": round(peak, 1) for name, peak in zip(sides, peaks, strict=True)}
+    return dict(zip(sides, medians, strict=True)), memory
 
 
 _prepared: Callable[[], object]
@@ -143,6 +151,10 @@ def _timed_step() -> float:
     start = clock()
     _prepared()
     return clock() - start
+
+
+def _peak_gigabytes() -> float:
+    return process_megabytes(Path("/proc/self/status"), "VmHWM") / 1000
 
 
 def _on_gpu(

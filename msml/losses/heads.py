@@ -44,7 +44,7 @@ class _Cosines(torch.autograd.Function):
         gradient = gradient / lengths
         # A centre's length changes no cosine, so its gradient loses the part along it.
         along = (gradient * cosines).sum(0) / lengths
-        return gradient @ centres, (centres * -along[:, None]).addmm_(gradient.T, units)
+        return gradient @ centres, (gradient.T @ units).addcmul_(centres, -along[:, None])
 
 
 def cosines_to(embeddings: Tensor, centres: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from msml.training.loop import Loop
 from msml.training.opening import StartModel, check_declarations, open_init
 from msml.training.overlap import overlap_warnings
 from msml.training.plan import Plan, Stage, make_plan
-from msml.training.runtime.acceleration import chosen_kernels, keep_freed_memory
+from msml.training.runtime.acceleration import chosen_kernels, keeping_freed_memory
 from msml.training.runtime.faults import explaining_failures
 from msml.training.runtime.processes import Processes, join_processes, was_restarted
 from msml.training.sources import Sources, open_sources
@@ -195,10 +195,8 @@ class _Run:
             Samples(sources.faces, config, 1, False, sources.occluders)
 
     def train(self) -> TrainingResult:
-        if self.processes.device.type == "cpu":
-            keep_freed_memory()
         earlier: dict[str, Path] = {}
-        with ExitStack() as self._lock:
+        with keeping_freed_memory(self.processes.device), ExitStack() as self._lock:
             self._locked = False
             for stage in self.plan.stages[:-1]:
                 checkpoint = self._checkpoint(stage)

@@ -90,9 +90,23 @@ def compiler_works(device: torch.device) -> bool:
     return True
 
 
-def keep_freed_memory() -> None:
-    """Or glibc hands a CPU step's maps back to the system, and faults them in for the next one."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Or glibc hands a CPU step's maps back to the system, and faults them in for the next one.
+
+    Blocks above 256 MB still go back, since the gaps between them would cost gigabytes.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for largest in (32 << 20, 256 << 20):  # Before 2.35, glibc refuses the second.
+        libc.mallopt(_M_MMAP_THRESHOLD, largest)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The limits that glibc reaches by itself in a process with large arrays.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
