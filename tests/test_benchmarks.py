@@ -1,12 +1,15 @@
 """The speed benchmarks are fair, and say when they miss a target."""
 
 import math
+import platform
+from pathlib import Path
 
 import cv2
 import pytest
 import torch
 
 from benchmarks import plain_photos, training
+from benchmarks.index import process_megabytes
 from benchmarks.networks import new_learner
 from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import at_least, at_most, report, row
@@ -14,6 +17,7 @@ from msml.config import load_config
 from msml.data import Loader
 from msml.data.sampler import Position
 from msml.data.synthetic import SyntheticSet
+from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes
 
 
@@ -77,3 +81,21 @@ def test_the_plain_script_searches_a_smaller_view_for_the_same_face(faces, model
     shrunk = plain_photos.embed_photo(frame, *networks, smallest_face=80)
     assert tuple(networks[0].getInputSize()) == (320, 192)
     assert networks[1].match(whole[None], shrunk[None]) > 0.7
+
+
+def _glibc():
+    name, version = platform.libc_ver()
+    return tuple(map(int, version.split(".")[:2])) if name == "glibc" else ()
+
+
+@pytest.mark.skipif(_glibc() < (2, 35), reason="needs glibc 2.35")
+def test_a_cpu_run_keeps_freed_maps_and_gives_them_back_at_its_end():
+    def held():
+        return process_megabytes(Path("/proc/self/status"), "RssAnon")
+
+    with keeping_freed_memory(torch.device("cpu")):
+        maps = torch.ones(25_000_000)
+        in_use = held()
+        del maps
+        assert held() > in_use - 20
+    assert held() < in_use - 80
