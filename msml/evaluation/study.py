@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Two unrelated models' embeddings of one face have a cosine near 0.
 _RELATED_COSINE = 0.25
-_CHOOSE_THE_BEST = ("train.validate_every", "data.validation")
+_CHOOSE_THE_BEST = ("train.validate_every", "train.keep_best", "data.validation")
 
 
 class FixedThreshold(NamedTuple):

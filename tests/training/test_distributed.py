@@ -56,6 +56,8 @@ def test_two_processes_compute_what_one_does(tmp_path):
 
 def test_centres_and_momentum_survive_a_change_in_the_number_of_processes(tmp_path, capsys):
     settings = ("head.partial_fc=true", "train.batch_size=3")
+    # Any number of processes has to choose the same people, or a resume is refused.
+    settings += ("data.synthetic.classes=14", "data.synthetic.images=56", "data.people=10")
     torchrun(4, *MODULE, *arguments(tmp_path, *settings, "train.max_steps=2"))
     shards = sorted(checkpoints(tmp_path)[-1].glob("head-*"))
     assert [len(load_file(shard)["head.weight"]) for shard in shards] == [3, 3, 2, 2]
