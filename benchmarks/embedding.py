@@ -75,7 +75,10 @@ def _our_paths(network: Network, device: str) -> dict[str, Callable[[np.ndarray]
         if device == "cpu" and find_spec("onnxruntime"):
             files["ONNX file"] = Path(folder, "model.onnx")
             export(files["weight file"], files["ONNX file"])
-        return {name: Recognizer.load(file, device=device).embed for name, file in files.items()}
+        return {
+            name: Recognizer.load(file, device=device).for_crops().embed
+            for name, file in files.items()
+        }
 
 
 def main() -> None:

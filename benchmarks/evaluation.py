@@ -35,7 +35,7 @@ def measure(pairs: Path, device: str, model: Path | None = None) -> list[dict[st
             model = Path(folder) / "model.safetensors"
             config = ModelConfig.model_validate(_NARROW if device == "cpu" else {})
             save_weights(model, settled_network(config))
-        recognizer = Recognizer.load(model, device=device)
+        recognizer = Recognizer.load(model, device=device).for_crops()
         distinct = list(dict.fromkeys(load_pairs(pairs).images))
         seconds = side_by_side(
             {

@@ -46,7 +46,7 @@ def measure(real: Real) -> Iterator[Row]:
 def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     """A few steps will do, since a file's speed does not depend on how far it was trained."""
     original, hardened = real.models / model.file, folder / "hardened.onnx"
-    recognizer = Recognizer.load(original, device="cpu", model_input=model.input)
+    recognizer = Recognizer.load(original, device="cpu", model_input=model.input).for_crops()
     learner = _learner(real, model, folder)
     yield _step(learner, recognizer, model, real)
     save_weights(weights := hardened.with_suffix(".safetensors"), learner.task.network)

@@ -34,7 +34,7 @@ def measure_model(real: Real, model: Model, folder: Path) -> Iterator[Row]:
     size = files["int8"].stat().st_size / files["float"].stat().st_size
     yield row(f"The size of {work}", beside, size, at_most(0.33)) | agreement._asdict()
 
-    models = {name: Recognizer.load(file, device="cpu") for name, file in files.items()}
+    models = {name: Recognizer.load(file, device="cpu").for_crops() for name, file in files.items()}
     fed, face = models["float"].model_input, real.some_faces(1)
     calls = {name: partial(peers.onnxruntime(file, fed), face) for name, file in files.items()}
     seconds = computing(calls, 41)

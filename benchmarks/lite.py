@@ -28,7 +28,7 @@ def measure() -> Iterator[Row]:
             calls = {}
             for name in networks:
                 file = Path(folder, name + suffix)
-                calls[name] = partial(Recognizer.load(file, device="cpu").embed, face)
+                calls[name] = partial(Recognizer.load(file, device="cpu").for_crops().embed, face)
             seconds = computing(calls, 101)
             ratio = seconds["lite"] / seconds["backbone"]
             result = row(

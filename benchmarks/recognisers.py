@@ -35,9 +35,10 @@ def compare(
     repeats: tuple[int, int] = (41, 5),
 ) -> Iterator[Row]:
     load = partial(Recognizer.load, file, device="cpu", model_input=model_input)
-    ours = {"float32": load()}
+    checking = load()  # By default, each image is first judged to be a photo or a crop.
+    ours = {"float32": checking.for_crops()}
     if cpu_has_bfloat16():
-        ours["bfloat16"] = load(bfloat16=True)
+        ours["bfloat16"] = load(bfloat16=True).for_crops()
     fed, is_sface = ours["float32"].model_input, name == SFACE.name
     theirs = {"onnxruntime": peers.onnxruntime(file, fed)}
     if is_sface:
@@ -55,6 +56,7 @@ def compare(
     if has_bfloat16 and np.array_equal(found["bfloat16"], found["float32"]):
         del ours["bfloat16"]  # It failed its check, and runs in float32.
     paths = theirs | {precision: model.embed for precision, model in ours.items()}
+    paths["float32 with the check for photos"] = checking.embed
     for batch, turns in zip((1, 32), repeats, strict=True):
         calls = {path: partial(embed, faces[:batch]) for path, embed in paths.items()}
         seconds = computing(calls, turns)
