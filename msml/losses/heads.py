@@ -12,6 +12,7 @@ from msml.losses.margins import BatchView, Margin
 
 _ROWS_PER_DRAW = 4096
 _CENTRES_AT_ONCE = 1 << 14
+_HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def draw_centres(classes: range, num_classes: int, size: int) -> Tensor:
@@ -28,13 +29,22 @@ def draw_centres(classes: range, num_classes: int, size: int) -> Tensor:
     return centres
 
 
+def _linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`, by oneDNN on an x86 CPU. MKL takes two to three times as long on AMD's."""
+    suits = _HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32
+    if not suits or torch.compiler.is_compiling():  # The compiler wants constant weights for it.
+        return F.linear(rows, weight)
+    rows, weight = rows.contiguous(), weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 class _Cosines(torch.autograd.Function):
     """Makes one tensor of the centres' size, their gradient. Autograd would make four."""
 
     @staticmethod
     def forward(ctx: Any, units: Tensor, centres: Tensor) -> Tensor:
         lengths = centres.norm(dim=1).clamp(1e-12)
-        cosines = F.linear(units, centres).div_(lengths)
+        cosines = _linear(units, centres).div_(lengths)
         ctx.save_for_backward(units, centres, lengths, cosines)
         return cosines
 
@@ -44,7 +54,7 @@ class _Cosines(torch.autograd.Function):
         gradient = gradient / lengths
         # A centre's length changes no cosine, so its gradient loses the part along it.
         along = (gradient * cosines).sum(0) / lengths
-        return gradient @ centres, (gradient.T @ units).addcmul_(centres, -along[:, None])
+        return gradient @ centres, _linear(gradient.T, units.T).addcmul_(centres, -along[:, None])
 
 
 def cosines_to(embeddings: Tensor, centres: Tensor) -> Tensor:

@@ -47,7 +47,8 @@ class Classify(Recognise):
 
     def compile(self) -> None:
         super().compile()
-        if self.processes.group is None:
+        # On a CPU the head is mostly matrix products, which are faster uncompiled.
+        if self.processes.group is None and self.processes.device.type != "cpu":
             self.head.compile(dynamic=False)
 
     def before_step(self, batches: Sequence[Batch], step: int) -> None:
