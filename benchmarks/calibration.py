@@ -30,11 +30,11 @@ from benchmarks.timing import Row
 from msml import Gallery, Recognizer
 from msml.data import open_inputs
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examining import Examined, unit_length
+from msml.inference.examination import Examined, unit_length
 from msml.inference.runners import open_runner
 from msml.matching import Match, calibrate
-from msml.metrics.thresholds import fit_threshold
-from msml.models.files.opening import open_model
+from msml.metrics.roc import fit_threshold
+from msml.models.files.opened import open_model
 from tools.faces_of_nobody import aligned_faces
 
 FAR = 1e-3

@@ -22,7 +22,7 @@ from msml.config import load_config
 from msml.inference.exporting.export import export
 from msml.inference.runners.base import export_size
 from msml.models import Network
-from msml.models.files.probing import probe_faces
+from msml.models.onnx.session import probe_faces
 from msml.models.weights import save_weights
 
 TARGET = at_least(1.5)

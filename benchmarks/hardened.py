@@ -18,16 +18,16 @@ from benchmarks.timing import Row, at_least, at_most, computing, row, side_by_si
 from msml import Recognizer
 from msml.config import load_config
 from msml.data import open_faces
-from msml.data.sampler import Position
+from msml.data.loader import Position
 from msml.data.samples import Batch
 from msml.inference.exporting.export import export
-from msml.models.files.opening import open_model
+from msml.models.files.opened import open_model
 from msml.models.weights import save_weights
 from msml.training.learner import Learner
-from msml.training.opening import StartModel
 from msml.training.runtime.acceleration import choose_precision, keeping_freed_memory
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
+from msml.training.start_model import StartModel
 from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup

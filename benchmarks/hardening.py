@@ -19,10 +19,10 @@ from benchmarks.timing import Row
 from msml import Recognizer, harden
 from msml.image_files import find_images
 from msml.images import read_image
-from msml.inference.coverage import is_called_covered
+from msml.inference.examination import is_called_covered
 from msml.metrics.intervals import paired_interval
-from msml.metrics.thresholds import fit_threshold
-from msml.printing import format_table
+from msml.metrics.roc import fit_threshold
+from msml.terminal import format_table
 
 _RATE = 1e-3
 _DRAWS = 2

@@ -34,7 +34,7 @@ def _take_steps() -> None:
     from benchmarks.networks import new_learner
     from msml.config import load_config
     from msml.data import Loader
-    from msml.data.sampler import Position
+    from msml.data.loader import Position
     from msml.data.synthetic import SyntheticSet
     from msml.training.runtime.processes import join_processes
 

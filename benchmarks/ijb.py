@@ -17,9 +17,8 @@ import numpy as np
 from benchmarks.timing import at_most, report
 from masks import TEMPLATE
 from msml.evaluation.embedding import ModelOutput
-from msml.evaluation.tasks.ijb import pool_templates, template_similarity
-from msml.evaluation.tasks.ijb_lists import IjbLists, read_ijb_lists
-from msml.metrics.overlap import no_overlap
+from msml.evaluation.tasks.ijb import IjbLists, pool_templates, read_ijb_lists, template_similarity
+from msml.metrics.iou import no_overlap
 from msml.metrics.roc import roc_curve
 
 IMAGES, TEMPLATES, PAIRS = 469_375, 23_124, 15_700_000

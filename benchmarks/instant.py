@@ -17,9 +17,8 @@ from msml import Recognizer, harden
 from msml.image_files import find_images
 from msml.images import read_image, write_image
 from msml.inference import Aligner, FaceDetector
-from msml.inference.photos.alignment import align_face
-from msml.inference.photos.realigning import place_faces
-from msml.metrics.thresholds import fit_threshold
+from msml.inference.photos.alignment import align_face, place_faces
+from msml.metrics.roc import fit_threshold
 from msml.models.onnx.realigner import COVER_KINDS
 
 _PROBES = ("bare", "sunglasses", "masks")

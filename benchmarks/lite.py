@@ -10,7 +10,7 @@ from benchmarks.timing import Row, at_most, computing, row
 from msml import Recognizer
 from msml.config import load_config
 from msml.inference.exporting.export import export
-from msml.models.files.probing import probe_faces
+from msml.models.onnx.session import probe_faces
 from msml.models.weights import save_weights
 
 

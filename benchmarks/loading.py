@@ -18,7 +18,7 @@ from msml.config import load_config
 from msml.data import Loader
 from msml.data.formats.record_set import RecordSet
 from msml.data.formats.recordio import write_records
-from msml.data.sampler import Position
+from msml.data.loader import Position
 
 _BATCH, _BATCHES = 128, 39
 _RIVALS = {"mxnet": "MXNet's ImageRecordIter", "dali": "DALI's CPU reader"}

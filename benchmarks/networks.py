@@ -8,9 +8,9 @@ from msml.config import Config, ModelConfig
 from msml.config.run import SyntheticConfig
 from msml.data.synthetic import SyntheticSet
 from msml.models import Network
-from msml.models.files.probing import probe_faces
+from msml.models.onnx.session import probe_faces
+from msml.training.batch_norm import replacing_statistics
 from msml.training.learner import Learner
-from msml.training.optimization.statistics import replacing_statistics
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources

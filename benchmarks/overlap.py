@@ -20,8 +20,9 @@ import numpy as np
 from msml import Recognizer
 from msml.data.formats import RecordSet, find_records
 from msml.files import write_file
-from msml.inference.examining import unit_length
-from msml.matching import find_shared_people, overlap
+from msml.inference.examination import unit_length
+from msml.matching import find_shared_people
+from msml.matching import shared_people as overlap
 
 
 def accuracy(model: Recognizer, records: Path, test: Path) -> dict[str, int]:

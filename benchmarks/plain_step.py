@@ -12,10 +12,10 @@ from msml.data.samples import Batch
 from msml.losses.heads import MarginHead, margin_logits
 from msml.losses.terms import EmbeddingDistillation, StageDistillation
 from msml.models import Network
-from msml.training.optimization.statistics import replacing_statistics
+from msml.training.batch_norm import replacing_statistics
 from msml.training.runtime.acceleration import choose_precision
-from msml.training.tasks.head import build_head
 from msml.training.tasks.objective import Objective, apply_spots, consensus_term
+from msml.training.tasks.recognition import build_head
 
 
 class Variant(NamedTuple):

@@ -11,8 +11,8 @@ from benchmarks.networks import new_learner
 from benchmarks.timing import Row, at_least, computing, row
 from msml.config import load_config
 from msml.data import Loader, open_faces
-from msml.data.sampler import Position
-from msml.inference.runners.devices import cpu_has_bfloat16
+from msml.data.loader import Position
+from msml.inference.runners.pytorch import cpu_has_bfloat16
 from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes
 

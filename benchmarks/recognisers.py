@@ -12,7 +12,7 @@ from benchmarks.iresnet_file import write_iresnet50
 from benchmarks.real import ESPRESSIF, MOBILEFACENET, SFACE, Real
 from benchmarks.timing import Row, at_least, computing, row
 from msml import Recognizer
-from msml.inference.runners.devices import cpu_has_bfloat16
+from msml.inference.runners.pytorch import cpu_has_bfloat16
 
 _OPENCV_SF = "cv2.FaceRecognizerSF"
 _LEAST_COSINES = {"float32": 0.99999, "bfloat16": 0.999}

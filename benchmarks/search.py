@@ -20,9 +20,9 @@ import numpy as np
 from benchmarks.timing import Row, at_most, report, row, side_by_side
 from msml import Gallery, Recognizer
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examining import Examined
+from msml.inference.examination import Examined
 from msml.inference.runners.base import Runner
-from msml.models.files.calibration import GRID, CoverRise, Strangers, StrangerTail
+from msml.models.files.calibration import GRID, CoverRise, ImpostorTail, Strangers
 from msml.models.files.model_input import ModelInput
 
 _SIZE = 512
@@ -84,7 +84,7 @@ def _model() -> Recognizer:
         mean=(0,) * _SIZE,
         spread=0.06,
         margin=0.3,
-        tail=StrangerTail(start=0.13, slope=0.02),
+        tail=ImpostorTail(start=0.13, slope=0.02),
         poor=0.1,
         covers={"mask": CoverRise(level=0.1, direction=axis)},
         young=tuple(each / 0.06 for each in axis),

@@ -121,7 +121,7 @@ def describe_machine() -> str:
     import onnxruntime
     import torch
 
-    from msml.inference.runners.devices import cpu_has_bfloat16
+    from msml.inference.runners.pytorch import cpu_has_bfloat16
 
     details = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", details.read_text()) if details.exists() else []

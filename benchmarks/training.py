@@ -21,7 +21,7 @@ from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import Row, Target, at_least, fair_clock, row, side_by_side
 from msml.config import Config, load_config
 from msml.data import Loader, open_faces
-from msml.data.sampler import Position
+from msml.data.loader import Position
 from msml.data.samples import Batch
 from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes

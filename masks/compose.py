@@ -1,4 +1,4 @@
-"""Putting things on a face. This runs for every sample: few uint8 calls, on the bounding box."""
+"""Putting a sprite on a face: where it goes, and blending it in."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from masks.banks import bank
-from masks.canvas import rounded
-from masks.faces import Occluded, is_colour, uncovered
+from masks.drawing import CENTRE, Bank, Sprite, bank, rounded
+from masks.faces import TEMPLATE_SIDE, Occluded, check_face, is_colour, uncovered
+
+# Putting things on a face. This runs for every sample: few uint8 calls, on the bounding box.
 
 _LUMA = np.array([[0.299, 0.587, 0.114]], np.float32)
 # A soft edge's faintest pixels are left alone, so that the mask follows what can be seen.
@@ -97,3 +98,45 @@ def irregular_outline(chances: Sequence[float]) -> np.ndarray:
     cos, sin = size * math.cos(turn * math.tau), size * math.sin(turn * math.tau)
     matrix = np.array([(cos, -sin, 0.2 + 0.6 * x), (sin, cos, 0.2 + 0.6 * y)])
     return cv2.transform(_irregular_outlines.pick(entry)[None], matrix)[0]
+
+
+# Where sprites go: worn on the template, or held anywhere in front of the face.
+
+
+def wear(
+    sprites: Bank[Sprite], face: np.ndarray, rng: np.random.Generator, level: float, play: float
+) -> Occluded:
+    """Put a sprite where it was drawn, give or take `play` pixels about the row `level`."""
+    check_face(face)
+    entry, colours, *place = rng.random(8).tolist()
+    sprite = sprites.pick(entry)
+    pose = worn_pose(sprite, face, level, play, place)
+    return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
+
+
+def worn_pose(
+    sprite: Sprite, face: np.ndarray, level: float, play: float, at: Sequence[float]
+) -> Pose:
+    """From six uniform random numbers. If the first is below a half, the sprite is mirrored."""
+    side, x, y, wider, taller, tilt = at
+    across, down = face.shape[1] / TEMPLATE_SIDE, face.shape[0] / TEMPLATE_SIDE
+    return Pose(
+        pivot=(CENTRE - sprite.left, level - sprite.top),
+        target=((CENTRE + (2 * x - 1) * play) * across, (level + (2 * y - 1) * play) * down),
+        scale=(
+            math.copysign(0.96 + 0.12 * wider, side - 0.5) * across,
+            (0.97 + 0.1 * taller) * down,
+        ),
+        angle=(2 * tilt - 1) * play * 0.02,
+    )
+
+
+def loose_pose(pixels: np.ndarray, face: np.ndarray, scale: float, at: Sequence[float]) -> Pose:
+    """Any place and any angle, from four uniform random numbers."""
+    x, y, side, turn = at
+    return Pose(
+        pivot=(pixels.shape[1] / 2, pixels.shape[0] / 2),
+        target=((0.18 + 0.64 * x) * face.shape[1], (0.2 + 0.68 * y) * face.shape[0]),
+        scale=(math.copysign(scale, side - 0.5), scale),
+        angle=turn * math.tau,
+    )

@@ -1,10 +1,10 @@
-"""Pleated surgical masks, cloth masks and respirators."""
+"""What covers the mouth: surgical masks, cloth masks, respirators and scarves."""
 
 import numpy as np
 
 from masks import palettes
-from masks.banks import bank
-from masks.canvas import (
+from masks.compose import wear
+from masks.drawing import (
     ACCENT,
     CENTRE,
     LIGHT,
@@ -13,18 +13,23 @@ from masks.canvas import (
     Sprite,
     X,
     Y,
+    bank,
     blurred,
     bulge,
+    edge,
     filled,
+    lettering,
     mirrored,
+    noise,
     oval,
+    printed,
     rounded,
     slope,
     stroked,
 )
 from masks.faces import Occluded
-from masks.placement import wear
-from masks.textures import lettering, noise, printed
+
+# Pleated surgical masks, cloth masks and respirators.
 
 
 def surgical_mask(face: np.ndarray, rng: np.random.Generator) -> Occluded:
@@ -131,3 +136,35 @@ def _decorate(canvas: Canvas, rng: np.random.Generator, body: np.ndarray) -> Non
     elif choice < 0.45:
         logo = lettering(rng, x, y, rng.uniform(0.25, 0.65), rows=int(rng.integers(1, 3)))
         canvas.paint(logo * body, ACCENT if rng.random() < 0.6 else LIGHT)
+
+
+# Scarves, bandanas and neck gaiters, pulled up over the mouth.
+
+
+def scarf(face: np.ndarray, rng: np.random.Generator) -> Occluded:
+    return wear(_scarves, face, rng, level=95, play=3)
+
+
+@bank(96)
+def _scarves(rng: np.random.Generator) -> Sprite:
+    canvas, light = Canvas(), rng.normal(0, 0.6)
+    top, reach = rng.uniform(60, 88), rng.uniform(42, 56)
+    foot = reach + rng.uniform(-14, 10)
+    sides = [(-reach, top - 25), (-reach - 3, top + 8), (-foot, 122), (-foot, 150)]
+    width = filled(rounded(np.add(sides + [(-x, y) for x, y in sides[::-1]], (CENTRE, 0))))
+    inks = printed(rng, MAIN, plain_share=0.35)
+    knit = np.sin(X * rng.uniform(1.2, 2.4) + noise(rng, 20)) * max(0, rng.uniform(-0.1, 0.1))
+    fibres = knit + noise(rng, 1.6) * rng.uniform(0.01, 0.07)
+    across = (X - CENTRE) / 45
+    # Over the nose the cloth peaks; lower down it sags between the ears.
+    sag = rng.uniform(-12, 2) if top < 72 else rng.uniform(2, 13)
+    for _ in range(rng.integers(1, 4)):
+        depth = Y - top + sag * across**2 + across * rng.normal(0, 4) + noise(rng, 28) * 1.2
+        wrap = edge(depth) * width
+        folds = np.sin(depth * rng.uniform(0.3, 0.6) + noise(rng, 45, 14) * 1.4)
+        lit = slope(folds + noise(rng, 22, 6) * 0.4, light) * rng.uniform(0.12, 0.4)
+        canvas.shade(1 - 0.45 * edge(depth / 6 + 0.4))
+        canvas.paint(wrap, inks * (bulge(wrap, 3, light) + lit + fibres - 0.15 * across**2))
+        canvas.shine(lit * wrap * 0.15)
+        top, sag = top + rng.uniform(12, 22), rng.uniform(3, 16)
+    return canvas.sprite(palettes.cloth, softness=rng.uniform(0.3, 0.7), yaw=rng.normal(0, 4))

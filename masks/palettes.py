@@ -8,7 +8,7 @@ import colorsys
 
 import numpy as np
 
-from masks.banks import bank
+from masks.drawing import bank
 
 _WHITE = (1.0, 1.0, 1.0)
 _SKIN_RAMP = np.array(

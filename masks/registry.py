@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from masks.cutouts import Cutouts
-from masks.face_masks import surgical_mask
+from masks.face_masks import scarf, surgical_mask
 from masks.faces import Occluded, Occluder, uncovered
 from masks.glasses import glasses
-from masks.hands import hand
-from masks.objects import held_object
-from masks.scarves import scarf
+from masks.objects import hand, held_object
 from masks.shapes import Block, ellipse, polygon, rectangle
 from masks.worn import GARMENTS, OUTFITS, Outfit
 

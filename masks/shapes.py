@@ -9,11 +9,9 @@ import cv2
 import numpy as np
 
 from masks import palettes
-from masks.banks import bank
-from masks.canvas import SIDE, oval
 from masks.compose import Box, cover, enclosed, irregular_outline, recoloured
+from masks.drawing import SIDE, bank, oval, swatches
 from masks.faces import Occluded, check_face, uncovered
-from masks.textures import swatches
 
 _CIRCLE = oval(0, 0, 1, 1)[None]
 _BLOCK_FILLS = ("black", "white", "noise")

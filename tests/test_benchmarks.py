@@ -15,7 +15,7 @@ from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import at_least, at_most, report, row
 from msml.config import load_config
 from msml.data import Loader
-from msml.data.sampler import Position
+from msml.data.loader import Position
 from msml.data.synthetic import SyntheticSet
 from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes

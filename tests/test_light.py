@@ -143,7 +143,7 @@ def test_naming_people_imports_no_pytorch(tmp_path, faces, models, detector):
 
 def test_a_graph_that_is_read_before_onnx_is_imported_is_one_of_its_models():
     code = (
-        "from msml.models.onnx.protos import types; model = types.ModelProto(); import onnx; "
+        "from msml.models.onnx.graph import types; model = types.ModelProto(); import onnx; "
         "assert isinstance(model, onnx.ModelProto); model.graph.node.append(onnx.NodeProto())"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

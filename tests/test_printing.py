@@ -1,4 +1,4 @@
-from msml.printing import format_table, printable
+from msml.terminal import format_table, printable
 
 
 def test_names_lie_left_and_figures_right_and_both_stay_as_given():

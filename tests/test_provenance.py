@@ -13,7 +13,7 @@ import msml
 from msml import Recognizer, provenance
 from msml.cli import export, inspect, train
 from msml.models import load_model
-from msml.models.spaces import embedding_space
+from msml.models.weights import embedding_space
 from msml.provenance import Versions, _commit, present_versions
 
 ROOT = Path(__file__).parent.parent

@@ -8,15 +8,15 @@ import cv2
 import numpy as np
 
 import masks
-from masks import TEMPLATE, headwear
-from masks.banks import Bank
-from masks.canvas import CENTRE, Sprite
+from masks import TEMPLATE
+from masks import worn as headwear
 from masks.compose import Pose, paste_sprite
+from masks.drawing import CENTRE, Bank, Sprite
 from masks.face_masks import fitted_masks
 from masks.faces import middle_of_face
+from masks.glasses import sunglasses
 from masks.registry import WeightedPick
-from masks.sunglasses import sunglasses
-from masks.turning import BEFORE_THE_EYES, ON_THE_HEAD, OVER_THE_NOSE, Surface, turned
+from masks.worn import BEFORE_THE_EYES, ON_THE_HEAD, OVER_THE_NOSE, Surface, turned
 from msml.inference.photos.alignment import similarity_transform
 from msml.inference.photos.detector import FaceDetector
 

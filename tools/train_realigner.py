@@ -15,19 +15,19 @@ from torch import Tensor, nn
 
 from masks import TEMPLATE
 from masks.faces import TEMPLATE_SIDE
-from msml.cli._alignment import add_detector_flag
 from msml.cli._common import positive_int, run_command
+from msml.cli._flags import add_detector_flag
 from msml.errors import MSMLError
 from msml.files import atomic_path
 from msml.image_files import find_images
 from msml.images import read_image
 from msml.inference.photos.detector import FaceDetector
-from msml.inference.runners.devices import cpu_has_bfloat16
+from msml.inference.runners.pytorch import cpu_has_bfloat16
+from msml.models.hardening.layers import columns, inverse
 from msml.models.hardening.realigner import Realigner, raw_pixels
-from msml.models.hardening.warping import columns, inverse
 from msml.models.onnx.realigner import COVER_KINDS, GRID, SIDE, pixel_centres
-from msml.progress import track
-from msml.training.optimization.soap import Soap
+from msml.terminal import track
+from msml.training.soap import Soap
 from tools.realigner_samples import Portrait, draw_sample, portraits_in
 
 logger = logging.getLogger("msml.tools")

@@ -24,7 +24,7 @@ from msml.evaluation import paired_interval
 from msml.inference.runners.pytorch import FoldedRunner
 from msml.models import Network
 from msml.models.cost import count_cost
-from msml.models.files.probing import probe_faces
+from msml.models.onnx.session import probe_faces
 
 Runs = dict[str, list[dict[str, Any]]]
 """For each model, the scores of its seeds."""

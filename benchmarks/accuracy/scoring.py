@@ -10,7 +10,7 @@ from msml import MSMLError, Recognizer
 from msml.data.pairs import PairSet, load_pairs
 from msml.evaluation import PairEvaluator, check_pair_count
 from msml.image_files import find_images
-from msml.inference.coverage import covered_share
+from msml.inference.examination import covered_share
 from msml.metrics.roc import roc_curve
 
 BLOCKS = {f"block {percent}": percent / 100 for percent in range(10, 100, 10)}

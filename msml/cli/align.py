@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._alignment import add_search_flags, refuse_search_flags
 from msml.cli._common import (
     WEARING,
     add_json_flag,
@@ -18,8 +17,9 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
+from msml.cli._flags import add_search_flags, refuse_search_flags
 from msml.errors import MSMLError
-from msml.printing import printable
+from msml.terminal import printable
 
 if TYPE_CHECKING:
     from msml.inference.photos.folders import AlignmentReport

@@ -10,21 +10,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     MODEL_HELP,
     add_json_flag,
     add_overwrite_flag,
+    plain,
     positive_int,
     print_json,
     run_command,
 )
-from msml.cli._gallery import plain
-from msml.cli._model import add_model_flags, load_recognizer, open_from_flags
-from msml.printing import format_table
+from msml.cli._flags import (
+    add_alignment_flags,
+    add_model_flags,
+    load_reader,
+    load_recognizer,
+    open_from_flags,
+)
+from msml.terminal import format_table
 
 if TYPE_CHECKING:
-    from msml.matching.calibration.calibrating import CalibrationReport
+    from msml.matching.calibration.run import CalibrationReport
 
 # The conditions that each printed row sums up. The rest are other covers, or poor pictures.
 _ROWS = {
@@ -89,8 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _calibrate(args: argparse.Namespace) -> None:
     from msml.matching import calibrate, save_calibrated
-    from msml.matching.calibration.people import people_needed
-    from msml.matching.calibration.saving import check_output
+    from msml.matching.calibration.run import check_output, people_needed
 
     people_needed(args.far)
     model, reader = open_from_flags(args.model, args), load_reader(args)
@@ -124,7 +128,7 @@ def _as_json(report: CalibrationReport) -> dict[str, Any]:
 
 
 def _describe(report: CalibrationReport) -> Iterator[str]:
-    from msml.matching.calibration.conditions import LARGE_BLOCK, is_cover
+    from msml.matching.calibration.fit import LARGE_BLOCK, is_cover
     from msml.models.files.calibration import describe_rate
 
     calibration, per = report.calibration, 10 ** len(str(round(1 / report.calibration.far) - 1))

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
@@ -14,10 +13,10 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
-from msml.cli._model import add_model_flags, load_recognizer
+from msml.cli._flags import add_alignment_flags, add_model_flags, load_reader, load_recognizer
 from msml.errors import MSMLError
 from msml.files import check_outside, check_replaceable, check_writable
-from msml.printing import printable
+from msml.terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _embed(args: argparse.Namespace) -> None:
     from msml.image_files import why_not_read
-    from msml.inference.input_embedding import embed_inputs
+    from msml.inference.embedding import embed_inputs
 
     _check_output(args.output, [Path(args.model), *args.inputs], args.overwrite)
     reader = load_reader(args)

@@ -8,12 +8,27 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from msml.cli._alignment import add_alignment_flags, load_reader, refuse_search_flags
-from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
-from msml.cli._gallery import GALLERY_HELP, add_same_space_flag, counted, describe_risk
-from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
+from msml.cli._common import (
+    GALLERY_HELP,
+    MODEL_HELP,
+    add_json_flag,
+    add_overwrite_flag,
+    add_same_space_flag,
+    counted,
+    describe_risk,
+    print_json,
+    run_command,
+)
+from msml.cli._flags import (
+    add_alignment_flags,
+    add_model_flags,
+    add_threshold_flag,
+    load_reader,
+    load_recognizer,
+    refuse_search_flags,
+)
 from msml.errors import MSMLError
-from msml.printing import format_table, printable
+from msml.terminal import format_table, printable
 
 if TYPE_CHECKING:
     from msml.matching import Enrolment, Gallery
@@ -176,7 +191,7 @@ def _announce(added: Mapping[str, int]) -> None:
 
 
 def _summary(report: Enrolment) -> list[str]:
-    from msml.matching.gallery.checks import OVERRULABLE
+    from msml.matching.gallery.enrolment import OVERRULABLE
 
     others = {
         "already there": report.already_there,

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_reader, refuse_search_flags
 from msml.cli._common import (
     MODEL_HELP,
     add_json_flag,
@@ -16,7 +15,13 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
-from msml.cli._model import add_model_flags, load_recognizer
+from msml.cli._flags import (
+    add_alignment_flags,
+    add_model_flags,
+    load_reader,
+    load_recognizer,
+    refuse_search_flags,
+)
 from msml.errors import MSMLError
 
 

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msml.cli._alignment import add_alignment_flags, load_reader, refuse_search_flags
 from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
-from msml.cli._model import (
+from msml.cli._flags import (
+    add_alignment_flags,
     add_backbone_flag,
     add_model_input_flag,
     add_threshold_flag,
     declared_input,
+    load_reader,
+    refuse_search_flags,
 )
 
 

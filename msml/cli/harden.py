@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
@@ -14,7 +13,7 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
-from msml.cli._model import add_model_flags, declared_input
+from msml.cli._flags import add_alignment_flags, add_model_flags, declared_input, load_reader
 
 _REALIGNER = (
     "It has a re-aligner in front, which puts right the crop of a face in a mask or sunglasses. "

@@ -11,21 +11,30 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
+    GALLERY_HELP,
     INPUT_HELP,
     MODEL_HELP,
     WEARING,
     add_json_flag,
     add_overwrite_flag,
+    add_same_space_flag,
+    counted,
+    describe_risk,
+    plain,
     print_json,
     run_command,
 )
-from msml.cli._gallery import GALLERY_HELP, add_same_space_flag, counted, describe_risk, plain
-from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
+from msml.cli._flags import (
+    add_alignment_flags,
+    add_model_flags,
+    add_threshold_flag,
+    load_reader,
+    load_recognizer,
+)
 from msml.errors import MSMLError
 from msml.files import check_outside
-from msml.printing import printable
+from msml.terminal import printable
 
 if TYPE_CHECKING:
     from msml.inference.photos.reader import Reading
@@ -80,7 +89,7 @@ def _identify(args: argparse.Namespace) -> None:
     reader = load_reader(args, default="largest" if args.together else "all")
     inputs, copies = reader.open(args.inputs), None
     if args.output:
-        from msml.matching.gallery.drawing import LabelledCopies
+        from msml.matching.gallery.labelled_copies import LabelledCopies
 
         check_outside(args.output, args.inputs)
         copies = LabelledCopies(args.output, inputs, args.overwrite)
@@ -149,7 +158,7 @@ class _Answer(NamedTuple):
 
 def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
     """For each image that shows any faces."""
-    from msml.inference.input_embedding import examine_faces
+    from msml.inference.embedding import examine_faces
 
     for step, seen in examine_faces(gallery.model, reading):
         found = iter(gallery.search(seen, args.threshold, photos=[face.row for face in step]))
@@ -161,8 +170,8 @@ def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) ->
 
 def _together(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
     """One for all the faces, if there are any."""
-    from msml.inference.examining import Examined
-    from msml.inference.input_embedding import examine_faces
+    from msml.inference.embedding import examine_faces
+    from msml.inference.examination import Examined
 
     if not (steps := list(examine_faces(gallery.model, reading))):
         return

@@ -6,15 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msml.cli._alignment import add_detector_flag, load_reader
 from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
-from msml.cli._model import add_model_flags, declared_input, load_recognizer, open_from_flags
+from msml.cli._flags import (
+    add_detector_flag,
+    add_model_flags,
+    declared_input,
+    load_reader,
+    load_recognizer,
+    open_from_flags,
+)
 from msml.errors import MSMLError
 from msml.files import check_writable, write_file
 from msml.hub import is_hub_name
 from msml.models.files.formats import looks_like_model
 from msml.plugins import UntrustedBackboneError
-from msml.printing import format_table, printable
+from msml.terminal import format_table, printable
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")
 _WAYS_TO_HARDEN = {

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import INPUT_HELP, add_overwrite_flag, positive_int, run_command
+from msml.cli._flags import add_alignment_flags, load_reader
 from msml.errors import MSMLError
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ def _seed(text: str) -> int:
 
 
 def _occlude(args: argparse.Namespace) -> None:
-    from msml.data.covering import occlude_files
-    from msml.inference.photos.crops import ANY_MODEL
+    from msml.data.occluded_copies import occlude_files
+    from msml.inference.photos.framing import ANY_MODEL
 
     occluder, reader = _chosen_occluder(args), load_reader(args)
     inputs = reader.open(args.input)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from msml.cli._alignment import add_detector_flag, add_ignore_flag, load_reader, refuse_search_flags
 from msml.cli._common import add_json_flag, print_json, run_command
+from msml.cli._flags import add_detector_flag, add_ignore_flag, load_reader, refuse_search_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -69,7 +69,7 @@ def _pack(args: argparse.Namespace) -> None:
     from msml.data.formats import FolderSet
     from msml.data.packing import pack_sets
     from msml.data.sources import open_sets
-    from msml.inference.photos.crops import ANY_MODEL
+    from msml.inference.photos.framing import ANY_MODEL
 
     sets = open_sets(args.sources, args.people, args.ignore, args.same_people)
     folders = [each.faces for each in sets if isinstance(each.faces, FolderSet)]

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
@@ -15,7 +14,7 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
-from msml.cli._model import add_model_flags, load_recognizer
+from msml.cli._flags import add_alignment_flags, add_model_flags, load_reader, load_recognizer
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,9 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._alignment import add_detector_flag, refuse_search_flags
 from msml.cli._common import MODEL_HELP, run_command
-from msml.cli._model import add_backbone_flag, add_model_input_flag, declared_input
+from msml.cli._flags import (
+    add_backbone_flag,
+    add_detector_flag,
+    add_model_input_flag,
+    declared_input,
+    refuse_search_flags,
+)
 from msml.errors import MSMLError
 
 if TYPE_CHECKING:

@@ -10,12 +10,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._alignment import add_alignment_flags, load_reader
-from msml.cli._common import MODEL_HELP, WEARING, add_json_flag, print_json, run_command
-from msml.cli._gallery import ESTIMATE_NOTE
-from msml.cli._model import add_model_flags, add_threshold_flag, load_recognizer
+from msml.cli._common import (
+    ESTIMATE_NOTE,
+    MODEL_HELP,
+    WEARING,
+    add_json_flag,
+    print_json,
+    run_command,
+)
+from msml.cli._flags import (
+    add_alignment_flags,
+    add_model_flags,
+    add_threshold_flag,
+    load_reader,
+    load_recognizer,
+)
 from msml.errors import MSMLError
-from msml.printing import printable
+from msml.terminal import printable
 
 if TYPE_CHECKING:
     from msml.inference import Verification

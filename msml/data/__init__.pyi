@@ -1,8 +1,8 @@
-from .covering import occlude_files as occlude_files
 from .faces import FaceSet as FaceSet
 from .inputs import open_inputs as open_inputs
 from .inspection import inspect_data as inspect_data
 from .loader import Loader as Loader
+from .occluded_copies import occlude_files as occlude_files
 from .packing import pack as pack
 from .packing import pack_folders as pack_folders
 from .pairs import load_pairs as load_pairs

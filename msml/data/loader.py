@@ -1,10 +1,15 @@
-"""Batches for training, prepared by worker processes."""
+"""Batches for training: the order of the samples, and the worker processes that prepare them."""
 
+import io
 import multiprocessing
+import pickle
 import signal
+import sys
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,10 +19,125 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from masks import Occluder
 from msml.config import Config
 from msml.data.faces import FaceSet
-from msml.data.sampler import Position, Sampler
 from msml.data.samples import Batch, Samples, build_occluders
-from msml.data.workers import starting_workers
 from msml.errors import MSMLError
+
+# The order of the samples, which is the same on any number of processes.
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    offset: int = 0
+    """Samples of this epoch already used, by all processes together."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Cuts each epoch's shuffle into steps, and a step into batches for each process."""
+
+    count: int
+    batch_size: int
+    seed: int = 0
+    accumulate: int = 1
+    rank: int = 0
+    processes: int = 1
+
+    def __post_init__(self) -> None:
+        if self.count < self.total_batch:
+            raise MSMLError(
+                f"There are {self.count} faces to train on, fewer than one total batch of "
+                f"{self.total_batch}. Lower train.batch_size."
+            )
+
+    @property
+    def total_batch(self) -> int:
+        return self.batch_size * self.accumulate * self.processes
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.count // self.total_batch
+
+    def next_whole_step(self, position: Position) -> Position:
+        """`position`, or the next epoch's start if no whole step is left in this one."""
+        fits = position.offset + self.total_batch <= self.count
+        return position if fits else Position(position.epoch + 1)
+
+    def after(self, position: Position) -> Position:
+        return self.next_whole_step(Position(position.epoch, position.offset + self.total_batch))
+
+    def steps_left(self, position: Position, epochs: int) -> int:
+        if position.epoch >= epochs:
+            return 0
+        in_this_epoch = (self.count - position.offset) // self.total_batch
+        return in_this_epoch + (epochs - position.epoch - 1) * self.steps_per_epoch
+
+    def epochs_for(self, position: Position, steps: int) -> int:
+        """The number of epochs, counted from the first, within which `steps` more steps end."""
+        later = steps - self.steps_left(position, position.epoch + 1)
+        return position.epoch + 1 + -(-later // self.steps_per_epoch)
+
+    def batches(self, start: Position, epochs: int) -> Iterator[tuple[int, np.ndarray]]:
+        """This process's (epoch, indices), from `start` to the end of `epochs` epochs."""
+        for epoch in range(start.epoch, epochs):
+            order = np.arange(self.count, dtype=np.uint32)
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+            order = order[start.offset if epoch == start.epoch else 0 :]
+            whole = order[: len(order) - len(order) % self.total_batch]
+            for indices in whole.reshape(-1, self.processes, self.batch_size)[:, self.rank]:
+                yield epoch, indices
+
+
+# Starting loader workers where they are spawned, as on Windows and macOS.
+
+
+class _ScriptFinder(pickle.Pickler):
+    """Notes whether what it pickles has a class or function of the main script in it."""
+
+    found = False
+
+    def reducer_override(self, value: Any) -> Any:
+        self.found |= getattr(value, "__module__", None) == "__main__"
+        return NotImplemented
+
+
+@contextmanager
+def starting_workers(job: object) -> Iterator[None]:
+    """A spawned worker runs the main script again. Inside this, it does so only if `job` needs it.
+
+    So most scripts need no `__main__` guard, and one that lacks a needed guard is told so.
+    """
+    if multiprocessing.get_start_method() == "fork":
+        yield
+    elif _needs_script(job):
+        _check_guard()
+        yield
+    else:
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = script
+
+
+def _needs_script(job: object) -> bool:
+    finder = _ScriptFinder(io.BytesIO(), 5, buffer_callback=lambda _: None)  # Copies no array.
+    finder.dump(job)
+    return finder.found
+
+
+def _check_guard() -> None:
+    # With no work, since sending much to a worker that dies at its start would block for good.
+    probe = multiprocessing.Process()
+    probe.start()
+    probe.join()
+    if probe.exitcode:
+        raise MSMLError(
+            "Loader workers import your script for the classes in it, and that failed. Put the "
+            'code that trains under `if __name__ == "__main__":`, or set data.workers=0.'
+        )
+
+
+# Batches for training, prepared by worker processes.
 
 _ARRAYS = ("faces", "labels", "clean", "covered", "spots")
 

@@ -1,27 +1,226 @@
 """Packing sets of any kind into one record set, with their images as they are encoded."""
 
+import bisect
+import itertools
 import logging
+import math
 import os
+import random
+import shutil
+import tempfile
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
 
 from msml.data.formats import FolderSet, OFRecordParts, WebDatasetShards
-from msml.data.formats.people_file import write_names
-from msml.data.formats.recordio import MAX_LABEL
+from msml.data.formats.record_set import PEOPLE_FILE, write_names
+from msml.data.formats.recordio import MAX_LABEL, write_records
 from msml.data.formats.streams import FaceStream
-from msml.data.holdout import choose_people, draw_pairs
 from msml.data.pairs import write_pairs
-from msml.data.set_writing import PAIRS_FILE, new_record_set
 from msml.data.shared_people import Person, read_shared_people
 from msml.data.sources import Batch, StoredSet, open_sets
 from msml.errors import MSMLError
 from msml.files import Paths, fold_name
 from msml.image_files import is_image_name
 from msml.images import decode_image
+
+# Keeping people out of a training set, and drawing verification pairs from them.
+
+T = TypeVar("T")
+
+_MAX_PAIRS_OF_A_KIND = 3000  # As in LFW.
+_MIN_PAIRS_OF_A_KIND = 5  # Scoring needs a pair for each of ten folds.
+_SEED = 0
+
+
+def choose_people(image_counts: Sequence[int], share: float) -> list[int]:
+    """About `share` of the people with one image, and of those with more; always the same ones."""
+    if not 0 < share < 1:
+        raise MSMLError(f"The holdout share must lie between 0 and 1, such as 0.1, not {share:g}.")
+    rng = random.Random(_SEED)
+    single = [person for person, count in enumerate(image_counts) if count == 1]
+    several = [person for person, count in enumerate(image_counts) if count > 1]
+    chosen = rng.sample(several, min(len(several), max(2, round(share * len(several)))))
+    chosen += rng.sample(single, round(share * len(single)))
+    if len(image_counts) - len(chosen) < 2:
+        raise MSMLError(
+            f"Holding out {len(chosen)} of {len(image_counts)} people leaves fewer than two to "
+            "train on. Lower the share, or add people."
+        )
+    return sorted(chosen)
+
+
+def draw_pairs(people: Sequence[Sequence[T]]) -> tuple[list[T], list[bool]]:
+    """Distinct pairs of the people's images, in turn of one person and of two."""
+    rng = random.Random(_SEED)
+    counts = [len(images) for images in people]
+    possible_same = sum(math.comb(count, 2) for count in counts)
+    possible_different = math.comb(sum(counts), 2) - possible_same
+    wanted = min(possible_same, possible_different, _MAX_PAIRS_OF_A_KIND)
+    if wanted < _MIN_PAIRS_OF_A_KIND:
+        raise MSMLError(
+            f"The {len(people)} people held out give only {2 * wanted} pairs, and scoring needs "
+            f"{2 * _MIN_PAIRS_OF_A_KIND}. Raise the share, or add more images of each person."
+        )
+    pairs = zip(_same_pairs(people, rng), _different_pairs(people, rng), strict=False)
+    drawn = list(itertools.islice(pairs, wanted))
+    rng.shuffle(drawn)  # Folds are cut in order, and should be alike.
+    return [image for same, other in drawn for image in (*same, *other)], [True, False] * wanted
+
+
+def _same_pairs(people: Sequence[Sequence[T]], rng: random.Random) -> Iterator[tuple[T, T]]:
+    """One from each person in turn, so that those with many images do not fill the list."""
+    waiting = [_shuffled_pairs(images, rng) for images in rng.sample(people, len(people))]
+    while waiting:
+        turn = [(pairs, pair) for pairs in waiting if (pair := next(pairs, None))]
+        yield from (pair for _, pair in turn)
+        waiting = [pairs for pairs, _ in turn]
+
+
+def _shuffled_pairs(images: Sequence[T], rng: random.Random) -> Iterator[tuple[T, T]]:
+    order = rng.sample(images, len(images))
+    for gap in range(1, len(order)):
+        yield from zip(order, order[gap:], strict=False)
+
+
+def _different_pairs(people: Sequence[Sequence[T]], rng: random.Random) -> Iterator[tuple[T, T]]:
+    seen = set()
+    while True:
+        a, b = rng.sample(range(len(people)), 2)
+        i, j = rng.randrange(len(people[a])), rng.randrange(len(people[b]))
+        pair = frozenset({(a, i), (b, j)})
+        if pair not in seen:
+            seen.add(pair)
+            yield people[a][i], people[b][j]
+
+
+# Writing a new record set in InsightFace's layout: all of its files, or none.
+
+PAIRS_FILE = "pairs.bin"
+_RENDERED = ("mask_out.rec", "mask.rec")
+# train.rec comes last, because it is what marks a folder as a record set.
+_SET_FILES = (
+    PEOPLE_FILE,
+    *_RENDERED,
+    "mask_out.idx",
+    "mask.idx",
+    "property",
+    "train.idx",
+    "train.rec",
+)
+_STAGING_PREFIX = ".partial-"
+_LOCK_FILE = ".msml-pack.lock"
+
+
+class SetWriter:
+    """Takes images in any order of their classes. `new_record_set` makes one."""
+
+    def __init__(self, folder: Path, files: ExitStack) -> None:
+        self.folder = folder
+        """Where the set's other files are to be written."""
+        self.images = 0
+        self.classes = 0
+        self._open = cache(lambda name: files.enter_context(write_records(folder / name)))
+        self._records = self._open("train.rec")
+        self._first_image = b""
+        # Each person's first key, for as long as the classes have only risen.
+        self._first_keys: array[int] | None = array("q")
+
+    def add(self, labels: Sequence[int], images: Sequence[bytes]) -> None:
+        """One or more encoded images, and their classes, which are -1 in a set without labels."""
+        key = self.images + 1
+        if len(images) == 1:
+            self._records.write(key, labels[0], images[0])
+        else:
+            self._records.write_many(key, labels, images)
+        self._first_image = self._first_image or images[0]
+        if labels[0] < self.classes - 1 or sorted(labels) != list(labels):
+            self._first_keys = None
+        if self._first_keys is not None:
+            new = (label for label in dict.fromkeys(labels) if label >= self.classes)
+            self._first_keys.extend(key + bisect.bisect_left(labels, label) for label in new)
+        self.images += len(images)
+        self.classes = max(self.classes, max(labels) + 1)
+
+    def add_rendered(self, key: int, label: int, images: Sequence[bytes]) -> None:
+        """A face in a rendered mask, and which pixels that covers. Keys count faces from 1."""
+        for name, image in zip(_RENDERED, images, strict=True):
+            self._open(name).write(key, label, image)
+
+    def finish(self) -> None:
+        """Write the header, and a range of keys for each person if their images lie together."""
+        if not self.images:
+            raise MSMLError("There are no images to pack.")
+        end, first_keys = self.images + 1, self._first_keys or ()
+        self._records.write(0, (end, end + len(first_keys)))
+        for key, keys in enumerate(itertools.pairwise(itertools.chain(first_keys, [end])), end):
+            self._records.write(key, keys)
+        if self.classes:
+            height, width, _ = decode_image(self._first_image).shape
+            (self.folder / "property").write_text(f"{self.classes},{height},{width}\n")
+
+
+@contextmanager
+def new_record_set(folder: Path, with_pairs: bool = False) -> Iterator[SetWriter]:
+    """Write in a hidden folder, and move the files to `folder` once all are whole."""
+    names = (PAIRS_FILE, *_SET_FILES) if with_pairs else _SET_FILES
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _only_writer(folder):
+            for abandoned in folder.glob(f"{_STAGING_PREFIX}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            for name in reversed(names):
+                if (folder / name).exists():
+                    raise MSMLError(
+                        f"{folder / name} already exists. Choose another folder, or delete it."
+                    )
+            with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as temporary:
+                staging = Path(temporary)
+                with ExitStack() as files:
+                    writer = SetWriter(staging, files)
+                    yield writer
+                    writer.finish()
+                _publish([staging / name for name in names if (staging / name).exists()], folder)
+    except OSError as error:
+        raise MSMLError(f"Cannot write to {folder}: {error.strerror}.") from error
+
+
+@contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    """Replacing each file safely is not enough: two writers could leave half a set each.
+
+    The system frees a killed writer's lock, so whatever is staged once we hold it is abandoned.
+    """
+    lock = FileLock(folder / _LOCK_FILE)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise MSMLError(
+            f"Another msml-pack is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows refuses, and deletes the file on release.
+            (folder / _LOCK_FILE).unlink()
+        lock.release()
+
+
+def _publish(files: list[Path], folder: Path) -> None:
+    for file in files:
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())
+    for file in files:
+        file.replace(folder / file.name)
+
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import masks
-from masks.lighting import NO_SPOT, apply_spot, draw_spot
-from masks.photos import paste_patch, paste_textured
+from masks.augmentation import (
+    NO_SPOT,
+    Movement,
+    Sample,
+    Transforms,
+    apply_spot,
+    draw_movement,
+    draw_spot,
+    reframed,
+)
+from masks.cutouts import paste_patch, paste_textured
 from masks.registry import WeightedPick
-from masks.transforms import Movement, Sample, Transforms, draw_movement, reframed
 from msml.config import Config
 from msml.config.run import OcclusionConfig
 from msml.data.faces import FaceSet

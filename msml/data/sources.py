@@ -16,7 +16,7 @@ from msml.data.formats.recordio import MAX_RECORD_BYTES
 from msml.data.formats.streams import FaceStream
 from msml.errors import MSMLError
 from msml.files import Paths, as_paths, nearby_hint
-from msml.progress import track
+from msml.terminal import track
 
 _BATCH_SIZE = 64
 

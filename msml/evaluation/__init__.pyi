@@ -10,9 +10,9 @@ from .scores import check_pair_count as check_pair_count
 from .scores import is_collapsed as is_collapsed
 from .scores import rates_at as rates_at
 from .scores import score_pairs as score_pairs
-from .snapshots.run import SnapshotSummary as SnapshotSummary
-from .snapshots.run import snapshot_inputs as snapshot_inputs
-from .snapshots.writer import write_snapshots as write_snapshots
+from .snapshots import SnapshotSummary as SnapshotSummary
+from .snapshots import snapshot_inputs as snapshot_inputs
+from .snapshots import write_snapshots as write_snapshots
 from .tasks.search import AllPairScores as AllPairScores
 from .tasks.search import score_all_pairs as score_all_pairs
 from .visitors import VisitorScores as VisitorScores

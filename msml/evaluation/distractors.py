@@ -16,10 +16,9 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.evaluation.embedding import run_model
-from msml.evaluation.exclusions import Exclusions
-from msml.evaluation.people import People
-from msml.evaluation.reading import SetReader
+from msml.evaluation.people import Exclusions, People
 from msml.evaluation.scores import unit_length
+from msml.evaluation.sets import SetReader
 from msml.evaluation.study import Study
 from msml.inference.embedding_file import FORMAT_VERSION
 

@@ -1,23 +1,53 @@
-"""Running a model over faces, each covered first and mirrored afterwards."""
+"""Running a model over faces, each occluded first and mirrored afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from inspect import signature
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from msml.errors import MSMLError
 from msml.evaluation.conditions import Occlusion
-from msml.evaluation.protocols import Model, ProcessGroup
 from msml.inference.decisions import Rule
-from msml.inference.examining import Examined
-from msml.inference.input_embedding import in_steps
-from msml.inference.photos.crops import CropSizes
+from msml.inference.embedding import in_steps
+from msml.inference.examination import Examined
+from msml.inference.photos.framing import CropSizes
 from msml.inference.photos.reader import Face
 from msml.inference.recognizer import Recognizer
-from msml.metrics.overlap import count_overlap, no_overlap
-from msml.progress import track
+from msml.metrics.iou import count_overlap, no_overlap
+from msml.terminal import track
+
+# What evaluation asks of a model and of a group of processes.
+
+
+class Model(Protocol):
+    """`msml.Recognizer` is one. Faces are uint8 RGB arrays (H, W, 3)."""
+
+    @property
+    def has_segmentation(self) -> bool: ...
+
+    def embed(self, faces: Sequence[np.ndarray], *, flip: bool) -> np.ndarray:
+        """(N, D); with `flip`, the sum for each face and its mirror image."""
+
+    def segment(self, faces: Sequence[np.ndarray]) -> np.ndarray:
+        """(N, H, W), the probability that a pixel is covered, for faces of one size."""
+
+
+class ProcessGroup(Protocol):
+    """This process's place among those that split the work."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: Any, /) -> list[Any]:
+        """Every process's value, in order of rank."""
+
+
+# Running a model over faces, each covered first and mirrored afterwards.
 
 ImageReader = Callable[[int], np.ndarray]
 # For a model that states no size: larger images would make a step of faces take gigabytes.

@@ -11,12 +11,11 @@ from msml.errors import MSMLError
 from msml.evaluation.scores import check_pair_count, score_pairs
 from msml.inference import Recognizer
 from msml.inference.runners import open_runner
-from msml.log_levels import at_level
 from msml.models.files import facts
 from msml.models.files.model_input import ModelInput
-from msml.models.files.opening import Model, OpenedModel, open_model
+from msml.models.files.opened import Model, OpenedModel, open_model
 from msml.models.files.scaling import usual_scalings
-from msml.progress import track
+from msml.terminal import at_level, track
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,7 @@ import numpy as np
 from masks import Occluder
 from msml.data.pairs import PairSet
 from msml.evaluation.conditions import CoveredSide, Occlusion, check_covered_side, occlusions
-from msml.evaluation.embedding import ModelOutput, SetEmbedder
-from msml.evaluation.protocols import Model, ProcessGroup
+from msml.evaluation.embedding import Model, ModelOutput, ProcessGroup, SetEmbedder
 from msml.evaluation.scores import (
     FALSE_ACCEPT_RATES,
     Figures,
@@ -20,7 +19,7 @@ from msml.evaluation.scores import (
     mean_of_defined,
     score_pairs,
 )
-from msml.metrics.overlap import no_overlap, pooled_iou
+from msml.metrics.iou import no_overlap, pooled_iou
 
 logger = logging.getLogger(__name__)
 

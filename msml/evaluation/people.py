@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,19 +11,65 @@ from pathlib import Path
 import numpy as np
 
 from msml.data.formats import RecordSet, find_records
-from msml.data.selections import is_selection
+from msml.data.inputs import is_selection
 from msml.errors import MSMLError
 from msml.evaluation.conditions import Occlusion
 from msml.evaluation.embedding import ImageReader, ModelOutput, SetEmbedder
-from msml.evaluation.exclusions import Exclusions
 from msml.evaluation.groups import names_of_file
-from msml.evaluation.reading import LeftOutFiles, SetReader, keep_crops
+from msml.evaluation.sets import LeftOutFiles, SetReader, keep_crops
 from msml.evaluation.study import Study
-from msml.files import fold_name
+from msml.files import fold_name, read_text
+from msml.image_files import is_image_name
 from msml.images import decode_image
 from msml.tables import person_in_name
 
+# A user's lists of images to leave out, such as MegaFace's known duplicates.
+
 logger = logging.getLogger(__name__)
+
+
+class Exclusions:
+    """Lists with a path on each line, or the end of one. Case and an image's suffix may differ."""
+
+    def __init__(self, lists: Sequence[Path] = ()) -> None:
+        self._listed = {
+            path: {_key(_path_in(line)) for line in read_text(path).split("\n")} - {""}
+            for path in lists
+        }
+        self._named: Counter[Path] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._listed)
+
+    def __contains__(self, image: str) -> bool:
+        parts = _key(image).split("/")
+        endings = {"/".join(parts[start:]) for start in range(len(parts))}
+        whole = {_key(str(Path(image).absolute()))} | endings
+        naming = {path for path, listed in self._listed.items() if not whole.isdisjoint(listed)}
+        self._named.update(naming)
+        return bool(naming)
+
+    def check_used(self) -> None:
+        """Refuse a list that has named nothing, since its duplicates would then be scored."""
+        for path, listed in self._listed.items():
+            if not self._named[path]:
+                raise MSMLError(
+                    f"{path} names none of the images. Each line should be the end of an image's "
+                    f"path, such as ann/1.jpg, and one is '{min(listed, default='')[:120]}'."
+                )
+            logger.info("%s leaves out %d image(s).", path, self._named[path])
+
+
+def _path_in(line: str) -> str:
+    """Without its quotes, and without the empty cells or the notes that may follow it."""
+    line = line.strip().strip("\"',;\t ")
+    starts = (line[: end.start()] for end in re.finditer(r"""[\s"',;|]""", line))
+    return next(filter(is_image_name, starts), line)
+
+
+def _key(path: str) -> str:
+    path = fold_name(path).replace("\\", "/").removeprefix("./")
+    return path.rpartition(".")[0] if is_image_name(path) else path
 
 
 @dataclass(frozen=True)

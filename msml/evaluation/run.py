@@ -10,22 +10,27 @@ from typing import Any
 from msml.errors import MSMLError
 from msml.evaluation.conditions import CoveredSide, Occluders, build_conditions
 from msml.evaluation.distractors import Distractors
-from msml.evaluation.exclusions import Exclusions
+from msml.evaluation.embedding import Model
 from msml.evaluation.groups import GroupTable
-from msml.evaluation.people import People, match_people, open_people, split_people, without_probes
-from msml.evaluation.protocols import Model
-from msml.evaluation.reading import SetReader
-from msml.evaluation.reporting.files import ReportFolder
+from msml.evaluation.people import (
+    Exclusions,
+    People,
+    match_people,
+    open_people,
+    split_people,
+    without_probes,
+)
 from msml.evaluation.reporting.labels import Labels
-from msml.evaluation.reporting.text import as_text, results_of
+from msml.evaluation.reporting.report import ReportFolder
+from msml.evaluation.reporting.tables import as_text, results_of
 from msml.evaluation.scoreboard import Scoreboard
+from msml.evaluation.sets import SetReader
 from msml.evaluation.study import Study
 from msml.evaluation.tasks.all_pairs import AllPairs
 from msml.evaluation.tasks.base import ScoringTask
 from msml.evaluation.tasks.gallery_task import GalleryTask
 from msml.evaluation.tasks.identification import Identification
-from msml.evaluation.tasks.ijb import Ijb, IjbWeights, check_images
-from msml.evaluation.tasks.ijb_lists import read_ijb_lists
+from msml.evaluation.tasks.ijb import Ijb, IjbWeights, check_images, read_ijb_lists
 from msml.evaluation.tasks.pairs import PairVerification
 from msml.files import Paths, as_paths
 from msml.image_files import is_image_name

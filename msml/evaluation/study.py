@@ -17,9 +17,8 @@ from msml.evaluation.conditions import (
     check_covered_side,
     occlusions,
 )
-from msml.evaluation.embedding import ImageReader, SetEmbedder, run_model
+from msml.evaluation.embedding import ImageReader, Model, SetEmbedder, run_model
 from msml.evaluation.groups import GroupTable
-from msml.evaluation.protocols import Model
 from msml.evaluation.scores import unit_length
 from msml.inference.decisions import Rule
 from msml.inference.recognizer import Recognizer

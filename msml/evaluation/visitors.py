@@ -12,16 +12,16 @@ import numpy as np
 from msml.data.inputs import AnyInput
 from msml.errors import MSMLError
 from msml.files import check_replaceable, write_file
-from msml.inference.examining import Examined
-from msml.inference.input_embedding import examine_faces
+from msml.inference.embedding import examine_faces
+from msml.inference.examination import Examined
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import FaceReader
 from msml.matching.gallery.gallery import Gallery
-from msml.matching.gallery.names import name_key
 from msml.matching.gallery.results import Match
+from msml.matching.gallery.store import name_key
 from msml.metrics.intervals import Rate, effective_count, share_interval
 from msml.plugins import needs_full_install
-from msml.printing import format_table
+from msml.terminal import format_table
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
+from .embedding import embed_inputs as embed_inputs
 from .embedding_file import Embeddings as Embeddings
 from .exporting.export import export as export
-from .input_embedding import embed_inputs as embed_inputs
 from .photos.aligner import AlignedFace as AlignedFace
 from .photos.aligner import Aligner as Aligner
 from .photos.aligner import NoFaceError as NoFaceError

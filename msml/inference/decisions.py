@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from msml.inference.coverage import is_mostly_hidden
-from msml.inference.examining import Examined, Parts
+from msml.inference.examination import Examined, Parts, is_mostly_hidden
 from msml.models.files.calibration import (
     COVERS,
     GRID,

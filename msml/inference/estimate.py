@@ -18,8 +18,8 @@ from msml.files import write_file
 from msml.models.files.calibration import (
     Calibration,
     CoverRise,
+    ImpostorTail,
     Strangers,
-    StrangerTail,
     as_numbers,
     parse_calibration,
 )
@@ -95,9 +95,9 @@ def estimate(embed: Embed) -> Calibration | None:
     return strangers.as_calibration(usual, FAR, _ADULTS)
 
 
-def usual_tail(spread: float) -> StrangerTail:
+def usual_tail(spread: float) -> ImpostorTail:
     """Of the strangers that a search meets, above their expected similarity."""
-    return StrangerTail(start=min(_START * spread, 1), slope=_SLOPE * spread)
+    return ImpostorTail(start=min(_START * spread, 1), slope=_SLOPE * spread)
 
 
 def _apart_from(vector: np.ndarray, common: np.ndarray) -> np.ndarray:

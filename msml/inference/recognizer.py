@@ -19,10 +19,9 @@ from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
 from msml.inference.estimate import remembered_estimate
-from msml.inference.examining import Examined, Examiner, Pass, unit_length
+from msml.inference.examination import Examined, Examiner, Pass, unit_length
 from msml.inference.photos.aligner import Aligner, NoDetectorError
-from msml.inference.photos.crops import CropSizes
-from msml.inference.photos.framing import SAMPLE, Framing
+from msml.inference.photos.framing import SAMPLE, CropSizes, Framing
 from msml.inference.runners import Runner, open_runner
 from msml.inference.runners.base import ByStage
 from msml.models.files.calibration import Calibration
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     import torch
 
     from msml.models import Network
-    from msml.models.files.opening import Model
+    from msml.models.files.opened import Model
 
 Faces = np.ndarray | Iterable[Picture]
 _ESTIMATING = threading.Lock()
@@ -105,7 +104,7 @@ class Recognizer:
         has it. `trust` permits each `module:Class` that the file needs, and `backbone` a backbone.
         `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
         """
-        from msml.models.files.opening import open_model
+        from msml.models.files.opened import open_model
 
         model = open_model(path, model_input=model_input, backbone=backbone, trust=trust)
         return cls(open_runner(model, device=device, exact=exact, bfloat16=bfloat16))

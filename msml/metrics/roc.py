@@ -1,11 +1,75 @@
-"""The trade between true and false accepts."""
+"""TAR against FAR: the ROC, the threshold for a FAR, and the curves of identification."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from msml.metrics.thresholds import is_measurable
+from msml.errors import MSMLError
+
+# Fitting a threshold to a rate of false accepts. A pair is accepted above its threshold.
+
+# No false accept among n strangers shows only, with 95% confidence, a rate below 3 / n.
+_FALSE_ACCEPTS_NEEDED = 3
+
+
+class ImpostorScores:
+    """The highest scores of strangers, gathered a block at a time: all that decides a threshold.
+
+    It takes up to `most` scores, and then gives thresholds for rates up to `rate`.
+    """
+
+    def __init__(self, rate: float, most: int) -> None:
+        self.count = 0
+        self._keep = _accepts_allowed(rate, most) + 1
+        self._highest = np.empty(0, np.float32)
+
+    def add(self, scores: ArrayLike) -> None:
+        scores = np.ravel(scores)
+        self.count += len(scores)
+        highest = np.concatenate([self._highest, scores])
+        if len(highest) > self._keep:
+            highest = np.partition(highest, -self._keep)[-self._keep :].copy()
+        self._highest = highest
+
+    def threshold(self, rate: float) -> float:
+        """The lowest that at most `rate` of the scores are above. Nothing is interpolated."""
+        if self.count == 0:
+            raise MSMLError("There are no strangers to fit a threshold to.")
+        place = min(_accepts_allowed(rate, self.count) + 1, self.count)
+        return float(np.partition(self._highest, -place)[-place])
+
+
+def fit_threshold(strangers: ArrayLike, rate: float) -> float:
+    """The lowest threshold that at most `rate` of the strangers' scores are above."""
+    scores = ImpostorScores(rate, np.size(strangers))
+    scores.add(strangers)
+    return scores.threshold(rate)
+
+
+def strangers_needed(rate: float) -> int:
+    """The fewest comparisons of strangers that can show such a rate."""
+    return math.ceil(round(_FALSE_ACCEPTS_NEEDED / rate, 6))
+
+
+def is_measurable(rate: float, strangers: int) -> bool:
+    """Whether this many comparisons of strangers can show such a rate."""
+    return rate > 0 and strangers >= strangers_needed(rate)
+
+
+def deviations_of(places: np.ndarray, count: int) -> float:
+    """How far those places, from the highest of `count` normal draws, lie above the mean."""
+    return -float(np.mean([NormalDist().inv_cdf((at + 0.625) / (count + 0.25)) for at in places]))
+
+
+def _accepts_allowed(rate: float, strangers: int) -> int:
+    return max(0, int(round(rate * strangers, 9)))
+
+
+# The trade between true and false accepts.
 
 _COSINE_STEPS = 1 << 16
 
@@ -82,3 +146,31 @@ def rate_key(rate: float) -> str:
 def unmeasurable_rates(rates: Iterable[float], strangers: int) -> list[str]:
     """Those that this many comparisons of strangers are too few to measure."""
     return [rate_key(rate) for rate in rates if not is_measurable(rate, strangers)]
+
+
+# Curves of identification, from where the right person stands in each search.
+
+
+def cmc_curve(ranks: np.ndarray, entries: int) -> dict[str, float]:
+    """The share of searches that end at a rank or better: 1 to 9, 10 to 90 ... up to `entries`."""
+    steps = [digit * 10**power for power in range(len(str(entries))) for digit in range(1, 10)]
+    shown = [rank for rank in steps if rank < entries] + [entries]
+    return {str(rank): float((ranks <= rank).mean()) for rank in shown if ranks.size}
+
+
+def rank_1_by_distractors(
+    leads_people: np.ndarray, distractors_ahead: np.ndarray, distractors: int
+) -> dict[str, float]:
+    """Rank-1 among 1, 10, 100 ... of the distractors, and among all of them.
+
+    Each is the exact mean over all subsets of that size, so no order or seed plays a part.
+    `leads_people` says for each search whether it would be right without distractors.
+    """
+    sizes = [10**power for power in range(len(str(distractors))) if 10**power < distractors]
+    drawn = np.arange(distractors_ahead.max(initial=0))
+    curve = {}
+    for size in [*sizes, distractors] if leads_people.size else ():
+        # The chance that a subset holds none of 0, 1, 2 ... particular distractors.
+        missed = np.append(1, np.cumprod((1 - size / (distractors - drawn)).clip(0)))
+        curve[str(size)] = float((missed[distractors_ahead] * leads_people).mean())
+    return curve

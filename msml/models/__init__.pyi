@@ -3,5 +3,5 @@ from .description import describe_model as describe_model
 from .loading import load_model as load_model
 from .network import Network as Network
 from .preprocessing import InputSpec as InputSpec
-from .spaces import keep_space as keep_space
+from .weights import keep_space as keep_space
 from .weights import save_weights as save_weights

@@ -6,7 +6,7 @@ from typing import Any
 from msml.errors import MSMLError
 from msml.models.files.formats import find_model_file
 from msml.models.files.model_input import ModelInput
-from msml.models.files.opening import Model, OpenedModel, open_model
+from msml.models.files.opened import Model, OpenedModel, open_model
 from msml.plugins import UntrustedBackboneError, needs_full_install
 
 

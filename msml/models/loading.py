@@ -19,13 +19,19 @@ from msml.models.files.facts import (
 )
 from msml.models.files.formats import Format
 from msml.models.files.model_input import ModelInput
-from msml.models.files.opening import Model, OpenedModel, open_model
+from msml.models.files.opened import Model, OpenedModel, open_model
 from msml.models.importers.checkpoints import import_checkpoint
 from msml.models.importers.tensors import read_checkpoint, read_safetensors
 from msml.models.network import Network
 from msml.models.preprocessing import Preprocess
-from msml.models.spaces import embedding_space, keep_space_until_trained
-from msml.models.weights import METADATA_KEY, parse_header, rebuild_network, write_weights
+from msml.models.weights import (
+    METADATA_KEY,
+    embedding_space,
+    keep_space_until_trained,
+    parse_header,
+    rebuild_network,
+    write_weights,
+)
 from msml.plugins import UntrustedBackboneError
 from msml.provenance import parse_provenance
 

@@ -17,9 +17,9 @@ from torch.nn import functional as F
 
 from msml.config import ModelConfig
 from msml.models.backbones import Backbone, build_backbone
-from msml.models.hardening.parts import build_parts, run_hardened
+from msml.models.fm_operator import build_operator
+from msml.models.hardening.adapters import build_parts, run_hardened
 from msml.models.hardening.realigner import VERSION, Realigned, Realigner
-from msml.models.masking import build_operator
 from msml.models.preprocessing import Preprocess
 from msml.models.segmentation import DESIGNS, build_segmentation
 

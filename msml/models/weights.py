@@ -1,31 +1,154 @@
-"""MSML's weight file: safetensors, with all that is needed to rebuild the network in its header."""
+"""MSML's weight file: safetensors, with all that is needed to rebuild the network."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from msml.config import ModelConfig
 from msml.config.section import Section, parse_section
 from msml.errors import MSMLError
 from msml.files import write_file
-from msml.models.assembly import assemble, require_finite
-from msml.models.backbones import build_backbone
+from msml.models.backbones import Backbone, build_backbone
 from msml.models.backbones.graph import Graph, GraphBackbone
 from msml.models.files.calibration import Calibration
-from msml.models.files.facts import HEADER_KEYS, METADATA_KEY, ModelFacts, check_threshold
-from msml.models.files.interface import Interface
+from msml.models.files.facts import (
+    HEADER_KEYS,
+    METADATA_KEY,
+    Interface,
+    ModelFacts,
+    check_threshold,
+    hash_arrays,
+    space_of,
+)
 from msml.models.files.model_input import ChannelOrder, Source
 from msml.models.network import Network
 from msml.models.preprocessing import InputSpec
-from msml.models.spaces import embedding_space, inherited_space
 from msml.plugins import UntrustedBackboneError, is_plugin
+
+# Putting a file's tensors into a network: all of them, or none.
+
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
+
+
+class _LeaveParametersEmpty(TorchFunctionMode):
+    """Skips drawing weights that are about to be overwritten, which is most of a load's time."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _RANDOM_FILLS:
+            tensor = args[0] if args else kwargs.get("tensor")
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+        return func(*args, **kwargs)
+
+
+def assemble(
+    build: Callable[[], Network],
+    tensors: Mapping[str, Tensor],
+    *,
+    name_in_file: Callable[[str], str] = str,
+    check_first: bool = True,
+) -> Network:
+    """`build()` holding `tensors`, in eval mode.
+
+    `check_first` compares them with a copy that takes no memory, so that a small file cannot
+    ask for a huge network.
+    """
+    with torch.random.fork_rng(devices=[]), _LeaveParametersEmpty():
+        if check_first:
+            with torch.device("meta"):
+                outline = build()
+            _match(outline, tensors, name_in_file)
+        network = build()
+    network.load_state_dict(_match(network, tensors, name_in_file))
+    require_finite(network.state_dict())
+    return network.eval()
+
+
+def require_finite(tensors: Mapping[str, Tensor]) -> None:
+    spoiled = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    if spoiled:
+        raise MSMLError(f"some weights are NaN or infinite: {_first_few(spoiled)}.")
+
+
+def _match(
+    network: Network, tensors: Mapping[str, Tensor], name_in_file: Callable[[str], str]
+) -> dict[str, Tensor]:
+    state = network.state_dict()
+    names = {key: name_in_file(key) for key in state}
+    missing, misshapen = [], []
+    for key, name in names.items():
+        if name not in tensors:
+            # BN's step counter changes no output, and converters often drop it.
+            if not key.endswith("num_batches_tracked"):
+                missing.append(name)
+        elif tensors[name].shape != state[key].shape:
+            misshapen.append(f"{name} is {[*tensors[name].shape]}, not {[*state[key].shape]}")
+        else:
+            state[key] = tensors[name]
+    unknown = sorted(set(tensors) - set(names.values()))
+    faults = {"Missing": missing, "Wrong shape": misshapen, "Not part of it": unknown}
+    if any(faults.values()):
+        lines = [f"\n  {fault}: {_first_few(found)}" for fault, found in faults.items() if found]
+        raise MSMLError(f"the weights do not fit {network.config.backbone}.{''.join(lines)}")
+    return state
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return "; ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+# Embedding spaces: embeddings may be compared only if their models have the same identifier.
+
+_SAMPLED_NUMBERS = 64
+
+
+def embedding_space(network: Network) -> str:
+    """The space that the network has inherited, or else a hash of its weights."""
+    backbone = network.backbone
+    return inherited_space(backbone) or space_of(
+        hash_arrays(_weights(network)), backbone.model_input
+    )
+
+
+def inherited_space(backbone: Backbone) -> str | None:
+    is_unchanged = backbone.loaded_weights in (None, _fingerprint(backbone))
+    return backbone.space if is_unchanged else None
+
+
+def keep_space(network: Network) -> None:
+    """Let the network keep its present space through training, as hardening does."""
+    network.backbone.space, network.backbone.loaded_weights = embedding_space(network), None
+
+
+def keep_space_until_trained(network: Network) -> None:
+    keep_space(network)
+    network.backbone.loaded_weights = _fingerprint(network.backbone)
+
+
+def _fingerprint(backbone: Backbone) -> str:
+    """Enough of each tensor to show any training."""
+    return hash_arrays(_weights(backbone, _SAMPLED_NUMBERS))
+
+
+def _weights(module: nn.Module, most: int | None = None) -> Iterable[np.ndarray]:
+    for _, tensor in sorted(module.state_dict().items()):
+        if tensor.is_floating_point():
+            yield tensor.flatten()[:most].float().cpu().numpy()
+
+
+# MSML's weight file: safetensors, with all that is needed to rebuild the network in its header.
 
 FORMAT_VERSION = 4
 

@@ -1,7 +1,7 @@
 from .hardening.command import HardeningResult as HardeningResult
 from .hardening.command import NotImprovedError as NotImprovedError
 from .hardening.command import harden as harden
-from .optimization.scaler import MaxClipGradScaler as MaxClipGradScaler
+from .optim import MaxClipGradScaler as MaxClipGradScaler
 from .plan import Plan as Plan
 from .run import TrainingResult as TrainingResult
 from .run import plan_training as plan_training

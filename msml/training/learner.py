@@ -9,10 +9,8 @@ from torch import Tensor
 
 from msml.data.samples import Batch
 from msml.errors import MSMLError
-from msml.training.optimization.scaler import MaxClipGradScaler
-from msml.training.optimization.updater import Updater
-from msml.training.storage.checkpoints import Checkpoint
-from msml.training.storage.state import State, live_state
+from msml.training.optim import MaxClipGradScaler, Updater
+from msml.training.storage.checkpoints import Checkpoint, State, live_state
 from msml.training.tasks import Task
 
 

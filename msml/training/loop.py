@@ -12,16 +12,14 @@ from itertools import islice
 import torch
 from tqdm import tqdm
 
-from msml.data.loader import Loader
-from msml.data.sampler import Position
+from msml.data.loader import Loader, Position
 from msml.data.samples import Batch
 from msml.files import write_file
 from msml.training.learner import Learner
-from msml.training.optimization.schedules import rate_factor
+from msml.training.optim import rate_factor
 from msml.training.plan import Stage
 from msml.training.runtime.acceleration import compiler_works, first_compiled_step
-from msml.training.runtime.faults import Stopped, StopRequest
-from msml.training.runtime.health import Health
+from msml.training.runtime.faults import Health, Stopped, StopRequest
 from msml.training.storage.checkpoints import Record, save_checkpoint
 from msml.training.storage.logs import Metrics
 from msml.training.storage.run_folder import MODEL_STAGE

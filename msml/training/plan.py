@@ -9,13 +9,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from msml.config import Config
-from msml.data.sampler import Position, Sampler
+from msml.data.loader import Position, Sampler
 from msml.errors import MSMLError
-from msml.training.opening import StartModel
-from msml.training.optimization.updater import rate_tolerance
+from msml.training.optim import rate_tolerance
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
+from msml.training.start_model import StartModel
 from msml.training.storage.checkpoints import Checkpoint, Record
 from msml.training.storage.resume import PastRun, check_data, check_settings, keep_total_batch
 from msml.training.storage.run_folder import MODEL_STAGE

@@ -15,26 +15,25 @@ from msml.data.pairs import write_pairs
 from msml.data.samples import Samples, build_occluders
 from msml.errors import MSMLError
 from msml.files import write_file
-from msml.log_levels import at_level
 from msml.models.backbones import input_side
 from msml.models.weights import describe_network
 from msml.provenance import present_versions
+from msml.terminal import at_level
+from msml.training.distillation import teacher_in_effect
 from msml.training.learner import Learner
 from msml.training.loop import Loop
-from msml.training.opening import StartModel, check_declarations, open_init
-from msml.training.overlap import overlap_warnings
 from msml.training.plan import Plan, Stage, make_plan
 from msml.training.runtime.acceleration import chosen_kernels, keeping_freed_memory
 from msml.training.runtime.faults import explaining_failures
 from msml.training.runtime.processes import Processes, join_processes, was_restarted
-from msml.training.sources import Sources, open_sources
+from msml.training.sources import Sources, open_sources, overlap_warnings
+from msml.training.start_model import StartModel, check_declarations, open_init
 from msml.training.storage.checkpoints import Checkpoint, Progress, Record, Scores
 from msml.training.storage.logs import Log
 from msml.training.storage.resume import PastRun, find_past_run, settings_to_resume_with, trace_run
 from msml.training.storage.run_folder import MODEL_STAGE, RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup, Task
-from msml.training.tasks.teacher import teacher_in_effect
 from msml.training.timing import steps_in
 
 logger = logging.getLogger(__name__)

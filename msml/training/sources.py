@@ -1,15 +1,17 @@
-"""The faces and pair files that a config names, opened and checked before training starts."""
+"""The faces and pair files that a config names, opened and checked before training."""
 
 import logging
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from masks import Occluder
 from msml.config import Config
-from msml.data.faces import UNLABELLED, FaceSet, Subset, spread
+from msml.data.faces import UNLABELLED, FaceSet, Subset, even_sample, spread
 from msml.data.formats import RecordSet
 from msml.data.pairs import PairSet, load_pairs
 from msml.data.samples import check_label
@@ -20,13 +22,15 @@ from msml.evaluation import check_pair_count
 from msml.files import UnusedNames
 from msml.images import resize
 from msml.inference import Recognizer
-from msml.inference.coverage import covered_share
+from msml.inference.examination import covered_share
 from msml.inference.photos.aligner import Aligner
-from msml.inference.photos.crops import ANY_MODEL, shape_of
+from msml.inference.photos.framing import ANY_MODEL, shape_of
 from msml.inference.photos.reader import FaceReader
-from msml.progress import track
-from msml.training.opening import open_other
+from msml.terminal import track
 from msml.training.runtime.processes import Processes
+from msml.training.start_model import open_other
+
+# The faces and pair files that a config names, opened and checked before training starts.
 
 logger = logging.getLogger(__name__)
 
@@ -257,3 +261,56 @@ def _without_covered(faces: FaceSet, config: Config, processes: Processes) -> Fa
     covered = [index for part in processes.gather(covered) for index in part]
     logger.info(f"Left out {len(covered)} of {len(faces)} faces, which are covered already.")
     return Subset(faces, np.delete(np.arange(len(faces)), covered))
+
+
+# Finding training images in the pair files, where they would flatter every score.
+
+_SIDE = 16
+# A copy stays above this when it is compressed again or resized, and another photo stays below.
+_SAME_PICTURE = 0.997
+_CHUNK_OVERLAP = 512
+_ENOUGH_OF_A_PAIR_FILE = 1024
+
+
+def overlap_warnings(sources: Sources) -> list[str]:
+    """One for each pair file that holds training images, or mirrored or re-encoded copies."""
+    faces, warnings = sources.faces, list[str]()
+    if not sources.pairs or sources.is_synthetic:
+        return warnings
+    rows = even_sample(len(faces))
+    trained = _thumbnails(lambda row: faces.face(row)[0], rows).reshape(-1, _SIDE * _SIDE)
+    for pairs in sources.pairs:
+        distinct = list({image: row for row, image in enumerate(pairs.images)}.values())
+        # The smaller the share of the training set in view, the more it takes to meet a copy.
+        most = _ENOUGH_OF_A_PAIR_FILE * len(faces) // len(rows)
+        shown = _thumbnails(pairs.image, [distinct[at] for at in even_sample(len(distinct), most)])
+        copies = sum(
+            _count_copies(shown[at : at + _CHUNK_OVERLAP], trained)
+            for at in range(0, len(shown), _CHUNK_OVERLAP)
+        )
+        if copies:
+            among = "" if len(rows) == len(faces) else f" among {len(rows):,} of the faces alone"
+            warnings.append(
+                f"{pairs.path} holds training images: {copies:,} of the {len(shown):,} that were "
+                f"compared{among}. So its scores are too high, and mislead the choice of the best "
+                "model and its threshold. Validate on other people, as `msml-pack --holdout` "
+                "sets them aside."
+            )
+    return warnings
+
+
+def _thumbnails(image: Callable[[int], np.ndarray], rows: Iterable[int]) -> np.ndarray:
+    """Grey, and scaled so that a product of two is their correlation."""
+    found = []
+    for row in rows:
+        with suppress(DamagedRecordError):  # Reported when it is used.
+            grey = cv2.cvtColor(image(row), cv2.COLOR_RGB2GRAY)
+            found.append(cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA))
+    small = np.array(found, np.float32).reshape(-1, _SIDE, _SIDE)
+    small -= small.mean((1, 2), keepdims=True)
+    return small / np.linalg.norm(small, axis=(1, 2), keepdims=True).clip(min=1)
+
+
+def _count_copies(shown: np.ndarray, trained: np.ndarray) -> int:
+    views = np.stack([shown, shown[:, :, ::-1]]).reshape(2, len(shown), -1)
+    return int((views @ trained.T > _SAME_PICTURE).any((0, 2)).sum())

@@ -6,8 +6,7 @@ from collections import deque
 from contextlib import closing
 from itertools import islice
 
-from msml.data.loader import Loader
-from msml.data.sampler import Position
+from msml.data.loader import Loader, Position
 from msml.training.learner import Learner
 from msml.training.storage.checkpoints import Progress
 

@@ -12,7 +12,7 @@ from msml.data.faces import spread
 from msml.evaluation import PairEvaluator, is_collapsed, rates_at, write_snapshots
 from msml.inference import Recognizer
 from msml.models import Network
-from msml.printing import format_table
+from msml.terminal import format_table
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources, readable_faces
 from msml.training.storage.checkpoints import Scores

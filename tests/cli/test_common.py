@@ -2,8 +2,8 @@ import argparse
 
 import pytest
 
-from msml.cli._alignment import add_alignment_flags, load_reader
 from msml.cli._common import run_command
+from msml.cli._flags import add_alignment_flags, load_reader
 from msml.errors import MSMLError
 
 

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from msml.cli import embed
-from msml.inference import Aligner, Embeddings, Recognizer, input_embedding
+from msml.inference import Aligner, Embeddings, Recognizer
+from msml.inference import embedding as input_embedding
 from msml.models.weights import save_weights
 from tests.data.builders import jpeg, write_record_set
 from tests.models.helpers import eager, random_faces, tiny_network, unit

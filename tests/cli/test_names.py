@@ -14,7 +14,7 @@ from msml import Gallery, Recognizer
 from msml.cli import calibrate, embed, enroll, identify, verify
 from msml.images import encode_jpeg, read_image, write_image
 from msml.inference import Aligner
-from msml.inference.examining import Examined
+from msml.inference.examination import Examined
 from msml.matching import save_calibrated
 from tests.matching.test_search import STRANGERS
 from tests.matching.toys import blurred, face, toy_model, write_people

@@ -6,8 +6,8 @@ import struct
 import numpy as np
 from PIL import Image
 
-from msml.data.formats.people_file import write_names
-from msml.data.set_writing import new_record_set
+from msml.data.formats.record_set import write_names
+from msml.data.packing import new_record_set
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 

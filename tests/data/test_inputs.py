@@ -7,7 +7,7 @@ from msml.data.inputs import open_inputs
 from msml.data.pairs import load_pairs, write_pairs
 from msml.data.sources import open_faces
 from msml.errors import MSMLError
-from msml.evaluation.tasks.ijb_lists import read_ijb_lists
+from msml.evaluation.tasks.ijb import read_ijb_lists
 from msml.models.files.formats import find_model_file
 from tests.data.builders import decode, encode, jpeg, write_files, write_record_set
 

@@ -9,7 +9,7 @@ from PIL import Image
 from msml import MSMLError
 from msml.config import load_config
 from msml.data import Loader, open_faces
-from msml.data.sampler import Position, Sampler
+from msml.data.loader import Position, Sampler
 from msml.images import resize
 from msml.training.runtime.processes import Processes
 from msml.training.tasks.objective import apply_spots
@@ -164,7 +164,7 @@ SCRIPT = """
 import multiprocessing
 import numpy as np
 from msml import MSMLError
-from msml.data.workers import starting_workers
+from msml.data.loader import starting_workers
 
 class Mine: ...
 

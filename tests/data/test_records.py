@@ -14,7 +14,7 @@ import pytest
 
 from msml.data.faces import even_sample
 from msml.data.formats import record_set as record_set_module
-from msml.data.formats import recordio_index as index_module
+from msml.data.formats import recordio as index_module
 from msml.data.formats.record_set import RecordSet
 from msml.data.formats.recordio import write_records
 from msml.data.sources import open_faces

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from msml.cli import pack as pack_command
 from msml.data import formats as table
 from msml.data.faces import FaceSet
-from msml.data.formats import ofrecord, tar_members
+from msml.data.formats import ofrecord
+from msml.data.formats import webdataset as tar_members
 from msml.data.formats.recordio import RecordWriter
 from msml.data.inspection import inspect_data
 from msml.data.packing import pack

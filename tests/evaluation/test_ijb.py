@@ -8,8 +8,8 @@ from msml.evaluation import embedding
 from msml.evaluation.conditions import AS_GIVEN, build_conditions
 from msml.evaluation.study import Study
 from msml.evaluation.tasks import ijb
-from msml.evaluation.tasks.ijb_lists import read_ijb_lists
-from msml.inference import input_embedding
+from msml.evaluation.tasks.ijb import read_ijb_lists
+from msml.inference import embedding as input_embedding
 from tests.evaluation.fakes import PixelModel, pixel_embedding, score, write_ijb
 
 FACES, POINTS, PAIRS = "face_tid_mid", "name_5pts_score", "template_pair_label"

@@ -11,7 +11,7 @@ from msml import MSMLError
 from msml.evaluation import evaluate_models
 from msml.images import write_image
 from msml.inference import Embeddings
-from msml.metrics.ranks import rank_1_by_distractors
+from msml.metrics.roc import rank_1_by_distractors
 
 
 class Compass:

@@ -9,7 +9,7 @@ import pytest
 from msml import Recognizer
 from msml.evaluation import evaluate_models
 from msml.models.files.calibration import Calibration
-from msml.models.files.opening import open_model
+from msml.models.files.opened import open_model
 
 
 def test_a_calibrated_model_is_also_scored_as_it_decides(faces, models, tmp_path):

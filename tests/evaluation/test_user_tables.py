@@ -3,8 +3,8 @@
 import pytest
 
 from msml.errors import MSMLError
-from msml.evaluation.exclusions import Exclusions
 from msml.evaluation.groups import GroupTable
+from msml.evaluation.people import Exclusions
 
 
 def groups_of(tmp_path, text, column):

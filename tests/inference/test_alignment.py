@@ -4,7 +4,7 @@ import pytest
 
 from msml.errors import MSMLError
 from msml.inference.photos.alignment import align_face, check_landmarks, similarity_transform
-from msml.inference.photos.landmarks import read_landmarks
+from msml.inference.photos.folders import read_landmarks
 
 TEMPLATE = np.array(
     [

@@ -11,11 +11,11 @@ from onnx import TensorProto, helper, numpy_helper
 import masks
 from msml import harden
 from msml.assets import faces_of_nobody
-from msml.models.files.opening import open_model
+from msml.models.files.opened import open_model
+from msml.models.hardening.layers import Warp
 from msml.models.hardening.realigner import Realigner, raw_pixels
-from msml.models.hardening.warping import Warp
 from msml.models.hardening.ways import hardening_way
-from msml.training.hardening.photographing import misplaced
+from msml.training.hardening.samples import misplaced
 from tests.inference.test_drop_in import ports
 from tests.matching.toys import CALIBRATION
 from tests.models.helpers import random_faces, unit

@@ -8,7 +8,7 @@ from msml import MSMLError, Recognizer
 from msml.cli.embed import main
 from msml.image_files import find_images
 from msml.images import read_image, write_image
-from msml.inference.runners import bfloat16 as bfloat16_runner
+from msml.inference.runners import pytorch as bfloat16_runner
 from msml.models.weights import save_weights
 from tests.models.helpers import random_faces, tiny_network
 from tests.models.onnx_helpers import write_like_insightface

@@ -11,7 +11,7 @@ from msml.image_files import find_images
 from msml.images import read_image
 from msml.inference import Aligner, FaceDetector, NoFaceError
 from msml.inference.photos import yunet
-from msml.inference.photos.views import close_view, whole_view
+from msml.inference.photos.yunet import close_view, whole_view
 
 
 @pytest.fixture(scope="module")

@@ -7,14 +7,13 @@ from onnx.helper import make_node
 
 from msml import Recognizer
 from msml.images import read_image
-from msml.inference.input_embedding import examine_faces
+from msml.inference.embedding import examine_faces
 from msml.inference.photos.reader import Face
-from msml.models.files.opening import open_model
-from msml.models.files.probing import probe_faces
+from msml.models.files.opened import open_model
 from msml.models.onnx import session as onnx_file
-from msml.models.onnx import tuning as onnx_tuning
+from msml.models.onnx import session as onnx_tuning
 from msml.models.onnx.runtime import has_cuda
-from msml.models.onnx.session import OnnxFile
+from msml.models.onnx.session import OnnxFile, probe_faces
 from tests.models.helpers import unit
 from tests.models.onnx_helpers import edit, write_graph
 
@@ -96,7 +95,7 @@ def test_for_a_few_faces_one_session_is_enough(tmp_path, opened, slopes):
 @pytest.mark.parametrize("images", [70, 1000])
 def test_threads_side_by_side_give_the_rows_in_order(tmp_path, monkeypatch, images):
     monkeypatch.setattr("msml.models.onnx.runtime._thread_count", lambda: 3)
-    monkeypatch.setattr("msml.inference.input_embedding._FACES_PER_STEP", 16)
+    monkeypatch.setattr("msml.inference.embedding._FACES_PER_STEP", 16)
     file = recogniser(tmp_path / "m.onnx", SLOPES["below one"], 1)
     model = Recognizer.load(open_model(file, model_input="insightface", images=images))
     pixels = np.random.default_rng(0).integers(256, size=(70, 16, 16, 3), dtype=np.uint8)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from msml.inference.runners.quick_layers import use_quick_layers
+from msml.inference.runners.folding import use_quick_layers
 
 ORDERS = [torch.contiguous_format, torch.channels_last]
 

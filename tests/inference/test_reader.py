@@ -15,7 +15,7 @@ from msml.data.pairs import write_pairs
 from msml.drawn_people import draw_face
 from msml.images import read_image, write_image
 from msml.inference import Aligner, FaceReader, align_folder, embed_inputs
-from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.framing import CropSizes
 from msml.matching import Gallery
 from tests.data.builders import encode, noise, write_files, write_record_set
 

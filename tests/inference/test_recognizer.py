@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from msml import MSMLError, Recognizer
-from msml.inference.coverage import covered_parts, covered_share
+from msml.inference.examination import covered_parts, covered_share
 from msml.inference.runners.folding import fold_batch_norms
 from msml.models.weights import save_weights
 from tests.models.helpers import eager, random_faces, tiny_network, unit

@@ -11,8 +11,7 @@ from msml.cli import align, verify
 from msml.image_files import find_images
 from msml.images import read_image
 from msml.inference import Aligner
-from msml.inference.photos.alignment import align_face
-from msml.inference.photos.realigning import place_faces
+from msml.inference.photos.alignment import align_face, place_faces
 
 
 def share_called(kinds, folder, step=1):

@@ -5,7 +5,7 @@ import pytest
 
 from msml.image_files import find_images
 from msml.images import read_image, resize
-from msml.inference.photos.yunet_passes import OnnxRuntimePass, OpenCvPass
+from msml.inference.photos.yunet import OnnxRuntimePass, OpenCvPass
 
 
 @pytest.fixture

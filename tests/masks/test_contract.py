@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import masks
-from masks.photos import paste_patch, paste_textured
+from masks.cutouts import paste_patch, paste_textured
 
 SHAPES = [(112, 112, 3), (128, 128), (56, 56, 1), (60, 300, 3), (400, 90), (3, 2, 3), (1, 1)]
 SHAPES += [(1, 9, 1), (9, 1, 3), (4, 1, 1), (1, 4, 3), (3, 3)]

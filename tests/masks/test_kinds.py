@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import masks
-from masks.photos import paste_patch, paste_textured
+from masks.cutouts import paste_patch, paste_textured
 
 GREY = np.full((112, 112, 3), 128, np.uint8)
 

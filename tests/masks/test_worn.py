@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import masks
-from masks.turning import estimate_yaw
+from masks.worn import estimate_yaw
 from msml.image_files import find_images
 from msml.images import read_image
 

@@ -10,10 +10,10 @@ import pytest
 import masks
 from msml import MSMLError, Recognizer
 from msml.images import write_image
-from msml.inference.examining import Examined
+from msml.inference.examination import Examined
 from msml.matching import calibrate, save_calibrated
-from msml.matching.calibration.pairs import Pairs, Sample, error_rates
-from msml.matching.calibration.people import people_needed
+from msml.matching.calibration.fit import Pairs, Sample, error_rates
+from msml.matching.calibration.run import people_needed
 from msml.models.files.calibration import calibration_from_metadata, calibration_to_metadata
 from msml.models.weights import save_weights
 from tests.matching.toys import CALIBRATION, blurred, face, place_toys, toy_model, write_people
@@ -26,7 +26,7 @@ SLOW = ["glasses", "scarf", "hand", "object", "worn_mask", "sunglasses", "worn"]
 @pytest.fixture(scope="module", autouse=True)
 def toy_covers():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("msml.inference.examining.place_faces", place_toys)
+        patch.setattr("msml.inference.examination.place_faces", place_toys)
         yield
 
 

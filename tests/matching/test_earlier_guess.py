@@ -16,7 +16,7 @@ from msml.cli import identify
 from msml.images import write_image
 from msml.inference.exporting.export import export
 from msml.matching import Gallery
-from msml.models.files.opening import open_model
+from msml.models.files.opened import open_model
 from msml.training.hardening.repairs import _as_the_run_began
 from msml.training.storage.run_folder import RunFolder
 

@@ -5,8 +5,8 @@ import pytest
 
 from msml import Gallery, MSMLError
 from msml.inference import Embeddings
-from msml.matching.gallery import enrolling
-from msml.matching.gallery.neighbours import repeats
+from msml.matching.gallery import enrolment as enrolling
+from msml.matching.gallery.enrolment import repeats
 from tests.matching.toys import CALIBRATION, blurred, face, toy_model, write_people
 
 
@@ -55,7 +55,7 @@ def test_two_photos_of_two_people_enrol_neither(gallery):
 
 
 def test_a_person_is_checked_whole_across_steps(gallery, tmp_path, monkeypatch):
-    monkeypatch.setattr("msml.inference.input_embedding._FACES_PER_STEP", 2)
+    monkeypatch.setattr("msml.inference.embedding._FACES_PER_STEP", 2)
     people = write_people(tmp_path / "people", ["x", "Bo", "Cy", "Di"], photos=3)
     (people / "x/0.png").replace(people / "Cy/0.png")
     report = gallery.enroll(people)

@@ -14,9 +14,9 @@ import pytest
 
 from msml import Gallery, MSMLError
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examining import Examined
+from msml.inference.examination import Examined
 from msml.matching.gallery import store
-from msml.matching.gallery.database import address_of
+from msml.matching.gallery.store import address_of
 from tests.matching.toys import face, toy_model, write_people
 
 NAMES = ["O'Brien\"; DROP TABLE faces;--", "José/García", "李雷", "007", "%_\\"]
@@ -193,7 +193,7 @@ def test_two_processes_enrol_into_one_new_file(tmp_path):
 @forks
 def test_a_kill_inside_a_write_loses_nothing_that_was_reported(tmp_path, monkeypatch):
     people = write_people(tmp_path / "people", range(70))
-    monkeypatch.setattr("msml.inference.input_embedding._FACES_PER_STEP", 64)
+    monkeypatch.setattr("msml.inference.embedding._FACES_PER_STEP", 64)
 
     def enrol():
         gallery = Gallery(tmp_path / "g.db", toy_model())

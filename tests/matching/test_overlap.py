@@ -10,7 +10,8 @@ from msml.cli import inspect, pack
 from msml.data import open_faces
 from msml.data.pairs import write_pairs
 from msml.images import encode_jpeg, read_image
-from msml.matching import find_shared_people, overlap
+from msml.matching import find_shared_people
+from msml.matching import shared_people as overlap
 from tests.data.builders import record_set, write_files
 from tests.data.test_streams import part, shard
 from tests.matching.toys import face, toy_model

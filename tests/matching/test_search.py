@@ -7,15 +7,15 @@ import pytest
 
 from msml import Gallery, MSMLError, Recognizer
 from msml.inference import Embeddings
-from msml.inference.examining import Examined
-from msml.models.files.calibration import CoverRise, Strangers, StrangerTail
+from msml.inference.examination import Examined
+from msml.models.files.calibration import CoverRise, ImpostorTail, Strangers
 from tests.matching.toys import CALIBRATION, PixelRunner, blurred, face, toy_model
 
 # Random unit vectors of 196 numbers have cosines with a spread of 1/14.
 EXACT = CALIBRATION.model_copy(
     update={
         "threshold": 3.09 / 14,
-        "tail": StrangerTail(start=2.33 / 14, slope=0.34 / 14, reach=2.95 / 14),
+        "tail": ImpostorTail(start=2.33 / 14, slope=0.34 / 14, reach=2.95 / 14),
     }
 )
 
@@ -24,7 +24,7 @@ STRANGERS = Strangers(
     mean=(0,) * 196,
     spread=1 / 14,
     margin=3.09 / 14,
-    tail=StrangerTail(start=2.33 / 14, slope=0.32 / 14),
+    tail=ImpostorTail(start=2.33 / 14, slope=0.32 / 14),
     poor=0,
     covers={"mask": CoverRise(level=0.2)},
 )
@@ -165,7 +165,7 @@ def test_together_keeps_most_frames_in_real_covers_and_drops_a_strangers(tmp_pat
 
 
 def test_thresholds_of_1_are_told_with_the_way_out(tmp_path, caplog):
-    steep = CALIBRATION.model_copy(update={"tail": StrangerTail(start=0.3, slope=0.3)})
+    steep = CALIBRATION.model_copy(update={"tail": ImpostorTail(start=0.3, slope=0.3)})
     with Gallery(tmp_path / "g.db", toy_model(steep), stranger_rate=1e-5) as gallery:
         gallery.add("Ann", [face(0), face(0, 1)])
         for match in (*gallery.identify([face(0)]), gallery.identify_together([face(0)] * 2)):

@@ -5,9 +5,9 @@ import numpy as np
 
 from msml import Recognizer
 from msml.images import write_image
-from msml.inference.photos.realigning import Placement
+from msml.inference.photos.alignment import Placement
 from msml.inference.runners.base import Runner
-from msml.models.files.calibration import GRID, Calibration, CoverCurves, QualityCurve, StrangerTail
+from msml.models.files.calibration import GRID, Calibration, CoverCurves, ImpostorTail, QualityCurve
 from msml.models.files.model_input import ModelInput
 
 SIDE = 56
@@ -28,7 +28,7 @@ CALIBRATION = Calibration(
     threshold_under_cover=0.7,
     cover=CURVES,
     quality=QualityCurve(knots=(0.25, 1), rise=(0, 0)),
-    tail=StrangerTail(start=0.3, slope=0.04),
+    tail=ImpostorTail(start=0.3, slope=0.04),
 )
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from msml.errors import MSMLError
-from msml.metrics.thresholds import StrangerScores, fit_threshold, is_measurable
+from msml.metrics.roc import ImpostorScores, fit_threshold, is_measurable
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(0, 100), (0.009, 100), (0.07, 93), (1, 1)])
@@ -16,7 +16,7 @@ def test_tied_strangers_pass_together_or_not_at_all():
 
 def test_scores_gathered_in_blocks_give_the_thresholds_of_the_whole():
     scores = np.random.default_rng(0).normal(size=(50, 40))
-    gathered = StrangerScores(0.05, most=3000)
+    gathered = ImpostorScores(0.05, most=3000)
     for block in scores:
         gathered.add(block)
     for rate in (0.05, 0.01, 0.001):

@@ -9,7 +9,7 @@ import yaml
 
 from msml.config import ModelConfig
 from msml.models import Network
-from msml.models.hardening.parts import measure_features
+from msml.models.hardening.adapters import measure_features
 from tests.fixtures.parity import recipe as parity_recipe
 
 PARITY = Path(parity_recipe.__file__).parent

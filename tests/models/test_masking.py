@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from msml.config.model import MaskingConfig
-from msml.models.masking import FeatureMasking
+from msml.models.fm_operator import FeatureMasking
 
 
 @pytest.mark.parametrize("sees_features", [False, True])

@@ -10,11 +10,16 @@ import torch
 from onnx.helper import make_node
 
 from msml import MSMLError, Recognizer
-from msml.cli._model import add_model_flags, declared_input
+from msml.cli._flags import add_model_flags, declared_input
 from msml.models.files.model_input import ModelInput, parse_declaration
 from msml.models.loading import load_model
-from msml.models.spaces import embedding_space, keep_space
-from msml.models.weights import describe_network, rebuild_network, save_weights
+from msml.models.weights import (
+    describe_network,
+    embedding_space,
+    keep_space,
+    rebuild_network,
+    save_weights,
+)
 from tests.models.helpers import harden, random_faces, tiny_network, unit
 from tests.models.onnx_helpers import edit, write_graph
 

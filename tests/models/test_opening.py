@@ -19,7 +19,7 @@ from msml.inference.runners import onnx as onnx_runner
 from msml.inference.runners.cuda import without_tf32
 from msml.models import describe_model, load_model, save_weights
 from msml.models.files.calibration import Calibration
-from msml.models.files.opening import open_model, written_by
+from msml.models.files.opened import open_model, written_by
 from tests.models.helpers import random_faces, tiny_network
 from tests.models.onnx_helpers import edit, linear_recogniser, write_graph
 

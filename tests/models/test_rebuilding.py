@@ -9,8 +9,8 @@ from onnx.helper import make_node
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
-from msml.models.files.opening import open_model
-from msml.models.hardening.blocks import block_shapes, run_blocks
+from msml.models.files.opened import open_model
+from msml.models.hardening.adapters import block_shapes, run_blocks
 from msml.models.hardening.ways import hardening_way
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.weights import save_weights

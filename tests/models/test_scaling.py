@@ -13,7 +13,7 @@ from msml.inference import Embeddings
 from msml.models import describe_model
 from msml.models.files import scaling
 from msml.models.files.calibration import Calibration
-from msml.models.files.opening import open_model
+from msml.models.files.opened import open_model
 from tests.models.onnx_helpers import edit, linear_recogniser, step
 from tests.models.test_real_onnx import MEAN, STD, plainly
 

@@ -8,7 +8,7 @@ import torch
 
 from msml.config.run import TrainConfig
 from msml.losses import MARGINS, MarginHead, PartialFC
-from msml.training.optimization.statistics import batch_norms
+from msml.training.batch_norm import batch_norms
 from msml.training.run import _past_run
 from msml.training.runtime.processes import join_processes
 from msml.training.storage.run_folder import RunFolder

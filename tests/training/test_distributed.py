@@ -127,7 +127,7 @@ def test_when_a_rank_dies_the_other_exits_with_a_message(tmp_path):
 SLOW_LEADER = """
 import os, signal, sys, time
 from msml.cli.train import main
-from msml.training.tasks.classify import Classify
+from msml.training.tasks.recognition import Classify
 
 def slow(name):
     real = getattr(Classify, name)

@@ -11,28 +11,27 @@ import torch
 from torch.nn import functional as F
 
 import masks
-from masks.looks import Look
+from masks.augmentation import Look
 from msml import MSMLError, Recognizer
 from msml.assets import faces_of_nobody
 from msml.cli.harden import main
 from msml.config import load_config
-from msml.data.sampler import Position
+from msml.data.loader import Position
 from msml.drawn_people import draw_face
 from msml.errors import NotImprovedError
 from msml.images import read_image, write_image
-from msml.models.files.opening import open_model
+from msml.models.files.opened import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden, plan_training
-from msml.training.hardening.doubtful import DoubtfulFaces
-from msml.training.hardening.input_faces import InputFaces
-from msml.training.hardening.objective import split_copies
+from msml.training.hardening.acceptance import DRAWN, drawn_cover
+from msml.training.hardening.objective import DoubtfulFaces, split_copies
+from msml.training.hardening.repairs import InputFaces
 from msml.training.hardening.samples import CoveredCopies
-from msml.training.hardening.verdict import DRAWN, drawn_cover
 from msml.training.learner import Learner
-from msml.training.opening import StartModel
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
+from msml.training.start_model import StartModel
 from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup

@@ -14,7 +14,7 @@ from msml.config.run import TrainConfig
 from msml.data import samples
 from msml.training import plan_training, run, train
 from msml.training.learner import Learner
-from msml.training.optimization.schedules import rate_factor
+from msml.training.optim import rate_factor
 from msml.training.runtime import acceleration
 from tests.data.builders import read_files
 from tests.training.tiny import TINY, arguments, assert_identical, metrics, resume

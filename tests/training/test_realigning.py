@@ -13,10 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from masks import TEMPLATE
 from msml.drawn_people import draw_face
-from msml.inference.photos.alignment import similarity_transform
-from msml.inference.photos.realigning import move_matrix, place_faces
+from msml.inference.photos.alignment import move_matrix, place_faces, similarity_transform
+from msml.models.hardening.layers import Warp
 from msml.models.hardening.realigner import Realigner, raw_pixels
-from msml.models.hardening.warping import Warp
 from msml.models.loading import load_model
 from msml.models.network import Output
 from msml.models.onnx.realigner import COVER_KINDS, SIDE
@@ -24,8 +23,8 @@ from msml.models.preprocessing import InputSpec, Preprocess
 from msml.models.weights import save_weights
 from msml.training.hardening.losses import MaskCrossEntropy, RecentFaces
 from msml.training.hardening.objective import CopiesObjective
-from msml.training.hardening.photographing import draw_error, misplaced
-from msml.training.optimization.soap import Soap
+from msml.training.hardening.samples import draw_error, misplaced
+from msml.training.soap import Soap
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
 from tools import realigner_samples, train_realigner
 

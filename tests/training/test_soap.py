@@ -1,6 +1,6 @@
 import torch
 
-from msml.training.optimization.soap import Soap
+from msml.training.soap import Soap
 
 
 def fitted(build, steps=150):

@@ -10,12 +10,12 @@ from msml.config import load_config
 from msml.data import FaceSet
 from msml.data.pairs import write_pairs
 from msml.models import Network
-from msml.models.files.opening import OpenedGraph, open_model
+from msml.models.files.opened import OpenedGraph, open_model
 from msml.models.loading import load_model
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.weights import save_weights
+from msml.training import distillation as teacher
 from msml.training import train
-from msml.training.tasks import teacher
 from msml.training.tasks.base import Task, Verdict
 from tests.data.builders import jpeg, noise
 from tests.training.tiny import TINY, learner_and_batches, metrics, resume, run, saved_tensors

@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from msml.config import load_config
 from msml.config.run import TrainConfig
 from msml.training import MaxClipGradScaler
-from msml.training.optimization.schedules import rate_factor
-from msml.training.optimization.updater import branch_rates
+from msml.training.optim import branch_rates, rate_factor
 from tests.training.tiny import learner_and_batches
 
 

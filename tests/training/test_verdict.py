@@ -8,10 +8,9 @@ import pytest
 from msml import MSMLError
 from msml.drawn_people import draw_face
 from msml.images import write_image
-from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.framing import CropSizes
 from msml.inference.photos.reader import FaceReader
-from msml.training.hardening.real_photos import RealPhotos, read_real_photos, sets_and_people
-from msml.training.hardening.verdict import (
+from msml.training.hardening.acceptance import (
     DRAWN,
     REPAIRED,
     Judge,
@@ -20,6 +19,7 @@ from msml.training.hardening.verdict import (
     drawn_cover,
     one_of_each_person,
 )
+from msml.training.hardening.real_photos import RealPhotos, read_real_photos, sets_and_people
 from tests.models.helpers import unit
 
 PEOPLE, SIZE = 100, 128

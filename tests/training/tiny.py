@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from msml.cli.train import main
 from msml.config import load_config
-from msml.data.sampler import Position
+from msml.data.loader import Position
 from msml.data.synthetic import SyntheticSet
 from msml.training.learner import Learner
 from msml.training.runtime.acceleration import choose_precision

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from msml.data.faces import UNLABELLED, FaceSet, even_sample
-from msml.data.sharing import SharedArray
+from msml.data.faces import UNLABELLED, FaceSet, SharedArray, even_sample
 from msml.errors import DamagedRecordError, MSMLError, choices_hint
 from msml.image_files import is_image_name, list_media, no_images_hint, warn_of_unread
 from msml.images import read_image

@@ -1,6 +1,7 @@
-"""Training sets in RecordIO, in the layouts of InsightFace, im2rec and the published MSML."""
+"""Training sets in RecordIO, in the layouts of InsightFace, im2rec and the published MSML code."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,12 +12,39 @@ from typing import NamedTuple
 import numpy as np
 
 from msml.data.faces import FaceSet, even_sample
-from msml.data.formats.people_file import read_names
 from msml.data.formats.recordio import MAX_LABEL, RecordReader
 from msml.errors import DamagedRecordError, MSMLError
-from msml.files import read_text
+from msml.files import read_text, write_file
 from msml.images import decode_image, decode_jpeg_into
-from msml.progress import track
+from msml.terminal import track
+
+# `people.json`, which names the classes of a record set.
+
+PEOPLE_FILE = "people.json"
+_FORMAT_VERSION = 1
+
+
+def read_names(folder: Path) -> list[str]:
+    """The people's names in class order, if the set in `folder` was packed with them."""
+    path = folder / PEOPLE_FILE
+    if not path.is_file():
+        return []
+    try:
+        listing = json.loads(read_text(path))
+        if listing["format_version"] != _FORMAT_VERSION:
+            raise MSMLError(f"{path} is in a newer format. Upgrade MSML.")
+        return [str(name) for name in listing["people"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise MSMLError(f"{path} is damaged. Delete it to go on without names.") from None
+
+
+def write_names(folder: Path, people: list[str], held_out: list[str]) -> None:
+    listing = {"format_version": _FORMAT_VERSION, "people": people, "held_out": held_out}
+    # Bytes of a file name that are not UTF-8 become JSON escapes, and so survive.
+    write_file(folder / PEOPLE_FILE, json.dumps(listing, indent=1, ensure_ascii=False) + "\n")
+
+
+# Training sets in RecordIO, in the layouts of InsightFace, im2rec and the published MSML.
 
 logger = logging.getLogger(__name__)
 

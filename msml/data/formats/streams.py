@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from msml.errors import MSMLError
 from msml.image_files import find_images
-from msml.progress import track
+from msml.terminal import track
 
 # Small enough to stay in the processor's cache while it is taken apart and written.
 CHUNK_BYTES = 1 << 19

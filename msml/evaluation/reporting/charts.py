@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from msml.evaluation.conditions import AS_GIVEN
 from msml.evaluation.reporting.labels import Labels, headline_label, uncertainty
 from msml.evaluation.scoreboard import Case, Scoreboard
-from msml.metrics.thresholds import is_measurable
+from msml.metrics.roc import is_measurable
 from msml.tables import as_csv
 
 CHART_KEYS = ("headline", "sweep", "roc", "cmc", "distractors")

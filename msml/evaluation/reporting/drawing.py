@@ -15,7 +15,7 @@ from matplotlib.font_manager import get_font_names
 from matplotlib.lines import Line2D
 
 from msml.evaluation.reporting.charts import Chart, Series
-from msml.log_levels import at_level
+from msml.terminal import at_level
 
 logger = logging.getLogger(__name__)
 

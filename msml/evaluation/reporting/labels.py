@@ -12,7 +12,7 @@ from msml.evaluation.scoreboard import Case, Scoreboard
 from msml.evaluation.study import Study
 from msml.evaluation.tasks.base import ScoringTask
 from msml.hub import is_hub_name
-from msml.printing import printable
+from msml.terminal import printable
 
 _SUFFIX = re.compile(r"\.(onnx|safetensors|pth?|tar|bin|rec|txt|csv|tsv|lst|list)$", re.IGNORECASE)
 _SEED_NUMBER = re.compile(r"[-_/ .,]*((?<![a-z])(seed|s)[-_= ]?)?\d+", re.IGNORECASE)

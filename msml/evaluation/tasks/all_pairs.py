@@ -22,7 +22,7 @@ from msml.evaluation.tasks.base import (
 from msml.evaluation.tasks.gallery_task import GalleryTask
 from msml.evaluation.tasks.search import ALL_PAIRS_RATES, HEADLINE_RATE, AllAgainstAll, Decide
 from msml.inference.decisions import Rule
-from msml.metrics.overlap import pooled_iou
+from msml.metrics.iou import pooled_iou
 from msml.metrics.roc import mean_curve, rate_key
 
 

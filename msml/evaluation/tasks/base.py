@@ -9,8 +9,7 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.evaluation.conditions import Condition, Occlusion
-from msml.evaluation.embedding import fitted, predict_covered
-from msml.evaluation.protocols import Model
+from msml.evaluation.embedding import Model, fitted, predict_covered
 from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.study import FixedThreshold, Study
 from msml.metrics.roc import Roc, rate_key, unmeasurable_rates

@@ -21,10 +21,14 @@ from msml.evaluation.tasks.base import (
 )
 from msml.evaluation.tasks.gallery_task import GalleryTask
 from msml.evaluation.tasks.search import OwnPairs, rank_among
-from msml.metrics.overlap import pooled_iou
-from msml.metrics.ranks import cmc_curve, rank_1_by_distractors
-from msml.metrics.roc import rate_key, unmeasurable_rates
-from msml.metrics.thresholds import fit_threshold
+from msml.metrics.iou import pooled_iou
+from msml.metrics.roc import (
+    cmc_curve,
+    fit_threshold,
+    rank_1_by_distractors,
+    rate_key,
+    unmeasurable_rates,
+)
 
 
 class _Draw(NamedTuple):

@@ -33,7 +33,7 @@ from msml.evaluation.tasks.base import (
     roc_figures,
     threshold_figures,
 )
-from msml.metrics.overlap import pooled_iou
+from msml.metrics.iou import pooled_iou
 from msml.metrics.roc import mean_curve, roc_curve
 
 logger = logging.getLogger(__name__)

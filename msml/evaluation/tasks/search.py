@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 
 from msml.errors import MSMLError
 from msml.evaluation.scores import unit_length
-from msml.metrics.roc import Roc, count_cosines, roc_of_counts
-from msml.metrics.thresholds import StrangerScores
+from msml.metrics.roc import ImpostorScores, Roc, count_cosines, roc_of_counts
 
 ALL_PAIRS_RATES = (1e-2, 1e-3, 1e-4)
 HEADLINE_RATE = 1e-3
@@ -102,9 +101,9 @@ class AllAgainstAll:
         ]
         return OwnPairs(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def strangers(self, rate: float) -> tuple[StrangerScores, np.ndarray]:
+    def strangers(self, rate: float) -> tuple[ImpostorScores, np.ndarray]:
         """What gives thresholds for rates up to `rate`, and a histogram of all their cosines."""
-        scores = StrangerScores(rate, len(self._probes) * len(self._gallery))
+        scores = ImpostorScores(rate, len(self._probes) * len(self._gallery))
         counts = count_cosines(np.empty(0))
         for _, similarity, _, strange in self._blocks():
             scores.add(cosines := similarity[strange])

@@ -10,7 +10,7 @@ from typing import Any
 from msml.errors import MSMLError
 from msml.files import write_file
 from msml.models.files.facts import ModelFacts, stamp
-from msml.models.files.opening import OpenedModel
+from msml.models.files.opened import OpenedModel
 from msml.models.onnx.realigner import COVERS, OLDEST_OPSET, STILL, Move, RealignerWriter
 from msml.models.onnx.session import MASKING_KEY
 

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from msml.errors import MSMLError
 from msml.inference.exporting.around import name_for_insightface, warn_of_lost_calibration
-from msml.inference.exporting.conversion import NetworkWithInput, convert
-from msml.inference.exporting.mask_port import INNER_MASK, keep_mask_inside
+from msml.inference.exporting.conversion import (
+    INNER_MASK,
+    NetworkWithInput,
+    convert,
+    keep_mask_inside,
+)
 from msml.models import Network
-from msml.models.backbones.graph import GraphBackbone
-from msml.models.backbones.graph_layers import Operand
-from msml.models.files.facts import ModelFacts, space_of
-from msml.models.files.interface import Port
-from msml.models.files.opening import Model, OpenedGraph, open_model
-from msml.models.files.probing import probe_faces
-from msml.models.onnx.outputs import Role, output_roles
-from msml.models.onnx.session import INNER_MASK_KEY
-from msml.models.spaces import embedding_space
+from msml.models.backbones.graph import GraphBackbone, Operand
+from msml.models.files.facts import ModelFacts, Port, space_of
+from msml.models.files.opened import Model, OpenedGraph, open_model
+from msml.models.onnx.session import INNER_MASK_KEY, Role, output_roles, probe_faces
+from msml.models.weights import embedding_space
 
 logger = logging.getLogger(__name__)
 

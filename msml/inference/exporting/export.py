@@ -10,12 +10,12 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.files import check_replaceable, check_writable
 from msml.images import Picture
+from msml.inference.exporting.conversion import add_mask_output
 from msml.inference.exporting.drop_in import open_original
 from msml.inference.exporting.int8 import Agreement, choose_faces, quantise
-from msml.inference.exporting.mask_port import add_mask_output
 from msml.inference.exporting.onnx_file import OnnxModel, to_onnx
 from msml.models.files.facts import ModelFacts
-from msml.models.files.opening import Model, OpenedModel, check_output, open_model, written_by
+from msml.models.files.opened import Model, OpenedModel, check_output, open_model, written_by
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.onnx.session import MASKING_KEY
 from msml.models.weights import write_weights

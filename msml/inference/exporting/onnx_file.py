@@ -17,17 +17,20 @@ from msml.drawn_people import draw_face
 from msml.errors import MSMLError
 from msml.files import write_file
 from msml.images import resize
-from msml.inference.exporting.conversion import NetworkWithInput, convert
+from msml.inference.exporting.conversion import (
+    INNER_MASK,
+    NetworkWithInput,
+    convert,
+    keep_mask_inside,
+)
 from msml.inference.exporting.drop_in import convert_like, facts_like
-from msml.inference.exporting.mask_port import INNER_MASK, keep_mask_inside
 from msml.inference.runners.base import export_size
 from msml.inference.runners.pytorch import forward
 from msml.models import Network
 from msml.models.files.facts import FORMAT_KEY, FORMAT_VERSION, ModelFacts, stamp
 from msml.models.files.model_input import ModelInput
-from msml.models.files.opening import OpenedGraph
-from msml.models.files.probing import probe_faces
-from msml.models.onnx.session import MASK_OUTPUT, MASKING_KEY, OnnxFile
+from msml.models.files.opened import OpenedGraph
+from msml.models.onnx.session import MASK_OUTPUT, MASKING_KEY, OnnxFile, probe_faces
 
 logger = logging.getLogger(__name__)
 

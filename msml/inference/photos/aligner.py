@@ -12,9 +12,14 @@ import numpy as np
 
 from msml.errors import MSMLError, choices_hint
 from msml.images import Picture, as_rgb
-from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, template_points
+from msml.inference.photos.alignment import (
+    TEMPLATE_SIZE,
+    align_face,
+    corrected_points,
+    place_faces,
+    template_points,
+)
 from msml.inference.photos.detector import MIN_SCORE, Detection, FaceDetector, check_search
-from msml.inference.photos.realigning import corrected_points, place_faces
 from msml.inference.photos.yunet import NoDetectorError as NoDetectorError
 from msml.inference.photos.yunet import cached_model
 from msml.models.onnx.realigner import STILL

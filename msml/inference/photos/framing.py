@@ -1,23 +1,122 @@
-"""The one rule for what is a photo and what a crop: by size, and by where the face lies."""
+"""The one rule for what is a photo and what a crop: by size, and by where the face is."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
 
 from masks import TEMPLATE
+from msml.assets import faces_of_nobody
+from msml.drawn_people import draw_face
 from msml.errors import MSMLError
 from msml.images import resize
 from msml.inference.photos.aligner import Aligner, NoDetectorError
 from msml.inference.photos.alignment import TEMPLATE_SIZE, align_face, similarity_transform
-from msml.inference.photos.crops import CropSizes, Shape, shape_of
 from msml.inference.photos.detector import FaceDetector
-from msml.inference.photos.mean_face import GOOD_FIT, fit_elsewhere, fit_in_place
 from msml.parallel import map_in_threads
+
+# The sizes of aligned crop that a model takes, and bringing other sizes to them.
+
+Shape = tuple[int, int]
+"""Height and width."""
+
+
+@dataclass(frozen=True)
+class CropSizes:
+    """What counts as a crop of a model's size. The template's 112 × 112 always does."""
+
+    sides: tuple[int, ...] = (TEMPLATE_SIZE,)
+    """Of the squares that it takes. Other crops are resized to the first."""
+    narrow: Shape | None = None
+    """What it sees, if that is only the middle columns."""
+
+    def __contains__(self, shape: Shape) -> bool:
+        height, width = shape
+        return shape == self.narrow or (height == width and height in (*self.sides, TEMPLATE_SIZE))
+
+    def is_surely_crop(self, shape: Shape) -> bool:
+        """Whether it is of the model's size, or a square too small to be a whole photo."""
+        return shape in self or shape[0] == shape[1] <= TEMPLATE_SIZE
+
+    def squared(self, image: np.ndarray) -> np.ndarray:
+        """The image as a square that is surely a crop. A narrow crop is widened, not stretched."""
+        if any(missing := self.missing_columns(*image.shape[:2])):
+            image = np.pad(image, [(0, 0), missing, (0, 0)], "edge")
+        return image if self.is_surely_crop(shape_of(image)) else resize(image, self.sides[0])
+
+    def missing_columns(self, height: int, width: int) -> tuple[int, int]:
+        """At the left and right of a face that is already cropped for a narrow model."""
+        is_cropped = self.narrow and height * self.narrow[1] == width * self.narrow[0]
+        spare = max(0, height - width) if is_cropped else 0
+        return spare // 2, spare - spare // 2
+
+
+ANY_MODEL = CropSizes((TEMPLATE_SIZE, 128, 224, *range(1, TEMPLATE_SIZE)), narrow=(112, 96))
+"""For a job that has no model: the sizes that recognisers usually take."""
+
+
+def shape_of(image: np.ndarray) -> Shape:
+    return image.shape[0], image.shape[1]
+
+
+# How well images fit the mean aligned face: a quick opinion on framing that needs no detector.
+
+GOOD_FIT = 0.45
+"""Most bare crops reach this by themselves, and hardly a photo does."""
+_SIDE, _PLAY = 56, 2
+_TOP, _BOTTOM, _LEFT, _RIGHT = 16, 52, 10, 46
+# At these sides a face of 140% down to 40% of the template's size fits the mean face.
+_OTHER_SIDES = (40, 44, 70, 80, 92, 106, 122, 140)
+
+
+def fit_in_place(images: Sequence[np.ndarray]) -> float:
+    """The correlation of the mean of their edges with an aligned face's, from −1 to 1."""
+    edges = _mean_edges(images, _SIDE)
+    around = edges[_TOP - _PLAY : _BOTTOM + _PLAY, _LEFT - _PLAY : _RIGHT + _PLAY]
+    fit = _fits(around, _mean_face()).max()
+    return float(fit if fit >= GOOD_FIT else max(fit, _fits(around, _mean_face(drawn=True)).max()))
+
+
+def fit_elsewhere(images: Sequence[np.ndarray]) -> float:
+    """The same for a face of any other size or place."""
+    moved = _fits(_mean_edges(images, _SIDE), _mean_face())
+    moved[_TOP - 2 * _PLAY : _TOP + 2 * _PLAY + 1, _LEFT - 2 * _PLAY : _LEFT + 2 * _PLAY + 1] = -1
+    resized = (_fits(_mean_edges(images, side), _mean_face()) for side in _OTHER_SIDES)
+    return float(max(fits.max() for fits in (moved, *resized)))
+
+
+def _fits(edges: np.ndarray, face: np.ndarray) -> np.ndarray:
+    return cv2.matchTemplate(edges, face, cv2.TM_CCOEFF_NORMED)
+
+
+@cache
+def _mean_face(drawn: bool = False) -> np.ndarray:
+    """The demo's drawn people have other proportions than real ones."""
+    faces = [draw_face(person, 0) for person in range(16)] if drawn else faces_of_nobody()[:64]
+    return _mean_edges(list(faces), _SIDE)[_TOP:_BOTTOM, _LEFT:_RIGHT]
+
+
+def _mean_edges(images: Sequence[np.ndarray], side: int) -> np.ndarray:
+    return np.mean([_edges(image, side) for image in images], axis=0)
+
+
+def _edges(image: np.ndarray, side: int) -> np.ndarray:
+    """(side, side, 4): the gradient whatever the contrast, with and without its sign."""
+    grey = cv2.cvtColor(np.ascontiguousarray(image), cv2.COLOR_RGB2GRAY).astype(np.float32)
+    small = cv2.resize(grey, (side, side), interpolation=cv2.INTER_AREA)
+    smooth = cv2.GaussianBlur(small, (0, 0), 0.8)
+    across, down = cv2.Sobel(smooth, -1, 1, 0), cv2.Sobel(smooth, -1, 0, 1)
+    length = cv2.magnitude(across, down)
+    contrast = length + 0.5 * cv2.GaussianBlur(length, (0, 0), 4) + 4
+    x, y = across / contrast, down / contrast
+    return cv2.merge([x, y, x * x - y * y, 2 * x * y])
+
+
+# The one rule for what is a photo and what a crop: by size, and by where the face lies.
 
 SAMPLE = 32
 _DOUBLED = (2 * TEMPLATE_SIZE, 2 * TEMPLATE_SIZE)

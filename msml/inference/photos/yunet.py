@@ -1,20 +1,199 @@
-"""OpenCV's YuNet: its file, and one pass of it over one view."""
+"""OpenCV's YuNet face detector: its file, and one pass of it over one view of a photo."""
 
 import hashlib
+import itertools
 import os
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from msml.errors import MSMLError
 from msml.hub import HubName, fetch
-from msml.inference.photos.views import View
-from msml.inference.photos.yunet_passes import LOWEST_SCORE as LOWEST_SCORE
-from msml.inference.photos.yunet_passes import STRIDE, OnnxRuntimePass, OpenCvPass
 from msml.parallel import is_worker
+
+# Shrunk, cut and turned views of a photo, which know the way back to its pixels.
+
+_TILE_OVERLAP = 128
+
+
+class View(NamedTuple):
+    pixels: np.ndarray
+    to_photo: np.ndarray
+    """A 3×3 matrix for (x, y, 1), where whole numbers are the middles of pixels."""
+
+    @property
+    def zoom(self) -> float:
+        return 1 / float(np.hypot(*self.to_photo[0, :2]))
+
+    def in_photo(self, points: np.ndarray) -> np.ndarray:
+        return points @ self.to_photo[:2, :2].T + self.to_photo[:2, 2]
+
+    def turned(self, quarters: int) -> "View":
+        """Turned anticlockwise."""
+        pixels, to_photo = self
+        for _ in range(quarters):
+            to_photo = to_photo @ [[0, -1, pixels.shape[1] - 1], [1, 0, 0], [0, 0, 1]]
+            pixels = cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE)
+        return View(pixels, to_photo)
+
+    def shrunk(self, longest_side: int) -> "View":
+        pixels, to_self = whole_view(self.pixels, longest_side)
+        return View(pixels, self.to_photo @ to_self)
+
+    def tiles(self, side: int) -> Iterator["View"]:
+        """Overlapping parts of at most `side` pixels; only the view itself if it is that small."""
+        height, width = self.pixels.shape[:2]
+        for top, left in itertools.product(_starts(height, side), _starts(width, side)):
+            pixels = self.pixels[top : top + side, left : left + side]
+            yield View(pixels, self.to_photo @ [[1, 0, left], [0, 1, top], [0, 0, 1]])
+
+
+def whole_view(photo: np.ndarray, longest_side: int) -> View:
+    """The photo, shrunk or enlarged."""
+    zoom = longest_side / max(photo.shape[:2])
+    width, height = (max(1, round(side * zoom)) for side in photo.shape[1::-1])
+    return _resized(photo, width, height)
+
+
+def close_view(photo: np.ndarray, centre: np.ndarray, reach: float, side: int) -> View:
+    """A square of `side` pixels that shows `reach` of the photo's. Beyond the photo it is black."""
+    zoom, size = side / reach, np.array(photo.shape[1::-1])
+    corner = centre - reach / 2
+    left, top = np.clip(corner, 0, size - 1).astype(int).tolist()
+    right, bottom = np.clip(corner + reach + 2, 1, size).astype(int).tolist()
+    part = photo[top:bottom, left:right]
+    # A warp reads only four pixels for each that it writes, so it must not shrink by much.
+    part, to_part = whole_view(part, round(max(part.shape[:2]) * (zoom if zoom < 0.7 else 1)))
+    to_part[:2, 2] += left, top
+    to_photo = np.array([[1 / zoom, 0, corner[0]], [0, 1 / zoom, corner[1]], [0, 0, 1]])
+    matrix = np.linalg.solve(to_photo, to_part)[:2]
+    return View(cv2.warpAffine(part, matrix, (side, side)), to_photo)
+
+
+def _starts(length: int, side: int) -> range:
+    return range(0, max(1, length - _TILE_OVERLAP), side - _TILE_OVERLAP)
+
+
+def _resized(image: np.ndarray, width: int, height: int) -> View:
+    halvings = 0
+    while image.shape[0] >= 2 * height and image.shape[1] >= 2 * width:
+        # Exact halving is several times faster than any other ratio.
+        even = image[: image.shape[0] // 2 * 2, : image.shape[1] // 2 * 2]
+        image = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        halvings += 1
+    across, down = image.shape[1] / width * 2**halvings, image.shape[0] / height * 2**halvings
+    if image.shape[:2] != (height, width):
+        # What is left is less than a halving, for which this still reads every pixel.
+        image = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+    return View(
+        image, np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
+    )
+
+
+# Two ways to run YuNet on RGB pixels, with the same results. Threads may share either.
+#
+# Each gives a row for a face: left, top, width, height, five points and the score.
+
+STRIDE = 32
+_STRIDES = (8, 16, STRIDE)
+_OUTPUTS = [f"{part}_{stride}" for part in ("cls", "obj", "bbox", "kps") for stride in _STRIDES]
+LOWEST_SCORE = 0.3  # No face yet, but worth a closer look.
+_MOST_OVERLAP, _MOST_FACES = 0.3, 5000  # As in OpenCV.
+_CREATING = threading.Lock()
+
+
+class OpenCvPass:
+    """OpenCV's network serves one thread at a time, so each pass borrows an idle copy."""
+
+    def __init__(self, content: bytes) -> None:
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        self._weights = np.frombuffer(content, np.uint8)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        try:
+            network = self._idle.get_nowait()
+        except Empty:
+            network = self._new_network()
+        network.setInputSize(pixels.shape[1::-1])
+        _, rows = network.detect(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
+        self._idle.put(network)
+        return np.empty((0, 15), np.float32) if rows is None else rows
+
+    def _new_network(self) -> Any:
+        # OpenCV 5 warns, for every network, about a device setting that we never made.
+        opencv_log: Any = getattr(cv2.utils, "logging", cv2)
+        with _CREATING:
+            log_level = opencv_log.setLogLevel(0)
+            try:
+                return cv2.FaceDetectorYN.create(
+                    "onnx", self._weights, np.empty(0, np.uint8), (STRIDE, STRIDE), LOWEST_SCORE
+                )
+            finally:
+                opencv_log.setLogLevel(log_level)
+
+
+class OnnxRuntimePass:
+    """Faster, for the one release of YuNet whose outputs it knows."""
+
+    def __init__(self, content: bytes, threads: int = 1) -> None:
+        from msml.models.onnx import graph as protos
+        from msml.models.onnx.runtime import runtime
+
+        model = protos.types.ModelProto.FromString(content)
+        # The file fixes a size, which its layers do not need.
+        model.graph.ClearField("value_info")
+        for port in (model.graph.input[0], *model.graph.output):
+            port.type.tensor_type.ClearField("shape")
+        options = runtime().SessionOptions()
+        options.intra_op_num_threads = threads
+        # Waiting threads would take the cores from the recogniser, which runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = False  # It would keep a plan for every size of photo.
+        self._input = model.graph.input[0].name
+        self._session = runtime().InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        height, width = pixels.shape[:2]
+        fed = np.zeros((1, 3, height + -height % STRIDE, width + -width % STRIDE), np.float32)
+        fed[0, ::-1, :height, :width] = cv2.split(pixels)
+        maps = self._session.run(_OUTPUTS, {self._input: fed})
+        parts = (np.concatenate(maps[at : at + 3], 1)[0] for at in range(0, len(maps), 3))
+        rows = _candidates(*fed.shape[2:], *parts)
+        boxes, scores = rows[:, :4].astype(int).tolist(), rows[:, 14].tolist()
+        kept = cv2.dnn.NMSBoxes(boxes, scores, LOWEST_SCORE, _MOST_OVERLAP, top_k=_MOST_FACES)
+        return rows[list(kept)]
+
+
+def _candidates(
+    height: int,
+    width: int,
+    is_face: np.ndarray,
+    is_object: np.ndarray,
+    boxes: np.ndarray,
+    points: np.ndarray,
+) -> np.ndarray:
+    """The maps have a row for each cell of each stride, and measure from that cell, in strides."""
+    scores = np.sqrt(is_face * is_object)
+    cells = np.flatnonzero(scores >= LOWEST_SCORE)
+    starts = np.cumsum([0, *(height * width // stride**2 for stride in _STRIDES)])
+    levels = starts.searchsorted(cells, "right") - 1
+    strides = np.take(_STRIDES, levels)
+    places = np.stack(np.divmod(cells - starts[levels], width // strides)[::-1], 1)
+    sizes = np.exp(boxes[cells, 2:])
+    measures = [places + boxes[cells, :2] - sizes / 2, sizes, np.tile(places, 5) + points[cells]]
+    return np.hstack([strides[:, None] * np.hstack(measures), scores[cells]], dtype=np.float32)
+
+
+# OpenCV's YuNet: its file, and one pass of it over one view.
 
 MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
 _FILE = "face_detection_yunet_2023mar.onnx"

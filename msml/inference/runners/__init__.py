@@ -11,7 +11,7 @@ from msml.inference.runners.base import Runner
 from msml.plugins import needs_full_install
 
 if TYPE_CHECKING:
-    from msml.models.files.opening import OpenedModel
+    from msml.models.files.opened import OpenedModel
 
 
 def open_runner(
@@ -39,7 +39,7 @@ def open_runner(
         runner = _in_pytorch(model, name, exact)
     if bfloat16 and runner.is_on_cpu:
         with needs_full_install("bfloat16"):
-            from msml.inference.runners.bfloat16 import in_bfloat16
+            from msml.inference.runners.pytorch import in_bfloat16
         runner = in_bfloat16(runner, model)
     runner.facts, runner.file = model.facts, model.file
     with suppress(OSError):  # The space covers the weights, and the size tells a hardened copy.
@@ -53,8 +53,7 @@ def open_runner(
 
 def _in_pytorch(model: OpenedModel, name: str, exact: bool) -> Runner:
     from msml.inference.runners.cuda import CudaRunner
-    from msml.inference.runners.devices import choose_device
-    from msml.inference.runners.pytorch import FoldedRunner
+    from msml.inference.runners.pytorch import FoldedRunner, choose_device
 
     device = choose_device(name)
     if device.type == "cuda":

@@ -63,7 +63,7 @@ def _on_gpu(file: OnnxFile, device: str, exact: bool, insists: bool) -> OnnxFile
             logger.warning("%s. %s runs on the CPU.", fault, file.file)
             return None
     with needs_full_install(f"Without onnxruntime-gpu, the device '{device}'"):
-        from msml.inference.runners.devices import choose_device
+        from msml.inference.runners.pytorch import choose_device
 
     choose_device(device)
     logger.warning("An ONNX file runs on the CPU: the GPU needs onnxruntime-gpu.")

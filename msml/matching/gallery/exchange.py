@@ -8,11 +8,10 @@ from msml.errors import MSMLError
 from msml.files import UnusedNames
 from msml.inference.decisions import worn_of
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examining import Examined
-from msml.matching.gallery.checks import Arrival
-from msml.matching.gallery.names import clean_name
-from msml.matching.gallery.snapshot import COVER_LEVELS
-from msml.matching.gallery.store import Store
+from msml.inference.examination import Examined
+from msml.matching.gallery.enrolment import Arrival
+from msml.matching.gallery.index import COVER_LEVELS
+from msml.matching.gallery.store import Store, clean_name
 from msml.models.files.calibration import COVERS, GRID
 
 

@@ -16,20 +16,17 @@ from msml.errors import MSMLError
 from msml.files import check_replaceable
 from msml.images import Picture, as_rgb
 from msml.inference.decisions import Rule, ThresholdSource
+from msml.inference.embedding import examine_faces
 from msml.inference.embedding_file import Embeddings, is_embedding_file
-from msml.inference.examining import Examined
-from msml.inference.input_embedding import examine_faces
+from msml.inference.examination import Examined
 from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.inference.photos.reader import FaceReader
 from msml.inference.recognizer import Faces, Recognizer, check_faces
-from msml.matching.gallery.checks import Checks, read_keep
-from msml.matching.gallery.database import Database
-from msml.matching.gallery.enrolling import Enroller, OnAdded
+from msml.matching.gallery.enrolment import Checks, Enroller, OnAdded, read_keep
 from msml.matching.gallery.exchange import read_embeddings, stored_embeddings, unit_rows
-from msml.matching.gallery.names import clean_name
-from msml.matching.gallery.naming import OUT_OF_REACH, Namer
 from msml.matching.gallery.results import Enrolment, JointMatch, Match, Objection, Photo
-from msml.matching.gallery.store import Store
+from msml.matching.gallery.search import OUT_OF_REACH, Namer
+from msml.matching.gallery.store import Database, Store, clean_name
 
 logger = logging.getLogger(__name__)
 

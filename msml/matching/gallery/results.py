@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msml.inference.decisions import ThresholdSource
-from msml.inference.examining import Parts
+from msml.inference.examination import Parts
 from msml.inference.photos.reader import Box
 
 logger = logging.getLogger(__name__)

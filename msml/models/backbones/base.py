@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from msml.models.files.interface import Interface
+from msml.models.files.facts import Interface
 from msml.models.files.model_input import ModelInput, Source
 from msml.models.preprocessing import InputSpec
 

@@ -113,7 +113,7 @@ class QualityCurve(Section):
         return np.interp(quality, self.knots, self.rise).astype(np.float32)
 
 
-class StrangerTail(Section):
+class ImpostorTail(Section):
     """The highest similarities of bare strangers, as an exponential tail."""
 
     start: _Cosine
@@ -124,7 +124,7 @@ class StrangerTail(Section):
     """Format 2: `reach_of` the people that it was fitted on."""
 
     @classmethod
-    def guess(cls, threshold: float, rate: float) -> "StrangerTail":
+    def guess(cls, threshold: float, rate: float) -> "ImpostorTail":
         """From one threshold and its rate, as if the similarities were normal around 0."""
         slope = min(abs(threshold) / NormalDist().inv_cdf(min(rate, 0.1)) ** 2, 0.1)
         start = threshold + slope * math.log(rate / TAIL_RATE)
@@ -151,7 +151,7 @@ class Strangers(Section):
     """The standard deviation of strangers' similarities."""
     margin: float = Field(ge=-2, le=2)
     """How far above the expected similarity two good, bare adults pass."""
-    tail: StrangerTail
+    tail: ImpostorTail
     """Above the expected similarity."""
     poor: float = Field(ge=0, le=2)
     """The rise where both faces have LEAST_QUALITY."""
@@ -211,7 +211,7 @@ class Strangers(Section):
             threshold=threshold,
             far_under_cover=far,
             threshold_under_cover=under_cover,
-            tail=StrangerTail(start=start, slope=self.tail.slope),
+            tail=ImpostorTail(start=start, slope=self.tail.slope),
             strangers=self,
         )
 
@@ -234,13 +234,13 @@ class Calibration(Section):
     """The threshold that keeps `far` under cover without masks."""
     cover: CoverCurves | None = None
     quality: QualityCurve | None = None
-    tail: StrangerTail | None = None
+    tail: ImpostorTail | None = None
     """None in format 1."""
     strangers: Strangers | None = None
     """What thresholds follow since format 3, in place of `cover` and `quality`."""
 
-    def stranger_tail(self) -> StrangerTail:
-        return self.tail or StrangerTail.guess(self.threshold, self.far)
+    def stranger_tail(self) -> ImpostorTail:
+        return self.tail or ImpostorTail.guess(self.threshold, self.far)
 
     def quality_curve(self) -> QualityCurve:
         """Where none was fitted, one that lets in 20 times fewer of the poorest strangers."""

@@ -1,7 +1,4 @@
-"""What a model's file says of it: input, embedding space, threshold and calibration.
-
-`stamp` writes them into ONNX metadata, and `as_header` into a weight file's header.
-"""
+"""What a model's file says of it: input, embedding space, threshold and calibration."""
 
 import hashlib
 import json
@@ -13,11 +10,36 @@ from typing import Any
 import numpy as np
 
 import msml
+from msml.config.section import Section
 from msml.errors import MSMLError
 from msml.models.files import calibration as calibrations
 from msml.models.files.calibration import Calibration
 from msml.models.files.model_input import INPUT_KEYS, ModelInput
 from msml.provenance import Provenance, parse_provenance
+
+# How an ONNX file is called: what a replacement for it has to match.
+
+
+class Port(Section):
+    name: str
+    type: str
+    """NumPy's name for it, such as `float32`."""
+    shape: list[int | str | None] | None
+    """A free axis has a name, or None. The whole is None where the file gives no shape."""
+
+
+class Interface(Section):
+    input: Port
+    outputs: list[Port]
+    embedding: str
+    """The name of the output that holds the embedding."""
+    model_input: ModelInput
+    """What the caller feeds, before any scaling that the graph does itself."""
+
+
+# What a model's file says of it: input, embedding space, threshold and calibration.
+#
+# `stamp` writes them into ONNX metadata, and `as_header` into a weight file's header.
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,14 @@
-"""Convolutions that work in units of a backbone's own spread, so that one rate suits any model."""
+"""The layers of hardening: convolutions in units of a backbone's own spread, and a warp."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from msml.models.layers import in_float32
+from msml.models.onnx.realigner import pixel_centres
+
+# Convolutions that work in units of a backbone's own spread, so that one rate suits any model.
 
 # A nearly dead channel is not blown up to the size of the others.
 _SHARE_OF_MEAN_VARIANCE = 0.05
@@ -81,3 +87,76 @@ def resized(maps: Tensor, size: tuple[int, int]) -> Tensor:
     if (height, width) == (step * size[0], step * size[1]):
         return F.avg_pool2d(maps, step)
     return F.interpolate(maps, size, mode="bilinear")
+
+
+# Zooming, shifting and turning images, in operators that every ONNX runner has.
+#
+# `models/onnx/realigner.py` says what a *move* is.
+
+
+class Warp(nn.Module):
+    """Resamples square images, to show at each point what lies where a move takes it."""
+
+    centres: Tensor
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        keep_constants(self, centres=pixel_centres(side)[:1, :side])
+
+    def forward(self, images: Tensor, moves: Tensor) -> Tensor:
+        """Beyond the images' edges, those edges go on."""
+        with in_float32(images):
+            if torch.onnx.is_in_onnx_export():
+                half = images.shape[3] / 2
+                places = self._places(moves * half, half - 0.5)
+                return _gather_between(images, *places).reshape(-1, *images.shape[1:])
+            grid = torch.stack(self._places(moves.float(), 0.0), 3)
+            warped = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+            return warped.to(images.dtype, memory_format=torch.channels_last)
+
+    def _places(self, moves: Tensor, origin: float) -> tuple[Tensor, Tensor]:
+        """The x and y (N, H, W) of each moved pixel, as a sum of its column's and its row's."""
+        (a, b, x, y), side = columns(moves), self.centres.shape[1]
+        along, across = a * self.centres, b * self.centres
+        return (
+            (along + (x + origin)).reshape(-1, 1, side) - across.reshape(-1, side, 1),
+            (across + (y + origin)).reshape(-1, 1, side) + along.reshape(-1, side, 1),
+        )
+
+
+def keep_constants(module: nn.Module, **constants: object) -> None:
+    """Give `module` tensors that follow it to its device, and stay out of its files."""
+    for name, values in constants.items():
+        module.register_buffer(name, torch.tensor(np.array(values, np.float32)), persistent=False)
+
+
+def columns(rows: Tensor) -> list[Tensor]:
+    return [rows[:, index : index + 1] for index in range(rows.shape[1])]
+
+
+def inverse(moves: Tensor) -> Tensor:
+    a, b, x, y = columns(moves)
+    return torch.cat([a, b * -1.0, (a * x + b * y) * -1.0, b * x - a * y], 1) / (a * a + b * b)
+
+
+def _gather_between(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """What `grid_sample` does, which OpenCV 4 cannot load. `x` and `y` count pixels."""
+    _, channels, side, _ = images.shape
+    pixels = images.reshape(-1, channels, side * side)
+
+    def cell(place: Tensor) -> tuple[Tensor, Tensor]:
+        place = place.reshape(-1, 1, side * side)
+        first = place.clamp(0.0, side - 2.0).floor()
+        return first, (place - first).clamp(0.0, 1.0)
+
+    (column, right), (row, down) = cell(x), cell(y)
+    # In whole numbers, since float16 cannot count beyond 2,048.
+    corner = torch.cat([row.long() * side + column.long()] * channels, 1)
+
+    def along(start: int) -> Tensor:
+        # Shifting the pixels is cheaper than shifting the indices.
+        left = pixels[:, :, start:].gather(2, corner)
+        return left + right * (pixels[:, :, start + 1 :].gather(2, corner) - left)
+
+    upper = along(0)
+    return upper + down * (along(side) - upper)

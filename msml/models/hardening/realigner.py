@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.models.hardening.layers import resized
-from msml.models.hardening.warping import Warp, columns, inverse, keep_constants
+from msml.models.hardening.layers import Warp, columns, inverse, keep_constants, resized
 from msml.models.layers import in_float32
 from msml.models.onnx.realigner import (
     COVER_KINDS,

@@ -2,11 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from msml.models.files.opening import OpenedModel
-from msml.models.hardening.blocks import block_shapes
-from msml.models.onnx.outputs import output_roles
+from msml.models.files.opened import OpenedModel
+from msml.models.hardening.adapters import block_shapes
 from msml.models.onnx.rebuild import CannotRebuildError
-from msml.models.onnx.session import MASKING_KEY
+from msml.models.onnx.session import MASKING_KEY, output_roles
 
 
 class Way(NamedTuple):

@@ -1,22 +1,197 @@
-"""Telling a checkpoint's maker from its keys, and reading those of MSML and InsightFace."""
+"""Other people's checkpoints: the published MSML code, InsightFace, AdaFace, CVLface and
+LightCNN.
+"""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from msml.config import ModelConfig
+from msml.config.model import SegmentationConfig
 from msml.config.published import model_from_published
 from msml.config.reading import read_yaml
 from msml.config.section import parse_section
 from msml.errors import MSMLError
-from msml.models.assembly import assemble
-from msml.models.backbones.iresnet import DEPTHS
-from msml.models.importers import names
-from msml.models.importers.adaface import holds_adaface, import_adaface
-from msml.models.importers.lightcnn import holds_lightcnn, import_lightcnn
+from msml.files import read_text
+from msml.models.backbones.iresnet import ADAFACE_DEPTHS, DEPTHS, AdaFaceIResNet
+from msml.models.files.formats import CONFIG_FILES
 from msml.models.network import Network
+from msml.models.weights import assemble
+
+# Our state-dict keys, as InsightFace and the published MSML code spell them.
+
+Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+_STEM = ("conv1", "bn1", "prelu")
+_BLOCK = ("bn1", "conv1", "bn2", "prelu", "conv2", "bn3")
+_BOTTLENECK = ("conv1", "bn1", "prelu1", "conv2", "bn2", "prelu2", "conv3", "bn3")
+_LIGHTCNN_RUNS = {"1.0": 1, "1.1": 1, "2.0": 2, "2.1": 2, "3.0": 3, "3.1": 3, "3.2": 4, "3.3": 4}
+
+_ENCODER: Rules = [
+    (r"^stem\.(\d)", lambda m: _STEM[int(m[1])]),
+    (r"^stages\.(\d)", lambda m: f"layer{int(m[1]) + 1}"),
+    (r"body\.(\d)", lambda m: _BLOCK[int(m[1])]),
+    ("shortcut", "downsample"),
+]
+IRESNET: Rules = [
+    *_ENCODER,
+    (r"embedding\.input_norm", "bn2"),
+    (r"embedding\.linear", "fc"),
+    (r"embedding\.output_norm", "features"),
+]
+LIGHTCNN: Rules = [
+    ("^stem", "conv1"),
+    (
+        r"^stages\.(\d\.[02])\.(\d+)\.body\.(\d)",
+        lambda m: f"block{_LIGHTCNN_RUNS[m[1]]}.{m[2]}.conv{int(m[3]) + 1}",
+    ),
+    (r"^stages\.(\d\.[13])\.0", lambda m: f"group{_LIGHTCNN_RUNS[m[1]]}.conv_a"),
+    (r"^stages\.(\d\.[13])\.1", lambda m: f"group{_LIGHTCNN_RUNS[m[1]]}.conv"),
+    (r"embedding\.1", "fc"),
+]
+MOBILEFACENET: Rules = [
+    ("^stem", "layers.0.layers"),
+    (r"^stages\.0\.0", "layers.1.layers"),
+    (r"^stages\.(\d)\.0", lambda m: f"layers.{2 * int(m[1])}"),
+    (r"^stages\.(\d)\.(\d+)", lambda m: f"layers.{2 * int(m[1]) + 1}.layers.{int(m[2]) - 1}"),
+    (r"body\.(\d)", r"layers.\1.layers"),
+    (r"embedding\.widen", "conv_sep.layers"),
+    (r"embedding\.pool", "features.layers.0.layers"),
+    (r"embedding\.project\.(\d)", lambda m: f"features.layers.{int(m[1]) + 1}"),
+]
+SEGMENTATION: Rules = [
+    *_ENCODER,
+    ("^norm", "bn2"),
+    (r"large_kernels\.(\d)", lambda m: f"gcm{int(m[1]) + 1}"),
+    (r"tall_first\.(\d)", lambda m: f"conv_l{int(m[1]) + 1}"),
+    (r"wide_first\.(\d)", lambda m: f"conv_r{int(m[1]) + 1}"),
+    (r"upsamples\.(\d)", lambda m: f"deconv{int(m[1]) + 1}"),
+    ("^logits", "deconv5"),
+]
+MASKING: Rules = [
+    (r"^(\d)", lambda m: f"fm_ops.{int(m[1]) - 1}"),
+    ("join", "same_conv"),
+    ("blocks", "res_block"),
+    (r"body\.(\d)", lambda m: _BOTTLENECK[int(m[1])]),
+    ("activation", "prelu3"),
+    (r"guide\.mask", "conv_m"),
+    (r"guide\.projection", "conv1"),
+]
+
+
+def respell(key: str, rules: Rules) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+# The LightCNN-29 v2 checkpoint, from which the published LightCNN run starts.
+
+_CLASSIFIER = "fc2."
+
+
+def holds_lightcnn(tensors: Mapping[str, Tensor]) -> bool:
+    return "conv1.filter.weight" in tensors
+
+
+def import_lightcnn(tensors: Mapping[str, Tensor]) -> Network:
+    config = ModelConfig(backbone="lightcnn29", segmentation=SegmentationConfig(enabled=False))
+    return assemble(
+        lambda: Network(config),
+        {name: tensor for name, tensor in tensors.items() if not name.startswith(_CLASSIFIER)},
+        name_in_file=lambda key: respell(key.removeprefix("backbone."), LIGHTCNN),
+    )
+
+
+# The checkpoints of AdaFace, CVLface and TFace, which hold the same network.
+
+_CONFIG_SECTIONS = ("conf", "models")
+# AdaFace's is `model.`. CVLface's is `net.` within any wrappers, and TFace's is empty.
+_PREFIX = re.compile(r"((?:\w+\.)*)input_layer\.0\.weight")
+
+
+def holds_adaface(tensors: Mapping[str, Tensor]) -> bool:
+    return any(map(_PREFIX.fullmatch, tensors))
+
+
+def import_adaface(file: Path, tensors: Mapping[str, Tensor]) -> Network:
+    prefix = next(match[1] for match in map(_PREFIX.fullmatch, tensors) if match)
+    used = {name: tensor for name, tensor in tensors.items() if not name.startswith("head.")}
+    settings: dict[str, Any] = {"backbone": _backbone(used), "segmentation": {"enabled": False}}
+    bias = used.get(f"{prefix}output_layer.3.bias")
+    if bias is not None:
+        settings["embedding_size"] = bias.numel()
+        # Their last BN has neither weight nor bias, unless it was built with them.
+        used.setdefault(f"{prefix}output_layer.4.weight", torch.ones(bias.numel()))
+        used.setdefault(f"{prefix}output_layer.4.bias", torch.zeros(bias.numel()))
+    config = parse_section(ModelConfig, settings, "its last layer")
+    is_adaface = prefix == "model."
+    stated = None if is_adaface else _configured_order(file.parent)
+    order = stated or ("BGR" if is_adaface else "RGB")
+    rules = _rules(ADAFACE_DEPTHS[config.backbone])
+
+    def build() -> Network:
+        backbone = AdaFaceIResNet(config)
+        backbone.input = replace(backbone.input, channel_order=order)
+        backbone.input_source = "metadata" if stated else "assumed"
+        return Network(config, backbone)
+
+    return assemble(
+        build, used, name_in_file=lambda key: prefix + respell(key.removeprefix("backbone."), rules)
+    )
+
+
+def _backbone(tensors: Mapping[str, Tensor]) -> str:
+    """The shallowest depth that has room for every block, so that lost ones show."""
+    found = (re.search(r"\bbody\.(\d{1,4})\.", name) for name in tensors)
+    last = max((int(match[1]) for match in found if match), default=0)
+    return next((name for name, blocks in ADAFACE_DEPTHS.items() if last < sum(blocks)), "ir101")
+
+
+def _rules(blocks: tuple[int, ...]) -> Rules:
+    return [
+        (r"\.body\.", ".res_layer."),
+        (r"^stages\.(\d)\.(\d+)", lambda m: f"body.{sum(blocks[: int(m[1])]) + int(m[2])}"),
+        ("^stem", "input_layer"),
+        ("shortcut", "shortcut_layer"),
+        (r"embedding\.input_norm", "output_layer.0"),
+        (r"embedding\.linear", "output_layer.3"),
+        (r"embedding\.output_norm", "output_layer.4"),
+    ]
+
+
+def _configured_order(folder: Path) -> Literal["RGB", "BGR"] | None:
+    stated = {}
+    for path in filter(Path.is_file, (folder / name for name in CONFIG_FILES)):
+        config = _read_config(path)
+        for section in (config, *map(config.get, _CONFIG_SECTIONS)):
+            if isinstance(section, dict) and "color_space" in section:
+                stated[str(section["color_space"]).upper()] = path
+    if not stated:
+        return None
+    if stated.keys() not in ({"RGB"}, {"BGR"}):
+        found = " and ".join(f"{order:.20} in {path}" for order, path in stated.items())
+        raise MSMLError(f"its color_space must be either RGB or BGR, but is {found}.")
+    return "BGR" if "BGR" in stated else "RGB"
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(read_text(path)) if path.suffix == ".json" else read_yaml(path)
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise MSMLError(f"{path}, which may give its color_space, is damaged. Copy it again.")
+    return config
+
+
+# Telling a checkpoint's maker from its keys, and reading those of MSML and InsightFace.
 
 # The head, the teacher, the face decoder and the teacher's projection P2.
 _TRAINING_ONLY = re.compile(r"classification\.|frb\.(peer|decoder|fm_ops\.\d\.conv2)\.")
@@ -33,12 +208,10 @@ def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
     if parts & {"frb", "osb"}:
         return _import_published(file.with_name("config.yaml"), tensors)
     if parts & {"layer1", "layer2", "layer3", "layer4"} and any("prelu" in n for n in tensors):
-        return _import_insightface(_iresnet_settings(tensors), names.IRESNET, tensors, "fc.weight")
+        return _import_insightface(_iresnet_settings(tensors), IRESNET, tensors, "fc.weight")
     if "conv_sep" in parts or "layers.0.layers.0.weight" in tensors:
         settings: dict[str, object] = {"backbone": "mobilefacenet"}
-        return _import_insightface(
-            settings, names.MOBILEFACENET, tensors, "features.layers.2.weight"
-        )
+        return _import_insightface(settings, MOBILEFACENET, tensors, "features.layers.2.weight")
     raise MSMLError(
         f"its keys ({', '.join(list(tensors)[:3]) or 'none'}, ...) are not those of an MSML model, "
         "of InsightFace's IResNet or MobileFaceNet, of AdaFace's or CVLface's IResNet, or of "
@@ -56,15 +229,15 @@ def _import_published(config_file: Path, tensors: Mapping[str, Tensor]) -> Netwo
     if config.backbone not in (*DEPTHS, "lightcnn29"):
         raise MSMLError(f"{config_file} names '{config.backbone}', which is no published backbone.")
     branches = {
-        "backbone": ("frb.", names.IRESNET if config.backbone in DEPTHS else names.LIGHTCNN),
-        "masking": ("frb.", names.MASKING),
-        "segmentation": ("osb.", names.SEGMENTATION),
+        "backbone": ("frb.", IRESNET if config.backbone in DEPTHS else LIGHTCNN),
+        "masking": ("frb.", MASKING),
+        "segmentation": ("osb.", SEGMENTATION),
     }
 
     def published_name(key: str) -> str:
         branch, _, rest = key.partition(".")
         prefix, rules = branches[branch]
-        return prefix + names.respell(rest, rules)
+        return prefix + respell(rest, rules)
 
     used = {
         name: tensor
@@ -85,7 +258,7 @@ def _iresnet_settings(tensors: Mapping[str, Tensor]) -> dict[str, object]:
 
 
 def _import_insightface(
-    settings: dict[str, object], rules: names.Rules, tensors: Mapping[str, Tensor], last_layer: str
+    settings: dict[str, object], rules: Rules, tensors: Mapping[str, Tensor], last_layer: str
 ) -> Network:
     if last_layer in tensors and tensors[last_layer].ndim == 2:
         settings = settings | {"embedding_size": len(tensors[last_layer])}
@@ -93,5 +266,5 @@ def _import_insightface(
     return assemble(
         lambda: Network(config),
         tensors,
-        name_in_file=lambda key: names.respell(key.removeprefix("backbone."), rules),
+        name_in_file=lambda key: respell(key.removeprefix("backbone."), rules),
     )

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.models.files.interface import Port
+from msml.models.files.facts import Port
 from msml.models.files.model_input import LARGEST_SIDE, Declaration
-from msml.models.onnx.protos import type_name
+from msml.models.onnx.graph import type_name
 
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8")
 _LARGEST_FIXED_BATCH = 1024

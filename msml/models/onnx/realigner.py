@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 from msml.models.files.model_input import ModelInput
-from msml.models.onnx.protos import NodeWriter, types
+from msml.models.onnx.graph import NodeWriter, types
 
 #: What it tells apart, in the order of its scores. Headwear does not change the kind.
 COVER_KINDS = ("bare", "sunglasses", "mask", "other")

@@ -11,16 +11,20 @@ from onnx.numpy_helper import to_array
 from msml.config import ModelConfig
 from msml.config.section import parse_section
 from msml.errors import MSMLError
-from msml.models.assembly import assemble
-from msml.models.backbones.graph import GRAPH_BACKBONE, Graph, GraphBackbone
-from msml.models.backbones.graph_maps import find_maps, find_stage_ends
-from msml.models.files.probing import probe_faces
+from msml.models.backbones.graph import (
+    GRAPH_BACKBONE,
+    Graph,
+    GraphBackbone,
+    find_maps,
+    find_stage_ends,
+)
 from msml.models.network import Network
 from msml.models.onnx.graph import nodes_behind
 from msml.models.onnx.operators import OPERATORS
 from msml.models.onnx.runtime import open_session
-from msml.models.onnx.session import MASKING_KEY, OnnxFile
+from msml.models.onnx.session import MASKING_KEY, OnnxFile, probe_faces
 from msml.models.onnx.tracing import Shape, Trace, Value
+from msml.models.weights import assemble
 
 # Relative to the embedding's length. A float16 file is itself no more exact than this.
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 3e-2

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from msml.models.backbones.graph_layers import LAYERS, Layer
+from msml.models.backbones.graph import LAYERS, Layer
 from msml.models.files.model_input import ModelInput
 from msml.models.preprocessing import InputSpec
 

@@ -15,18 +15,18 @@ from msml.inference.exporting.around import REALIGNER_ONLY, warn_of_lost_calibra
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import FaceReader
 from msml.inference.recognizer import Recognizer
-from msml.models.files.opening import OpenedModel, check_output, open_model, written_by
+from msml.models.files.opened import OpenedModel, check_output, open_model, written_by
 from msml.models.onnx.graph import read_metadata
 from msml.models.onnx.realigner import STILL, Move
 from msml.models.onnx.session import MASKING_KEY
 from msml.plugins import needs_full_install
+from msml.training.hardening.acceptance import Judge, Switches, closing_tables
 from msml.training.hardening.real_photos import (
     RealPhotos,
     crop_sizes,
     measure_framing,
     read_real_photos,
 )
-from msml.training.hardening.verdict import Judge, Switches, closing_tables
 
 logger = logging.getLogger(__name__)
 

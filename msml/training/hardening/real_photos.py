@@ -14,9 +14,9 @@ from msml.data.faces import spread
 from msml.errors import MSMLError
 from msml.files import fold_name
 from msml.images import resize
-from msml.inference.photos.crops import CropSizes
+from msml.inference.photos.alignment import move_matrix, place_faces
+from msml.inference.photos.framing import CropSizes
 from msml.inference.photos.reader import FaceReader
-from msml.inference.photos.realigning import move_matrix, place_faces
 from msml.inference.runners.base import export_size
 from msml.models.files.model_input import ModelInput
 from msml.models.onnx.realigner import Move

@@ -1,21 +1,51 @@
-"""The hardening tasks: their loss terms, rates and batches."""
+"""The task that hardens a network: its loss terms, rates and batches, and its acceptance test."""
 
+import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from msml.assets import faces_of_nobody
 from msml.config import Config
+from msml.data.faces import spread
 from msml.data.loader import Loader
 from msml.data.samples import Batch
+from msml.errors import MSMLError, NotImprovedError
+from msml.evaluation import write_snapshots
+from msml.images import resize
 from msml.inference import Recognizer
-from msml.inference.runners.quick_layers import use_quick_layers
+from msml.inference.examination import is_called_covered
+from msml.inference.photos.alignment import place_faces
+from msml.inference.photos.reader import FaceReader
+from msml.inference.runners import open_runner
+from msml.inference.runners.base import export_size
+from msml.inference.runners.folding import use_quick_layers
 from msml.losses import LossTerm
 from msml.losses.collectives import gathered
 from msml.losses.terms import EmbeddingDistillation
-from msml.training.hardening.judged import Judged
+from msml.models import Network
+from msml.models.files.opened import OpenedModel
+from msml.models.hardening.realigner import Realigner, raw_pixels
+from msml.models.onnx.realigner import switches
+from msml.models.weights import embedding_space
+from msml.training.distillation import OnnxTeacher, Teacher
+from msml.training.hardening.acceptance import (
+    DRAWN,
+    HELD_OUT,
+    REPAIRED,
+    Embedder,
+    Judge,
+    Judgement,
+    Switches,
+    closing_tables,
+    drawn_cover,
+    usual_cosine,
+)
 from msml.training.hardening.losses import (
     FeatureDistillation,
     MaskCrossEntropy,
@@ -24,13 +54,240 @@ from msml.training.hardening.losses import (
     Strangers,
 )
 from msml.training.hardening.objective import CopiesObjective, FrozenObjective
+from msml.training.hardening.real_photos import RealPhotos, crop_sizes, read_real_photos
 from msml.training.hardening.samples import CoveredCopies
-from msml.training.optimization.updater import REFERENCE_BATCH
+from msml.training.optim import REFERENCE_BATCH
+from msml.training.sources import Sources, hold_out, readable_faces
+from msml.training.start_model import open_init
+from msml.training.storage.checkpoints import Progress
 from msml.training.tasks.base import Setup
-from msml.training.tasks.classify import Classify
-from msml.training.tasks.head import build_margin
 from msml.training.tasks.objective import Objective, consensus_term, own_terms
-from msml.training.tasks.teacher import OnnxTeacher, Teacher
+from msml.training.tasks.recognition import Classify, Recognise, build_margin
+from msml.training.validation import crop_recognizer, fitted_threshold, table
+
+# The base of the tasks that harden a network: it is judged at the end, beside its original.
+
+logger = logging.getLogger(__name__)
+
+REJECTED_WEIGHTS = "rejected.safetensors"
+_FEWEST_STEPS = 150
+_FACES_TO_COUNT_COVERS = 1000
+_FEWEST_HELD_OUT, _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 8, 64, 384
+_MOST_USUAL_COSINE = 0.4
+
+
+class Judged(Recognise):
+    """A task whose model stands in for the `--init` model, and is kept only if it is better."""
+
+    @classmethod
+    def select_faces(cls, sources: Sources, config: Config) -> Sources:
+        count, batch = len(sources.faces), config.train.batch_size * config.train.accumulate
+        held_out = max(_FEWEST_HELD_OUT, count // 10, min(count // 4, _ENOUGH_HELD_OUT))
+        held_out = min(held_out, _MOST_HELD_OUT)
+        check_face_count(count, held_out + batch)
+        return hold_out(sources, held_out)
+
+    def __init__(self, setup: Setup) -> None:
+        # The held-out faces are judged here, which leaves the pair files to the validator.
+        super().__init__(replace(setup, sources=replace(setup.sources, held_out=[])))
+        self.setup, backbone = setup, self.network.backbone
+        if setup.start is not None:
+            backbone.space, backbone.loaded_weights = embedding_space(setup.start.network), None
+        side = export_size(backbone.input.size)
+        self._faces = [resize(face, side) for face in setup.sources.held_out]
+
+    def _obtain_student(self) -> Network:
+        network = super()._obtain_student()
+        is_new = self.setup.checkpoint is None and network.realigner is None
+        if is_new and self.config.hardening.realigner and network.config.masking.places:
+            network.add_realigner()
+        return network
+
+    def check_length(self, steps: int) -> None:
+        if steps < _FEWEST_STEPS and self.config.train.max_steps is None:
+            logger.warning(
+                f"{steps:,} steps are too short to help: the repairs need {_FEWEST_STEPS} or "
+                "more. Stop now, and raise --minutes."
+            )
+
+    def begin(self, progress: Progress) -> None:
+        start, faces = self.setup.start, self.setup.sources.faces
+        assert start is not None
+        original = self._original(progress)
+        self._check_faces(original)
+        progress.notes["starts_plain"] = not start.opened.has_segmentation
+        progress.threshold = start.threshold
+        if progress.threshold is None:
+            progress.threshold = fitted_threshold(self.validator.score(original, None))
+        if self.network.realigner is not None:
+            sample = readable_faces(faces, spread(len(faces), _FACES_TO_COUNT_COVERS))
+            covered = place_faces(list(sample.values())).worn != "bare"
+            logger.info(
+                f"About {round(len(faces) * covered.mean()):,} of the {len(faces):,} faces "
+                "look covered already. They do not teach that a cover is skin."
+            )
+
+    def _check_faces(self, original: Recognizer) -> None:
+        """Refuse, before any training, faces by which no model could be judged."""
+        faces = self._faces
+        if len(faces) < _FEWEST_HELD_OUT // 2:
+            raise MSMLError(f"Most of {self.setup.sources.name} cannot be read. Copy it again.")
+        self._real_photos()
+        sample = [faces[index] for index in spread(len(faces), _ENOUGH_HELD_OUT)]
+        if (cosine := usual_cosine(original.embed(sample))[0]) > _MOST_USUAL_COSINE:
+            message = (
+                f"To {self.config.init}, these faces are all one person: the usual cosine between "
+                f"two of them is {cosine:.2f}. Hardening needs faces of many people. If they are, "
+                "check the model's pixel scaling with msml-inspect."
+            )
+            if self.config.train.max_steps is None:
+                raise MSMLError(message)
+            logger.warning(message)
+
+    def _real_photos(self) -> RealPhotos | None:
+        if self.config.hardening.real is None:
+            return None
+        reader = FaceReader(align=None if self.config.data.check_alignment else False)
+        sizes = crop_sizes(self.network.backbone.model_input)
+        return read_real_photos(self.config.hardening.real, reader, sizes)
+
+    def validate(self, progress: Progress) -> None:
+        """Only the last weights are judged, since the rate falls to zero.
+
+        The sheet shows faces of nobody, so that the run folder keeps no picture of anyone.
+        """
+        if self.processes.writes and self.network.segmentation is not None:
+            side, names = len(self._faces[0]), list(DRAWN)
+            drawn = [
+                drawn_cover(resize(face, side), name, 0)
+                for face, name in zip(faces_of_nobody(), names, strict=False)
+            ]
+            faces, truth = zip(*drawn, strict=True)
+            labels = [name.replace("_", " ") for name in names]
+            folder = self.setup.folder.snapshots(progress.step)
+            self.sheet = write_snapshots(
+                crop_recognizer(self.network), faces, labels, folder, truth, overwrite=True
+            )
+
+    def conclude(self, progress: Progress, finished: bool) -> None:
+        if not finished:
+            logger.warning(
+                f"This trial stopped before its end, so {self.setup.folder.latest_weights} is "
+                "unjudged, and may be worse than the original. Resume to finish."
+            )
+            return
+        original, model = self._original(progress), crop_recognizer(self.network)
+        own = self._judge(original, model, progress) if self.processes.writes else None
+        judgement: Judgement = self.processes.gather(own)[0]
+        self._set(judgement.switches)
+        if self.processes.writes:
+            self._hand_over(judgement, progress)
+        if judgement.faults:
+            raise NotImprovedError(
+                f"The model that was trained is set aside: {' and '.join(judgement.faults)}. Try a "
+                "longer run, more faces of more people (bare and aligned), or the recipe's own "
+                "settings if you changed them."
+            )
+        on_pairs = [self.validator.score(each, progress.threshold) for each in (original, model)]
+        progress.original_scores, progress.best_scores = (
+            {name: {**row} for name, row in (own | pairs).items()}
+            for own, pairs in zip(judgement[:2], on_pairs, strict=True)
+        )
+        parts = [closing_tables(judgement, progress.threshold is not None)]
+        if (called := judgement.hardened[f"{HELD_OUT}/clean"].get("called_covered")) is not None:
+            parts.append(f"{called:.1%} of the held-out faces are called covered as they are.")
+        if all(on_pairs):
+            parts.append(table({"original": on_pairs[0], "hardened": on_pairs[1]}))
+        logger.info("\n".join(parts))
+
+    def _judge(self, original: Recognizer, model: Recognizer, progress: Progress) -> Judgement:
+        logger.info("Judging the model beside its original.")
+
+        def hardened(chosen: Switches) -> Embedder:
+            if not chosen.repairs:
+                return _Realigned(original, chosen.realigns)
+            self._set(chosen)
+            return model
+
+        real, is_stated = self._real_photos(), progress.threshold_is_stated
+        judge = Judge(original, hardened, progress.threshold, self._faces, real, is_stated)
+        judgement = judge.judge(REPAIRED, can_switch=self.network.realigner is not None)
+        if model.has_segmentation:
+            called = np.mean([is_called_covered(mask) for mask in model.segment(self._faces)])
+            judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"] = float(called)
+        return judgement
+
+    def _set(self, chosen: Switches) -> None:
+        if (realigner := self.network.realigner) is not None:
+            # A cover that only the finder notices counts among the other covers.
+            repairs = [*chosen.repairs, *["bare"] * ("other" in chosen.repairs)]
+            realigner.realigns.copy_(torch.from_numpy(switches(chosen.realigns)))
+            realigner.repairs.copy_(torch.from_numpy(switches(repairs)))
+
+    def _hand_over(self, judgement: Judgement, progress: Progress) -> None:
+        folder = self.setup.folder
+        rejected = folder.path / REJECTED_WEIGHTS
+        # Under a usual name, every command would take rejected weights for the run's model.
+        self.save_weights(rejected if judgement.faults else folder.best_weights, progress)
+        if not judgement.faults:
+            self.save_weights(folder.latest_weights, progress)  # With the same switches.
+        for stale in (
+            (folder.latest_weights, folder.best_weights) if judgement.faults else [rejected]
+        ):
+            stale.unlink(missing_ok=True)
+
+    def _original(self, progress: Progress) -> Recognizer:
+        """A resumed run may no longer have its file, but mostly holds it anyway."""
+        config, train = self.config, self.config.train
+        if self.setup.start is not None:
+            return self._recognizer(self.setup.start.opened)
+        if self.teacher is not None and config.distillation.teacher in ("init", config.init):
+            return self.teacher.recognizer
+        frozen = train.freeze_backbone and train.freeze_batch_norm
+        if frozen and progress.notes.get("starts_plain", True):
+            return self._bare_backbone()
+        opened = open_init(config)
+        assert opened is not None
+        return self._recognizer(opened.fed(self.network.backbone.model_input))
+
+    def _recognizer(self, original: OpenedModel) -> Recognizer:
+        model = Recognizer(open_runner(original, device=self.processes.device, exact=True))
+        model.align = False
+        return model
+
+    def _bare_backbone(self) -> Recognizer:
+        plain = self.network.config.model_copy(deep=True)
+        plain.segmentation.enabled = False
+        return crop_recognizer(Network(plain, self.network.backbone).to(self.processes.device))
+
+
+def check_face_count(count: int, fewest: int) -> None:
+    if count < fewest:
+        raise MSMLError(
+            f"There are only {count} faces, and training the repairs needs {fewest} or more: at "
+            "best a few thousand, of many people. Give more faces, or give none, and msml-harden "
+            "adds the ready-made re-aligner at once."
+        )
+
+
+class _Realigned:
+    """The instant result, which the repairs have to beat: the re-aligner, and then `original`."""
+
+    def __init__(self, original: Recognizer, kinds: Sequence[str]) -> None:
+        self._original = original
+        self._realigner = Realigner(raw_pixels(original.face_size)).take_ready_made()
+        self._realigner.realigns.copy_(torch.from_numpy(switches(kinds)))
+
+    def embed(self, faces: Sequence[np.ndarray], *, flip: bool) -> np.ndarray:
+        pixels = np.stack([resize(face, self._original.face_size) for face in faces])
+        placed = [
+            self._realigner(some.float()).images.clamp(0, 255).round().byte()
+            for some in torch.from_numpy(pixels).permute(0, 3, 1, 2).split(64)
+        ]
+        return self._original.embed(torch.cat(placed).permute(0, 2, 3, 1).numpy(), flip=flip)
+
+
+# The hardening tasks: their loss terms, rates and batches.
 
 # Beyond this many faces in a step, the gradient is no longer what limits the rate.
 _LARGEST_RATE_BATCH = 128

@@ -11,7 +11,7 @@ import torch
 
 from msml.config.run import TrainConfig
 from msml.errors import MSMLError
-from msml.inference.runners.devices import cpu_has_bfloat16
+from msml.inference.runners.pytorch import cpu_has_bfloat16
 from msml.training.storage.checkpoints import Record
 
 logger = logging.getLogger(__name__)

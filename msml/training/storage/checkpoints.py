@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,12 +14,45 @@ import torch.distributed as dist
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from msml.errors import MSMLError
+from msml.losses import PartialFC
 from msml.provenance import Provenance, Versions
+from msml.training.optim import Updater
 from msml.training.runtime.processes import Processes
-from msml.training.storage.state import State
+
+# A task's tensors by name, as checkpoints store them. They are live: copying in restores.
+
+
+@dataclass
+class State:
+    common: dict[str, Tensor]
+    """The same in every process."""
+    rows: dict[str, Tensor]
+    """One row for each of `classes`: the centres, and the optimiser's state for them."""
+    classes: range
+
+
+def live_state(modules: nn.ModuleDict, updater: Updater, shard: PartialFC | None) -> State:
+    common = dict(modules.state_dict())
+    for name, parameter in modules.named_parameters():
+        for key, value in updater.optimizer.state.get(parameter, {}).items():
+            common[f"{name}:{key}"] = value
+
+    per_class = [
+        name
+        for name, tensor in common.items()
+        if name.partition(":")[0] in ("head.weight", "head.bias") and tensor.ndim
+    ]
+    rows = {name: common.pop(name) for name in per_class}
+    if shard is None:
+        return State(common, rows, range(len(rows.get("head.weight", ()))))
+    if shard.sampled:
+        rows = {f"head.weight:{key}": value for key, value in updater.row_state.items()}
+        rows["head.weight"] = common.pop("head.centres")
+    return State(common, rows, shard.classes)
+
 
 NETWORK = "objective.network."
 TEACHER = "teacher.network."

@@ -24,7 +24,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from msml.errors import MSMLError
 from msml.files import write_file
-from msml.log_levels import at_level
+from msml.terminal import at_level
 
 _PACKAGE_LOGGER = logging.getLogger("msml")
 

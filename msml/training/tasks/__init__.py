@@ -2,9 +2,8 @@
 
 from msml.config import Config
 from msml.training.tasks.base import Task
-from msml.training.tasks.classify import Classify
-from msml.training.tasks.distil import Distil
-from msml.training.tasks.segment import Segment
+from msml.training.tasks.recognition import Classify, Distil
+from msml.training.tasks.segmentation import Segment
 
 
 def choose_task(config: Config) -> type[Task]:

@@ -24,19 +24,18 @@ from msml.data.samples import Batch, Samples
 from msml.errors import MSMLError
 from msml.files import write_file
 from msml.inference.runners.base import export_size
-from msml.inference.runners.quick_layers import use_quick_layers
+from msml.inference.runners.folding import use_quick_layers
 from msml.losses import PartialFC
 from msml.models import Network
 from msml.models.files.facts import METADATA_KEY, PROVENANCE_KEY, ModelFacts
 from msml.models.importers.tensors import read_safetensors
-from msml.models.spaces import embedding_space
-from msml.models.weights import write_weights
+from msml.models.weights import embedding_space, write_weights
 from msml.provenance import Provenance
-from msml.training.opening import StartModel
-from msml.training.optimization.statistics import StatisticsKeeper
-from msml.training.optimization.updater import branch_rates, build_optimizer
+from msml.training.batch_norm import StatisticsKeeper
+from msml.training.optim import branch_rates, build_optimizer
 from msml.training.runtime.processes import Processes, replicate
 from msml.training.sources import Sources
+from msml.training.start_model import StartModel
 from msml.training.storage.checkpoints import Checkpoint, Progress, Scores
 from msml.training.storage.run_folder import RunFolder
 from msml.training.validation import (

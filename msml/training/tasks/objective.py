@@ -27,7 +27,7 @@ _TAKEN_NAMES = {
 
 
 def apply_spots(faces: Tensor, spots: Tensor) -> Tensor:
-    """`masks.lighting.apply_spot` for a whole batch (N, H, W, 3), as floats."""
+    """`masks.augmentation.apply_spot` for a whole batch (N, H, W, 3), as floats."""
     x, y, radius, gain = spots[:, :, None].unbind(1)
     down, across = (
         torch.exp(-0.5 * ((torch.linspace(0, 1, side, device=faces.device) - centre) / radius) ** 2)

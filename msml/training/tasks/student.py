@@ -13,11 +13,11 @@ from msml.data.faces import FaceSet, spread
 from msml.errors import MSMLError
 from msml.images import resize
 from msml.models import Network
-from msml.models.hardening.parts import measure_features
+from msml.models.hardening.adapters import measure_features
 from msml.plugins import is_plugin
-from msml.training.opening import open_checkpointed, open_stage_weights
-from msml.training.optimization.statistics import batch_norms
+from msml.training.batch_norm import batch_norms
 from msml.training.sources import readable_faces
+from msml.training.start_model import open_checkpointed, open_stage_weights
 from msml.training.storage.checkpoints import NETWORK
 from msml.training.tasks.base import Setup
 

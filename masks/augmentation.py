@@ -1,0 +1,183 @@
+"""Augmentation other than occlusion: light, colour, sharpness and movement."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from masks.compose import Pose
+
+# A soft spot of light or shade. It is drawn apart from its use, so that a GPU can apply it.
+
+Spot = tuple[float, float, float, float]
+"""Centre x, centre y and radius as shares of the side, and the brightness factor at the centre."""
+
+NO_SPOT: Spot = (0.5, 0.5, 1.0, 1.0)
+
+
+def draw_spot(rng: np.random.Generator) -> Spot:
+    x, y, radius, gain = rng.random(4).tolist()
+    return x, y, 0.3 + 0.7 * radius, 0.7 + 0.7 * gain
+
+
+def apply_spot(face: np.ndarray, spot: Spot) -> np.ndarray:
+    x, y, radius, gain = spot
+    down, across = (
+        np.exp(-0.5 * ((np.linspace(0, 1, side, dtype=np.float32) - centre) / radius) ** 2)
+        for side, centre in zip(face.shape[:2], (y, x), strict=True)
+    )
+    factor = 1 + (gain - 1) * np.outer(down, across)
+    lit = face * (factor[..., None] if face.ndim == 3 else factor)
+    return lit.round().clip(0, 255).astype(np.uint8)
+
+
+# Changes of light, colour and sharpness, and dark margins: things that are not occlusion.
+
+_LEVELS = np.linspace(0, 1, 256)[:, None]
+# Top, bottom, left and right, as shares of the side. They spare the template's eyes and mouth.
+_WIDEST_MARGINS = np.array([0.2, 0.08, 0.18, 0.18])
+
+
+class Look(NamedTuple):
+    """What a camera does to a face and to its cover alike."""
+
+    curves: np.ndarray | None
+    grey: bool
+    blur: float
+
+    def apply(self, image: np.ndarray) -> np.ndarray:
+        if self.curves is not None:
+            image = cv2.LUT(image, self.curves)
+        if self.grey:
+            image = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+        return cv2.GaussianBlur(image, (0, 0), self.blur) if self.blur else image
+
+
+def draw_look(side: int, rng: np.random.Generator) -> Look:
+    """More often darker than lighter, since most face sets have too little dark skin."""
+    toned, grey, blurred, blur = rng.random(4)
+    curves = None
+    if toned < 0.5:
+        gamma = np.exp(rng.uniform(-0.35, 0.7) + rng.normal(0, 0.06, 3))
+        curves = (255 * rng.uniform(0.7, 1.1) * _LEVELS**gamma).clip(0, 255).astype(np.uint8)[None]
+    return Look(curves, grey < 0.04, (0.4 + 0.7 * blur) * side / 112 if blurred < 0.3 else 0)
+
+
+def with_black_margins(face: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """As when a face is aligned from a tight crop."""
+    side = len(face)
+    shares = rng.random(4) * _WIDEST_MARGINS * (rng.random(4) < 0.6)
+    top, bottom, left, right = (shares * side).astype(int).tolist()
+    inside = np.s_[top : side - bottom, left : side - right]
+    result = np.zeros_like(face)
+    result[inside] = face[inside]
+    return result
+
+
+def with_plain_cover(
+    image: np.ndarray, covered: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """The cover faded towards black or white, as many masks, phones and gloves are."""
+    kept, towards = max(0.0, rng.uniform(-0.25, 0.4)), 255 * (rng.random() < 0.2)
+    faded = cv2.convertScaleAbs(image, alpha=kept, beta=towards * (1 - kept))
+    return np.where(covered[..., None], faded, image)
+
+
+# Changes that a covered face, its clean original and its mask must undergo alike.
+
+# Top, bottom, left and right, as shares of the side. They spare the template's eyes and mouth.
+_WIDEST_MARGINS_TRANSFORMS = np.array([0.25, 0.07, 0.1, 0.1])
+
+
+class Sample(NamedTuple):
+    face: np.ndarray
+    clean: np.ndarray
+    covered: np.ndarray
+
+
+class Movement(NamedTuple):
+    mirrored: bool
+    matrix: np.ndarray | None
+
+    def apply(self, image: np.ndarray) -> np.ndarray:
+        if self.mirrored:
+            image = cv2.flip(image, 1)
+        if self.matrix is None:
+            return image
+        return cv2.warpAffine(
+            image, self.matrix, image.shape[1::-1], borderMode=cv2.BORDER_REPLICATE
+        )
+
+
+def draw_movement(side: int, mirror: float, jitter: float, rng: np.random.Generator) -> Movement:
+    """Mirroring with the chance `mirror`, then a shift, zoom and turn of up to `jitter`."""
+    mirrored = rng.random() < mirror
+    if not jitter:
+        return Movement(mirrored, None)
+    x, y, zoom, angle = rng.uniform(-jitter, jitter, 4).tolist()
+    centre, scale = (side - 1) / 2, math.exp(zoom)
+    pose = Pose((centre, centre), (centre + x * side, centre + y * side), (scale, scale), angle)
+    return Movement(mirrored, np.array(pose.affine()).reshape(2, 3))
+
+
+def reframed(sample: Sample, rng: np.random.Generator) -> Sample:
+    """Replace margins of random widths by the reflection of what lies inside them.
+
+    A set's crops often share a kind of border, such as black or smeared padding. A segmentation
+    branch that has seen no other takes other people's hair and backgrounds for occluders.
+    """
+    side = len(sample.face)
+    top, bottom, left, right = (
+        (rng.random(4) * _WIDEST_MARGINS_TRANSFORMS * side).astype(int).tolist()
+    )
+    face, clean, covered = (
+        cv2.copyMakeBorder(
+            image[top : side - bottom, left : side - right].view(np.uint8),
+            *(top, bottom, left, right),
+            cv2.BORDER_REFLECT,
+        )
+        for image in sample
+    )
+    return Sample(face, clean, covered.view(bool))
+
+
+class Transforms:
+    """Albumentations transforms, each given as a name or as `{name: arguments}`."""
+
+    def __init__(self, named: Sequence[str | Mapping[str, Mapping[str, Any]]]) -> None:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or it goes online on import.
+        import albumentations
+
+        steps = []
+        for entry in named:
+            entries: Mapping[str, Mapping[str, Any]] = (
+                {entry: {}} if isinstance(entry, str) else entry
+            )
+            for name, arguments in entries.items():
+                kind = getattr(albumentations, name, None)
+                if not (isinstance(kind, type) and issubclass(kind, albumentations.BasicTransform)):
+                    raise ValueError(f"albumentations has no transform '{name}'.")
+                steps.append(_build(kind, arguments))
+        self._compose = albumentations.Compose(steps, additional_targets={"clean": "image"})
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        self._compose.set_random_seed(int(rng.integers(2**32)))
+        mask = sample.covered.view(np.uint8)
+        result = self._compose(image=sample.face, clean=sample.clean, mask=mask)
+        if result["image"].dtype != np.uint8 or result["image"].shape != sample.face.shape:
+            raise ValueError("transforms must keep a face's size, channels and uint8 type.")
+        return Sample(result["image"], result["clean"], result["mask"] > 0)
+
+
+def _build(kind: type, arguments: Mapping[str, Any]) -> Any:
+    with warnings.catch_warnings():
+        # A misspelt argument would otherwise be dropped with only a warning.
+        warnings.filterwarnings("error", message=".*not valid for transform")
+        try:
+            return kind(**arguments)
+        except (TypeError, ValueError, UserWarning) as error:
+            raise ValueError(f"{kind.__name__} refuses {dict(arguments)}: {error}") from None

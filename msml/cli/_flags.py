@@ -1,0 +1,199 @@
+"""The flags that commands share: those for a MODEL, and those for reading faces."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msml.cli._common import positive_int
+from msml.errors import MSMLError
+from msml.hub import is_hub_name
+
+if TYPE_CHECKING:
+    from msml.inference import Recognizer
+    from msml.inference.photos.reader import FaceReader
+    from msml.models.files.opened import Model, OpenedModel
+
+# The flags of every command that takes a MODEL.
+
+
+def add_backbone_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backbone",
+        metavar="MODULE:CLASS",
+        help="allow importing this backbone, for a model that was trained with your own",
+    )
+    parser.add_argument(
+        "--trust",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        action="extend",
+        default=[],
+        metavar="MODULE:CLASS,...",
+        help="allow importing these parts of your own: FM operator, segmentation branch, backbone",
+    )
+
+
+def add_model_input_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model-input",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="what the model is fed, where its file does not say: insightface, raw, unit, "
+        "imagenet, per-image or 'mean=M std=S', and perhaps bgr, as in unit,bgr. For one of "
+        "several models, write MODEL=KIND",
+    )
+
+
+def declared_input(model: str | Path, args: argparse.Namespace) -> str | None:
+    """What --model-input says about `model`, for the keyword `model_input`."""
+    for_all, for_this = [], []
+    for entry in args.model_input:
+        name, _, kind = entry.partition("=")
+        if not kind or re.search(r"(^|[\s,;+])(mean|std)\s*$", name, re.IGNORECASE):
+            for_all.append(entry)
+        elif not (is_hub_name(name) or Path(name).expanduser().exists()):
+            raise MSMLError(f"--model-input {entry}: there is no model at {name}.")
+        elif Path(name).expanduser().resolve() == Path(model).expanduser().resolve():
+            for_this.append(kind)
+    return " ".join(for_this or for_all) if for_this or for_all else None
+
+
+def add_model_flags(parser: argparse.ArgumentParser, bfloat16: bool = True) -> None:
+    """`bfloat16` is for a command that calls `load_recognizer`."""
+    add_model_input_flag(parser)
+    add_backbone_flag(parser)
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    if bfloat16:
+        parser.add_argument(
+            "--bfloat16",
+            action="store_true",
+            help="on a CPU that has bfloat16, use it, if it keeps a cosine of 0.999 with float32",
+        )
+
+
+def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="COSINE",
+        help="the cosine above which two faces are one person (default: the model's own)",
+    )
+
+
+def open_from_flags(
+    model: Model, args: argparse.Namespace, images: int | None = None
+) -> OpenedModel:
+    from msml.models.files.opened import OpenedModel, open_model
+
+    if isinstance(model, OpenedModel):
+        return model
+    return open_model(
+        model,
+        model_input=declared_input(model, args),
+        backbone=args.backbone,
+        trust=args.trust,
+        images=images,
+    )
+
+
+def load_recognizer(
+    model: Model, args: argparse.Namespace, images: int | None = None
+) -> Recognizer:
+    """`images` is `open_model`'s."""
+    from msml.inference import Recognizer
+    from msml.inference.runners import open_runner
+
+    opened = open_from_flags(model, args, None if args.bfloat16 else images)
+    return Recognizer(open_runner(opened, device=args.device, bfloat16=args.bfloat16))
+
+
+# The flags of every command that reads faces.
+
+_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template", "realign")
+
+
+def add_alignment_flags(parser: argparse.ArgumentParser, every_face: bool = False) -> None:
+    """`every_face` is for a command that can use several faces from one photo."""
+    parser.add_argument(
+        "--align",
+        action=argparse.BooleanOptionalAction,
+        help="align every image, or none (default: photos, but not crops of the model's size)",
+    )
+    add_search_flags(parser, every_face)
+
+
+def add_search_flags(parser: argparse.ArgumentParser, every_face: bool) -> None:
+    choices = ["largest", "central"] + ["all"] * every_face
+    parser.add_argument("--face", choices=choices, help="which to take, of several in a photo")
+    parser.add_argument(
+        "--smallest-face",
+        type=positive_int,
+        metavar="PIXELS",
+        help="the width of the smallest face to look for; a larger one is quicker",
+    )
+    parser.add_argument(
+        "--detector-score",
+        type=float,
+        metavar="SCORE",
+        help="how sure the detector must be of a face, from 0.3 to 1 (default: 0.6)",
+    )
+    parser.add_argument(
+        "--template",
+        choices=["scaled", "insightface"],
+        help="insightface cuts crops of 128 pixels as InsightFace does (default: scaled)",
+    )
+    parser.add_argument(
+        "--realign",
+        action=argparse.BooleanOptionalAction,
+        help="put right the crops of covered faces, which mislead the detector (default: yes)",
+    )
+    add_detector_flag(parser)
+    add_ignore_flag(parser)
+
+
+def add_detector_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--detector",
+        type=Path,
+        metavar="FILE",
+        help="YuNet's ONNX file (default: downloaded on first use)",
+    )
+
+
+def add_ignore_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="pass over the files and folders that match, such as 'old*'; may be repeated",
+    )
+
+
+def load_reader(args: argparse.Namespace, default: str = "largest") -> FaceReader:
+    """The reader that the flags ask for. `default` is the face to take without `--face`."""
+    from msml.inference.photos.aligner import Aligner
+    from msml.inference.photos.reader import FaceReader
+
+    align = getattr(args, "align", None)
+    if align is False:
+        refuse_search_flags(args, "with --no-align")
+    aligner = Aligner(
+        args.detector,
+        getattr(args, "face", None) or default,
+        smallest_face=getattr(args, "smallest_face", None),
+        detector_score=getattr(args, "detector_score", None),
+        template=getattr(args, "template", None) or "scaled",
+        realign=getattr(args, "realign", None) is not False,
+    )
+    return FaceReader(aligner, align, getattr(args, "ignore", ()))
+
+
+def refuse_search_flags(args: argparse.Namespace, when: str, but: str = "") -> None:
+    """For a use of the command that looks for no faces."""
+    for flag in _SEARCH_FLAGS:
+        if flag != but and getattr(args, flag, None) not in (None, False):
+            raise MSMLError(f"--{flag.replace('_', '-')} has no effect {when}. Leave it out.")

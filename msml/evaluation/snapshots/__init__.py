@@ -1,1 +1,0 @@
-"""Pictures of what a model takes to be covered."""

@@ -1,0 +1,360 @@
+"""Whether a hardened model beats its original, and which of its parts earn their place.
+
+The scoring is that of `msml-eval --all-pairs`: the original embeds the gallery, as it did for a
+system that is already deployed, and each model embeds the probes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+import masks
+from masks.faces import Occluded
+from masks.worn import Outfit
+from msml.evaluation.tasks.search import HEADLINE_RATE, AllAgainstAll
+from msml.metrics.intervals import paired_interval
+from msml.models.onnx.realigner import COVER_KINDS, COVERS
+from msml.terminal import format_table
+from msml.training.hardening.real_photos import GALLERY, RealPhotos
+from msml.training.hardening.samples import draw_error, misplaced
+
+HELD_OUT, REAL = "held-out faces", "real photos"
+#: The drawn covers, each with its kind.
+DRAWN: dict[str, tuple[str, masks.Occluder]] = {
+    "mask": ("mask", Outfit(["worn_mask"])),
+    "mask_and_cap": ("mask", Outfit(["worn_mask", "cap"])),
+    "sunglasses": ("sunglasses", Outfit(["sunglasses"])),
+    "hand_or_object": ("other", masks.occluder("mix", weights={"hand": 1, "object": 1})),
+    "block": ("other", masks.occluder("block", share=0.3)),
+}
+#: Recognisers know real sunglasses, so repairs that were learnt on drawn ones do harm.
+REPAIRED = ("mask", "other")
+_MOST_COVERED = 160
+_DETECTOR_SEVERITY = 0.5
+_FEWEST_PHOTOS_TO_SWITCH = 10
+_LEAST_BARE_COSINE, _LEAST_GAIN = 0.98, 0.005
+# In standard deviations from the usual cosine of two faces. Beyond it, they may be one person.
+_SAME_PERSON = 4.5
+_COVER_NAMES = {"mask": "masks", "sunglasses": "sunglasses", "other": "other covers"}
+
+Figures = dict[str, float]
+Scores = dict[str, Figures]
+
+
+class Embedder(Protocol):
+    def embed(self, faces: Sequence[np.ndarray], *, flip: bool) -> np.ndarray: ...
+
+
+class Switches(NamedTuple):
+    """The kinds of cover for which each part is on."""
+
+    realigns: tuple[str, ...] = COVERS
+    repairs: tuple[str, ...] = ()
+
+
+class Judgement(NamedTuple):
+    original: Scores
+    hardened: Scores
+    """Of the model with `switches`."""
+    switches: Switches
+    faults: list[str]
+    """Why that model is not to be handed over. Empty if it is."""
+    notes: list[str]
+    """Sentences on the parts that did not earn their place."""
+    threshold: float
+
+
+def drawn_cover(face: np.ndarray, name: str, seed: int) -> Occluded:
+    """`face` under one of `DRAWN`, and cropped as badly as a detector would crop it."""
+    rng = np.random.default_rng([seed, list(DRAWN).index(name)])
+    image, covered = DRAWN[name][1](face, rng)
+    error = draw_error(rng, _DETECTOR_SEVERITY)
+    return misplaced(image, error), misplaced(covered.view(np.uint8), error).view(bool)
+
+
+class Accepts(NamedTuple):
+    """How probes fare against a gallery."""
+
+    figures: Figures
+    cosines: np.ndarray
+    """Of each genuine pair."""
+    refitted: np.ndarray
+    """Whether each is accepted at a threshold that is fitted to these probes' impostors."""
+    people: np.ndarray
+    """Whose each is."""
+
+    @classmethod
+    def of(cls, pairs: AllAgainstAll, people: np.ndarray, threshold: float) -> "Accepts | None":
+        """None without pairs of both kinds."""
+        scores = pairs.scores([HEADLINE_RATE], HEADLINE_RATE)
+        if scores.tar is None or scores.threshold is None:
+            return None
+        true, false = pairs.accepts(lambda _, cosines: cosines > threshold)
+        own = scores.same_similarity
+        figures = {
+            "cosine": float(own.mean()),
+            "lead": float(own.mean() - pairs.strangers(0.01)[0].threshold(0.01)),
+            "true_accepts": float(true.mean()),
+            "false_accepts": float(false.sum() / scores.strangers),
+            "true_accepts_refitted": scores.tar,
+        }
+        return cls(figures, own, own > scores.threshold, people[scores.same_probe])
+
+    def accepts_fewer(self, than: "Accepts") -> bool:
+        """At the fixed threshold, or by more than chance at a refitted one, which is noisier."""
+        if self.figures["true_accepts"] < than.figures["true_accepts"]:
+            return True
+        return len(self.people) > 1 and paired_interval(self.refitted, than.refitted).high < 0
+
+    def accepts_more(self, than: "Accepts") -> bool:
+        keys = ("true_accepts", "true_accepts_refitted")
+        gain = sum(self.figures[key] - than.figures[key] for key in keys)
+        return gain > 0 and not self.accepts_fewer(than)
+
+    def is_closer(self, than: "Accepts") -> bool:
+        """Whether genuine pairs come closer, beyond chance."""
+        gain = paired_interval(self.cosines, than.cosines, self.people)
+        return gain.low > 0 and gain.difference > _LEAST_GAIN
+
+    def beats(self, other: "Accepts") -> bool:
+        """Whether genuine pairs come closer, and by more than impostors do."""
+        return self.is_closer(other) and self.figures["lead"] > other.figures["lead"]
+
+
+class Judge:
+    """Sets a hardened model beside its original, on held-out faces, real photos or both.
+
+    `hardened` gives the model with some switches; without repairs, that is the instant result.
+    `threshold` is the original's, and `is_stated` if its maker or a user chose it. Without one, it
+    is fitted to 1 bare impostor in 1,000.
+    """
+
+    def __init__(
+        self,
+        original: Embedder,
+        hardened: Callable[[Switches], Embedder],
+        threshold: float | None,
+        held_out: Sequence[np.ndarray] = (),
+        real: RealPhotos | None = None,
+        is_stated: bool = False,
+    ) -> None:
+        self._original, self._hardened, self._real = original, hardened, real
+        # MSML fits its thresholds on the sum of a face's and its mirror image's embeddings.
+        self._flip = threshold is not None and not is_stated
+        self._faces: dict[str, Sequence[np.ndarray]] = {REAL: real.faces} if real else {}
+        self._embedded: dict[tuple[Switches | None, str], np.ndarray] = {}
+        self._notes: list[str] = []
+        if held_out:
+            bare = original.embed(held_out, flip=self._flip)
+            rows = one_of_each_person(bare)
+            self._faces["clean"], self._embedded[None, "clean"] = (
+                [held_out[r] for r in rows],
+                bare[rows],
+            )
+            for name in DRAWN:
+                shown = enumerate(self._faces["clean"][:_MOST_COVERED])
+                self._faces[name] = [drawn_cover(face, name, seed)[0] for seed, face in shown]
+        if threshold is None:
+            if real is None:
+                gallery = self._embed(None, "clean"), np.arange(len(self._faces["clean"]))
+            else:
+                gallery = self._embed(None, REAL)[real.enrolled], real.people[real.enrolled]
+            impostors, _ = AllAgainstAll(*gallery * 2).strangers(HEADLINE_RATE)
+            threshold = impostors.threshold(HEADLINE_RATE)
+        self._threshold = threshold
+
+    def judge(self, repairs: tuple[str, ...] = (), can_switch: bool = True) -> Judgement:
+        """`repairs` are the kinds for which trained repairs are on offer.
+
+        Unless the model `can_switch` its parts, it is taken whole or not at all.
+        """
+        instant = Switches(tuple(filter(self._keeps_realigning, COVERS)))
+        switches = instant._replace(repairs=repairs)
+        earned = tuple(kind for kind in repairs if self._keeps_repairs(kind, switches, instant))
+        if can_switch:
+            switches = instant._replace(repairs=earned)
+        faults = self._faults(switches)
+        if repairs and not earned:
+            faults.append("its repairs gain nothing beyond the re-aligner alone")
+        notes = self._notes if can_switch else []
+        scores = self._scores(None), self._scores(switches)
+        return Judgement(*scores, switches, faults, notes, self._threshold)
+
+    def _keeps_realigning(self, kind: str) -> bool:
+        """It has gained on real covers with every model, so only real covers can overrule it."""
+        before, after = (self._on_many_real(each, kind) for each in (None, Switches()))
+        if before and after and after.accepts_fewer(before):
+            self._notes.append(
+                f"Re-aligning is off under {_COVER_NAMES[kind]}, where it loses on your photos."
+            )
+            return False
+        return True
+
+    def _keeps_repairs(self, kind: str, repaired: Switches, instant: Switches) -> bool:
+        names = [name for name in DRAWN if DRAWN[name][0] == kind]
+        before, after = (self._on_many_real(each, kind) for each in (instant, repaired))
+        if before and after:
+            gains, evidence = after.accepts_more(before), "your photos"
+        else:
+            before, after = (self._on_drawn(each, names) for each in (instant, repaired))
+            gains, evidence = after.beats(before), "drawn covers"
+        if not gains:
+            self._notes.append(
+                f"The repairs are off under {_COVER_NAMES[kind]}, where the re-aligner alone does "
+                f"as well on {evidence}."
+            )
+        return gains
+
+    def _faults(self, switches: Switches) -> list[str]:
+        faults = []
+        if not (switches.realigns or switches.repairs):
+            faults.append("it loses under every kind of cover")
+        # All photos count here, since a cover that nothing notices is among the bare ones.
+        for kinds, which in ((COVERS, "real covered photos"), (COVER_KINDS, "real photos")):
+            before, after = (self._on_real(each, kinds) for each in (None, switches))
+            if before and after and after.accepts_fewer(before):
+                faults.append(f"it accepts fewer of your {which}")
+                break
+        return faults + (self._faults_on_drawn(switches) if "clean" in self._faces else [])
+
+    def _faults_on_drawn(self, switches: Switches) -> list[str]:
+        faults, both = [], (None, switches)
+        bare, changed = (self._on_drawn(each, ["clean"]).figures for each in both)
+        if changed["cosine"] < _LEAST_BARE_COSINE:
+            faults.append(
+                f"it changes bare faces (a cosine of {changed['cosine']:.3f} to the original's "
+                f"embeddings, where {_LEAST_BARE_COSINE} is needed)"
+            )
+        before, after = (self._on_drawn(each, list(DRAWN)) for each in both)
+        lost = [
+            name.replace("_", " ")
+            for name in DRAWN
+            if self._on_drawn(None, [name]).is_closer(self._on_drawn(switches, [name]))
+        ]
+        if not after.beats(before):
+            faults.append("it gains nothing on covered faces beyond noise")
+        elif lost:
+            faults.append(f"it loses under a drawn cover ({', '.join(lost)})")
+        count = len(self._faces["block"])
+        pairs = max(1, count * (count - 1) / 2)
+        for key in ("false_accepts", "false_accepts_both_covered"):
+            usual = max(before.figures[key], 2 * bare["false_accepts"], 1 / pairs)
+            if after.figures[key] > usual + 2 * np.sqrt(usual / pairs):
+                return [*faults, "it lets more covered strangers match"]
+        return faults
+
+    def _scores(self, switches: Switches | None) -> Scores:
+        groups = {kind: [kind] for kind in COVER_KINDS} | {"covered": list(COVERS)}
+        found = {f"{REAL}/{name}": self._on_real(switches, kinds) for name, kinds in groups.items()}
+        scores = {name: accepts.figures for name, accepts in found.items() if accepts}
+        if "clean" in self._faces:
+            groups = {name: [name] for name in DRAWN} | {"covered": list(DRAWN), "clean": ["clean"]}
+            for name, names in groups.items():
+                scores[f"{HELD_OUT}/{name}"] = self._on_drawn(switches, names).figures
+            scores[f"{HELD_OUT}/clean"] = {"cosine": scores[f"{HELD_OUT}/clean"]["cosine"]}
+        return scores
+
+    def _on_drawn(self, switches: Switches | None, names: list[str]) -> Accepts:
+        """Each probe's mate is the very photo that it was drawn on."""
+        gallery, draws = self._embed(None, "clean"), [self._embed(switches, name) for name in names]
+        own = np.arange(len(draws[0]))
+        people = np.tile(own, len(draws))
+        pairs = AllAgainstAll(np.concatenate(draws), people, gallery, np.arange(len(gallery)))
+        accepts = Accepts.of(pairs, people, self._threshold)
+        assert accepts is not None
+        false = [
+            AllAgainstAll(draw, own, draw, own).accepts(lambda _, c: c > self._threshold)[1].mean()
+            for draw in draws
+        ]
+        accepts.figures["false_accepts_both_covered"] = float(np.mean(false) / (len(own) - 1))
+        return accepts
+
+    def _on_real(self, switches: Switches | None, kinds: Sequence[str]) -> Accepts | None:
+        real = self._real
+        if (
+            real is None
+            or not (asked := np.isin(real.kinds, kinds) & (real.kinds != GALLERY)).any()
+        ):
+            return None
+        enrolled, people = real.enrolled, real.people[asked]
+        itself = np.where(enrolled, np.cumsum(enrolled) - 1, -1)[asked]
+        probes, gallery = self._embed(switches, REAL)[asked], self._embed(None, REAL)[enrolled]
+        pairs = AllAgainstAll(probes, people, gallery, real.people[enrolled], itself)
+        if accepts := Accepts.of(pairs, people, self._threshold):
+            accepts.figures["photos"] = len(people)
+        return accepts
+
+    def _on_many_real(self, switches: Switches | None, kind: str) -> Accepts | None:
+        if self._real is None or (self._real.kinds == kind).sum() < _FEWEST_PHOTOS_TO_SWITCH:
+            return None
+        return self._on_real(switches, [kind])
+
+    def _embed(self, switches: Switches | None, name: str) -> np.ndarray:
+        """Without `switches`, through the original."""
+        if (switches, name) not in self._embedded:
+            model = self._original if switches is None else self._hardened(switches)
+            self._embedded[switches, name] = model.embed(self._faces[name], flip=self._flip)
+        return self._embedded[switches, name]
+
+
+def usual_cosine(embeddings: np.ndarray) -> tuple[float, float]:
+    """The median cosine between two of these unit embeddings, and a robust spread around it."""
+    cosines = (embeddings @ embeddings.T)[np.triu_indices(len(embeddings), 1)]
+    median = float(np.median(cosines))
+    return median, float(1.4826 * np.median(np.abs(cosines - median)))
+
+
+def one_of_each_person(embeddings: np.ndarray) -> np.ndarray:
+    """The rows that are like no earlier one. Held-out faces have no labels, and people recur."""
+    median, spread = usual_cosine(embeddings)
+    is_repeat = np.triu(embeddings @ embeddings.T > median + _SAME_PERSON * spread, 1).any(0)
+    return np.flatnonzero(~is_repeat)
+
+
+_COSINE, _PERCENT = "{:.3f}".format, "{:.1%}".format
+_Columns = dict[str, tuple[str, Callable[[float], str]]]
+_LABELS = {"covered": "all covered", "other": "other cover", "clean": "bare"}
+
+
+def closing_tables(judgement: Judgement, is_original_threshold: bool) -> str:
+    """The original beside the hardened model, for each kind of cover."""
+
+    def in_a_thousand(share: float) -> str:
+        return f"{1000 * share:.1f}"
+
+    accepts: _Columns = {
+        "true_accepts": ("accepted", _PERCENT),
+        "false_accepts": ("strangers in 1,000", in_a_thousand),
+    }
+    refitted: _Columns = {"true_accepts_refitted": ("accepted, refitted to 1 in 1,000", _PERCENT)}
+    both: _Columns = {"false_accepts_both_covered": ("if both covered", in_a_thousand)}
+    whose = "the original's" if is_original_threshold else "fitted to 1 bare stranger in 1,000"
+    parts = [
+        f"Original → hardened, with matches at a cosine of {judgement.threshold:.3f} ({whose})."
+    ]
+    if real := _table(judgement, REAL, accepts | refitted):
+        parts.append(f"Your real photos, against those that the original enrolled:\n{real}")
+    if drawn := _table(
+        judgement, HELD_OUT, {"cosine": ("cosine to own face", _COSINE), **accepts, **both}
+    ):
+        parts += [
+            f"Drawn covers on held-out faces, with a detector's errors simulated:\n{drawn}",
+            "Those covers are drawn, and each face is matched to its own photo, so real covers "
+            + ("gain less." if real else "gain less. --real FOLDER measures them on your photos."),
+        ]
+    return "\n".join([*parts, *judgement.notes])
+
+
+def _table(judgement: Judgement, source: str, columns: _Columns) -> str:
+    rows = []
+    for name, after in judgement.hardened.items():
+        if name.startswith(f"{source}/"):
+            kind, before = name.partition("/")[2], judgement.original[name]
+            label = _LABELS.get(kind, kind.replace("_", " "))
+            cells = [
+                f"{show(before[key])} → {show(after[key])}" if key in after else None
+                for key, (_, show) in columns.items()
+            ]
+            rows.append([f"{label} ({after['photos']:,})" if "photos" in after else label, *cells])
+    return format_table(["", *(title for title, _ in columns.values())], rows) if rows else ""

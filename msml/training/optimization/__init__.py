@@ -1,1 +1,0 @@
-"""How gradients become new weights: optimisers, schedules, scaling, BN statistics."""
