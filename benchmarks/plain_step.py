@@ -35,7 +35,7 @@ class PlainStep:
         self.precision = getattr(torch, choose_precision(config.train, device, None))
         self.network = network = Network(config.model).to(device)
         if variant.channels_last:
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
         else:
             # Preprocessing leaves pixels in NHWC order, which would make every layer channels-last.
             network.preprocess.register_forward_hook(lambda _, __, images: images.contiguous())
