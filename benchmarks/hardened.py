@@ -24,12 +24,12 @@ from msml.inference.exporting.export import export
 from msml.models.files.opened import open_model
 from msml.models.weights import save_weights
 from msml.training.learner import Learner
+from msml.training.plan import choose_task
 from msml.training.runtime.acceleration import choose_precision, keeping_freed_memory
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.start_model import StartModel
 from msml.training.storage.run_folder import RunFolder
-from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 
 # In onnxruntime on a bare face, and otherwise. A file takes as long for either face.

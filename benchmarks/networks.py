@@ -11,11 +11,11 @@ from msml.models import Network
 from msml.models.onnx.session import probe_faces
 from msml.training.batch_norm import replacing_statistics
 from msml.training.learner import Learner
+from msml.training.plan import choose_task
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
-from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 
 

@@ -11,7 +11,7 @@ from msml.data.samples import Batch
 from msml.errors import MSMLError
 from msml.training.optim import MaxClipGradScaler, Updater
 from msml.training.storage.checkpoints import Checkpoint, State, live_state
-from msml.training.tasks import Task
+from msml.training.tasks.base import Task
 
 
 class Learner:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from msml.config import Config
 from msml.data.loader import Position, Sampler
 from msml.errors import MSMLError
+from msml.training.hardening.task import Harden, HardenWithLabels
 from msml.training.optim import rate_tolerance
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
@@ -19,7 +20,9 @@ from msml.training.start_model import StartModel
 from msml.training.storage.checkpoints import Checkpoint, Record
 from msml.training.storage.resume import PastRun, check_data, check_settings, keep_total_batch
 from msml.training.storage.run_folder import MODEL_STAGE
-from msml.training.tasks import choose_task
+from msml.training.tasks.base import Task
+from msml.training.tasks.recognition import Classify, Distil
+from msml.training.tasks.segmentation import Segment
 
 logger = logging.getLogger(__name__)
 
@@ -265,3 +268,13 @@ def _check_stages(stages: tuple[Stage, ...], stored: dict[str, Any]) -> None:
             f"Cannot resume: the run's stages were {before}, and would now be {now}. Resume with "
             "the MSML that began it, or start a new run from it with --init."
         )
+
+
+def choose_task(config: Config) -> type[Task]:
+    if config.train.segmentation_only:
+        return Segment
+    if config.hardening.enabled and config.init is not None:
+        return Harden if config.head.kind == "none" else HardenWithLabels
+    if config.head.kind == "none":
+        return Distil
+    return Classify

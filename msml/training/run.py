@@ -22,7 +22,7 @@ from msml.terminal import at_level
 from msml.training.distillation import teacher_in_effect
 from msml.training.learner import Learner
 from msml.training.loop import Loop
-from msml.training.plan import Plan, Stage, make_plan
+from msml.training.plan import Plan, Stage, choose_task, make_plan
 from msml.training.runtime.acceleration import chosen_kernels, keeping_freed_memory
 from msml.training.runtime.faults import explaining_failures
 from msml.training.runtime.processes import Processes, join_processes, was_restarted
@@ -32,7 +32,6 @@ from msml.training.storage.checkpoints import Checkpoint, Progress, Record, Scor
 from msml.training.storage.logs import Log
 from msml.training.storage.resume import PastRun, find_past_run, settings_to_resume_with, trace_run
 from msml.training.storage.run_folder import MODEL_STAGE, RunFolder
-from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup, Task
 from msml.training.timing import steps_in
 

@@ -29,11 +29,11 @@ from msml.training.hardening.objective import DoubtfulFaces, split_copies
 from msml.training.hardening.repairs import InputFaces
 from msml.training.hardening.samples import CoveredCopies
 from msml.training.learner import Learner
+from msml.training.plan import choose_task
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.start_model import StartModel
 from msml.training.storage.run_folder import RunFolder
-from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 from tests.models.helpers import stirred, tiny_network
 from tests.models.onnx_helpers import write_like_insightface

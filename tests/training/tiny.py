@@ -15,11 +15,11 @@ from msml.config import load_config
 from msml.data.loader import Position
 from msml.data.synthetic import SyntheticSet
 from msml.training.learner import Learner
+from msml.training.plan import choose_task
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
-from msml.training.tasks import choose_task
 from msml.training.tasks.base import Setup
 from tests.data.builders import jpeg, record_set
 
