@@ -1,6 +1,8 @@
 """Reading users' text files, naming new files, and writing them without leaving half of one."""
 
 import difflib
+import hashlib
+import json
 import os
 import platform
 import re
@@ -13,6 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
 from msml.errors import MSMLError
 
@@ -110,6 +113,29 @@ def atomic_path(path: str | Path, private: bool = False) -> Iterator[Path]:
             os.fsync(file.fileno())
         _set_mode(partial, mode)  # Some libraries put a private file of their own in its place.
         partial.replace(path)
+
+
+def cache_folder() -> Path:
+    """MSML's cache: `$XDG_CACHE_HOME/msml`, or else `~/.cache/msml`. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml")
+
+
+def cached(kind: str, key: str, compute: Callable[[], Any], parse: Callable[[Any], Any]) -> Any:
+    """A result from MSML's cache, which is computed and stored there if it is missing or damaged.
+
+    Args:
+        kind: The subfolder. Give it a new number whenever the computation changes.
+        key: Everything that the result depends on.
+        compute: Gives the result, which is a pydantic model or None.
+        parse: Turns the stored JSON values into the result again.
+    """
+    record = cache_folder() / kind / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    with suppress(OSError, ValueError, TypeError, MSMLError):
+        return parse(json.loads(record.read_bytes()))
+    result = compute()
+    with suppress(MSMLError):  # With a read-only home, it is computed each time.
+        write_file(record, "null" if result is None else result.model_dump_json())
+    return result
 
 
 def check_writable(path: str | Path) -> None:

@@ -5,16 +5,13 @@ them in the darkest and the palest light that pixels can hold, so that is what i
 """
 
 import hashlib
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from msml.assets import faces_of_nobody
-from msml.errors import MSMLError
-from msml.files import write_file
+from msml.files import cached
 from msml.images import resize
 from msml.models.files.model_input import SCALINGS, ModelInput, parse_declaration
 from msml.models.onnx.session import OnnxFile
@@ -77,18 +74,12 @@ def resolve_input(model: OnnxFile) -> ModelInput:
 
     The answer is kept in the user's cache, by the graph's content.
     """
-    import platformdirs
-
     key = hashlib.sha256(f"{model.space} {model.interface.model_dump_json()}".encode())
     for node in model.graph.graph.node:  # The space covers the weights.
         key.update(node.SerializeToString())
-    record = platformdirs.user_cache_path("msml") / _CACHE_FOLDER / f"{key.hexdigest()}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return ModelInput(**json.loads(record.read_bytes()))
-    found = _test_input(model)
-    with suppress(MSMLError):  # With a read-only home, the test is made each time.
-        write_file(record, found.model_dump_json())
-    return found
+    return cached(
+        _CACHE_FOLDER, key.hexdigest(), lambda: _test_input(model), ModelInput.model_validate
+    )
 
 
 def _test_input(model: OnnxFile) -> ModelInput:
