@@ -1,15 +1,14 @@
 """Print the cost of each branch of a config's network."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
-from msml.cli._common import add_json_flag, run_command
+from msml.cli._common import Parser, add_json_flag, run_command
 from msml.cli.inspect import show_config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="profile_flops.py", description=__doc__)
+    parser = Parser(prog="profile_flops.py", description=__doc__)
     parser.add_argument(
         "--config", default="ms1m", metavar="FILE", help="a YAML file or a recipe (default: ms1m)"
     )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from masks import TEMPLATE
 from masks.faces import TEMPLATE_SIDE
-from msml.cli._common import positive_int, run_command
+from msml.cli._common import Parser, positive_int, run_command
 from msml.cli._flags import add_detector_flag
 from msml.errors import MSMLError
 from msml.files import atomic_path
@@ -142,7 +142,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="train_realigner", description=__doc__)
+    parser = Parser(prog="train_realigner", description=__doc__)
     parser.add_argument("photos", type=Path, metavar="PHOTOS")
     parser.add_argument("output", type=Path, metavar="OUT.safetensors")
     parser.add_argument("--steps", type=positive_int, default=_STEPS, help="default: %(default)s")

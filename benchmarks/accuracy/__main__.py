@@ -12,14 +12,14 @@ from benchmarks.accuracy.models import LONGER, MODELS, WITH_TEACHER
 from benchmarks.accuracy.runs import config_of, finished, train_and_score
 from benchmarks.accuracy.scoring import open_sets
 from msml import MSMLError
-from msml.cli._common import positive_int, run_command
+from msml.cli._common import Parser, positive_int, run_command
 
 _MODELS_HELP = f"those to train now, of: {'; '.join(MODELS)}"
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     faces = Path(os.environ.get("MSML_FACES", "../shared/faces"))
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser = Parser(prog="python -m benchmarks.accuracy", description=__doc__)
     add = parser.add_argument
     add("--config", default="lite", help="the size: lite, ms1m-lite, or a config like them")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes for every model")

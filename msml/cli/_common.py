@@ -1,4 +1,4 @@
-"""What all commands share: one clear message for a mistake, clean JSON, and wording."""
+"""What all commands share: the parser, one clear message for a mistake, clean JSON, and wording."""
 
 from __future__ import annotations
 
@@ -19,18 +19,38 @@ from msml.terminal import at_level, printable
 if TYPE_CHECKING:
     from msml.matching import Gallery
 
-# What all commands share: one clear message for a mistake, and clean JSON.
-
 MODEL_HELP = "a run folder, a weight file, a checkpoint, ONNX, a pack, or hf://OWNER/NAME[/FILE]"
 INPUT_HELP = (
     "an image, a folder, a pattern in quotes, a .txt list of images, a record set or a .bin"
 )
 WEARING = {"sunglasses": "in sunglasses", "mask": "in a mask", "other": "partly covered"}
-_OVERRULED = (argparse._StoreAction, argparse.BooleanOptionalAction)
+GALLERY_HELP = "the gallery's file, such as people.db"
+ESTIMATE_NOTE = (
+    "That is an estimate from synthetic faces: for the four recognisers that we measured, the "
+    "true rate was up to about twice as high, and more for a minority in a gallery."
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's parser, in which a flag's second mention cannot quietly overrule its first.
+
+    A flag that is added as `"--x", "--no-x", nargs=0` gives True, False or None.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _StoreOnce)
+        self._titled: dict[str, Any] = {}
+
+    def group(self, title: str) -> Any:
+        """The group of flags that `--help` lists under `title`, after the everyday flags."""
+        if title not in self._titled:
+            self._titled[title] = self.add_argument_group(title)
+        return self._titled[title]
 
 
 def run_command(
-    parser: argparse.ArgumentParser,
+    parser: Parser,
     action: Callable[[argparse.Namespace], int | None],
     argv: Sequence[str] | None,
 ) -> int:
@@ -44,7 +64,6 @@ def run_command(
     parser.add_argument(
         "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help=shown
     )
-    _refuse_repeats(parser)
     args = parser.parse_args(argv)
     vars(args).pop("_given", None)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -88,8 +107,8 @@ def _as_text(message: str) -> str:
     return "\n".join(map(printable, message.split("\n")))
 
 
-class _Once(argparse.Action):
-    """An option that argparse would let a second mention overrule. Lists are joined instead."""
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value. A second mention adds to a list, and must otherwise agree."""
 
     def __call__(
         self,
@@ -107,12 +126,6 @@ class _Once(argparse.Action):
             raise argparse.ArgumentError(self, "given twice, with different values. Keep one.")
         given[self.dest] = values
         setattr(namespace, self.dest, values)
-
-
-def _refuse_repeats(parser: argparse.ArgumentParser) -> None:
-    for action in parser._actions:
-        if action.option_strings and type(action) in _OVERRULED:
-            action.__class__ = _Once
 
 
 def add_overwrite_flag(parser: argparse.ArgumentParser) -> None:
@@ -133,15 +146,6 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
     return int(text)
-
-
-# What the commands that name people share.
-
-GALLERY_HELP = "the gallery's file, such as people.db"
-ESTIMATE_NOTE = (
-    "That is an estimate from synthetic faces: for the four recognisers that we measured, the "
-    "true rate was up to about twice as high, and more for a minority in a gallery."
-)
 
 
 def add_same_space_flag(parser: argparse.ArgumentParser) -> None:

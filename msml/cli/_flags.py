@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._common import positive_int
+from msml.cli._common import Parser, positive_int
 from msml.errors import MSMLError
 from msml.hub import is_hub_name
 
@@ -16,16 +16,19 @@ if TYPE_CHECKING:
     from msml.inference.photos.reader import FaceReader
     from msml.models.files.opened import Model, OpenedModel
 
-# The flags of every command that takes a MODEL.
+_PHOTOS = "reading photos"
+_DETECTION = "finding and aligning faces (for experts)"
+_LOADING = "loading the model (for experts)"
+_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template", "realign")
 
 
-def add_backbone_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_backbone_flag(parser: Parser) -> None:
+    parser.group(_LOADING).add_argument(
         "--backbone",
         metavar="MODULE:CLASS",
         help="allow importing this backbone, for a model that was trained with your own",
     )
-    parser.add_argument(
+    parser.group(_LOADING).add_argument(
         "--trust",
         type=lambda names: [name.strip() for name in names.split(",")],
         action="extend",
@@ -35,8 +38,8 @@ def add_backbone_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model_input_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_model_input_flag(parser: Parser) -> None:
+    parser.group(_LOADING).add_argument(
         "--model-input",
         action="append",
         default=[],
@@ -61,20 +64,20 @@ def declared_input(model: str | Path, args: argparse.Namespace) -> str | None:
     return " ".join(for_this or for_all) if for_this or for_all else None
 
 
-def add_model_flags(parser: argparse.ArgumentParser, bfloat16: bool = True) -> None:
+def add_model_flags(parser: Parser, bfloat16: bool = True) -> None:
     """`bfloat16` is for a command that calls `load_recognizer`."""
     add_model_input_flag(parser)
     add_backbone_flag(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     if bfloat16:
-        parser.add_argument(
+        parser.group(_LOADING).add_argument(
             "--bfloat16",
             action="store_true",
             help="on a CPU that has bfloat16, use it, if it keeps a cosine of 0.999 with float32",
         )
 
 
-def add_threshold_flag(parser: argparse.ArgumentParser) -> None:
+def add_threshold_flag(parser: Parser) -> None:
     parser.add_argument(
         "--threshold",
         type=float,
@@ -110,52 +113,51 @@ def load_recognizer(
     return Recognizer(open_runner(opened, device=args.device, bfloat16=args.bfloat16))
 
 
-# The flags of every command that reads faces.
-
-_SEARCH_FLAGS = ("detector", "face", "smallest_face", "detector_score", "template", "realign")
-
-
-def add_alignment_flags(parser: argparse.ArgumentParser, every_face: bool = False) -> None:
+def add_alignment_flags(parser: Parser, every_face: bool = False) -> None:
     """`every_face` is for a command that can use several faces from one photo."""
-    parser.add_argument(
+    parser.group(_PHOTOS).add_argument(
         "--align",
-        action=argparse.BooleanOptionalAction,
+        "--no-align",
+        nargs=0,
         help="align every image, or none (default: photos, but not crops of the model's size)",
     )
     add_search_flags(parser, every_face)
 
 
-def add_search_flags(parser: argparse.ArgumentParser, every_face: bool) -> None:
+def add_search_flags(parser: Parser, every_face: bool) -> None:
     choices = ["largest", "central"] + ["all"] * every_face
-    parser.add_argument("--face", choices=choices, help="which to take, of several in a photo")
-    parser.add_argument(
+    parser.group(_PHOTOS).add_argument(
+        "--face", choices=choices, help="which to take, of several in a photo"
+    )
+    parser.group(_DETECTION).add_argument(
         "--smallest-face",
         type=positive_int,
         metavar="PIXELS",
         help="the width of the smallest face to look for; a larger one is quicker",
     )
-    parser.add_argument(
+    parser.group(_DETECTION).add_argument(
         "--detector-score",
         type=float,
         metavar="SCORE",
         help="how sure the detector must be of a face, from 0.3 to 1 (default: 0.6)",
     )
-    parser.add_argument(
+    parser.group(_DETECTION).add_argument(
         "--template",
         choices=["scaled", "insightface"],
         help="insightface cuts crops of 128 pixels as InsightFace does (default: scaled)",
     )
-    parser.add_argument(
+    parser.group(_DETECTION).add_argument(
         "--realign",
-        action=argparse.BooleanOptionalAction,
+        "--no-realign",
+        nargs=0,
         help="put right the crops of covered faces, which mislead the detector (default: yes)",
     )
     add_detector_flag(parser)
     add_ignore_flag(parser)
 
 
-def add_detector_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_detector_flag(parser: Parser) -> None:
+    parser.group(_DETECTION).add_argument(
         "--detector",
         type=Path,
         metavar="FILE",
@@ -163,8 +165,8 @@ def add_detector_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_ignore_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_ignore_flag(parser: Parser) -> None:
+    parser.group(_PHOTOS).add_argument(
         "--ignore",
         action="append",
         default=[],

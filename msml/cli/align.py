@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from msml.cli._common import (
     WEARING,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     positive_int,
@@ -26,8 +27,9 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-align",
+        usage="%(prog)s PHOTOS OUT [options]",
         description="Find the face in each photo and warp it to the five-point template.",
     )
     parser.add_argument("photos", type=Path, metavar="PHOTOS", help="a photo, or a folder of them")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from msml.cli._common import (
     MODEL_HELP,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     plain,
@@ -42,8 +43,9 @@ _ROWS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-calibrate",
+        usage="%(prog)s MODEL PEOPLE OUT [options]",
         description="Measure how alike the model finds strangers, bare, covered and in poor "
         "pictures, and save it with thresholds that let in a chosen share of them.",
     )

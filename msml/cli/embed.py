@@ -8,6 +8,7 @@ from pathlib import Path
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     print_json,
@@ -20,8 +21,9 @@ from msml.terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-embed",
+        usage="%(prog)s MODEL INPUT... --output FILE.npz [options]",
         description="Write unit-length embeddings, as the arrays `embeddings` and `names`, with "
         "each face's path and person.",
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msml.cli._common import (
     GALLERY_HELP,
     MODEL_HELP,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     add_same_space_flag,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 _CHORES = ("list", "photos", "doubtful", "rename", "merge", "remove", "remove_photo", "export")
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(Parser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Otherwise a flag between two of the optional paths would cut the later ones off.
         return self.parse_intermixed_args(args, namespace)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msml.cli._common import (
     MODEL_HELP,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     positive_int,
@@ -26,7 +27,7 @@ from msml.errors import MSMLError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-eval",
         usage="%(prog)s MODEL... "
         "(--pairs FILE... | --all-pairs FACES | --identify FACES | --ijb DIR...) [options]",

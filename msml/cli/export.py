@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
+from msml.cli._common import (
+    MODEL_HELP,
+    Parser,
+    add_json_flag,
+    add_overwrite_flag,
+    print_json,
+    run_command,
+)
 from msml.cli._flags import (
     add_alignment_flags,
     add_backbone_flag,
@@ -19,8 +26,9 @@ from msml.cli._flags import (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-export",
+        usage="%(prog)s MODEL OUT [options]",
         description="Write a model as ONNX, which drops into InsightFace and is checked against "
         "PyTorch, or as an MSML weight file.",
     )
@@ -42,9 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "faces: a folder, a record set or a .bin",
     )
     add_threshold_flag(parser)
+    add_alignment_flags(parser)
     add_model_input_flag(parser)
     add_backbone_flag(parser)
-    add_alignment_flags(parser)
     add_overwrite_flag(parser)
     add_json_flag(parser)
     return run_command(parser, _export, argv)

@@ -8,6 +8,7 @@ from pathlib import Path
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     print_json,
@@ -39,7 +40,7 @@ _RUNTIMES = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-harden",
         usage="%(prog)s MODEL [INPUT ...] --output OUT.onnx [options]",
         description="Make a recogniser cope with covered faces. Without faces, that takes seconds. "

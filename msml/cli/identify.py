@@ -16,6 +16,7 @@ from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
     WEARING,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     add_same_space_flag,
@@ -44,8 +45,9 @@ logger = logging.getLogger("msml.cli.identify")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-identify",
+        usage="%(prog)s MODEL GALLERY INPUT... [options]",
         description="Name every face from a gallery of msml-enroll, or call it unknown.",
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)

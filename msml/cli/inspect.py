@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msml.cli._common import MODEL_HELP, add_json_flag, add_overwrite_flag, print_json, run_command
+from msml.cli._common import (
+    MODEL_HELP,
+    Parser,
+    add_json_flag,
+    add_overwrite_flag,
+    print_json,
+    run_command,
+)
 from msml.cli._flags import (
     add_detector_flag,
     add_model_flags,
@@ -41,8 +48,9 @@ _AS_GOOD = 0.95
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-inspect",
+        usage="%(prog)s PATH [options]",
         description="Describe a data set or a pair file, and check every image: the exit code is "
         "1 if any is damaged. Or describe a model or a config, with its cost. Or list the "
         "people whom a set shares with others.",
@@ -91,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="the similarity above which two people are one (default: from the sets' strangers)",
     )
     shared("--images", type=Path, metavar="DIR", help="where a pair list's files are")
-    shared("--align", action=argparse.BooleanOptionalAction, help="align every image, or none")
+    shared("--align", "--no-align", nargs=0, help="align every image, or none")
     add_detector_flag(parser)
     add_overwrite_flag(parser)
     add_model_flags(parser, bfloat16=False)

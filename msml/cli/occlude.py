@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._common import INPUT_HELP, add_overwrite_flag, positive_int, run_command
+from msml.cli._common import INPUT_HELP, Parser, add_overwrite_flag, positive_int, run_command
 from msml.cli._flags import add_alignment_flags, load_reader
 from msml.errors import MSMLError
 
@@ -21,8 +21,9 @@ logger = logging.getLogger("msml")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-occlude",
+        usage="%(prog)s INPUT OUT [options]",
         description="Cover faces. Each gives NAME_face.png, and NAME_gt_occ.png, "
         "which is black where the face is covered.",
     )

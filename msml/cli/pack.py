@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from msml.cli._common import add_json_flag, print_json, run_command
+from msml.cli._common import Parser, add_json_flag, print_json, run_command
 from msml.cli._flags import add_detector_flag, add_ignore_flag, load_reader, refuse_search_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-pack",
+        usage="%(prog)s SOURCE... OUT [options]",
         description="Pack aligned faces into train.rec, in InsightFace's layout, as they are. "
         "Several sets are joined, with their people kept apart.",
     )

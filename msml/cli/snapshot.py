@@ -8,6 +8,7 @@ from pathlib import Path
 from msml.cli._common import (
     INPUT_HELP,
     MODEL_HELP,
+    Parser,
     add_json_flag,
     add_overwrite_flag,
     positive_int,
@@ -18,8 +19,9 @@ from msml.cli._flags import add_alignment_flags, add_model_flags, load_reader, l
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-snapshot",
+        usage="%(prog)s MODEL INPUT... --output DIR [options]",
         description="Write each face's predicted mask and overlay, and one contact sheet.",
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)

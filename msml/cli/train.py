@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msml.cli._common import MODEL_HELP, run_command
+from msml.cli._common import MODEL_HELP, Parser, run_command
 from msml.cli._flags import (
     add_backbone_flag,
     add_detector_flag,
@@ -29,9 +29,10 @@ def _truth(text: str) -> bool:
     return text.lower() in ("true", "1", "yes")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="msml-train",
+        usage="%(prog)s [--config FILE] [--occ] [--set KEY=VALUE...] [options]",
         description="Train, fine-tune or harden a face recogniser. Use torchrun for several GPUs.",
         epilog="example: msml-train --occ --config small --set data.root=my/faces",
     )

@@ -14,6 +14,7 @@ from msml.cli._common import (
     ESTIMATE_NOTE,
     MODEL_HELP,
     WEARING,
+    Parser,
     add_json_flag,
     print_json,
     run_command,
@@ -41,8 +42,9 @@ _SOURCES: dict[str | None, str] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="msml-verify",
+        usage="%(prog)s MODEL A B [options]",
         description="Say whether two faces show the same person, and what is covered in each. "
         "The exit code is 0 for either answer.",
     )

@@ -1,14 +1,12 @@
-import argparse
-
 import pytest
 
-from msml.cli._common import run_command
+from msml.cli._common import Parser, run_command
 from msml.cli._flags import add_alignment_flags, load_reader
 from msml.errors import MSMLError
 
 
 def run(text, action=load_reader):
-    parser, results = argparse.ArgumentParser(), []
+    parser, results = Parser(), []
     parser.add_argument("--fill")
     parser.add_argument("--pairs", nargs="+")
     add_alignment_flags(parser)
@@ -21,6 +19,14 @@ def test_an_option_given_twice_is_refused(text, capsys):
     with pytest.raises(SystemExit):
         run(text)
     assert "given twice" in capsys.readouterr().err
+
+
+def test_help_shows_the_everyday_flags_before_the_experts(capsys):
+    with pytest.raises(SystemExit):
+        run("--help")
+    everyday, experts = capsys.readouterr().out.split("options:")[1].split("(for experts):")
+    assert "--pairs" in everyday and "--no-align" in everyday
+    assert "--template" in experts and "--template" not in everyday
 
 
 def test_lists_are_joined_and_a_repeat_is_harmless():

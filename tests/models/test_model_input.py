@@ -1,6 +1,5 @@
 """Declaring what a model is fed, and the embedding space that follows."""
 
-import argparse
 import copy
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from onnx.helper import make_node
 
 from msml import MSMLError, Recognizer
+from msml.cli._common import Parser
 from msml.cli._flags import add_model_flags, declared_input
 from msml.models.files.model_input import ModelInput, parse_declaration
 from msml.models.loading import load_model
@@ -64,7 +64,7 @@ def test_bad_declarations(text, message):
 
 
 def test_the_flag_can_single_out_one_model(tmp_path):
-    parser = argparse.ArgumentParser()
+    parser = Parser()
     add_model_flags(parser)
     flags = [f"--model-input={entry}" for entry in (f"{tmp_path}=mean=1 std=2", "mean=3 std=4")]
     assert declared_input(tmp_path, parser.parse_args(flags)) == "mean=1 std=2"
