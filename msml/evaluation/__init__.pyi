@@ -5,15 +5,15 @@ from .pair_evaluator import evaluate_pairs as evaluate_pairs
 from .run import Evaluation as Evaluation
 from .run import evaluate_models as evaluate_models
 from .scoreboard import paired_interval as paired_interval
+from .scores import AllPairScores as AllPairScores
 from .scores import PairScores as PairScores
 from .scores import check_pair_count as check_pair_count
 from .scores import is_collapsed as is_collapsed
 from .scores import rates_at as rates_at
+from .scores import score_all_pairs as score_all_pairs
 from .scores import score_pairs as score_pairs
 from .snapshots import SnapshotSummary as SnapshotSummary
 from .snapshots import snapshot_inputs as snapshot_inputs
 from .snapshots import write_snapshots as write_snapshots
-from .tasks.search import AllPairScores as AllPairScores
-from .tasks.search import score_all_pairs as score_all_pairs
 from .visitors import VisitorScores as VisitorScores
 from .visitors import score_visitors as score_visitors

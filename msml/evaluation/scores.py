@@ -10,6 +10,13 @@ from numpy.typing import ArrayLike
 from msml.data.pairs import FOLDS, PairSet, cut_folds
 from msml.errors import MSMLError
 from msml.metrics.roc import roc_curve
+from msml.metrics.similarity import (
+    ALL_PAIRS_RATES,
+    HEADLINE_RATE,
+    AllAgainstAll,
+    AllPairScores,
+    normalized_for_scoring,
+)
 from msml.models.files.facts import check_threshold
 
 FALSE_ACCEPT_RATES = (1e-1, 1e-2, 1e-3)
@@ -66,7 +73,9 @@ def score_pairs(
             f"Cannot compare embeddings of shapes {first.shape} and {second.shape} "
             f"for {len(same)} pairs. Both need one row per pair, of the same length."
         )
-    cosines = np.einsum("ij,ij->i", unit_length(first), unit_length(second), dtype=np.float64)
+    cosines = np.einsum(
+        "ij,ij->i", normalized_for_scoring(first), normalized_for_scoring(second), dtype=np.float64
+    )
     similarity = cosines.clip(-1, 1)
     roc = roc_curve(similarity, same)
     if roc is None:
@@ -100,6 +109,24 @@ def score_pairs(
     )
 
 
+def score_all_pairs(
+    probes: np.ndarray, probe_people: ArrayLike, gallery: np.ndarray, gallery_people: ArrayLike
+) -> AllPairScores:
+    """Verify every probe against every gallery face, from their embeddings.
+
+    Args:
+        probes: (N, D) embeddings, of any length.
+        probe_people: (N,) the name or number of each probe's person.
+        gallery: (M, D) embeddings, of any length.
+        gallery_people: (M,) the name or number of each gallery face's person.
+
+    Raises:
+        MSMLError: If the shapes do not match, a side is empty, or an embedding is not finite.
+    """
+    comparisons = AllAgainstAll(probes, probe_people, gallery, gallery_people)
+    return comparisons.scores(ALL_PAIRS_RATES, HEADLINE_RATE)
+
+
 def rates_at(similarity: ArrayLike, same: ArrayLike, threshold: float) -> Rates:
     """The shares of same and of different pairs whose cosine is above `threshold`.
 
@@ -117,23 +144,13 @@ def is_collapsed(embeddings: np.ndarray) -> bool:
     count = len(embeddings)
     if count < 2:
         return False
-    total = unit_length(embeddings).sum(axis=0, dtype=np.float64)
+    total = normalized_for_scoring(embeddings).sum(axis=0, dtype=np.float64)
     return bool((total @ total - count) / (count * (count - 1)) > _COLLAPSED_COSINE)
 
 
 def check_pair_count(pairs: PairSet) -> None:
     """Refuse a pair file too short to be cut into folds."""
     _check_folds(len(pairs.same), FOLDS, str(pairs.path))
-
-
-def unit_length(embeddings: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(embeddings, axis=1, keepdims=True)
-    if not np.isfinite(lengths).all():
-        raise MSMLError(
-            "The model gives embeddings that are not finite. Its weights are damaged, "
-            "or it overflows in reduced precision: try an earlier checkpoint, or float32."
-        )
-    return embeddings / np.maximum(lengths, 1e-12)
 
 
 def mean_of_defined(values: Iterable[float | None]) -> float | None:

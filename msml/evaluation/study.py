@@ -19,9 +19,9 @@ from msml.evaluation.conditions import (
 )
 from msml.evaluation.embedding import ImageReader, Model, SetEmbedder, run_model
 from msml.evaluation.groups import GroupTable
-from msml.evaluation.scores import unit_length
 from msml.inference.decisions import Rule
 from msml.inference.recognizer import Recognizer
+from msml.metrics.similarity import normalized_for_scoring
 from msml.models.files.facts import check_threshold
 from msml.provenance import Provenance
 
@@ -168,7 +168,9 @@ class Study:
             if model is enroller or (space is not None and getattr(model, "space", None) == space):
                 continue
             ours, theirs = (
-                unit_length(next(run_model(each, enumerate(faces), flip=False)).embeddings)
+                normalized_for_scoring(
+                    next(run_model(each, enumerate(faces), flip=False)).embeddings
+                )
                 for each in (model, enroller)
             )
             if ours.shape != theirs.shape:

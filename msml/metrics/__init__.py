@@ -1,1 +1,1 @@
-"""Error rates, thresholds and intervals, on arrays."""
+"""Similarities, error rates, thresholds and intervals, on arrays."""

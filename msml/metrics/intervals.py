@@ -12,6 +12,8 @@ _Z_95 = 1.959964
 
 
 class Difference(NamedTuple):
+    """One share minus another, and the 95% interval of that."""
+
     difference: float
     low: float
     high: float
@@ -28,10 +30,17 @@ class Rate(NamedTuple):
 def paired_interval(
     correct_a: ArrayLike, correct_b: ArrayLike, people: ArrayLike | None = None
 ) -> Difference:
-    """The accuracy of a minus that of b, on the same pairs.
+    """The accuracy of a minus that of b on the same pairs, as `difference`, `low` and `high`.
 
-    Each holds one value per pair: a truth value, or its mean over repeats or seeds.
-    With `people`, one name per pair, a person's pairs count as one draw.
+    The difference is beyond noise if this 95% interval excludes 0.
+
+    Args:
+        correct_a: (pairs,) whether a gets each pair right, or the mean of that over repeats.
+        correct_b: The same for b.
+        people: (pairs,) each pair's person. One person's pairs then count as a single draw.
+
+    Raises:
+        MSMLError: If the shapes differ, or there are fewer than two pairs.
     """
     a, b = np.asarray(correct_a, np.float64), np.asarray(correct_b, np.float64)
     if a.shape != b.shape or a.ndim != 1 or len(a) < 2:
@@ -104,7 +113,7 @@ def effective_count(trials: np.ndarray, people: ArrayLike | None) -> float:
 
 
 def _standard_error(values: np.ndarray, people: ArrayLike | None) -> float:
-    """Of the mean. A single person's trials say nothing of people, and count as independent."""
+    """The mean's standard error, clustered by person if there are several people."""
     residuals = values - values.mean()
     if people is not None and (person := np.unique(people, return_inverse=True)[1]).any():
         residuals = np.bincount(person, residuals)

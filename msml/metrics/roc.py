@@ -1,4 +1,7 @@
-"""TAR against FAR: the ROC, the threshold for a FAR, and the curves of identification."""
+"""TAR against FAR: the threshold for a FAR, the ROC, and the curves of identification.
+
+Everywhere, a pair is accepted if its score is above the threshold.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,16 +13,15 @@ from numpy.typing import ArrayLike
 
 from msml.errors import MSMLError
 
-# Fitting a threshold to a rate of false accepts. A pair is accepted above its threshold.
-
-# No false accept among n strangers shows only, with 95% confidence, a rate below 3 / n.
+# No false accept among n impostor pairs shows only, with 95% confidence, a FAR below 3 / n.
 _FALSE_ACCEPTS_NEEDED = 3
+_COSINE_STEPS = 1 << 16
 
 
 class ImpostorScores:
-    """The highest scores of strangers, gathered a block at a time: all that decides a threshold.
+    """The highest impostor scores, gathered a block at a time. They alone decide a threshold.
 
-    It takes up to `most` scores, and then gives thresholds for rates up to `rate`.
+    It takes up to `most` scores, and then gives thresholds for FARs up to `rate`.
     """
 
     def __init__(self, rate: float, most: int) -> None:
@@ -36,42 +38,37 @@ class ImpostorScores:
         self._highest = highest
 
     def threshold(self, rate: float) -> float:
-        """The lowest that at most `rate` of the scores are above. Nothing is interpolated."""
+        """The lowest threshold whose FAR is at most `rate`. Nothing is interpolated."""
         if self.count == 0:
             raise MSMLError("There are no strangers to fit a threshold to.")
         place = min(_accepts_allowed(rate, self.count) + 1, self.count)
         return float(np.partition(self._highest, -place)[-place])
 
 
-def fit_threshold(strangers: ArrayLike, rate: float) -> float:
-    """The lowest threshold that at most `rate` of the strangers' scores are above."""
-    scores = ImpostorScores(rate, np.size(strangers))
-    scores.add(strangers)
+def fit_threshold(impostors: ArrayLike, rate: float) -> float:
+    """The lowest threshold that at most `rate` of these impostor scores are above."""
+    scores = ImpostorScores(rate, np.size(impostors))
+    scores.add(impostors)
     return scores.threshold(rate)
 
 
 def strangers_needed(rate: float) -> int:
-    """The fewest comparisons of strangers that can show such a rate."""
+    """The fewest impostor pairs that can show such a FAR."""
     return math.ceil(round(_FALSE_ACCEPTS_NEEDED / rate, 6))
 
 
-def is_measurable(rate: float, strangers: int) -> bool:
-    """Whether this many comparisons of strangers can show such a rate."""
-    return rate > 0 and strangers >= strangers_needed(rate)
+def is_measurable(rate: float, impostors: int) -> bool:
+    """Whether this many impostor pairs can show such a FAR."""
+    return rate > 0 and impostors >= strangers_needed(rate)
 
 
 def deviations_of(places: np.ndarray, count: int) -> float:
-    """How far those places, from the highest of `count` normal draws, lie above the mean."""
+    """The mean expected z-score of these places among `count` normal draws. 0 is the highest."""
     return -float(np.mean([NormalDist().inv_cdf((at + 0.625) / (count + 0.25)) for at in places]))
 
 
-def _accepts_allowed(rate: float, strangers: int) -> int:
-    return max(0, int(round(rate * strangers, 9)))
-
-
-# The trade between true and false accepts.
-
-_COSINE_STEPS = 1 << 16
+def _accepts_allowed(rate: float, impostors: int) -> int:
+    return max(0, int(round(rate * impostors, 9)))
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class Roc:
         return float(np.interp(1, self.false_accepts + self.true_accepts, self.false_accepts))
 
     def true_accepts_at(self, false_accepts: float) -> float:
-        """The best that a real threshold reaches within the limit; nothing is interpolated."""
+        """The best TAR that a real threshold reaches within this FAR. Nothing is interpolated."""
         return float(self.true_accepts[self.false_accepts <= false_accepts].max())
 
     def thinned(self) -> "Roc":
@@ -102,10 +99,10 @@ class Roc:
 
 
 def roc_curve(similarity: np.ndarray, same: np.ndarray) -> Roc | None:
-    """None unless there are pairs of both kinds."""
+    """The ROC of pairs' scores, or None unless there are both genuine and impostor pairs."""
     if same.all() or not same.any():
         return None
-    # The curve only rises at the scores of same pairs, of which IJB has few among millions.
+    # The curve only rises at the scores of genuine pairs, of which IJB has few among millions.
     levels = np.unique(similarity[same])[::-1]
 
     def accepted(scores: np.ndarray) -> np.ndarray:
@@ -124,14 +121,15 @@ def count_cosines(cosines: np.ndarray) -> np.ndarray:
     return np.bincount(steps.ravel(), minlength=_COSINE_STEPS + 1)
 
 
-def roc_of_counts(same: np.ndarray, strangers: np.ndarray) -> Roc | None:
+def roc_of_counts(genuine: np.ndarray, impostors: np.ndarray) -> Roc | None:
     """The curve of two histograms from `count_cosines`; None unless both hold something."""
-    if not (same.any() and strangers.any()):
+    if not (genuine.any() and impostors.any()):
         return None
-    return Roc(*(np.append(0, counts.cumsum() / counts.sum()) for counts in (strangers, same)))
+    return Roc(*(np.append(0, counts.cumsum() / counts.sum()) for counts in (impostors, genuine)))
 
 
 def mean_curve(curves: Sequence[Roc]) -> Roc | None:
+    """The mean TAR of the curves at each FAR of `Roc.thinned`, or None without curves."""
     thinned = [roc.thinned() for roc in curves]
     if not thinned:
         return None
@@ -139,16 +137,13 @@ def mean_curve(curves: Sequence[Roc]) -> Roc | None:
 
 
 def rate_key(rate: float) -> str:
-    """A false-accept rate as results name it: `1e-03` or `2.5e-04`."""
+    """A FAR as results name it: `1e-03` or `2.5e-04`."""
     return np.format_float_scientific(rate, trim="-")
 
 
-def unmeasurable_rates(rates: Iterable[float], strangers: int) -> list[str]:
-    """Those that this many comparisons of strangers are too few to measure."""
-    return [rate_key(rate) for rate in rates if not is_measurable(rate, strangers)]
-
-
-# Curves of identification, from where the right person stands in each search.
+def unmeasurable_rates(rates: Iterable[float], impostors: int) -> list[str]:
+    """The keys of the FARs that this many impostor pairs are too few to measure."""
+    return [rate_key(rate) for rate in rates if not is_measurable(rate, impostors)]
 
 
 def cmc_curve(ranks: np.ndarray, entries: int) -> dict[str, float]:

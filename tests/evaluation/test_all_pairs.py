@@ -3,8 +3,8 @@ import pytest
 
 from msml import MSMLError
 from msml.evaluation import evaluate_models, paired_interval, score_all_pairs
-from msml.evaluation.tasks import search
 from msml.images import write_image
+from msml.metrics import similarity as core
 from tests.evaluation.fakes import PixelModel, pixel_embedding, portrait, score, write_people
 
 PEOPLE = 50
@@ -43,7 +43,7 @@ def plain():
 
 
 def test_scores_in_blocks_equal_a_search_over_all_thresholds(monkeypatch):
-    monkeypatch.setattr(search, "_SCORES_AT_ONCE", 200)
+    monkeypatch.setattr(core, "_SCORES_AT_ONCE", 200)
     rng = np.random.default_rng(0)
     people, centres = rng.integers(0, 30, 130), rng.normal(size=(30, 16))
     faces = centres[people] + rng.normal(size=(130, 16))

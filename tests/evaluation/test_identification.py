@@ -7,13 +7,13 @@ from PIL import Image
 from msml import MSMLError
 from msml.data.formats.recordio import write_records
 from msml.data.packing import pack_folders
-from msml.evaluation.tasks import search
 from msml.inference.photos.reader import FaceReader
+from msml.metrics import similarity as core
 from tests.evaluation.fakes import PixelModel, pixel_embedding, png, portrait, score, write_people
 
 
 def search_gallery(*sides):
-    return search.AllAgainstAll(*sides).search()
+    return core.AllAgainstAll(*sides).search()
 
 
 def plain_search(enrolled, probes):
@@ -28,13 +28,13 @@ def plain_ranks(enrolled, probes):
 
 
 def test_people_are_ranked_by_their_best_face(monkeypatch):
-    monkeypatch.setattr(search, "_SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(core, "_SCORES_AT_ONCE", 1)
     angles = np.radians([0, 10, 20, 90, 30])
     gallery = np.column_stack([np.cos(angles), np.sin(angles)])
     people = ["cy", "cy", "al", "bo", "bo"]
     found = search_gallery(np.array([[1.0, 0]] * 3), ["al", "bo", "cy"], gallery, people)
     assert found.rank.tolist() == [2, 3, 1]
-    assert (found.own_face.tolist(), found.other_face.tolist()) == ([2, 4, 0], [0, 0, 2])
+    assert (found.genuine_face.tolist(), found.impostor_face.tolist()) == ([2, 4, 0], [0, 0, 2])
 
 
 def test_a_model_with_one_answer_for_all_ranks_last():

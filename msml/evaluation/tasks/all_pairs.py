@@ -20,10 +20,10 @@ from msml.evaluation.tasks.base import (
     threshold_figures,
 )
 from msml.evaluation.tasks.gallery_task import GalleryTask
-from msml.evaluation.tasks.search import ALL_PAIRS_RATES, HEADLINE_RATE, AllAgainstAll, Decide
 from msml.inference.decisions import Rule
 from msml.metrics.iou import pooled_iou
 from msml.metrics.roc import mean_curve, rate_key
+from msml.metrics.similarity import ALL_PAIRS_RATES, HEADLINE_RATE, AllAgainstAll, Decide
 
 
 class _Draw(NamedTuple):
@@ -84,7 +84,7 @@ class AllPairs(GalleryTask[_Measured]):
             enrolled, rate = (gallery.embeddings, self._gallery.people), self.details["far"]
             is_bare = self.set_name == self.source or self.looks_bare
             pairs = self._compare(probes, gallery) if is_bare else AllAgainstAll(*enrolled * 2)
-            strangers, _ = pairs.strangers(rate)
+            strangers, _ = pairs.impostors(rate)
             self._bare_thresholds[name] = (
                 FixedThreshold(strangers.threshold(rate), "bare_faces" if is_bare else "gallery")
                 if strangers.count

@@ -11,7 +11,6 @@ from msml.data.faces import spread
 from msml.evaluation.conditions import Condition, Occlusion
 from msml.evaluation.embedding import ModelOutput
 from msml.evaluation.people import People
-from msml.evaluation.scores import unit_length
 from msml.evaluation.study import Study
 from msml.evaluation.tasks.base import (
     MISTAKES_OF_A_KIND,
@@ -22,7 +21,7 @@ from msml.evaluation.tasks.base import (
     ScoringTask,
     SeenFace,
 )
-from msml.evaluation.tasks.search import AllAgainstAll, Search
+from msml.metrics.similarity import AllAgainstAll, Search, normalized_for_scoring
 
 # Bare faces are shifted by under 0.01, profiles by 0.02 to 0.03, and covered ones by over 0.05.
 # The limit lies nearer the second figure where few people make the shift uncertain.
@@ -77,11 +76,15 @@ class GalleryTask(ScoringTask[Measured]):
     def shift(self) -> Shift:
         probes, gallery = self._embed_sides(self.study.original, None)
         people = np.intersect1d(self._probes.people, self._gallery.people)
-        steps = unit_length(
+        steps = normalized_for_scoring(
             np.array(
                 [
-                    unit_length(probes.embeddings[self._probes.people == person]).mean(axis=0)
-                    - unit_length(gallery.embeddings[self._gallery.people == person]).mean(axis=0)
+                    normalized_for_scoring(probes.embeddings[self._probes.people == person]).mean(
+                        axis=0
+                    )
+                    - normalized_for_scoring(
+                        gallery.embeddings[self._gallery.people == person]
+                    ).mean(axis=0)
                     for person in people[spread(len(people), 200)]
                 ]
             )
@@ -100,14 +103,14 @@ class GalleryTask(ScoringTask[Measured]):
         if (name, condition) not in self._first_searches:
             return []
         found, threshold = self._first_searches[name, condition]
-        own, other = found.own_similarity, found.other_similarity
+        own, other = found.genuine_similarity, found.impostor_similarity
         enrolled = np.isfinite(own)
         rejected = enrolled & (own <= (-np.inf if threshold is None else threshold))
         accepted = enrolled & (other >= own) if threshold is None else other > threshold
         mistakes = []
         for same, wrong, faces, similarity in (
-            (True, np.flatnonzero(rejected), found.own_face, own),
-            (False, np.flatnonzero(accepted), found.other_face, other),
+            (True, np.flatnonzero(rejected), found.genuine_face, own),
+            (False, np.flatnonzero(accepted), found.impostor_face, other),
         ):
             worst_first = np.argsort(similarity[wrong] * (1 if same else -1), kind="stable")
             for probe in wrong[worst_first][:MISTAKES_OF_A_KIND]:

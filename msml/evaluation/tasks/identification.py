@@ -20,7 +20,6 @@ from msml.evaluation.tasks.base import (
     threshold_figures,
 )
 from msml.evaluation.tasks.gallery_task import GalleryTask
-from msml.evaluation.tasks.search import OwnPairs, rank_among
 from msml.metrics.iou import pooled_iou
 from msml.metrics.roc import (
     cmc_curve,
@@ -29,12 +28,13 @@ from msml.metrics.roc import (
     rate_key,
     unmeasurable_rates,
 )
+from msml.metrics.similarity import GenuinePairs, rank_among
 
 
 class _Draw(NamedTuple):
     """The searches for enrolled people, and the best match of each probe."""
 
-    own: OwnPairs
+    own: GenuinePairs
     people_ahead: np.ndarray
     distractors_ahead: np.ndarray
     best_other: np.ndarray
@@ -99,21 +99,21 @@ class Identification(GalleryTask[_Measured]):
         comparisons = self._compare(probes, gallery)
         found, rows = comparisons.search(), np.flatnonzero(self._enrolled)
         if self._each_in_turn:
-            own = comparisons.own_pairs()
+            own = comparisons.genuine_pairs()
             people_ahead = np.zeros(len(own.probe), int)
         else:
-            own = OwnPairs(rows, found.own_face[rows], found.own_similarity[rows])
+            own = GenuinePairs(rows, found.genuine_face[rows], found.genuine_similarity[rows])
             people_ahead = found.rank[rows] - 1
             self._first_searches.setdefault((name, condition), (found, fixed[0] if fixed else None))
         blocks = self._distractors.blocks(self.study.enroller(name)) if self._distractors else ()
         distractors_ahead, best = rank_among(blocks, probes.embeddings, own)
-        best = np.maximum(best, found.other_similarity)
+        best = np.maximum(best, found.impostor_similarity)
         accepted: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
         if fixed:
             accepted[FIXED] = own.similarity > fixed.cosine, best > fixed.cosine
         if rule := self.study.calibrated_rule(name):
             right = probes.take(own.probe).accepted_with(gallery.take(own.face), rule)
-            wrong = probes.accepted_with(gallery.take(found.other_face), rule)
+            wrong = probes.accepted_with(gallery.take(found.impostor_face), rule)
             # Of distractors there are only embeddings, and a calibration needs more.
             accepted[CALIBRATED] = right, None if self._distractors else wrong
         return _Draw(own, people_ahead, distractors_ahead, best, accepted, probes.overlaps)

@@ -15,7 +15,7 @@ from msml.data.faces import spread
 from msml.errors import MSMLError, choices_hint
 from msml.evaluation.conditions import Condition, Occlusion
 from msml.evaluation.embedding import ModelOutput, run_model
-from msml.evaluation.scores import mean_of_defined, unit_length
+from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.study import Study
 from msml.evaluation.tasks.base import SAMPLE_SIZE, Chosen, Outcome, ScoringTask, roc_figures
 from msml.files import check_text_size, nearby
@@ -23,6 +23,7 @@ from msml.images import read_image
 from msml.inference.photos.alignment import align_face
 from msml.metrics.iou import no_overlap, pooled_iou
 from msml.metrics.roc import mean_curve, roc_curve
+from msml.metrics.similarity import normalized_for_scoring
 from msml.parallel import map_in_threads
 from msml.terminal import track
 
@@ -229,7 +230,7 @@ def pool_templates(lists: IjbLists, embedded: Iterable[ModelOutput]) -> ModelOut
         np.add.at(sums, lists.templates[rows], weighted)
         np.add.at(overlaps, lists.templates[rows], batch.overlaps)
         start = rows.stop
-    return ModelOutput(unit_length(sums).astype(np.float32), overlaps)
+    return ModelOutput(normalized_for_scoring(sums).astype(np.float32), overlaps)
 
 
 def template_similarity(lists: IjbLists, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -311,7 +312,7 @@ class Ijb(ScoringTask[list[_Draw]]):
         if self._weights == "length":
             return run_model(model, enumerate(faces), occlusion, normalize=False)
         steps = run_model(model, enumerate(faces), occlusion)
-        return (step._replace(embeddings=unit_length(step.embeddings)) for step in steps)
+        return (step._replace(embeddings=normalized_for_scoring(step.embeddings)) for step in steps)
 
 
 def _picture(lists: IjbLists, name: str) -> Path:

@@ -12,8 +12,8 @@ import numpy as np
 import masks
 from masks.faces import Occluded
 from masks.worn import Outfit
-from msml.evaluation.tasks.search import HEADLINE_RATE, AllAgainstAll
 from msml.metrics.intervals import paired_interval
+from msml.metrics.similarity import HEADLINE_RATE, AllAgainstAll
 from msml.models.onnx.realigner import COVER_KINDS, COVERS
 from msml.terminal import format_table
 from msml.training.hardening.real_photos import GALLERY, RealPhotos
@@ -94,7 +94,7 @@ class Accepts(NamedTuple):
         own = scores.same_similarity
         figures = {
             "cosine": float(own.mean()),
-            "lead": float(own.mean() - pairs.strangers(0.01)[0].threshold(0.01)),
+            "lead": float(own.mean() - pairs.impostors(0.01)[0].threshold(0.01)),
             "true_accepts": float(true.mean()),
             "false_accepts": float(false.sum() / scores.strangers),
             "true_accepts_refitted": scores.tar,
@@ -160,7 +160,7 @@ class Judge:
                 gallery = self._embed(None, "clean"), np.arange(len(self._faces["clean"]))
             else:
                 gallery = self._embed(None, REAL)[real.enrolled], real.people[real.enrolled]
-            impostors, _ = AllAgainstAll(*gallery * 2).strangers(HEADLINE_RATE)
+            impostors, _ = AllAgainstAll(*gallery * 2).impostors(HEADLINE_RATE)
             threshold = impostors.threshold(HEADLINE_RATE)
         self._threshold = threshold
 
