@@ -19,7 +19,7 @@ def _tables(section: type[Section], prefix: str) -> Iterator[str]:
         nested = [kind for kind in kinds if type(kind) is type(Section)]
         each = "MODULE:CLASS." if get_origin(field.annotation) is dict else ""
         inner += [(kind, f"{prefix}{name}.{each}") for kind in nested]
-        if isinstance(field.default, Section):
+        if isinstance(field.default, Section) or field.exclude:
             continue
         text = " ".join(str(field.description).split())
         choices = [f"`{choice}`" for choice in kinds[1:]]

@@ -77,7 +77,6 @@ def _declared_inputs(config: "Config", args: argparse.Namespace) -> dict[str, st
     models = {
         "init_input": config.init,
         "distillation.teacher_input": config.distillation.teacher_file,
-        "data.skip_covered_input": config.data.skip_covered,
     }
     declared = {
         key: text

@@ -17,7 +17,7 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 _WHOLE_VALUES = {"mix", "options"}
 _PATHS = {
     *("init", "distillation.teacher", "hardening.real"),
-    *("data.root", "data.detector", "data.skip_covered"),
+    *("data.root", "data.detector"),
 }
 
 

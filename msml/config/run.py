@@ -59,6 +59,8 @@ class SyntheticConfig(Section):
 
 
 class DataConfig(Section):
+    retired = ("skip_covered_input",)
+
     root: str | None = None
     """A record set, or a folder per person."""
     synthetic: SyntheticConfig | None = None
@@ -79,10 +81,8 @@ class DataConfig(Section):
     """`--detector`: YuNet's file, for that check."""
     skip_damaged: bool = False
     """Replace and count unreadable images."""
-    skip_covered: str | None = None
-    """Leave out the faces that this MODEL finds covered."""
-    skip_covered_input: str | None = None
-    """What that model is fed, as for `init_input`."""
+    skip_covered: str | None = Field(default=None, exclude=True)
+    """Read from stored configs, so that they open. Training refuses it."""
 
     @field_validator("validation", mode="before")
     @classmethod
@@ -285,8 +285,8 @@ class Config(Section):
     needs_init: bool = False
     """Refuse to start without `init`."""
     trusted_backbones: list[str] = []
-    """`--trust`: each `module:Class`, beside the student's, that `init`, a teacher or
-    `data.skip_covered` may need: a backbone, a segmentation branch or an FM operator."""
+    """`--trust`: each `module:Class`, beside the student's, that `init` or a teacher may need:
+    a backbone, a segmentation branch or an FM operator."""
     data: DataConfig = DataConfig()
     occlusion: OcclusionConfig = OcclusionConfig()
     augmentation: AugmentationConfig = AugmentationConfig()

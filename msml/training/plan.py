@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from msml.config import Config
 from msml.data.loader import Position, Sampler
 from msml.errors import MSMLError
-from msml.training.hardening.task import Harden, HardenWithLabels
+from msml.training.hardening.task import Harden
 from msml.training.optim import rate_tolerance
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
@@ -31,6 +32,15 @@ _LIFELIKE_SHARES = {"textured": 0.47, "hand": 0.07, "object": 0.04}
 # The branch's steps are about this much quicker than the model's.
 _INTERVAL_FACTOR = 20
 _BRANCH_BATCH_DIVISOR = 4
+_HARDENING_NEEDS = {
+    "head.kind": "none",
+    "train.freeze_backbone": True,
+    "train.freeze_batch_norm": True,
+    "model.segmentation.enabled": True,
+    "model.segmentation.design": "features",
+    "occlusion.enabled": True,
+    "distillation.teacher": "init",
+}
 
 
 class Stage(BaseModel):
@@ -274,7 +284,40 @@ def choose_task(config: Config) -> type[Task]:
     if config.train.segmentation_only:
         return Segment
     if config.hardening.enabled and config.init is not None:
-        return Harden if config.head.kind == "none" else HardenWithLabels
+        return Harden
     if config.head.kind == "none":
         return Distil
     return Classify
+
+
+def refuse_removed(config: Config, stopped: Path | None = None) -> None:
+    """Refuse a kind of run that only earlier releases trained.
+
+    `stopped` is the run folder whose settings these are.
+    """
+    settings = config.flat()
+    if config.distillation.teacher == config.init:
+        settings["distillation.teacher"] = "init"
+    if config.data.skip_covered is not None:
+        problem = (
+            "data.skip_covered has been removed, so leave it out. Hardening copes with a few "
+            "covered faces by itself. If there are many, move them out of the set: msml-align "
+            "says what each face wears."
+        )
+    elif choose_task(config) is Harden and (
+        changed := [key for key, value in _HARDENING_NEEDS.items() if settings[key] != value]
+    ):
+        problem = (
+            "Hardening reads no labels, and only adds its own parts to a frozen backbone, so it "
+            f"cannot follow {', '.join(f'{key}={settings[key]}' for key in changed)}. Leave that "
+            "out, or fine-tune: msml-train --config webface --init MODEL --set data.root=FACES. "
+            "Without labels, add head.kind=none distillation.teacher=init."
+        )
+    else:
+        return
+    if stopped is not None:
+        problem = (
+            f"This run cannot be resumed. {problem} Its weights still open: to go on from them, "
+            f"start a new run with --init {stopped}."
+        )
+    raise MSMLError(problem)

@@ -22,7 +22,7 @@ from msml.terminal import at_level
 from msml.training.distillation import teacher_in_effect
 from msml.training.learner import Learner
 from msml.training.loop import Loop
-from msml.training.plan import Plan, Stage, choose_task, make_plan
+from msml.training.plan import Plan, Stage, choose_task, make_plan, refuse_removed
 from msml.training.runtime.acceleration import chosen_kernels, keeping_freed_memory
 from msml.training.runtime.faults import explaining_failures
 from msml.training.runtime.processes import Processes, join_processes, was_restarted
@@ -98,7 +98,9 @@ def _open_run(
         past = None if folder is None else _past_run(folder, resume, processes)
         if past is None:
             _check_fresh_start(config)
+            refuse_removed(config)
         else:
+            refuse_removed(past.settings, past.path.parent.parent)
             config = settings_to_resume_with(config, past)
         choose_task(config).check(config)
         check_declarations(config)

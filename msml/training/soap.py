@@ -12,13 +12,18 @@ _SHORTEST_SIDE, _LONGEST_SIDE = 16, 1024
 
 
 class Soap(torch.optim.Optimizer):
-    """In a group marked `relative`, each tensor's rate is a share of its own starting size."""
+    """SOAP with decoupled weight decay. `momentum` is Adam's first beta.
+
+    Each tensor is taken as a matrix, whose gradient is turned into the eigenbases of its rows' and
+    its columns' covariances. Adam takes its step there, and the step is turned back. A vector or a
+    thin matrix gets plain AdamW. The state is made at once, so that a resume can copy into it.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float, weight_decay: float) -> None:
         super().__init__(groups, {"momentum": momentum, "weight_decay": weight_decay})
         for group in self.param_groups:
             for parameter in group["params"]:
-                self.state[parameter] = _new_state(parameter.detach(), group.get("relative", False))
+                self.state[parameter] = _new_state(parameter)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -36,12 +41,10 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
 
 
-def _new_state(parameter: Tensor, relative: bool) -> dict[str, Tensor]:
+def _new_state(parameter: Tensor) -> dict[str, Tensor]:
     shape, device = _as_matrix(parameter).shape, parameter.device
-    size = parameter.square().mean().sqrt().clamp(min=1e-3)
     state = {
         "step": torch.zeros(()),  # On the host, so that reading it never waits for a GPU.
-        "scale": size if relative else torch.ones_like(size),
         "exp_avg": torch.zeros(shape, device=device),
         "exp_avg_sq": torch.zeros(shape, device=device),
     }
@@ -71,7 +74,7 @@ def _direction(gradient: Tensor, state: dict[str, Tensor], momentum: float) -> T
     spread = (square / (1 - _SLOW_DECAY**step)).sqrt_().add_(1e-10)
     # Just after a change of basis, the spread can be far too small for the mean.
     ratio = (turned(mean) / (1 - momentum**step) / spread).clamp_(-3, 3)
-    return turned(ratio, back=True) * state["scale"]
+    return turned(ratio, back=True)
 
 
 def _refresh_basis(state: dict[str, Tensor], axis: int) -> None:

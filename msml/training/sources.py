@@ -20,22 +20,15 @@ from msml.data.synthetic import SyntheticSet
 from msml.errors import DamagedRecordError, MSMLError
 from msml.evaluation import check_pair_count
 from msml.files import UnusedNames
-from msml.images import resize
-from msml.inference import Recognizer
-from msml.inference.examination import covered_share
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.framing import ANY_MODEL, shape_of
 from msml.inference.photos.reader import FaceReader
 from msml.terminal import track
 from msml.training.runtime.processes import Processes
-from msml.training.start_model import open_other
 
 # The faces and pair files that a config names, opened and checked before training starts.
 
 logger = logging.getLogger(__name__)
-
-_COVERED_ABOVE = 0.1
-_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -100,8 +93,6 @@ def open_sources(
     if (resumed or config).data.check_alignment:
         faces = _Widened(faces) if ANY_MODEL.narrow in shapes else faces
         pairs = [_WidenedPairs(**vars(each)) for each in pairs]
-    if config.data.skip_covered is not None:
-        faces = _without_covered(faces, config, processes)
     return Sources(faces, name, num_classes, pairs, made_up_pairs, [], occluders, synthetic)
 
 
@@ -238,29 +229,6 @@ def _open_pairs(faces: FaceSet, source: str | None, names: list[str] | None) -> 
         check_pair_count(pair_set)
         pair_set.name = unused.claim(pair_set.name)
     return pairs
-
-
-def _without_covered(faces: FaceSet, config: Config, processes: Processes) -> FaceSet:
-    """Faces that are covered already would teach that a mask is skin."""
-    opened = open_other(str(config.data.skip_covered), config.data.skip_covered_input, config)
-    model = Recognizer.load(opened, device=processes.device, exact=True)
-    model.align = False
-    if not model.has_segmentation:
-        raise MSMLError(
-            f"data.skip_covered needs a model with a segmentation branch, and "
-            f"{config.data.skip_covered} has none. Harden once without it, and name that run."
-        )
-    covered = []
-    starts = range(0, len(faces), _CHUNK)[processes.rank :: processes.size]
-    for start in track(starts, "Looking for covered faces", len(starts)):
-        chunk = readable_faces(faces, list(range(start, min(start + _CHUNK, len(faces)))))
-        found = model.segment([resize(face, model.input_size) for face in chunk.values()])
-        covered += [
-            i for i, m in zip(chunk, found, strict=True) if covered_share(m) > _COVERED_ABOVE
-        ]
-    covered = [index for part in processes.gather(covered) for index in part]
-    logger.info(f"Left out {len(covered)} of {len(faces)} faces, which are covered already.")
-    return Subset(faces, np.delete(np.arange(len(faces)), covered))
 
 
 # Finding training images in the pair files, where they would flatter every score.

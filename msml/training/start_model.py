@@ -44,11 +44,7 @@ def trusted_parts(config: Config) -> list[str]:
 
 
 def check_declarations(config: Config) -> None:
-    for text in (
-        config.init_input,
-        config.distillation.teacher_input,
-        config.data.skip_covered_input,
-    ):
+    for text in (config.init_input, config.distillation.teacher_input):
         parse_declaration(text)
 
 

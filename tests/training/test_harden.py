@@ -8,13 +8,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import yaml
 from torch.nn import functional as F
 
 import masks
 from masks.augmentation import Look
 from msml import MSMLError, Recognizer
 from msml.assets import faces_of_nobody
+from msml.cli.export import main as export_main
 from msml.cli.harden import main
+from msml.cli.train import main as train_main
 from msml.config import load_config
 from msml.data.loader import Position
 from msml.drawn_people import draw_face
@@ -23,9 +26,9 @@ from msml.images import read_image, write_image
 from msml.models.files.opened import open_model
 from msml.models.loading import load_model
 from msml.models.weights import save_weights
-from msml.training import harden, plan_training
+from msml.training import harden, plan_training, train
 from msml.training.hardening.acceptance import DRAWN, drawn_cover
-from msml.training.hardening.objective import DoubtfulFaces, split_copies
+from msml.training.hardening.objective import HardNegatives, split_copies
 from msml.training.hardening.repairs import InputFaces
 from msml.training.hardening.samples import CoveredCopies
 from msml.training.learner import Learner
@@ -117,10 +120,8 @@ def test_another_model_is_not_mistaken_for_the_one_that_began(hardened, original
     [
         ["train.lr=500"],
         ["train.lr=0", "train.segmentation_lr=0"],
-        ["train.freeze_backbone=false", "train.lr=5"],
-        ["model.segmentation={design: lite, width: 0.1}", "train.optimizer=adamw", "train.lr=50"],
     ],
-    ids=["ruinous", "idle", "fine-tuned", "another design"],
+    ids=["ruinous", "idle"],
 )
 def test_a_model_that_is_no_better_is_not_handed_over(settings, original, drawn, tmp_path, capsys):
     arguments = command(
@@ -161,20 +162,75 @@ def test_a_run_that_stored_a_share_for_its_realigner_goes_on(original, drawn, tm
     assert_identical(trial("old", 4), trial("whole", 4))
 
 
-def test_the_recipe_is_judged_with_a_head_too(original, tmp_path, capsys):
-    data = people(tmp_path / "data", [0, 1] * 20)
-    settings = [
-        f"data.root={data}",
-        "head.kind=cosface",
-        "train.steps=2",
-        "train.max_steps=9",
-        ALONE,
-    ]
-    assert (
-        run(tmp_path / "run", *QUICK, *settings, config="harden", flags=["--init", original]) == 1
+REMOVED = {
+    "head.kind=cosface": "cannot follow head.kind=cosface.*--config webface",
+    "train.freeze_backbone=false": "cannot follow train.freeze_backbone=False.*--config webface",
+    "train.freeze_batch_norm=false": "cannot follow train.freeze_batch_norm=False",
+    "model.segmentation.design=lite": "cannot follow model.segmentation.design=lite",
+    "distillation.teacher=other.onnx": "cannot follow distillation.teacher=other.onnx",
+    "data.skip_covered=other.onnx": "data.skip_covered has been removed.*msml-align",
+}
+
+
+@pytest.mark.parametrize("setting", REMOVED)
+def test_a_removed_kind_of_hardening_is_refused_with_a_way_out(setting, original, drawn, tmp_path):
+    with pytest.raises(MSMLError, match=REMOVED[setting]):
+        harden(original, drawn, tmp_path / "o.onnx", settings=[setting])
+    with pytest.raises(MSMLError, match=REMOVED[setting]):
+        train(load_config("harden", [f"init={original}", setting]), tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_with_the_papers_branches_is_not_hardened(drawn, tmp_path):
+    save_weights(start := tmp_path / "start.safetensors", tiny_network())
+    config = load_config("harden", [f"init={start}", f"data.root={drawn}"])
+    with pytest.raises(MSMLError, match=r"segmentation branch already.*--config webface"):
+        train(config, tmp_path / "run")
+    assert list(tmp_path.iterdir()) == [start]
+
+
+@pytest.mark.parametrize(
+    ("setting", "skipped", "way_on"),
+    [
+        ("head.kind=cosface", None, []),
+        ("model.segmentation.design=lite", None, ["head.kind=none", "distillation.teacher=init"]),
+        (
+            "train.freeze_backbone=false",
+            "gone.onnx",
+            ["head.kind=none", "distillation.teacher=init"],
+        ),
+    ],
+)
+def test_a_stopped_run_of_a_removed_kind_opens_and_says_how_to_go_on(
+    setting, skipped, way_on, original, drawn, tmp_path, capsys
+):
+    old, data = tmp_path / "o-run", people(tmp_path / "data", [0, 1] * 6)
+    common = [f"data.root={data}", "train.max_steps=1", "train.batch_size=2", "data.workers=0"]
+    common += ["train.precision=float32", "train.optimizer=sgd"]
+    # Such a run stored the same modules as one that fine-tunes.
+    plain = [*common, setting, "model.segmentation.width=0.1", "hardening.enabled=false"]
+    assert run(old, *plain, config="harden", flags=["--init", original]) == 0
+    [record] = old.glob("checkpoints/*/checkpoint.json")
+    stored = json.loads(record.read_text())
+    for config in (stored["requested"], stored["resolved"]):
+        config["hardening"]["enabled"] = True
+        config["data"] |= {"skip_covered": skipped, "skip_covered_input": skipped and "unit"}
+    record.write_text(json.dumps(stored))
+    (old / "config.yaml").write_text(yaml.safe_dump(stored["resolved"]))
+
+    assert load_config(old / "config.yaml").hardening.enabled
+    assert export_main([str(old), str(tmp_path / "old.safetensors")]) == 0
+    faces = [draw_face(person, 0) for person in range(3)]
+    found, wanted = (
+        Recognizer.load(each).embed(faces) for each in (tmp_path / "old.safetensors", old)
     )
-    assert "is set aside" in capsys.readouterr().err
-    assert "cross_entropy" in metrics(tmp_path / "run")[-1]
+    assert found == pytest.approx(wanted, abs=1e-5)
+    with pytest.raises(MSMLError, match=r"cannot be resumed.*new run with --init .*o-run"):
+        harden(original, drawn, tmp_path / "o.onnx")
+    capsys.readouterr()
+    assert train_main(["--resume", str(old)]) == 1
+    [start] = re.findall(r"cannot be resumed.*new run with --init (.*)\.", capsys.readouterr().err)
+    assert run(tmp_path / "new", *common, *way_on, config="webface", flags=["--init", start]) == 0
 
 
 def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, capsys):
@@ -211,7 +267,7 @@ def test_too_few_faces_or_one_person_are_refused(original, drawn, tmp_path):
         with pytest.raises(MSMLError, match=rf"only {count} faces.*more faces, or give none"):
             few = sorted(drawn.iterdir())[:count]
             harden(original, few, tmp_path / "few.safetensors", settings=settings)
-    with pytest.raises(MSMLError, match=r"reads no labels.*msml-train --init"):
+    with pytest.raises(MSMLError, match=r"reads no labels.*msml-train --config webface --init"):
         harden(original, drawn, tmp_path / "few.safetensors", settings=["head.kind=cosface"])
     assert not list(tmp_path.iterdir())
     with pytest.raises(MSMLError, match="output outside"):
@@ -298,7 +354,7 @@ def test_bfloat16_takes_the_same_first_steps(original, drawn, tmp_path):
 def test_the_finder_meets_again_the_faces_it_doubts_but_not_the_plainly_covered(tmp_path):
     for place in range(8):
         write_image(tmp_path / f"{place}.png", np.full((12, 12, 3), 255 * (place == 2), np.uint8))
-    doubtful = DoubtfulFaces()
+    doubtful = HardNegatives()
     doubtful.add(torch.arange(8), torch.tensor([0, 0.1, 0.3, 0.6, 0, 0, 0.2, 0]))
     assert doubtful.draw(InputFaces([tmp_path]), 20, 12).min() > 100
 
@@ -322,18 +378,15 @@ def hardening_task(original, drawn, folder, *settings):
     return task
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_each_term_moves_the_weights_it_should_and_only_those(frozen, original, drawn, tmp_path):
-    task = hardening_task(original, drawn, tmp_path, f"train.freeze_backbone={frozen}")
+def test_each_term_moves_the_weights_it_should_and_only_those(original, drawn, tmp_path):
+    task = hardening_task(original, drawn, tmp_path)
     batches = task.build_loader().tensors(Position(), 1, torch.device("cpu"))
     learner = Learner(task)
     for step in range(8):  # To fill the recent faces beyond those that count as the same person.
         learner.step([next(batches)], step)
     stirred(task.network)
-    repairs = {"masking"} if frozen else {"masking", "backbone"}
-    expected = {"mask": {"segmentation"}}
-    expected |= dict.fromkeys(["embedding_distillation", "neighbours", "strangers"], repairs)
-    expected |= {"features": repairs} if frozen else {}
+    repairs = ["embedding_distillation", "neighbours", "strangers", "features"]
+    expected = {"mask": {"segmentation"}} | {name: {"masking"} for name in repairs}
     named = [(n.split(".")[0], p) for n, p in task.network.named_parameters() if p.requires_grad]
     moved = {}
     for name, term in task.terms(next(batches)).items():

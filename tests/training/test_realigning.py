@@ -14,15 +14,15 @@ from safetensors.torch import load_file, save_file
 from masks import TEMPLATE
 from msml.drawn_people import draw_face
 from msml.inference.photos.alignment import move_matrix, place_faces, similarity_transform
+from msml.losses import TermInputs
 from msml.models.hardening.layers import Warp
 from msml.models.hardening.realigner import Realigner, raw_pixels
 from msml.models.loading import load_model
-from msml.models.network import Output
 from msml.models.onnx.realigner import COVER_KINDS, SIDE
 from msml.models.preprocessing import InputSpec, Preprocess
 from msml.models.weights import save_weights
-from msml.training.hardening.losses import MaskCrossEntropy, RecentFaces
-from msml.training.hardening.objective import CopiesObjective
+from msml.training.hardening.losses import MaskCrossEntropy
+from msml.training.hardening.objective import mask_targets
 from msml.training.hardening.samples import draw_error, misplaced
 from msml.training.soap import Soap
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
@@ -141,19 +141,11 @@ def test_the_mask_comes_back_in_the_pixels_that_were_given():
 
 @pytest.mark.parametrize("suspect", [False, True])
 def test_a_face_that_was_covered_already_does_not_teach_that_its_cover_is_skin(suspect):
-    network = with_repairs(tiny_network(segmentation=False))
-    side, terms = network.backbone.input.size, [MaskCrossEntropy(1, 0)]
-    log_odds = torch.full((1, 1, side, side), 2.0, requires_grad=True)
-    output = Output(torch.ones(1, 4), torch.cat([log_odds, 0 * log_odds], 1), ())
-    results = CopiesObjective(network, terms, True, RecentFaces(4))._results(
-        output,
-        output,
-        torch.tensor([0]),
-        torch.zeros(1, side, side, dtype=torch.bool),
-        torch.tensor([suspect]),
-        copies=1,
-    )
-    [gradient] = torch.autograd.grad(results.terms["mask"], log_odds)
+    log_odds = torch.full((1, 1, 8, 8), 2.0, requires_grad=True)
+    logits, nothing = torch.cat([log_odds, 0 * log_odds], 1), torch.zeros(1, 8, 8, dtype=torch.bool)
+    truth = mask_targets(logits, nothing, torch.tensor([suspect]))
+    loss = MaskCrossEntropy(1, 0)(TermInputs(None, (), torch.tensor([-1]), logits, truth))
+    [gradient] = torch.autograd.grad(loss, log_odds)
     assert bool((gradient < 0).all()) == suspect
 
 

@@ -14,8 +14,6 @@ from msml import MSMLError, Recognizer
 from msml.cli import export
 from msml.cli.train import main
 from msml.config import load_config
-from msml.data.samples import Samples
-from msml.images import write_image
 from msml.losses import MARGINS
 from msml.models import Network
 from msml.models.loading import load_model
@@ -192,33 +190,6 @@ def test_the_published_recipe_takes_real_steps_at_full_size(tmp_path, faces):
     network = load_model(tmp_path).network
     assert sum(p.numel() for p in network.parameters()) == 24_025_600 + 4_415_104 + 11_427_504
     shutil.rmtree(tmp_path)
-
-
-def test_faces_that_are_covered_already_can_be_left_out(tmp_path, monkeypatch, capsys):
-    for name, flag in {"plain": "--no-occ", "finder": "--occ"}.items():
-        assert run(tmp_path / name, "train.max_steps=1", flags=[flag]) == 0
-    for index in range(30):
-        face = noise(index) | 64
-        face[16:] *= index % 3 > 0
-        write_image(tmp_path / f"photos/{index}.png", face)
-    monkeypatch.setattr(Recognizer, "segment", lambda _, faces: np.stack(faces).max(3) == 0)
-    blanked, real = [], Samples._vary
-
-    def vary(samples, original, *rest):
-        blanked.append(original.min() == 0)
-        return real(samples, original, *rest)
-
-    def harden(finder):
-        settings = (f"data.root={tmp_path / 'photos'}", f"data.skip_covered={tmp_path / finder}")
-        options = {"config": DISTIL, "flags": ["--init", tmp_path / "plain"]}
-        return run(tmp_path / "run", *settings, "train.batch_size=6", "train.epochs=1", **options)
-
-    assert harden("plain") == 1
-    assert "needs a model with a segmentation branch" in capsys.readouterr().err
-    monkeypatch.setattr(Samples, "_vary", vary)
-    assert harden("finder") == 0
-    assert "Left out 10 of 30" in capsys.readouterr().err
-    assert metrics(tmp_path / "run")[-1]["samples"] == 18 and blanked == [False] * 18
 
 
 def test_distilling_slows_down_for_small_weights_and_resumes_at_that_rate(tmp_path):

@@ -34,11 +34,3 @@ def test_a_thin_tensor_gets_adams_update():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
-
-
-def test_a_relative_rate_follows_each_tensors_size():
-    small, large = (torch.nn.Parameter(torch.full((3,), size)) for size in (0.01, 10.0))
-    optimizer = Soap([{"params": [small, large], "lr": 0.1, "relative": True}], 0.9, 0)
-    small.grad = large.grad = torch.ones(3)
-    optimizer.step()
-    torch.testing.assert_close(torch.stack([small[0], large[0]]), torch.tensor([0.009, 9.0]))

@@ -28,6 +28,7 @@ from msml.models.hardening.ways import hardening_way
 from msml.terminal import at_level
 from msml.training.hardening.real_photos import RealPhotos, crop_sizes
 from msml.training.hardening.task import check_face_count
+from msml.training.plan import refuse_removed
 from msml.training.run import TrainingResult, train
 from msml.training.storage.run_folder import RunFolder
 from msml.training.tasks.student import build_student
@@ -175,6 +176,8 @@ class RepairRun:
     ) -> None:
         self._output, self._backbone = output, backbone
         self._folder = folder = RunFolder(output.with_name(f"{output.stem}-run"))
+        if folder.has_begun:
+            refuse_removed(load_config(folder.config), folder.path)
         config = _config(model, folder, minutes, device, settings)
         began = load_config(folder.config).init_input if folder.has_begun else None
         model_input = model_input or config.init_input or began
@@ -289,11 +292,7 @@ def _config(
             _length_of(folder) if folder.has_begun else [f"train.minutes={_USUAL_MINUTES[kind]}"]
         )
     config = load_config("harden", [*usual, *settings]).changed({"init": str(model)})
-    if config.head.kind != "none":
-        raise MSMLError(
-            f"msml-harden reads no labels, so it has no use for head.kind={config.head.kind}. "
-            "Leave that out. To train on labelled people, use msml-train --init MODEL."
-        )
+    refuse_removed(config)
     return config
 
 

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,16 +23,12 @@ from msml.inference.photos.alignment import place_faces
 from msml.inference.photos.reader import FaceReader
 from msml.inference.runners import open_runner
 from msml.inference.runners.base import export_size
-from msml.inference.runners.folding import use_quick_layers
-from msml.losses import LossTerm
 from msml.losses.collectives import gathered
 from msml.losses.terms import EmbeddingDistillation
 from msml.models import Network
-from msml.models.files.opened import OpenedModel
 from msml.models.hardening.realigner import Realigner, raw_pixels
 from msml.models.onnx.realigner import switches
 from msml.models.weights import embedding_space
-from msml.training.distillation import OnnxTeacher, Teacher
 from msml.training.hardening.acceptance import (
     DRAWN,
     HELD_OUT,
@@ -53,7 +48,7 @@ from msml.training.hardening.losses import (
     RecentFaces,
     Strangers,
 )
-from msml.training.hardening.objective import CopiesObjective, FrozenObjective
+from msml.training.hardening.objective import HardeningObjective
 from msml.training.hardening.real_photos import RealPhotos, crop_sizes, read_real_photos
 from msml.training.hardening.samples import CoveredCopies
 from msml.training.optim import REFERENCE_BATCH
@@ -61,23 +56,34 @@ from msml.training.sources import Sources, hold_out, readable_faces
 from msml.training.start_model import open_init
 from msml.training.storage.checkpoints import Progress
 from msml.training.tasks.base import Setup
-from msml.training.tasks.objective import Objective, consensus_term, own_terms
-from msml.training.tasks.recognition import Classify, Recognise, build_margin
+from msml.training.tasks.objective import own_terms
+from msml.training.tasks.recognition import Recognise
 from msml.training.validation import crop_recognizer, fitted_threshold, table
-
-# The base of the tasks that harden a network: it is judged at the end, beside its original.
 
 logger = logging.getLogger(__name__)
 
-REJECTED_WEIGHTS = "rejected.safetensors"
+_REJECTED_WEIGHTS = "rejected.safetensors"
 _FEWEST_STEPS = 150
 _FACES_TO_COUNT_COVERS = 1000
 _FEWEST_HELD_OUT, _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 8, 64, 384
 _MOST_USUAL_COSINE = 0.4
+# Beyond this many faces in a step, the gradient is no longer what limits the rate.
+_LARGEST_RATE_BATCH = 128
+# With their copies, about as many as stay in a CPU's caches.
+_FACES_AT_ONCE_ON_A_CPU = 2
+_HARD_NEGATIVES = "objective.doubtful."
 
 
-class Judged(Recognise):
-    """A task whose model stands in for the `--init` model, and is kept only if it is better."""
+class Harden(Recognise):
+    """Teaches the repairs to give, for an occluded face, the original's embedding of the clean one.
+
+    The result stands in for the `--init` model, and is kept only if it is better.
+    """
+
+    name = "harden"
+    purpose = "a trained recogniser, to cope with covered faces"
+    samples = CoveredCopies
+    objective: HardeningObjective
 
     @classmethod
     def select_faces(cls, sources: Sources, config: Config) -> Sources:
@@ -87,21 +93,95 @@ class Judged(Recognise):
         check_face_count(count, held_out + batch)
         return hold_out(sources, held_out)
 
+    @classmethod
+    def rates(cls, config: Config, total_batch: int) -> dict[str, float]:
+        train = config.train
+        rates = {
+            "masking": train.lr if train.masking_lr is None else train.masking_lr,
+            "segmentation": train.segmentation_lr,
+        }
+        if config.losses:
+            rates["head"] = train.lr if train.head_lr is None else train.head_lr
+        factor = math.sqrt(min(total_batch, _LARGEST_RATE_BATCH) / REFERENCE_BATCH)
+        return {name: rate * factor for name, rate in rates.items()}
+
     def __init__(self, setup: Setup) -> None:
-        # The held-out faces are judged here, which leaves the pair files to the validator.
+        # The held-out faces are scored here, which leaves the pair files to the validator.
         super().__init__(replace(setup, sources=replace(setup.sources, held_out=[])))
         self.setup, backbone = setup, self.network.backbone
         if setup.start is not None:
             backbone.space, backbone.loaded_weights = embedding_space(setup.start.network), None
         side = export_size(backbone.input.size)
         self._faces = [resize(face, side) for face in setup.sources.held_out]
+        self._seen: list[tuple[Tensor, ...]] = []
+        if setup.checkpoint and "places" not in setup.checkpoint.tensors(_HARD_NEGATIVES):
+            self.not_restored += (_HARD_NEGATIVES,)  # Format 1 held their pictures.
 
     def _obtain_student(self) -> Network:
         network = super()._obtain_student()
+        if not network.is_hardened:
+            raise MSMLError(
+                f"{self.config.init} has a segmentation branch already, so it cannot be hardened. "
+                "Fine-tune it instead, with msml-train --config webface --init MODEL."
+            )
         is_new = self.setup.checkpoint is None and network.realigner is None
-        if is_new and self.config.hardening.realigner and network.config.masking.places:
+        if is_new and self.config.hardening.realigner:
             network.add_realigner()
         return network
+
+    def _obtain_teacher(self) -> None:
+        """The frozen backbone teaches, within the objective."""
+
+    def _gallery_model(self) -> Recognizer:
+        """The backbone without the added parts."""
+        plain = self.network.config.model_copy(deep=True)
+        plain.segmentation.enabled = False
+        return crop_recognizer(Network(plain, self.network.backbone).to(self.processes.device))
+
+    def _build_objective(self, projection: int | None) -> HardeningObjective:
+        config, recent = self.config, RecentFaces(self.network.backbone.embedding_size)
+        terms = [
+            MaskCrossEntropy(config.consensus.weight, 0),
+            EmbeddingDistillation(config.distillation.embedding_weight),
+            FeatureDistillation(config.distillation.stage_weight),
+            Neighbours(config.hardening.neighbour_weight, recent),
+            Strangers(config.hardening.stranger_weight, recent),
+            *own_terms(config),
+        ]
+        terms, device = [term for term in terms if term.weight], self.processes.device
+        return HardeningObjective(self.network, terms, self._segments, recent, device)
+
+    def build_loader(self, config: Config | None = None) -> Loader:
+        train = self.config.train
+        pieces, rest = divmod(train.batch_size, _FACES_AT_ONCE_ON_A_CPU)
+        if rest or self.processes.device.type != "cpu":
+            return super().build_loader()
+        smaller = {
+            "train.batch_size": _FACES_AT_ONCE_ON_A_CPU,
+            "train.accumulate": pieces * train.accumulate,
+        }
+        return super().build_loader(self.config.changed(smaller))
+
+    def before_step(self, batches: Sequence[Batch], step: int) -> None:
+        self._seen.clear()
+
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        with self.autocast():
+            hard = self.objective.doubtful.draw(self.setup.sources.faces, *batch.clean.shape[:2])
+            results = self._run_objective(batch.faces, batch.clean, batch.covered, hard)
+        alarms = results.false_alarms
+        mistaken = () if alarms is None else (batch.labels, alarms.float())
+        self._seen.append((results.clean.float(), results.occluded.float(), *mistaken))
+        return results.terms
+
+    def after_step(self, step: int) -> None:
+        clean, occluded, *mistaken = (
+            gathered(torch.cat(rows), self.processes.group)
+            for rows in zip(*self._seen, strict=True)
+        )
+        self.objective.recent.add(clean, occluded)
+        if mistaken:
+            self.objective.doubtful.add(*mistaken)
 
     def check_length(self, steps: int) -> None:
         if steps < _FEWEST_STEPS and self.config.train.max_steps is None:
@@ -156,7 +236,7 @@ class Judged(Recognise):
 
         The sheet shows faces of nobody, so that the run folder keeps no picture of anyone.
         """
-        if self.processes.writes and self.network.segmentation is not None:
+        if self.processes.writes:
             side, names = len(self._faces[0]), list(DRAWN)
             drawn = [
                 drawn_cover(resize(face, side), name, 0)
@@ -194,8 +274,8 @@ class Judged(Recognise):
             for own, pairs in zip(judgement[:2], on_pairs, strict=True)
         )
         parts = [closing_tables(judgement, progress.threshold is not None)]
-        if (called := judgement.hardened[f"{HELD_OUT}/clean"].get("called_covered")) is not None:
-            parts.append(f"{called:.1%} of the held-out faces are called covered as they are.")
+        called = judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"]
+        parts.append(f"{called:.1%} of the held-out faces are called covered as they are.")
         if all(on_pairs):
             parts.append(table({"original": on_pairs[0], "hardened": on_pairs[1]}))
         logger.info("\n".join(parts))
@@ -212,9 +292,8 @@ class Judged(Recognise):
         real, is_stated = self._real_photos(), progress.threshold_is_stated
         judge = Judge(original, hardened, progress.threshold, self._faces, real, is_stated)
         judgement = judge.judge(REPAIRED, can_switch=self.network.realigner is not None)
-        if model.has_segmentation:
-            called = np.mean([is_called_covered(mask) for mask in model.segment(self._faces)])
-            judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"] = float(called)
+        called = np.mean([is_called_covered(mask) for mask in model.segment(self._faces)])
+        judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"] = float(called)
         return judgement
 
     def _set(self, chosen: Switches) -> None:
@@ -226,7 +305,7 @@ class Judged(Recognise):
 
     def _hand_over(self, judgement: Judgement, progress: Progress) -> None:
         folder = self.setup.folder
-        rejected = folder.path / REJECTED_WEIGHTS
+        rejected = folder.path / _REJECTED_WEIGHTS
         # Under a usual name, every command would take rejected weights for the run's model.
         self.save_weights(rejected if judgement.faults else folder.best_weights, progress)
         if not judgement.faults:
@@ -237,28 +316,16 @@ class Judged(Recognise):
             stale.unlink(missing_ok=True)
 
     def _original(self, progress: Progress) -> Recognizer:
-        """A resumed run may no longer have its file, but mostly holds it anyway."""
-        config, train = self.config, self.config.train
+        """The `--init` model. A resumed run needs its file only if that was hardened already."""
         if self.setup.start is not None:
-            return self._recognizer(self.setup.start.opened)
-        if self.teacher is not None and config.distillation.teacher in ("init", config.init):
-            return self.teacher.recognizer
-        frozen = train.freeze_backbone and train.freeze_batch_norm
-        if frozen and progress.notes.get("starts_plain", True):
-            return self._bare_backbone()
-        opened = open_init(config)
-        assert opened is not None
-        return self._recognizer(opened.fed(self.network.backbone.model_input))
-
-    def _recognizer(self, original: OpenedModel) -> Recognizer:
-        model = Recognizer(open_runner(original, device=self.processes.device, exact=True))
-        model.align = False
-        return model
-
-    def _bare_backbone(self) -> Recognizer:
-        plain = self.network.config.model_copy(deep=True)
-        plain.segmentation.enabled = False
-        return crop_recognizer(Network(plain, self.network.backbone).to(self.processes.device))
+            opened = self.setup.start.opened
+        elif progress.notes.get("starts_plain", True):
+            return self._gallery_model()
+        else:
+            init = open_init(self.config)
+            assert init is not None
+            opened = init.fed(self.network.backbone.model_input)
+        return Recognizer(open_runner(opened, device=self.processes.device, exact=True)).for_crops()
 
 
 def check_face_count(count: int, fewest: int) -> None:
@@ -285,131 +352,3 @@ class _Realigned:
             for some in torch.from_numpy(pixels).permute(0, 3, 1, 2).split(64)
         ]
         return self._original.embed(torch.cat(placed).permute(0, 2, 3, 1).numpy(), flip=flip)
-
-
-# The hardening tasks: their loss terms, rates and batches.
-
-# Beyond this many faces in a step, the gradient is no longer what limits the rate.
-_LARGEST_RATE_BATCH = 128
-# With their copies, about as many as stay in a CPU's caches.
-_FACES_AT_ONCE_ON_A_CPU = 2
-_DOUBTFUL = "objective.doubtful."
-
-
-class Harden(Judged):
-    """Teaches a model to give, for a covered face, the original's embedding of the bare one."""
-
-    name = "harden"
-    purpose = "a trained recogniser, to cope with covered faces"
-    samples = CoveredCopies
-
-    @classmethod
-    def check(cls, config: Config) -> None:
-        build_margin(config.head)
-        super().check(config)
-
-    @classmethod
-    def rates(cls, config: Config, total_batch: int) -> dict[str, float]:
-        train = config.train
-        rates = {
-            "masking": train.lr if train.masking_lr is None else train.masking_lr,
-            "segmentation": train.segmentation_lr,
-        }
-        if not train.freeze_backbone:
-            rates["recognition"] = train.lr
-        if config.losses:
-            rates["head"] = train.lr if train.head_lr is None else train.head_lr
-        factor = math.sqrt(min(total_batch, _LARGEST_RATE_BATCH) / REFERENCE_BATCH)
-        return {name: rate * factor for name, rate in rates.items()}
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._seen: list[tuple[Tensor, ...]] = []
-        if setup.checkpoint and "places" not in setup.checkpoint.tensors(_DOUBTFUL):
-            self.not_restored += (_DOUBTFUL,)  # Format 1 held their pictures.
-
-    @property
-    def _repairs_blocks(self) -> bool:
-        return bool(self.network.config.masking.places and self.network.segmentation)
-
-    @property
-    def _backbone_teaches(self) -> bool:
-        train, teacher = self.config.train, self.config.distillation.teacher
-        frozen = train.freeze_backbone and train.freeze_batch_norm
-        return frozen and self._repairs_blocks and teacher in ("init", self.config.init)
-
-    def _obtain_teacher(self) -> Teacher | OnnxTeacher | None:
-        return None if self._backbone_teaches else super()._obtain_teacher()
-
-    def _gallery_model(self) -> Recognizer:
-        return self._bare_backbone() if self.teacher is None else self.teacher.recognizer
-
-    def _build_objective(self, projection: int | None) -> Objective:
-        self._recent = RecentFaces(self.network.backbone.embedding_size)
-        parts = (self.network, self._loss_terms(), self._segments, self._recent)
-        if not self._backbone_teaches:
-            use_quick_layers(self.network)
-            return CopiesObjective(*parts)
-        objective = FrozenObjective(*parts)
-        objective.move_backbone(self.processes.device)
-        return objective
-
-    def _loss_terms(self) -> list[LossTerm]:
-        config, by_pixel = self.config, self._repairs_blocks
-        terms = [
-            MaskCrossEntropy(config.consensus.weight, 0) if by_pixel else consensus_term(config),
-            EmbeddingDistillation(config.distillation.embedding_weight),
-            FeatureDistillation(config.distillation.stage_weight),
-            Neighbours(config.hardening.neighbour_weight, self._recent),
-            Strangers(config.hardening.stranger_weight, self._recent),
-            *own_terms(config),
-        ]
-        return [term for term in terms if term.weight]
-
-    def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        # A trained backbone's weights differ in size by orders, within a model and between them.
-        marked = [group | {"relative": group["name"] == "recognition"} for group in groups]
-        return super().build_optimizer(marked)
-
-    def build_loader(self, config: Config | None = None) -> Loader:
-        train = self.config.train
-        pieces, rest = divmod(train.batch_size, _FACES_AT_ONCE_ON_A_CPU)
-        if rest or self.processes.device.type != "cpu" or not self._backbone_teaches:
-            return super().build_loader()
-        smaller = {
-            "train.batch_size": _FACES_AT_ONCE_ON_A_CPU,
-            "train.accumulate": pieces * train.accumulate,
-        }
-        return super().build_loader(self.config.changed(smaller))
-
-    def before_step(self, batches: Sequence[Batch], step: int) -> None:
-        self._seen.clear()
-
-    def terms(self, batch: Batch) -> dict[str, Tensor]:
-        with self.autocast():
-            with torch.no_grad():
-                if isinstance(self.objective, FrozenObjective):
-                    faces = self.setup.sources.faces
-                    beside = self.objective.doubtful.draw(faces, *batch.clean.shape[:2])
-                else:
-                    beside = self.teacher(batch.clean)  # type: ignore[misc]
-            results = self._run_objective(batch.faces, batch.clean, batch.covered, beside)
-        doubted = () if results.doubts is None else (batch.labels, results.doubts.float())
-        self._seen.append((results.bare.float(), results.covered.float(), *doubted))
-        return results.terms
-
-    def after_step(self, step: int) -> None:
-        bare, covered, *doubted = (
-            gathered(torch.cat(rows), self.processes.group)
-            for rows in zip(*self._seen, strict=True)
-        )
-        self._recent.add(bare, covered)
-        if doubted and isinstance(self.objective, FrozenObjective):
-            self.objective.doubtful.add(*doubted)
-
-
-class HardenWithLabels(Judged, Classify):
-    """Trains as with any head, and is judged as hardening."""
-
-    name = "harden with labels"
-    purpose = "a trained recogniser, on labelled people with covered faces"
