@@ -14,6 +14,7 @@ from msml.config import load_config
 from msml.models import Network, describe_model, load_model, save_weights
 from msml.training import plan_training
 from tests.models.helpers import random_faces, tiny_network
+from tests.models.plugin_backbone import Plain
 from tests.training.tiny import TINY, run
 from tools import profile_flops
 
@@ -165,3 +166,19 @@ def test_their_cost_is_counted(capsys):
     assert profile_flops.main(["--config", TINY, "--json", "--set", *BOTH]) == 0
     macs = json.loads(capsys.readouterr().out)["macs"]
     assert (macs["masking"], macs["segmentation"]) == (5 * (64 + 16 + 4 + 1), 3 * 5 * 16 * 16)
+
+
+class SkipsItsNorm(Plain):
+    def forward(self, images, after_stage):
+        for index, (convolution, norm, activation) in enumerate(self.stages):
+            before_norm = convolution(images)
+            images = after_stage(index, activation(norm(before_norm)) + before_norm)
+        return self.embedding(images)
+
+
+def test_a_backbone_runs_as_it_was_written_once_loaded(tmp_path):
+    name, faces = f"{__name__}:SkipsItsNorm", random_faces(2)
+    network = tiny_network(name, segmentation=False)
+    save_weights(file := tmp_path / "m.safetensors", network)
+    embeddings = Recognizer.load(file, trust=[name], device="cpu").embed(faces)
+    np.testing.assert_allclose(embeddings, Recognizer(network).embed(faces), atol=1e-4)

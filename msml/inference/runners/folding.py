@@ -80,15 +80,10 @@ def fold_batch_norms(network: nn.Module) -> None:
     A BN in front of a padded convolution stays: the padding would have to be normalised too.
     """
     network.eval()
-    # Someone else's subclass, operator or branch may not run its layers in order.
-    parts = (
-        [network.segmentation, *network.masking.values()] if isinstance(network, Network) else []
-    )
-    spared = {
-        m for part in parts if part is not None and not _is_known(part) for m in part.modules()
-    }
-    for module in list(network.modules()):
-        if isinstance(module, nn.Sequential) and _is_known(module) and module not in spared:
+    # A user's backbone, branch or operator may not run the layers inside it in order.
+    spared = {inner for part in network.modules() if _is_users(part) for inner in part.modules()}
+    for module in [each for each in network.modules() if each not in spared]:
+        if isinstance(module, nn.Sequential) and not type(module).__module__.startswith("timm."):
             _fold_neighbours(module)
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
@@ -100,8 +95,8 @@ def fold_batch_norms(network: nn.Module) -> None:
     network.eval().requires_grad_(False)
 
 
-def _is_known(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(("torch.", "msml."))
+def _is_users(module: nn.Module) -> bool:
+    return not type(module).__module__.startswith(("torch.", "msml.", "timm."))
 
 
 def _corrected_values(network: nn.Module, backbone: GraphBackbone) -> set[int]:
