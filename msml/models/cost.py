@@ -27,7 +27,7 @@ def count_cost(network: Network) -> dict[str, dict[str, int]]:
         import thop
     # A copy, because thop leaves its counters behind in the layers.
     counted = copy.deepcopy(network).cpu()
-    rules = {type(layer): _rule(layer) for layer in counted.modules() if _is_leaf(layer)}
+    rules = {type(layer): _rule(layer) for layer in counted.modules() if not [*layer.children()]}
     *_, parts = thop.profile(counted, (images,), rules, verbose=False, ret_layer_info=True)
     macs, parameters = {}, {}
     further = {name: name for name, _ in network.named_children() if name not in _USUAL_PARTS}
@@ -39,10 +39,6 @@ def count_cost(network: Network) -> dict[str, dict[str, int]]:
         "macs": macs | {"total": sum(macs.values())},
         "parameters": parameters | {"total": sum(parameters.values())},
     }
-
-
-def _is_leaf(layer: nn.Module) -> bool:
-    return next(layer.children(), None) is None
 
 
 def _rule(layer: nn.Module) -> Callable[[Any, tuple[Tensor, ...], Tensor], None]:

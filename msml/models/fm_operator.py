@@ -1,4 +1,12 @@
-"""The feature-masking (FM) operator, which corrects a stage's features by its segmentation map."""
+"""The paper's feature-masking (FM) operator. With a stage's features Y and its segmentation map S:
+
+    M   = activation(blocks(conv(Y ‖ S)))
+    out = Y + combine(Y, M)
+
+‖ joins channels, and the mask M has Y's shape. As published, the activation is a sigmoid and
+`combine` multiplies, which scales each feature by 1 to 2. With a tanh the scale is 0 to 2, and the
+operator is the identity while M = 0. The guided form adds P1(m·Y) to the output.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +24,7 @@ _SMALLEST_DIVISOR = 1e-3
 
 
 def _divide(features: Tensor, mask: Tensor) -> Tensor:
+    """Y / M, with the magnitude of M held away from zero and its sign kept."""
     held = torch.where(mask < 0, mask.clamp(max=-_SMALLEST_DIVISOR), mask.clamp(_SMALLEST_DIVISOR))
     return features / held
 
@@ -28,49 +37,8 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class Bottleneck(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        middle = channels // 2 if channels <= 128 else 128
-        self.body = nn.Sequential(
-            *conv_bn_prelu(channels, middle, 1),
-            *conv_bn_prelu(middle, middle, 3),
-            conv(middle, channels, 1),
-            nn.BatchNorm2d(channels),
-        )
-        self.activation = nn.PReLU(channels)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.activation(self.body(features) + features)
-
-
-class Guide(nn.Module):
-    """The guided form's extra term, P1(m·Y)."""
-
-    def __init__(self, channels: int, config: MaskingConfig) -> None:
-        super().__init__()
-
-        def conv_bn() -> list[nn.Module]:
-            return [nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]
-
-        self.mask = nn.Sequential(*conv_bn()) if config.guide_mask == "conv" else None
-        self.projection = nn.Sequential()
-        for _ in range(2 if config.guide_projection else 0):
-            self.projection.extend([*conv_bn(), nn.PReLU(channels)])
-
-    def forward(self, features: Tensor, mask: Tensor) -> Tensor:
-        return self.projection(features * (1 - mask if self.mask is None else self.mask(mask)))
-
-
 class FeatureMasking(nn.Module):
-    """The published FM operator. With a stage's features Y and its segmentation map S:
-
-        M = activation(blocks(conv(Y ‖ S)))
-        out = Y + combine(Y, M)
-
-    ‖ joins channels, and the mask M has Y's shape. As published, the activation is a sigmoid and
-    `combine` multiplies. The guided form adds P1(m·Y), where m is 1 − M or a convolution of M.
-    """
+    """The FM operator for a stage of `channels` channels, whose map S has `map_channels`."""
 
     def __init__(self, channels: int, map_channels: int, config: MaskingConfig) -> None:
         super().__init__()
@@ -92,9 +60,10 @@ class FeatureMasking(nn.Module):
 
     def forward(self, features: Tensor, segmentation_map: Tensor) -> tuple[Tensor, Tensor]:
         """Y (N, C, H, W) and S (N, map channels, H, W), to the corrected features and M."""
-        seen = segmentation_map if self.sees_map else features
         if self.sees_features and self.sees_map:
-            seen = torch.cat([features, seen], 1)
+            seen = torch.cat([features, segmentation_map], 1)
+        else:  # An ablation.
+            seen = segmentation_map if self.sees_map else features
         mask = self.activation(self.blocks(self.join(seen)))
         corrected = _COMBINE[self.combine](features, mask)
         if self.skip:
@@ -102,6 +71,42 @@ class FeatureMasking(nn.Module):
         if self.guide is not None:
             corrected = corrected + self.guide(features, mask)
         return corrected, mask
+
+
+class Bottleneck(nn.Module):
+    """One of the residual `blocks`: 1×1, 3×3 and 1×1 convolutions."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        middle = channels // 2 if channels <= 128 else 128
+        self.body = nn.Sequential(
+            *conv_bn_prelu(channels, middle, 1),
+            *conv_bn_prelu(middle, middle, 3),
+            conv(middle, channels, 1),
+            nn.BatchNorm2d(channels),
+        )
+        self.activation = nn.PReLU(channels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.activation(self.body(features) + features)
+
+
+class Guide(nn.Module):
+    """The guided form's term P1(m·Y), where m is 1 − M or a convolution of M."""
+
+    def __init__(self, channels: int, config: MaskingConfig) -> None:
+        super().__init__()
+
+        def conv_bn() -> list[nn.Module]:
+            return [nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]
+
+        self.mask = nn.Sequential(*conv_bn()) if config.guide_mask == "conv" else None
+        self.projection = nn.Sequential()
+        for _ in range(2 if config.guide_projection else 0):
+            self.projection.extend([*conv_bn(), nn.PReLU(channels)])
+
+    def forward(self, features: Tensor, mask: Tensor) -> Tensor:
+        return self.projection(features * (1 - mask if self.mask is None else self.mask(mask)))
 
 
 def build_operator(channels: int, map_channels: int, config: MaskingConfig) -> nn.Module:

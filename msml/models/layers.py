@@ -1,11 +1,10 @@
-"""Small pieces that several parts of the network share."""
+"""Layers and helpers that the backbones, the segmentation branch and the FM operator share."""
 
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from msml.errors import MSMLError
 from msml.plugins import load_plugin
@@ -42,7 +41,7 @@ def halved(side: int, times: int = 1) -> int:
 
 
 def in_float32(features: Tensor) -> torch.autocast:
-    """Turns mixed precision off, also for the weightless outline of a network."""
+    """A context without mixed precision on the features' device, which may be `meta`."""
     return torch.autocast("cpu" if features.is_meta else features.device.type, enabled=False)
 
 
@@ -59,29 +58,10 @@ def conv_bn_prelu(
 
 
 def draw_convolutions(module: nn.Module) -> None:
-    """The published start for IResNet and the masking operators: N(0, 0.1²)."""
+    """The published start for IResNet and the FM operators: N(0, 0.1²)."""
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.normal_(layer.weight, std=0.1)
-
-
-def u_net_maps(encoder: nn.ModuleList, decoder: nn.ModuleList, images: Tensor) -> list[Tensor]:
-    """The decoder's maps, largest first. It goes up from the deepest, and joins by sums."""
-    encoded = [images]
-    for stage in encoder:
-        encoded.append(stage(encoded[-1]))
-    maps: list[Tensor] = []
-    for layer in decoder:
-        features = encoded.pop()
-        if maps:
-            features = features + F.interpolate(maps[0], features.shape[-2:])
-        maps.insert(0, layer(features))
-    return maps
-
-
-class Residual(nn.Sequential):
-    def forward(self, features: Tensor) -> Tensor:
-        return features + super().forward(features)
 
 
 class EmbeddingLayer(nn.Module):

@@ -14,15 +14,21 @@ _LUMA = (0.299, 0.587, 0.114)
 
 @dataclass(frozen=True)
 class InputSpec:
-    """A backbone's input: (pixel − mean) / std on pixels of 0 to 255. One mean means grey."""
+    """What a backbone takes: (pixel − mean) / std, on pixels of 0 to 255.
+
+    Attributes:
+        size: The side of its square input, in pixels. Other faces are resized to it.
+        mean: One number for each channel. A single number means that it takes grey faces.
+        std: One number for each channel, like `mean`.
+        channel_order: "RGB" or "BGR". `mean` and `std` are in this order too.
+        per_image: Whether each image is first scaled by its own mean and std, as for FaceNet.
+    """
 
     size: int
     mean: tuple[float, ...] = (127.5, 127.5, 127.5)
     std: tuple[float, ...] = (127.5, 127.5, 127.5)
     channel_order: ChannelOrder = "RGB"
-    """`mean` and `std` are in this order too."""
     per_image: bool = False
-    """Each image is first scaled by its own mean and spread, as FaceNet's are."""
 
     @property
     def channels(self) -> int:
@@ -61,7 +67,7 @@ class Preprocess(nn.Module):
 
 
 def standardise(images: Tensor) -> Tensor:
-    """Each of the images (N, C, H, W) less its own mean, over its own spread."""
+    """Each of the images (N, C, H, W) less its own mean, over its own standard deviation."""
     centred = images - images.mean((1, 2, 3), keepdim=True)
     variance = (centred * centred).mean((1, 2, 3), keepdim=True)
     return centred / variance.clamp(min=1 / math.prod(images.shape[1:])).sqrt()

@@ -20,6 +20,7 @@ BACKBONES: dict[str, type[Backbone]] = {
 
 
 def build_backbone(config: ModelConfig) -> Backbone:
+    """The untrained backbone that `config` names: one of ours, timm's or a user's."""
     name = config.backbone
     if name.startswith("timm:"):
         return TimmBackbone(config)

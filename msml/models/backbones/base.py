@@ -12,10 +12,15 @@ AfterStage = Callable[[int, Tensor], Tensor]
 
 
 class Backbone(nn.Module):
-    """A recogniser in up to four stages, built as `Class(config: ModelConfig)`.
+    """The recognition branch: a recogniser in up to four stages, built as `Class(config)`.
 
-    A subclass sets the three attributes below. It then either sets the modules `stem`, `stages`
-    and `embedding`, or overrides `forward`.
+    A subclass sets the attributes below in its `__init__`, which gets the `ModelConfig`. It then
+    either sets the modules `stem`, `stages` and `embedding`, or overrides `forward`.
+
+    Attributes:
+        input: The size and pixel scaling that it takes.
+        stage_channels: The channels of each stage's output.
+        embedding_size: The length D of an embedding.
     """
 
     input: InputSpec
@@ -28,7 +33,7 @@ class Backbone(nn.Module):
 
     input_source: Source = "metadata"
     interface: Interface | None = None
-    """That of the ONNX file from which it was rebuilt."""
+    """If it was rebuilt from an ONNX file, that file's input and outputs."""
     space: str | None = None
     """The embedding space that it has inherited. Training that leaves the space sets None."""
     loaded_weights: str | None = None
@@ -52,10 +57,12 @@ class Backbone(nn.Module):
         )
 
     def forward(self, images: Tensor, after_stage: AfterStage) -> Tensor:
-        """Scaled images (N, C, H, W) to embeddings (N, D) of any length.
+        """The embeddings (N, D), which need not be normalised.
 
-        `after_stage(index, features)` is called on each stage's output, counting from 0, and
-        the network goes on with what it returns.
+        Args:
+            images: Scaled faces (N, C, H, W).
+            after_stage: To be called as `after_stage(index, features)` on each stage's output,
+                counting from 0. It applies the FM operator, so go on with what it returns.
         """
         features = self.stem(images)
         for index, stage in enumerate(self.stages):

@@ -1,4 +1,9 @@
-"""A backbone given as a list of layers, which is how an ONNX recogniser becomes trainable."""
+"""A backbone given as a list of layers, which is how an ONNX recogniser becomes trainable.
+
+`onnx/rebuild.py` writes the list. Its values are numbered: 0 is the image, and n is the result of
+the nth layer. This file has the backbone, the kinds of layer, and the search for the values that
+are feature maps, where FM operators can go.
+"""
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -16,16 +21,102 @@ from msml.models.backbones.base import AfterStage, Backbone
 from msml.models.layers import in_float32
 from msml.models.preprocessing import InputSpec
 
-# The layers of a backbone that was rebuilt from a graph.
-#
-# Weight files store these kinds and their settings by name, so neither may be renamed.
+GRAPH_BACKBONE = "onnx"
+"""Its name as `model.backbone`."""
+Shapes = Mapping[int, tuple[int, ...]]
+"""Each value's shape for one face, by its number."""
+
+_MOST_EXTRA_TOKENS = 8
+_MOST_STAGES = 4
+# Per face. IResNet-100's largest map has 0.8 million numbers.
+_MOST_NUMBERS_IN_A_MAP = 2**26
 
 
 class Layer(Section):
+    """A key of `LAYERS`, the numbers of the values that it reads, and that kind's settings."""
+
     kind: str
     inputs: list[NonNegativeInt]
-    """Values are numbered: 0 is the image, and n is the result of the nth layer."""
     settings: dict[str, bool | int | float | str | list[int] | None]
+
+
+class Graph(Section):
+    layers: list[Layer] = Field(min_length=1, max_length=10_000)
+    """The last one gives the embedding."""
+    stage_ends: list[NonNegativeInt] = Field(max_length=_MOST_STAGES)
+    """The values that FM operators may correct."""
+
+
+class GraphBackbone(Backbone):
+    def __init__(self, graph: Graph, spec: InputSpec) -> None:
+        super().__init__()
+        self.graph = graph
+        self.input = spec
+        self._inputs = [layer.inputs for layer in graph.layers]
+        self._stage_of = {value: stage for stage, value in enumerate(graph.stage_ends)}
+        last_use = {value: step for step, inputs in enumerate(self._inputs) for value in inputs}
+        self._spent = [
+            [value for value in set(inputs) if last_use[value] == step]
+            for step, inputs in enumerate(self._inputs)
+        ]
+        try:
+            self.layers = nn.ModuleList(
+                LAYERS[layer.kind](**layer.settings) for layer in graph.layers
+            )
+            self.shapes = self._find_shapes()
+            self.maps = find_maps(graph.layers, self.shapes)
+            """The values at which features can be read and corrected."""
+            for value in graph.stage_ends:
+                self.maps.setdefault(value, MapLayout(self.shapes[value][1:]))  # type: ignore[arg-type]
+            self.stage_channels = [self.maps[value].shape[0] for value in graph.stage_ends]
+            _, self.embedding_size = self.shapes[len(graph.layers)]
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise MSMLError(f"its layers do not form a network ({error!r:.200}).") from None
+
+    def forward(self, images: Tensor, after_stage: AfterStage) -> Tensor:
+        def correct(value: int, features: Tensor) -> Tensor:
+            return after_stage(self._stage_of[value], features)
+
+        return self.run_with_maps(images, self._stage_of, correct)
+
+    def run_with_maps(
+        self, images: Tensor, values: Container[int], after_map: AfterStage
+    ) -> Tensor:
+        """The embeddings, with the map (N, C, H, W) at each of `values` changed by `after_map`."""
+
+        def after_layer(value: int, result: Tensor) -> Tensor:
+            if value not in values:
+                return result
+            features = self.maps[value].to_map(result)
+            changed = after_map(value, features)
+            return result if changed is features else self.maps[value].from_map(changed, result)
+
+        return self._run(images, after_layer)
+
+    def _run(self, images: Tensor, after_layer: Callable[[int, Tensor], Tensor]) -> Tensor:
+        values = {0: images}
+        for step, layer in enumerate(self.layers):
+            result = layer(*[values[value] for value in self._inputs[step]])
+            values[step + 1] = after_layer(step + 1, result)
+            for value in self._spent[step]:
+                del values[value]
+        return values[len(self.layers)]
+
+    def _find_shapes(self) -> dict[int, tuple[int, ...]]:
+        image = (1, self.input.channels, self.input.size, self.input.size)
+        shapes: dict[int, tuple[int, ...]] = {0: image}
+
+        def record(value: int, result: Tensor) -> Tensor:
+            if result.numel() > _MOST_NUMBERS_IN_A_MAP:
+                raise ValueError(f"layer {value} gives a map of {[*result.shape]}")
+            shapes[value] = tuple(result.shape)
+            return result
+
+        self.eval()
+        with torch.no_grad():
+            self._run(torch.zeros(image), record)
+        self.train()
+        return shapes
 
 
 class Function(nn.Module):
@@ -102,6 +193,7 @@ def _hard_sigmoid(features: Tensor, slope: float, offset: float) -> Tensor:
     return (features * slope + offset).clamp(0, 1)
 
 
+# Weight files store these kinds and their settings by name, so neither may be renamed.
 # Every setting is spelled out, so that a file cannot pass others, such as a device.
 LAYERS: dict[str, Callable[..., nn.Module]] = {
     "conv": lambda inputs, outputs, kernel, stride, padding, dilation, groups, bias: nn.Conv2d(
@@ -169,13 +261,7 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-# Which values of a rebuilt graph are maps of the face, in whatever layout the graph holds them.
-
-Shapes = Mapping[int, tuple[int, ...]]
-"""For one face, by the number of the value."""
-
-_MOST_EXTRA_TOKENS = 8
-_MOST_STAGES = 4
+# Finding the feature maps, in whatever layout the graph holds them.
 
 
 class MapLayout(NamedTuple):
@@ -208,7 +294,7 @@ class MapLayout(NamedTuple):
 
 
 def find_maps(layers: Sequence[Layer], shapes: Shapes) -> dict[int, MapLayout]:
-    """The maps through which everything passes, and on which the embedding depends."""
+    """The values that are feature maps, and that every path to the embedding passes through."""
     axes, maps = _channel_axes(layers, shapes), {}
     columns = shapes[1][3] if layers[0].kind == "columns" else shapes[0][3]
     last_attention = max((n for n, x in enumerate(layers, 1) if x.kind == "matmul"), default=0)
@@ -233,6 +319,7 @@ def find_maps(layers: Sequence[Layer], shapes: Shapes) -> dict[int, MapLayout]:
 
 
 def residual_sums(layers: Sequence[Layer], shapes: Shapes, maps: Mapping[int, object]) -> list[int]:
+    """Those of `maps` that are the sum of two values of the same shape."""
     return [
         number
         for number in maps
@@ -266,7 +353,7 @@ def _bottlenecks(layers: Sequence[Layer]) -> list[int]:
 
 
 def _channel_axes(layers: Sequence[Layer], shapes: Shapes) -> dict[int, int]:
-    """Of the values that hold features. Shapes cannot tell: there may be as many as columns."""
+    """Each value's channel axis. Shapes cannot tell, as channels may be as many as columns."""
     axes: dict[int, int] = {}
     for number, layer in enumerate(layers, 1):
         shape, source = shapes[number], next((n for n in layer.inputs if n in axes), None)
@@ -300,87 +387,3 @@ def _tokens_in_front(layers: Sequence[Layer], shapes: Shapes, grid: int, extra: 
         if layer.kind == "join" and grid in lengths and sum(lengths) == grid + extra:
             return sum(lengths[: lengths.index(grid)])
     return extra
-
-
-GRAPH_BACKBONE = "onnx"
-# Per face. IResNet-100's largest map has 0.8 million numbers.
-_MOST_NUMBERS_IN_A_MAP = 2**26
-
-
-class Graph(Section):
-    layers: list[Layer] = Field(min_length=1, max_length=10_000)
-    """The last one gives the embedding."""
-    stage_ends: list[NonNegativeInt] = Field(max_length=4)
-    """The values that masking operators may correct."""
-
-
-class GraphBackbone(Backbone):
-    def __init__(self, graph: Graph, spec: InputSpec) -> None:
-        super().__init__()
-        self.graph = graph
-        self.input = spec
-        self._inputs = [layer.inputs for layer in graph.layers]
-        self._stage_of = {value: stage for stage, value in enumerate(graph.stage_ends)}
-        last_use = {value: step for step, inputs in enumerate(self._inputs) for value in inputs}
-        self._spent = [
-            [value for value in set(inputs) if last_use[value] == step]
-            for step, inputs in enumerate(self._inputs)
-        ]
-        try:
-            self.layers = nn.ModuleList(
-                LAYERS[layer.kind](**layer.settings) for layer in graph.layers
-            )
-            self.shapes = self._probe()
-            self.maps = find_maps(graph.layers, self.shapes)
-            """The values at which features can be read and corrected."""
-            for value in graph.stage_ends:
-                self.maps.setdefault(value, MapLayout(self.shapes[value][1:]))  # type: ignore[arg-type]
-            self.stage_channels = [self.maps[value].shape[0] for value in graph.stage_ends]
-            _, self.embedding_size = self.shapes[len(graph.layers)]
-        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise MSMLError(f"its layers do not form a network ({error!r:.200}).") from None
-
-    def forward(self, images: Tensor, after_stage: AfterStage) -> Tensor:
-        def correct(value: int, features: Tensor) -> Tensor:
-            return after_stage(self._stage_of[value], features)
-
-        return self.run_with_maps(images, self._stage_of, correct)
-
-    def run_with_maps(
-        self, images: Tensor, values: Container[int], after_map: AfterStage
-    ) -> Tensor:
-        """The embeddings. At `values`, it goes on with what `after_map` makes of (N, C, H, W)."""
-
-        def after_layer(value: int, result: Tensor) -> Tensor:
-            if value not in values:
-                return result
-            features = self.maps[value].to_map(result)
-            changed = after_map(value, features)
-            return result if changed is features else self.maps[value].from_map(changed, result)
-
-        return self._run(images, after_layer)
-
-    def _run(self, images: Tensor, after_layer: Callable[[int, Tensor], Tensor]) -> Tensor:
-        values = {0: images}
-        for step, layer in enumerate(self.layers):
-            result = layer(*[values[value] for value in self._inputs[step]])
-            values[step + 1] = after_layer(step + 1, result)
-            for value in self._spent[step]:
-                del values[value]
-        return values[len(self.layers)]
-
-    def _probe(self) -> dict[int, tuple[int, ...]]:
-        image = (1, self.input.channels, self.input.size, self.input.size)
-        shapes: dict[int, tuple[int, ...]] = {0: image}
-
-        def record(value: int, result: Tensor) -> Tensor:
-            if result.numel() > _MOST_NUMBERS_IN_A_MAP:
-                raise ValueError(f"layer {value} gives a map of {[*result.shape]}")
-            shapes[value] = tuple(result.shape)
-            return result
-
-        self.eval()
-        with torch.no_grad():
-            self._run(torch.zeros(image), record)
-        self.train()
-        return shapes

@@ -1,4 +1,8 @@
-"""IResNet, the backbone of ArcFace, and its variant in AdaFace and CVLface."""
+"""ArcFace: Additive Angular Margin Loss for Deep Face Recognition. Deng et al., CVPR 2019.
+
+IResNet is that paper's backbone, as InsightFace trains it. The variant is from AdaFace: Quality
+Adaptive Margin for Face Recognition (Kim et al., CVPR 2022), and CVLface and TFace use it too.
+"""
 
 from collections.abc import Sequence
 
@@ -29,6 +33,8 @@ CHANNELS = (64, 128, 256, 512)
 
 
 class Shortcut(nn.Conv2d):
+    """The strided 1×1 convolution beside a stage's first block."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 1, stride=2, bias=False)
 
@@ -40,6 +46,8 @@ class Shortcut(nn.Conv2d):
 
 
 class Block(nn.Module):
+    """BN, 3×3, BN, PReLU, 3×3 and BN, plus the input, with no activation after the sum."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(

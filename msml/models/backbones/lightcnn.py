@@ -1,4 +1,7 @@
-"""LightCNN-29, a backbone for grey faces that has no normalisation layers."""
+"""A Light CNN for Deep Face Representation with Noisy Labels. Wu et al., 2018.
+
+This is LightCNN-29 v2, which takes grey faces and has no normalisation layers.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +16,7 @@ USUAL_SIDE = 128
 
 
 class MaxFeatureMap(nn.Module):
-    """A convolution to twice the width, then the larger of its two halves."""
+    """MFM: a convolution to twice the width, then the larger of its two halves."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         super().__init__()

@@ -1,4 +1,6 @@
-"""MobileFaceNet, in the form that InsightFace trains."""
+"""MobileFaceNets: Efficient CNNs for Accurate Real-Time Face Verification on Mobile Devices.
+Chen et al., 2018. This is the form that InsightFace trains.
+"""
 
 from torch import Tensor, nn
 

@@ -21,6 +21,8 @@ _call = threading.local()
 
 
 class TimmBackbone(Backbone):
+    """A timm model whose last four feature maps are the stages, under IResNet's embedding layer."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         if config.width != 1 or config.blocks is not None:
@@ -36,7 +38,7 @@ class TimmBackbone(Backbone):
                 hook = partial(_swap_output, index, end["num_chs"])
                 _find_layer(self.features, end["module"]).register_forward_hook(hook)
             self.stage_channels = [end["num_chs"] for end in ends]
-            side = self._probe()
+            side = self._freeze_unused()
         except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise MSMLError(
                 f"{config.backbone} gives no usable feature maps at a side of {self.input.size} "
@@ -63,7 +65,7 @@ class TimmBackbone(Backbone):
             _call.after_stage = None
         return outputs
 
-    def _probe(self) -> int:
+    def _freeze_unused(self) -> int:
         """Freeze what plays no part in the last map, as DDP requires, and give that map's side."""
         self.eval()
         with torch.enable_grad():
