@@ -1,4 +1,7 @@
-"""Putting a sprite on a face: where it goes, and blending it in."""
+"""Putting an occlusion on a face: where it goes, and blending it in.
+
+This runs for every training sample, so it makes few calls, in uint8, on the bounding box alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +12,6 @@ import numpy as np
 
 from masks.drawing import CENTRE, Bank, Sprite, bank, rounded
 from masks.faces import TEMPLATE_SIDE, Occluded, check_face, is_colour, uncovered
-
-# Putting things on a face. This runs for every sample: few uint8 calls, on the bounding box.
 
 _LUMA = np.array([[0.299, 0.587, 0.114]], np.float32)
 # A soft edge's faintest pixels are left alone, so that the mask follows what can be seen.
@@ -27,23 +28,11 @@ class Pose(NamedTuple):
     angle: float
 
     def affine(self) -> tuple[float, float, float, float, float, float]:
+        """The 2×3 matrix for `cv2.warpAffine`, row by row."""
         (px, py), (tx, ty), (sx, sy), angle = self
         cos, sin = math.cos(angle), math.sin(angle)
         a, b, c, d = cos * sx, -sin * sy, sin * sx, cos * sy
         return a, b, tx - a * px - b * py, c, d, ty - c * px - d * py
-
-
-def recoloured(inks: np.ndarray, palette: np.ndarray, face: np.ndarray) -> np.ndarray:
-    """`inks` in a palette's colours, or in their greys for a grey face."""
-    return cv2.transform(inks, palette if is_colour(face) else _LUMA @ palette)
-
-
-def cover(face: np.ndarray, box: Box, inside: np.ndarray, fill: np.ndarray) -> Occluded:
-    """Replace the pixels of `box` with `fill`, where the bool array `inside` is true."""
-    image, covered = face.copy(), np.zeros(face.shape[:2], bool)
-    cv2.copyTo(fill, inside.view(np.uint8), image[box])
-    covered[box] = inside
-    return image, covered
 
 
 def paste_sprite(face: np.ndarray, pixels: np.ndarray, palette: np.ndarray, pose: Pose) -> Occluded:
@@ -65,7 +54,59 @@ def paste_sprite(face: np.ndarray, pixels: np.ndarray, palette: np.ndarray, pose
     if is_colour(face):
         clearness = cv2.cvtColor(clearness, cv2.COLOR_GRAY2RGB)
     blended = cv2.add(colours, cv2.multiply(face[box], clearness, scale=1 / 255))
-    return cover(face, box, opacity >= _FAINTEST_OPACITY, blended)
+    return occlude_box(face, box, opacity >= _FAINTEST_OPACITY, blended)
+
+
+def occlude_box(face: np.ndarray, box: Box, inside: np.ndarray, fill: np.ndarray) -> Occluded:
+    """Replace the pixels of `box` with `fill`, where the bool array `inside` is true."""
+    image, covered = face.copy(), np.zeros(face.shape[:2], bool)
+    cv2.copyTo(fill, inside.view(np.uint8), image[box])
+    covered[box] = inside
+    return image, covered
+
+
+def wear(
+    sprites: Bank[Sprite], face: np.ndarray, rng: np.random.Generator, level: float, jitter: float
+) -> Occluded:
+    """Put a sprite where it was drawn, give or take `jitter` pixels about the row `level`."""
+    check_face(face)
+    entry, colours, *place = rng.random(8).tolist()
+    sprite = sprites.pick(entry)
+    pose = worn_pose(sprite, face, level, jitter, place)
+    return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
+
+
+def worn_pose(
+    sprite: Sprite, face: np.ndarray, level: float, jitter: float, at: Sequence[float]
+) -> Pose:
+    """A worn sprite's pose, from six uniform random numbers. A first below 0.5 mirrors it."""
+    side, x, y, wider, taller, tilt = at
+    across, down = face.shape[1] / TEMPLATE_SIDE, face.shape[0] / TEMPLATE_SIDE
+    return Pose(
+        pivot=(CENTRE - sprite.left, level - sprite.top),
+        target=((CENTRE + (2 * x - 1) * jitter) * across, (level + (2 * y - 1) * jitter) * down),
+        scale=(
+            math.copysign(0.96 + 0.12 * wider, side - 0.5) * across,
+            (0.97 + 0.1 * taller) * down,
+        ),
+        angle=(2 * tilt - 1) * jitter * 0.02,
+    )
+
+
+def loose_pose(pixels: np.ndarray, face: np.ndarray, scale: float, at: Sequence[float]) -> Pose:
+    """A held object's pose, at any place and angle, from four uniform random numbers."""
+    x, y, side, turn = at
+    return Pose(
+        pivot=(pixels.shape[1] / 2, pixels.shape[0] / 2),
+        target=((0.18 + 0.64 * x) * face.shape[1], (0.2 + 0.68 * y) * face.shape[0]),
+        scale=(math.copysign(scale, side - 0.5), scale),
+        angle=turn * math.tau,
+    )
+
+
+def recoloured(inks: np.ndarray, palette: np.ndarray, face: np.ndarray) -> np.ndarray:
+    """`inks` in a palette's colours, or in their greys for a grey face."""
+    return cv2.transform(inks, palette if is_colour(face) else _LUMA @ palette)
 
 
 def enclosed(outline: np.ndarray, face: np.ndarray) -> tuple[Box, np.ndarray]:
@@ -98,45 +139,3 @@ def irregular_outline(chances: Sequence[float]) -> np.ndarray:
     cos, sin = size * math.cos(turn * math.tau), size * math.sin(turn * math.tau)
     matrix = np.array([(cos, -sin, 0.2 + 0.6 * x), (sin, cos, 0.2 + 0.6 * y)])
     return cv2.transform(_irregular_outlines.pick(entry)[None], matrix)[0]
-
-
-# Where sprites go: worn on the template, or held anywhere in front of the face.
-
-
-def wear(
-    sprites: Bank[Sprite], face: np.ndarray, rng: np.random.Generator, level: float, play: float
-) -> Occluded:
-    """Put a sprite where it was drawn, give or take `play` pixels about the row `level`."""
-    check_face(face)
-    entry, colours, *place = rng.random(8).tolist()
-    sprite = sprites.pick(entry)
-    pose = worn_pose(sprite, face, level, play, place)
-    return paste_sprite(face, sprite.pixels, sprite.palettes.pick(colours), pose)
-
-
-def worn_pose(
-    sprite: Sprite, face: np.ndarray, level: float, play: float, at: Sequence[float]
-) -> Pose:
-    """From six uniform random numbers. If the first is below a half, the sprite is mirrored."""
-    side, x, y, wider, taller, tilt = at
-    across, down = face.shape[1] / TEMPLATE_SIDE, face.shape[0] / TEMPLATE_SIDE
-    return Pose(
-        pivot=(CENTRE - sprite.left, level - sprite.top),
-        target=((CENTRE + (2 * x - 1) * play) * across, (level + (2 * y - 1) * play) * down),
-        scale=(
-            math.copysign(0.96 + 0.12 * wider, side - 0.5) * across,
-            (0.97 + 0.1 * taller) * down,
-        ),
-        angle=(2 * tilt - 1) * play * 0.02,
-    )
-
-
-def loose_pose(pixels: np.ndarray, face: np.ndarray, scale: float, at: Sequence[float]) -> Pose:
-    """Any place and any angle, from four uniform random numbers."""
-    x, y, side, turn = at
-    return Pose(
-        pivot=(pixels.shape[1] / 2, pixels.shape[0] / 2),
-        target=((0.18 + 0.64 * x) * face.shape[1], (0.2 + 0.68 * y) * face.shape[0]),
-        scale=(math.copysign(scale, side - 0.5), scale),
-        angle=turn * math.tau,
-    )

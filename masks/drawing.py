@@ -1,4 +1,9 @@
-"""A small painting kit for sprites: a canvas in template coordinates, and textures."""
+"""A small painting kit for occluders.
+
+A sprite is a finished drawing, and a bank keeps many, since drawing is far slower than pasting.
+A field is a float32 (SIDE, SIDE) array over the template and a margin around it. An area is a
+field from 0 to 1. Colours are amounts of three inks, which a palette later turns into RGB.
+"""
 
 import string
 import zlib
@@ -11,9 +16,19 @@ from numpy.typing import ArrayLike
 
 from masks.faces import TEMPLATE_SIDE
 
-# Costly drawings, made on first use and then kept.
-
 T = TypeVar("T")
+
+MARGIN = 8
+SIDE = TEMPLATE_SIDE + 2 * MARGIN
+CENTRE = TEMPLATE_SIDE / 2
+#: The coordinates of the canvas's columns (1, SIDE) and rows (SIDE, 1).
+X = np.arange(-MARGIN, SIDE - MARGIN, dtype=np.float32)[None]
+Y = X.T
+#: The three inks, shaped to multiply with a (SIDE, SIDE) field.
+MAIN, ACCENT, LIGHT = np.eye(3, dtype=np.float32)[:, :, None, None]
+_SUBPIXEL_BITS = 4
+
+_LETTERS = list(string.ascii_uppercase * 2 + string.ascii_lowercase + string.digits)
 
 
 class Bank(Generic[T]):
@@ -38,19 +53,6 @@ def bank(size: int) -> Callable[[Callable[[np.random.Generator], T]], Bank[T]]:
     return lambda draw: Bank(draw, size)
 
 
-# A small painting kit for sprites. It works in template coordinates, with a margin all round.
-
-MARGIN = 8
-SIDE = TEMPLATE_SIDE + 2 * MARGIN
-CENTRE = TEMPLATE_SIDE / 2
-#: The coordinates of the canvas's columns (1, SIDE) and rows (SIDE, 1).
-X = np.arange(-MARGIN, SIDE - MARGIN, dtype=np.float32)[None]
-Y = X.T
-#: The three inks, shaped to multiply with a (SIDE, SIDE) field.
-MAIN, ACCENT, LIGHT = np.eye(3, dtype=np.float32)[:, :, None, None]
-_SUBPIXEL_BITS = 4
-
-
 class Sprite(NamedTuple):
     pixels: np.ndarray  # uint8 (h, w, 4): three inks multiplied by opacity, then opacity
     left: int  # template coordinates of the first pixel
@@ -59,6 +61,8 @@ class Sprite(NamedTuple):
 
 
 class Canvas:
+    """A drawing in progress: three inks, and how opaque each pixel is."""
+
     def __init__(self) -> None:
         self._inks = np.zeros((3, SIDE, SIDE), np.float32)
         self.opacity = np.zeros((SIDE, SIDE), np.float32)
@@ -92,33 +96,30 @@ class Canvas:
         )
 
 
+# Outlines, areas and light.
+
+
 def _fixed_point(points: ArrayLike) -> np.ndarray:
     return ((np.asarray(points) + MARGIN) * 2**_SUBPIXEL_BITS).astype(np.int32)
 
 
-def blank() -> np.ndarray:
-    return np.zeros((SIDE, SIDE), np.uint8)
-
-
-def as_area(drawn: np.ndarray) -> np.ndarray:
+def _as_area(drawn: np.ndarray) -> np.ndarray:
     return drawn * np.float32(1 / 255)
 
 
 def filled(*outlines: ArrayLike) -> np.ndarray:
     """The area inside any of the outlines."""
-    drawn = blank()
+    drawn = np.zeros((SIDE, SIDE), np.uint8)
     for outline in outlines:
         cv2.fillPoly(drawn, [_fixed_point(outline)], 255, cv2.LINE_AA, _SUBPIXEL_BITS)
-    return as_area(drawn)
+    return _as_area(drawn)
 
 
 def stroked(*lines: ArrayLike, width: float = 1, closed: bool = False) -> np.ndarray:
     """The area under lines with round ends."""
-    points = [_fixed_point(line) for line in lines]
-    thickness = max(1, round(width))
-    return as_area(
-        cv2.polylines(blank(), points, closed, 255, thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
-    )
+    drawn, points = np.zeros((SIDE, SIDE), np.uint8), [_fixed_point(line) for line in lines]
+    cv2.polylines(drawn, points, closed, 255, max(1, round(width)), cv2.LINE_AA, _SUBPIXEL_BITS)
+    return _as_area(drawn)
 
 
 def rounded(corners: ArrayLike, passes: int = 3) -> np.ndarray:
@@ -159,9 +160,7 @@ def bulge(area: np.ndarray, radius: float, light: float) -> np.ndarray:
     return 0.5 + 0.4 * height + slope(height, light) * float(0.5 * radius + 0.3)
 
 
-# Noise, prints and materials, as fields the size of the canvas.
-
-_LETTERS = list(string.ascii_uppercase * 2 + string.ascii_lowercase + string.digits)
+# Noise, prints and materials.
 
 
 def noise(rng: np.random.Generator, across: float, down: float | None = None) -> np.ndarray:
@@ -192,16 +191,16 @@ def edge(field: np.ndarray) -> np.ndarray:
 
 
 def lettering(rng: np.random.Generator, x: float, y: float, scale: float, rows: int) -> np.ndarray:
-    drawn = blank()
+    drawn = np.zeros((SIDE, SIDE), np.uint8)
     weight = int(rng.integers(1, 3))
     for row in range(rows):
         word = "".join(_LETTERS[i] for i in rng.integers(len(_LETTERS), size=rng.integers(2, 12)))
         start = (int(x + MARGIN - len(word) * scale * 9), int(y + MARGIN + row * scale * 32))
         cv2.putText(drawn, word, start, cv2.FONT_HERSHEY_SIMPLEX, scale, 255, weight, cv2.LINE_AA)
-    return as_area(drawn)
+    return _as_area(drawn)
 
 
-def pattern(rng: np.random.Generator) -> np.ndarray:
+def _pattern(rng: np.random.Generator) -> np.ndarray:
     """The inked area of a print: stripes, checks, dots, blotches, grain, text or a fade."""
     style, period = rng.integers(8), 4 * 6 ** rng.random()
     wobble = noise(rng, 30) * rng.uniform(0, 2.5)
@@ -228,9 +227,9 @@ def printed(rng: np.random.Generator, base: np.ndarray, plain_share: float) -> n
     if rng.random() < plain_share:
         return base
     first, second = (ACCENT, LIGHT) if rng.random() < 0.7 else (LIGHT, ACCENT)
-    inks = base + (first - base) * (pattern(rng) * rng.uniform(0.4, 1))
+    inks = base + (first - base) * (_pattern(rng) * rng.uniform(0.4, 1))
     if rng.random() < 0.4:
-        inks += (second - inks) * pattern(rng)
+        inks += (second - inks) * _pattern(rng)
     return inks
 
 

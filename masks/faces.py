@@ -20,20 +20,27 @@ TEMPLATE.setflags(write=False)
 
 _CHANNELS = ((3,), (1,), ())
 
-#: A uint8 image, and a bool (H, W) array that is true where the image is covered.
+#: A uint8 image, and a bool (H, W) array that is true where the image is occluded.
 Occluded = tuple[np.ndarray, np.ndarray]
 
 
 class Occluder(Protocol):
-    """Covers part of an aligned face."""
+    """A callable that draws an occlusion on an aligned face."""
 
     def __call__(self, face: np.ndarray, rng: np.random.Generator) -> Occluded:
-        """Return a covered copy of `face`, and a bool (H, W) array, true where it is covered.
+        """Occlude a copy of `face`.
 
-        `face` is uint8: RGB (H, W, 3), or grey (H, W) or (H, W, 1). It is never modified, and
-        pixels that are not covered keep their exact values. All randomness comes from `rng`.
+        Args:
+            face: uint8 RGB (H, W, 3), or grey (H, W) or (H, W, 1). It is never modified.
+            rng: The source of all randomness.
+
+        Returns:
+            The copy, and a bool (H, W) mask that is true where it is occluded. All other pixels
+            keep their exact values.
+
+        Raises:
+            ValueError: If `face` has another type or shape.
         """
-        ...
 
 
 def check_face(face: np.ndarray, name: str = "face") -> None:

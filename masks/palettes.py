@@ -14,10 +14,10 @@ _WHITE = (1.0, 1.0, 1.0)
 _SKIN_RAMP = np.array(
     [(0.33, 0.21, 0.16), (0.6, 0.41, 0.29), (0.82, 0.6, 0.46), (0.93, 0.73, 0.62), (1, 0.85, 0.78)]
 )
-Colour = tuple[float, float, float] | np.ndarray
+_Colour = tuple[float, float, float] | np.ndarray
 
 
-def _neutral(rng: np.random.Generator, darkest: float, lightest: float) -> Colour:
+def _neutral(rng: np.random.Generator, darkest: float, lightest: float) -> _Colour:
     return colorsys.hsv_to_rgb(rng.random(), rng.uniform(0, 0.1), rng.uniform(darkest, lightest))
 
 
@@ -27,7 +27,7 @@ def _skin(rng: np.random.Generator) -> np.ndarray:
     return tone * rng.normal(1, 0.02, 3)
 
 
-def _any_colour(rng: np.random.Generator) -> Colour:
+def _any_colour(rng: np.random.Generator) -> _Colour:
     """Mostly the muted colours of everyday things, and sometimes a vivid one."""
     family, hue, saturation, value = rng.random(4)
     if family < 0.12:
@@ -45,7 +45,7 @@ def _any_colour(rng: np.random.Generator) -> Colour:
     return colorsys.hsv_to_rgb(hue, 0.6 + 0.4 * saturation, 0.4 + 0.6 * value)
 
 
-def _under_a_lamp(rng: np.random.Generator, *inks: Colour) -> np.ndarray:
+def _under_a_lamp(rng: np.random.Generator, *inks: _Colour) -> np.ndarray:
     warmth = rng.normal(0.01, 0.035)
     lamp = np.array([1 + warmth, 1, 1 - warmth]) * rng.triangular(0.65, 1.1, 1.2)
     return np.ascontiguousarray((np.array(inks) * lamp).T, np.float32)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from masks.cutouts import Cutouts
-from masks.face_masks import scarf, surgical_mask
 from masks.faces import Occluded, Occluder, uncovered
-from masks.glasses import glasses
+from masks.garments import glasses, scarf, surgical_mask
 from masks.objects import hand, held_object
 from masks.shapes import Block, ellipse, polygon, rectangle
 from masks.worn import GARMENTS, OUTFITS, Outfit
@@ -27,7 +26,7 @@ _PUBLISHED_MIX = {
 }
 
 
-def nothing(face: np.ndarray, rng: np.random.Generator) -> Occluded:
+def _nothing(face: np.ndarray, rng: np.random.Generator) -> Occluded:
     return uncovered(face)
 
 
@@ -76,7 +75,7 @@ _FACTORIES: dict[str, Callable[..., Occluder]] = {
     "object": lambda: held_object,
     "cutouts": Cutouts,
     "block": Block,
-    "none": lambda: nothing,
+    "none": lambda: _nothing,
     "mix": Mix,
 }
 #: Every name that `occluder` takes.
@@ -84,11 +83,16 @@ KINDS = tuple(_FACTORIES)
 
 
 def occluder(name: str, **options: Any) -> Occluder:
-    """The occluder of this kind, one of `KINDS`. A bad name or option raises `ValueError`.
+    """Build an occluder by name.
 
-    `block` takes `share` (0 to 1) and `fill` (black, white or noise), `cutouts` needs `folder`,
-    and `mix` takes `weights`, a mapping from kinds to numbers. The kinds that follow a turned head
-    take its `yaw` in degrees, where that is known.
+    Args:
+        name: One of `KINDS`.
+        **options: `block` takes `share` (of the area, 0 to 1) and `fill` (black, white or noise).
+            `cutouts` needs `folder`. `mix` takes `weights`, from kinds or occluders to numbers.
+            `worn` and its garments take the head's `yaw`, in degrees to image right.
+
+    Raises:
+        ValueError: For an unknown name, or an option that is unknown, missing or out of range.
     """
     if name == "rendered":
         raise ValueError(

@@ -9,39 +9,14 @@ import cv2
 import numpy as np
 
 from masks import palettes
-from masks.compose import Box, cover, enclosed, irregular_outline, recoloured
+from masks.compose import Box, enclosed, irregular_outline, occlude_box, recoloured
 from masks.drawing import SIDE, bank, oval, swatches
 from masks.faces import Occluded, check_face, uncovered
 
 _CIRCLE = oval(0, 0, 1, 1)[None]
 _BLOCK_FILLS = ("black", "white", "noise")
 
-
-@bank(16)
-def _static(rng: np.random.Generator) -> np.ndarray:
-    return rng.integers(0, 150, (SIDE, SIDE, 3), np.uint8)
-
-
 _FLAT = np.full((SIDE, SIDE, 3), (230, 0, 0), np.uint8)
-
-
-def _fill(face: np.ndarray, box: Box, inside: np.ndarray, chances: Sequence[float]) -> Occluded:
-    """Cover with a flat colour, noise or a material, from five uniform random numbers."""
-    style, entry, colours, x, y = chances
-    swatch = _FLAT if style < 0.2 else (_static if style < 0.3 else swatches).pick(entry)
-    down, across = inside.shape
-    if max(down, across) > SIDE:
-        inks = cv2.resize(swatch, (across, down))
-    else:
-        top, left = int(y * (SIDE - down)), int(x * (SIDE - across))
-        inks = swatch[top : top + down, left : left + across]
-    return cover(face, box, inside, recoloured(inks, palettes.everyday.pick(colours), face))
-
-
-def _anywhere(face: np.ndarray, across: int, down: int, x: float, y: float) -> Box:
-    """A box wholly inside the image."""
-    top, left = int(y * (face.shape[0] - down + 1)), int(x * (face.shape[1] - across + 1))
-    return np.s_[top : top + down, left : left + across]
 
 
 def rectangle(face: np.ndarray, rng: np.random.Generator) -> Occluded:
@@ -106,3 +81,27 @@ class Block:
             image[box] = 255 if self.fill == "white" else 0
         covered[box] = True
         return image, covered
+
+
+@bank(16)
+def _static(rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(0, 150, (SIDE, SIDE, 3), np.uint8)
+
+
+def _fill(face: np.ndarray, box: Box, inside: np.ndarray, chances: Sequence[float]) -> Occluded:
+    """Occlude with a flat colour, noise or a material, from five uniform random numbers."""
+    style, entry, colours, x, y = chances
+    swatch = _FLAT if style < 0.2 else (_static if style < 0.3 else swatches).pick(entry)
+    down, across = inside.shape
+    if max(down, across) > SIDE:
+        inks = cv2.resize(swatch, (across, down))
+    else:
+        top, left = int(y * (SIDE - down)), int(x * (SIDE - across))
+        inks = swatch[top : top + down, left : left + across]
+    return occlude_box(face, box, inside, recoloured(inks, palettes.everyday.pick(colours), face))
+
+
+def _anywhere(face: np.ndarray, across: int, down: int, x: float, y: float) -> Box:
+    """A box wholly inside the image."""
+    top, left = int(y * (face.shape[0] - down + 1)), int(x * (face.shape[1] - across + 1))
+    return np.s_[top : top + down, left : left + across]

@@ -9,14 +9,11 @@ import numpy as np
 
 import masks
 from masks import TEMPLATE
-from masks import worn as headwear
 from masks.compose import Pose, paste_sprite
-from masks.drawing import CENTRE, Bank, Sprite
-from masks.face_masks import fitted_masks
+from masks.drawing import CENTRE
 from masks.faces import middle_of_face
-from masks.glasses import sunglasses
 from masks.registry import WeightedPick
-from masks.worn import BEFORE_THE_EYES, ON_THE_HEAD, OVER_THE_NOSE, Surface, turned
+from masks.worn import GARMENTS, turned
 from msml.inference.photos.alignment import similarity_transform
 from msml.inference.photos.detector import FaceDetector
 
@@ -53,13 +50,6 @@ _OUTFITS = [
     ("other", [], 0.085),
 ]
 _PICK_OUTFIT = WeightedPick(share for *_, share in _OUTFITS)
-_GARMENTS: dict[str, tuple[Bank[Sprite], Surface]] = {
-    "mask": (fitted_masks, OVER_THE_NOSE),
-    "sunglasses": (sunglasses, BEFORE_THE_EYES),
-    "cap": (headwear.caps, ON_THE_HEAD),
-    "hat": (headwear.hats, ON_THE_HEAD),
-    "hood": (headwear.hoods, ON_THE_HEAD._replace(front=((56, 4),))),
-}
 _GLASSES = masks.occluder("glasses")
 _OTHER_COVERS = masks.occluder(
     "mix",
@@ -193,7 +183,7 @@ def _wearing(
     name: str, image: np.ndarray, points: np.ndarray, scene: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Placed by the face's own landmarks, and in its light. A mask may be printed with `scene`."""
-    sprites, surface = _GARMENTS[name]
+    sprites, surface, *_ = GARMENTS["worn_mask" if name == "mask" else name]
     eyes, size, roll, yaw = _head(points)
     yaw, flip = yaw + rng.normal(0, 4), rng.choice([-1, 1])
     sprite = turned(sprites.pick(rng.random()), surface, flip * yaw)
