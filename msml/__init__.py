@@ -1,4 +1,4 @@
-"""Face recognisers that keep working when part of the face is covered."""
+"""Face recognisers that keep working when part of the face is occluded."""
 
 import os
 

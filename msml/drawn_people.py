@@ -112,10 +112,13 @@ class _Sketch:
 
 
 def draw_face(person: int, photo: int, seed: int = 0, size: int = _SIDE) -> np.ndarray:
-    """One photo of one made-up person, as uint8 RGB of shape (size, size, 3).
+    """One picture of a made-up person, as uint8 RGB (size, size, 3). The arguments alone decide it.
 
-    The arguments alone decide the picture, and each `seed` has people of its own. Pose,
-    expression, light, clothes and background change from photo to photo.
+    Args:
+        person: Which person, from 0.
+        photo: Which picture, from 0. Pose, expression, light, clothes and background change.
+        seed: Each seed has people of its own.
+        size: The width and height in pixels.
     """
     who = _person(person, seed)
     rng = np.random.default_rng([seed, person, 1, photo])

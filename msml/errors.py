@@ -13,7 +13,7 @@ class DamagedRecordError(MSMLError):
 
 
 class NotImprovedError(MSMLError):
-    """Hardening made no model that is better than the original."""
+    """Hardening found nothing that does better on occluded faces than the original model."""
 
 
 def choices_hint(given: str, choices: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Reading users' text files, naming new files, and writing them without leaving half of one."""
+"""Files and paths: writing without leaving half a file, reading users' text, and the cache."""
 
 import difflib
 import hashlib
@@ -21,7 +21,7 @@ from msml.errors import MSMLError
 
 Paths = str | Path | Sequence[str | Path]
 
-MAX_TEXT_BYTES = 512 << 20
+_MAX_TEXT_BYTES = 512 << 20
 
 _MOST_LOOKED_AT, _MOST_SUGGESTED = 500, 4
 # Not made from the target's name, which may already be as long as a name can be.
@@ -34,56 +34,7 @@ def as_paths(paths: Paths) -> list[Path]:
     return [Path(path).expanduser() for path in several]
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file's text, without a byte-order mark and with plain line ends."""
-    try:
-        check_text_size(path)
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise MSMLError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except OSError as error:
-        raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def check_text_size(path: Path) -> None:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise MSMLError(
-            f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a list or a table. "
-            "Check that it is the right file, or split it."
-        )
-
-
-def nearby(path: Path) -> Iterator[Path]:
-    """What lies in a folder, and then in its subfolders. Of large ones, only some is given."""
-
-    def entries(folder: Path) -> list[Path]:
-        with suppress(OSError), os.scandir(folder) as listing:
-            names = [entry.name for entry in islice(listing, _MOST_LOOKED_AT)]
-            return [folder / name for name in sorted(names) if not name.startswith(".")]
-        return []
-
-    yield from (inner := entries(path))
-    for folder in inner:
-        yield from entries(folder)
-
-
-def nearby_hint(path: Path, endings: tuple[str, ...] = ()) -> str:
-    """The end of a message about a path that is not what was wanted: what the user may mean.
-
-    That is a file with one of these `endings`, in the folder or beside the file. For a path that
-    does not exist it may also be a like name.
-    """
-    folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
-    found: list[Path] = []
-    if not os.path.lexists(path):
-        beside = takewhile(lambda each: each.parent == folder, nearby(folder))
-        names = {fold_name(key): each for each in beside for key in (each.stem, each.name)}
-        alike = difflib.get_close_matches(fold_name(path.name), names, n=1, cutoff=0.8)
-        found = [names[name] for name in alike]
-    if not found and endings:
-        found = [each for each in nearby(folder) if each.name.lower().endswith(endings)]
-    shown = [str(each) for each in found if each != path][:_MOST_SUGGESTED]
-    return f" Did you mean {' or '.join(shown)}?" if shown else ""
+# Writing.
 
 
 def write_file(path: str | Path, content: bytes | str, private: bool = False) -> None:
@@ -115,27 +66,46 @@ def atomic_path(path: str | Path, private: bool = False) -> Iterator[Path]:
         partial.replace(path)
 
 
-def cache_folder() -> Path:
-    """MSML's cache: `$XDG_CACHE_HOME/msml`, or else `~/.cache/msml`. It may not exist yet."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml")
+@contextmanager
+def _partial_beside(path: Path) -> Iterator[Path]:
+    """A unique temporary name in the folder of `path`, which is deleted afterwards."""
+    partial = path.parent / f".msml-{_host()}-{os.getpid()}-{secrets.token_hex(8)}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _clear_once(path.parent)
+        yield partial
+    except OSError as error:
+        raise MSMLError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
-def cached(kind: str, key: str, compute: Callable[[], Any], parse: Callable[[Any], Any]) -> Any:
-    """A result from MSML's cache, which is computed and stored there if it is missing or damaged.
+def clear_abandoned(folder: Path) -> None:
+    """Delete the partial files that killed writers on this computer left in `folder`."""
+    if os.name != "posix":  # Elsewhere, signal 0 is no harmless question.
+        return
+    for partial in folder.glob(".msml-*.partial"):
+        writer = _PARTIAL_NAME.fullmatch(partial.name)
+        if writer and writer["host"] == _host():
+            with suppress(OSError):
+                try:
+                    os.kill(int(writer["process"]), 0)
+                except ProcessLookupError:
+                    partial.unlink()
 
-    Args:
-        kind: The subfolder. Give it a new number whenever the computation changes.
-        key: Everything that the result depends on.
-        compute: Gives the result, which is a pydantic model or None.
-        parse: Turns the stored JSON values into the result again.
-    """
-    record = cache_folder() / kind / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
-    with suppress(OSError, ValueError, TypeError, MSMLError):
-        return parse(json.loads(record.read_bytes()))
-    result = compute()
-    with suppress(MSMLError):  # With a read-only home, it is computed each time.
-        write_file(record, "null" if result is None else result.model_dump_json())
-    return result
+
+_clear_once = lru_cache(maxsize=4096)(clear_abandoned)  # However many files go into a folder.
+
+
+def _host() -> str:
+    """A tag for this computer, since a process number means nothing on another."""
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # FAT and some network shares have no modes.
+        path.chmod(mode)
 
 
 def check_writable(path: str | Path) -> None:
@@ -180,6 +150,85 @@ def check_outside(output: str | Path, inputs: Paths) -> None:
             )
 
 
+def cache_folder() -> Path:
+    """MSML's cache: `$XDG_CACHE_HOME/msml`, or else `~/.cache/msml`. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml")
+
+
+def cached(kind: str, key: str, compute: Callable[[], Any], parse: Callable[[Any], Any]) -> Any:
+    """A result from MSML's cache, which is computed and stored there if it is missing or damaged.
+
+    Args:
+        kind: The subfolder. Give it a new number whenever the computation changes.
+        key: Everything that the result depends on.
+        compute: Gives the result, which is a pydantic model or None.
+        parse: Turns the stored JSON values into the result again.
+    """
+    record = cache_folder() / kind / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    with suppress(OSError, ValueError, TypeError, MSMLError):
+        return parse(json.loads(record.read_bytes()))
+    result = compute()
+    with suppress(MSMLError):  # With a read-only home, it is computed each time.
+        write_file(record, "null" if result is None else result.model_dump_json())
+    return result
+
+
+# Reading and naming.
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without a byte-order mark and with plain line ends."""
+    try:
+        check_text_size(path)
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise MSMLError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except OSError as error:
+        raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def check_text_size(path: Path) -> None:
+    """Refuse a file that is too large to be a list or a table."""
+    if path.stat().st_size > _MAX_TEXT_BYTES:
+        raise MSMLError(
+            f"{path} is over the limit of {_MAX_TEXT_BYTES >> 20} MiB for a list or a table. "
+            "Check that it is the right file, or split it."
+        )
+
+
+def nearby(path: Path) -> Iterator[Path]:
+    """A folder's entries, and then its subfolders'. Of a large folder, only some are given."""
+
+    def entries(folder: Path) -> list[Path]:
+        with suppress(OSError), os.scandir(folder) as listing:
+            names = [entry.name for entry in islice(listing, _MOST_LOOKED_AT)]
+            return [folder / name for name in sorted(names) if not name.startswith(".")]
+        return []
+
+    yield from (inner := entries(path))
+    for folder in inner:
+        yield from entries(folder)
+
+
+def nearby_hint(path: Path, endings: tuple[str, ...] = ()) -> str:
+    """ " Did you mean ...?" for the end of a message about a wrong path, or "".
+
+    It suggests a like name if the path does not exist, or else files with one of these `endings`
+    in the folder or beside the file.
+    """
+    folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
+    found: list[Path] = []
+    if not os.path.lexists(path):
+        beside = takewhile(lambda each: each.parent == folder, nearby(folder))
+        names = {fold_name(key): each for each in beside for key in (each.stem, each.name)}
+        alike = difflib.get_close_matches(fold_name(path.name), names, n=1, cutoff=0.8)
+        found = [names[name] for name in alike]
+    if not found and endings:
+        found = [each for each in nearby(folder) if each.name.lower().endswith(endings)]
+    shown = [str(each) for each in found if each != path][:_MOST_SUGGESTED]
+    return f" Did you mean {' or '.join(shown)}?" if shown else ""
+
+
 class UnusedNames:
     """Hands out names that differ on every file system: `a`, then `a-2`, `a-3` and so on."""
 
@@ -198,43 +247,3 @@ class UnusedNames:
 def fold_name(name: str) -> str:
     """A name without the case and the way of writing accents, which file systems may ignore."""
     return unicodedata.normalize("NFC", name).casefold()
-
-
-def _set_mode(path: Path, mode: int) -> None:
-    with suppress(OSError):  # FAT and some network shares have no modes.
-        path.chmod(mode)
-
-
-@contextmanager
-def _partial_beside(path: Path) -> Iterator[Path]:
-    partial = path.parent / f".msml-{_host()}-{os.getpid()}-{secrets.token_hex(8)}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _clear_once(path.parent)
-        yield partial
-    except OSError as error:
-        raise MSMLError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def clear_abandoned(folder: Path) -> None:
-    """Delete the partial files that killed writers on this computer left in `folder`."""
-    if os.name != "posix":  # Elsewhere, signal 0 is no harmless question.
-        return
-    for partial in folder.glob(".msml-*.partial"):
-        writer = _PARTIAL_NAME.fullmatch(partial.name)
-        if writer and writer["host"] == _host():
-            with suppress(OSError):
-                try:
-                    os.kill(int(writer["process"]), 0)
-                except ProcessLookupError:
-                    partial.unlink()
-
-
-_clear_once = lru_cache(maxsize=4096)(clear_abandoned)  # However many files go into a folder.
-
-
-def _host() -> str:
-    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"

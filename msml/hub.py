@@ -24,6 +24,8 @@ _NAME = re.compile(
 
 
 class HubName(NamedTuple):
+    """A repository of this `kind` (model, dataset or space), and perhaps a file in it."""
+
     repository: str
     file: str | None = None
     revision: str | None = None
@@ -40,7 +42,7 @@ def is_hub_name(name: str | PurePath) -> bool:
 
 
 def parse_hub_name(name: str | PurePath) -> HubName:
-    """As `huggingface_hub` reads it. The revision may also come last, after the path."""
+    """Split an `hf://` name. Unlike in `huggingface_hub`, the revision may also come last."""
     match = _NAME.fullmatch(_as_text(name))
     file = (match["file"] or match["file_first"] or "").strip("/") if match else ""
     if match is None or ".." in file.split("/"):
@@ -100,6 +102,7 @@ def _as_text(name: str | PurePath) -> str:
 
 @contextmanager
 def _explained(place: HubName) -> Iterator[None]:
+    """Turn the hub client's errors into ours."""
     try:
         yield
     except Exception as error:  # The hub client and its HTTP library share no narrower base.

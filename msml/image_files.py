@@ -44,70 +44,6 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_SUFFIXES)
-
-
-def is_video_name(name: str) -> bool:
-    return name.lower().endswith(_VIDEO_SUFFIXES)
-
-
-def is_media_name(name: str) -> bool:
-    """Whether it is a picture or a video, even of a kind that is not read."""
-    return name.lower().endswith(_IMAGE_SUFFIXES + _VIDEO_SUFFIXES + _RAW_SUFFIXES)
-
-
-def why_not_read(path: str) -> str:
-    """A sentence on an entry of `list_media` that is no image."""
-    if path.endswith("/"):
-        return f"{path} holds no images."
-    if is_video_name(path):
-        return (
-            f"{path} is a video, and was not read. Save its frames as images, or name the people "
-            "in it with examples/door_camera.py, from MSML's source."
-        )
-    for suffixes, kind, way_out in (
-        (_RAW_SUFFIXES, "a raw photo", "Export it as a JPEG."),
-        (_ARCHIVE_SUFFIXES, "an archive", "Unpack it or, if it is a shard, give it to msml-pack."),
-        ((".rec",), "a record set", "To use it, give its own path."),
-    ):
-        if path.lower().endswith(suffixes):
-            return f"{path} is {kind}, and was not read. {way_out}"
-    return f"{path} was not read. If it is a picture, save it as .jpg or .png."
-
-
-def unread_paths(folder: Path, listed: Sequence[str]) -> list[str]:
-    """The entries of `list_media` that are no images, as paths that start with `folder`."""
-    others = (name for name in listed if not is_image_name(name))
-    return [(folder / name).as_posix() + "/" * name.endswith("/") for name in others]
-
-
-def warn_of_unread(folder: Path, listed: Sequence[str]) -> None:
-    """Name the entries of `list_media` that are no images, and the people who are lost by it."""
-    if not (unread := [name for name in listed if not is_image_name(name)]):
-        return
-    lost = {name.rpartition("/")[0] for name in unread} - {""}
-    for name in filter(is_image_name, listed):
-        while lost and (name := name.rpartition("/")[0]):
-            lost.discard(name)
-    if files := [name for name in unread if not name.endswith("/")]:
-        logger.warning("Not read in %s, being no images of a known kind: %s.", folder, _some(files))
-    if lost:
-        logger.warning("Folders in %s that give no image: %s.", folder, _some(sorted(lost)))
-
-
-def no_images_hint(folder: Path, listed: Sequence[str]) -> str:
-    """The end of a message about a folder without images: what it holds instead."""
-    if hint := nearby_hint(folder, (".rec", ".bin", ".tar", ".tar.gz", "part-00000")):
-        return hint
-    files = (path for path in unread_paths(folder, listed) if not path.endswith("/"))
-    return next((f" {why_not_read(path)}" for path in files), "")
-
-
-def find_images(folder: str | Path, ignore: Sequence[str] = ()) -> list[Path]:
-    return [Path(folder, name) for name in list_media(folder, ignore) if is_image_name(name)]
-
-
 def list_media(
     folder: str | Path, ignore: Sequence[str] = (), but_not: Path | None = None
 ) -> list[str]:
@@ -165,8 +101,72 @@ def list_media(
         raise MSMLError(f"Cannot list {error.filename}: {error.strerror}.") from None
 
 
+def find_images(folder: str | Path, ignore: Sequence[str] = ()) -> list[Path]:
+    return [Path(folder, name) for name in list_media(folder, ignore) if is_image_name(name)]
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(_VIDEO_SUFFIXES)
+
+
+def is_media_name(name: str) -> bool:
+    """Whether it is a picture or a video, even of a kind that is not read."""
+    return name.lower().endswith(_IMAGE_SUFFIXES + _VIDEO_SUFFIXES + _RAW_SUFFIXES)
+
+
+def why_not_read(path: str) -> str:
+    """A sentence that says why an entry of `list_media` was not read, and what to do."""
+    if path.endswith("/"):
+        return f"{path} holds no images."
+    if is_video_name(path):
+        return (
+            f"{path} is a video, and was not read. Save its frames as images, or name the people "
+            "in it with examples/door_camera.py, from MSML's source."
+        )
+    for suffixes, kind, advice in (
+        (_RAW_SUFFIXES, "a raw photo", "Export it as a JPEG."),
+        (_ARCHIVE_SUFFIXES, "an archive", "Unpack it or, if it is a shard, give it to msml-pack."),
+        ((".rec",), "a record set", "To use it, give its own path."),
+    ):
+        if path.lower().endswith(suffixes):
+            return f"{path} is {kind}, and was not read. {advice}"
+    return f"{path} was not read. If it is a picture, save it as .jpg or .png."
+
+
+def unread_paths(folder: Path, listed: Sequence[str]) -> list[str]:
+    """The entries of `list_media` that are no images, as paths that start with `folder`."""
+    others = (name for name in listed if not is_image_name(name))
+    return [(folder / name).as_posix() + "/" * name.endswith("/") for name in others]
+
+
+def warn_of_unread(folder: Path, listed: Sequence[str]) -> None:
+    """Warn of the entries of `list_media` that are no images, and of folders that give none."""
+    if not (unread := [name for name in listed if not is_image_name(name)]):
+        return
+    lost = {name.rpartition("/")[0] for name in unread} - {""}
+    for name in filter(is_image_name, listed):
+        while lost and (name := name.rpartition("/")[0]):
+            lost.discard(name)
+    if files := [name for name in unread if not name.endswith("/")]:
+        logger.warning("Not read in %s, being no images of a known kind: %s.", folder, _some(files))
+    if lost:
+        logger.warning("Folders in %s that give no image: %s.", folder, _some(sorted(lost)))
+
+
+def no_images_hint(folder: Path, listed: Sequence[str]) -> str:
+    """The end of a message about a folder without images: what it holds instead."""
+    if hint := nearby_hint(folder, (".rec", ".bin", ".tar", ".tar.gz", "part-00000")):
+        return hint
+    files = (path for path in unread_paths(folder, listed) if not path.endswith("/"))
+    return next((f" {why_not_read(path)}" for path in files), "")
+
+
 def _stems(entries: Sequence[os.DirEntry[str]]) -> set[str]:
-    """The names, but for a suffix, of the files that go with these photos, such as landmarks."""
+    """The stems of files that would go with these entries' photos, such as their landmarks."""
     photos = [entry.name for entry in entries if is_image_name(entry.name)]
     return {*photos, *(Path(name).stem for name in photos)}
 

@@ -29,7 +29,7 @@ Picture = np.ndarray | str | Path | Image.Image | bytes | bytearray | memoryview
 
 MAX_FACE_PIXELS = 4096 * 4096
 MAX_PHOTO_PIXELS = 210_000_000
-MAX_PHOTO_BYTES = 1 << 30
+_MAX_PHOTO_BYTES = 1 << 30
 
 # Of all formats but JPEG. Pillow refuses a little more than this, for the whole process.
 _MAX_PILLOW_PIXELS = 160_000_000
@@ -49,51 +49,15 @@ _TO_UPRIGHT = {
     **{5: (True, None), 6: (True, 1), 7: (True, -1), 8: (True, 0)},
 }
 _UNKNOWN_RANGE = "its values fill none of the usual ranges, so save it with 8 bits a channel"
-_WARNING_FILTERS = threading.Lock()
-
-
-def decode_image(
-    data: bytes | bytearray | memoryview | np.ndarray,
-    max_pixels: int = MAX_FACE_PIXELS,
-    name: str = "An image",
-) -> np.ndarray:
-    """Decode an image file's bytes, turned upright by its EXIF orientation.
-
-    simplejpeg decodes every sound JPEG, several times as fast as Pillow (`python -m benchmarks
-    photos`). Pillow takes what it refuses: other formats, CMYK, and JPEGs with harmless flaws.
-    """
-    data = bytes(data)
-    image = _decode_sound_jpeg(data, max_pixels)
-    if image is not None:
-        return image
-    if not data.startswith(_JPEG_START):
-        return _decode_with_pillow(data, max_pixels, name)
-    with _explained():
-        _open(data, max_pixels)  # A size past the limit is the first thing to tell.
-    body, had_end = _jpeg_body(data)
-    image = _decode_with_pillow(body + _JPEG_END, max_pixels, name)
-    corners = image[[0, 0, -1, -1], [0, -1, 0, -1]]
-    if not had_end or (corners == _MISSING_DATA_GREY).all(axis=1).any():
-        # A whole picture is finished before the decoder reaches the filler; a cut one reads on.
-        with_filler = _decode_with_pillow(body + _FILLER + _JPEG_END, max_pixels)
-        if not np.array_equal(with_filler, image):
-            raise MSMLError(_CUT_SHORT)
-    return image
-
-
-def decode_jpeg_into(data: bytes, target: np.ndarray) -> bool:
-    """The short way for a flawless JPEG of `target`'s size. If False, use `decode_image`."""
-    try:
-        return (
-            not _may_be_turned(data)
-            and simplejpeg.decode_jpeg(data, buffer=target).shape == target.shape
-        )
-    except ValueError:
-        return False
+_WARNING_FILTERS = threading.Lock()  # Threads share the filters, so they take turns.
 
 
 def read_image(path: str | Path, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:
-    """Read a photo of any common kind, turned upright. Transparency is dropped."""
+    """Read an image file as uint8 RGB (H, W, 3), turned upright and without transparency.
+
+    Raises:
+        MSMLError: If it is missing, damaged, of an unknown kind, or has over `max_pixels` pixels.
+    """
     data = read_image_bytes(Path(path))
     try:
         return decode_image(data, max_pixels, str(path))
@@ -101,20 +65,15 @@ def read_image(path: str | Path, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.nd
         raise MSMLError(f"Cannot read {path}: {error}.") from None
 
 
-def read_image_bytes(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_PHOTO_BYTES:
-            limit = f"{MAX_PHOTO_BYTES >> 20} MiB"
-            raise MSMLError(f"Cannot read {path}: the file is over the limit of {limit}.")
-        return path.read_bytes()
-    except OSError as error:
-        raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
-
-
 def as_rgb(face: Picture, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:
-    """A path, a file's bytes, a Pillow image or a uint8 array (grey, RGB or RGBA) as RGB.
+    """Any picture as a uint8 RGB array (H, W, 3).
 
-    A file of more than `max_pixels` is refused before it is decoded.
+    Args:
+        face: A path, an image file's bytes, a Pillow image, or a uint8 array (grey, RGB or RGBA).
+        max_pixels: A file of more pixels is refused before it is decoded.
+
+    Raises:
+        MSMLError: If it is none of those, or cannot be decoded.
     """
     if isinstance(face, str | os.PathLike):
         return read_image(face, max_pixels=max_pixels)
@@ -149,9 +108,15 @@ def as_rgb(face: Picture, *, max_pixels: int = MAX_PHOTO_PIXELS) -> np.ndarray:
 
 
 def write_image(path: str | Path, image: np.ndarray, made_by: str = "") -> None:
-    """Write RGB or grey pixels in the format that the suffix names, creating the folder.
+    """Write an image, creating its folder. A failure leaves an earlier file as it was.
 
-    A PNG or JPEG notes the command that it was `made_by`, for `check_own_pictures`.
+    Args:
+        path: Its suffix names the format. A JPEG gets quality 95.
+        image: uint8 RGB (H, W, 3) or grey (H, W).
+        made_by: A command to note in a PNG or JPEG, so that it later knows its own output.
+
+    Raises:
+        MSMLError: If the suffix is unknown, or the file cannot be written.
     """
     path = Path(path)
     kind = Image.registered_extensions().get(path.suffix.lower())
@@ -164,6 +129,16 @@ def write_image(path: str | Path, image: np.ndarray, made_by: str = "") -> None:
     buffer = io.BytesIO()
     Image.fromarray(image).save(buffer, kind, **options)
     write_file(path, buffer.getvalue())
+
+
+def read_image_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > _MAX_PHOTO_BYTES:
+            limit = f"{_MAX_PHOTO_BYTES >> 20} MiB"
+            raise MSMLError(f"Cannot read {path}: the file is over the limit of {limit}.")
+        return path.read_bytes()
+    except OSError as error:
+        raise MSMLError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def check_own_pictures(paths: Iterable[Path], made_by: str, overwrite: bool = False) -> None:
@@ -190,6 +165,49 @@ def resize(image: np.ndarray, size: int) -> np.ndarray:
         return image
     method = cv2.INTER_AREA if min(height, width) >= size else cv2.INTER_LINEAR
     return cv2.resize(image, (size, size), interpolation=method)
+
+
+# Decoding.
+
+
+def decode_image(
+    data: bytes | bytearray | memoryview | np.ndarray,
+    max_pixels: int = MAX_FACE_PIXELS,
+    name: str = "An image",
+) -> np.ndarray:
+    """Decode an image file's bytes, turned upright by its EXIF orientation.
+
+    simplejpeg decodes every sound JPEG, several times as fast as Pillow (`python -m benchmarks
+    photos`). Pillow takes what it refuses: other formats, CMYK, and JPEGs with harmless flaws.
+    """
+    data = bytes(data)
+    image = _decode_sound_jpeg(data, max_pixels)
+    if image is not None:
+        return image
+    if not data.startswith(_JPEG_START):
+        return _decode_with_pillow(data, max_pixels, name)
+    with _explained():
+        _open(data, max_pixels)  # A size past the limit is the first thing to tell.
+    body, had_end = _jpeg_body(data)
+    image = _decode_with_pillow(body + _JPEG_END, max_pixels, name)
+    corners = image[[0, 0, -1, -1], [0, -1, 0, -1]]
+    if not had_end or (corners == _MISSING_DATA_GREY).all(axis=1).any():
+        # A whole picture is finished before the decoder reaches the filler; a cut one reads on.
+        with_filler = _decode_with_pillow(body + _FILLER + _JPEG_END, max_pixels)
+        if not np.array_equal(with_filler, image):
+            raise MSMLError(_CUT_SHORT)
+    return image
+
+
+def decode_jpeg_into(data: bytes, target: np.ndarray) -> bool:
+    """Decode a sound JPEG of `target`'s size straight into it. If False, use `decode_image`."""
+    try:
+        return (
+            not _may_be_turned(data)
+            and simplejpeg.decode_jpeg(data, buffer=target).shape == target.shape
+        )
+    except ValueError:
+        return False
 
 
 def _may_be_turned(jpeg: bytes) -> bool:
@@ -224,6 +242,7 @@ def _decode_with_pillow(data: bytes, max_pixels: int, name: str = "") -> np.ndar
 
 
 def _open(data: bytes, max_pixels: int) -> Image.Image:
+    """Read an image's header with Pillow, and refuse it if it is too large."""
     formats = _phone_formats() if data[4:8] == b"ftyp" else _FORMATS
     is_jpeg = data.startswith(_JPEG_START)
     max_pixels = max_pixels if is_jpeg else min(max_pixels, _MAX_PILLOW_PIXELS)
@@ -262,7 +281,7 @@ def _phone_formats() -> tuple[str, ...]:
 
 @contextmanager
 def _no_warnings() -> Iterator[None]:
-    """For odd EXIF, and sizes that we check ourselves. Threads share the filters, so take turns."""
+    """Hide Pillow's warnings of odd EXIF and large sizes."""
     with _WARNING_FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -270,11 +289,12 @@ def _no_warnings() -> Iterator[None]:
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turn the errors of Pillow's decoders into ours."""
     try:
         yield
     except MSMLError:
         raise
-    except Exception as error:  # Pillow's decoders raise many types on damaged data.
+    except Exception as error:  # They raise many types on damaged data.
         raise MSMLError(f"the image is damaged, cut short or closed ({error})") from None
 
 
@@ -296,7 +316,7 @@ def _pillow_to_rgb(image: Image.Image) -> np.ndarray:
 
 
 def _grey_in_8_bits(image: Image.Image) -> np.ndarray:
-    """Pillow's own conversion would clip, and its modes do not say how many bits are in use."""
+    """Deep grey in 8 bits. Pillow would clip it, and does not say how many bits are in use."""
     values = np.asarray(image)
     highest = int(values.max())
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):

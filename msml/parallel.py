@@ -20,7 +20,7 @@ def usable_cores() -> int:
 
 
 def is_worker() -> bool:
-    """Whether this is a thread of `map_in_threads`, whose fellows are using the other cores."""
+    """Whether this is a thread of `map_in_threads`, so that the other cores are busy."""
     return threading.current_thread().name.startswith(_WORKER)
 
 

@@ -37,6 +37,7 @@ class UntrustedBackboneError(MSMLError):
 
 
 def is_plugin(name: str) -> bool:
+    """Whether a name in a config is `module:Class`, rather than one of our own."""
     return ":" in name and not name.startswith("timm:")
 
 

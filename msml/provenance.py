@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class Versions(BaseModel, frozen=True):
-    """Those of MSML and PyTorch. All are None for a release that did not record them."""
+    """The versions of MSML and PyTorch. All are None for a release that did not record them."""
 
     msml: str | None = None
     torch: str | None = None
@@ -40,23 +40,23 @@ class Provenance(BaseModel, frozen=True):
     """How a model came about. All but `versions` and `commands` is unset unless a run made it."""
 
     versions: dict[int, Versions] = {}
-    """Those that trained it, by the step from which each did."""
+    """The versions that trained it, by the step at which each took over."""
     seed: int | None = None
     settings: dict[str, Any] = {}
     """All else that shaped the run, by dotted key. Digests stand for data and files."""
     step: int | None = None
-    """Of these weights."""
+    """The step at which these weights were saved."""
     last_step: int | None = None
     """How far the run had come."""
     is_best: bool = False
     """Whether validation chose these weights."""
     commands: tuple[str, ...] = ()
-    """What has converted it since."""
+    """The commands that have converted it since."""
     written_with: Versions = Versions()
-    """Those that wrote the file."""
+    """The versions that wrote the file."""
 
     def continued(self, step: int, settings: dict[str, Any]) -> "Provenance":
-        """For a run that goes on from `step` with these settings, under the present versions."""
+        """The record for a run that resumes at `step`. Settings that changed keep both values."""
         versions = {first: each for first, each in self.versions.items() if first < step}
         if [present_versions()] != [*versions.values()][-1:]:
             versions[step] = present_versions()
@@ -68,12 +68,12 @@ class Provenance(BaseModel, frozen=True):
         return self.model_copy(update={"versions": versions, "settings": settings | earlier})
 
     def after(self, command: str | None) -> "Provenance":
-        """For a file that is written now."""
+        """The record for a file that `command` writes now."""
         commands = tuple(dict.fromkeys(filter(None, [*self.commands, command])))
         return self.model_copy(update={"commands": commands, "written_with": present_versions()})
 
     def described(self) -> dict[str, Any]:
-        """For `msml-inspect`: in words, and whole under `provenance`. Empty if nothing is known."""
+        """What `msml-inspect` shows, with the whole record under `provenance`. May be empty."""
         if self.written_with.msml is None:
             return {}
         trained = {f"from_step_{step}": str(each) for step, each in self.versions.items()}
@@ -83,7 +83,7 @@ class Provenance(BaseModel, frozen=True):
 
 
 def parse_provenance(text: str | None) -> Provenance:
-    """From JSON. A damaged record does not make its model unusable."""
+    """Read a record from JSON. A damaged one gets a warning, so that its model still opens."""
     try:
         return Provenance.model_validate_json(text or "{}")
     except ValidationError:
@@ -93,7 +93,7 @@ def parse_provenance(text: str | None) -> Provenance:
 
 @cache
 def present_versions() -> Versions:
-    """Those of this process. PyTorch is not imported for it."""
+    """The versions in this process, found without importing PyTorch."""
     torch = getattr(sys.modules.get("torch"), "__version__", None)
     with suppress(metadata.PackageNotFoundError):
         torch = str(torch or metadata.version("torch"))
@@ -104,7 +104,10 @@ def present_versions() -> Versions:
 
 
 def _commit(root: Path) -> tuple[str | None, bool]:
-    """Of the checkout at `root`, and never of a repository around it or that holds a copy."""
+    """The commit of MSML's source at `root`, and whether it has uncommitted changes.
+
+    A repository that lies around `root`, or merely holds a copy of MSML, does not count.
+    """
 
     def git(*words: str) -> str:
         own = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}

@@ -19,6 +19,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class Row(NamedTuple):
+    """A row's cells, and the number of its first line in the file, from 1."""
+
     line: int
     cells: list[str]
 
@@ -31,7 +33,7 @@ class Table(NamedTuple):
     delimiter: str
 
     def comments_above(self, row: Row) -> list[Row]:
-        """The nearest first."""
+        """The comments before `row`, the nearest first."""
         return [comment for comment in reversed(self.comments) if comment.line < row.line]
 
 
@@ -62,7 +64,7 @@ def read_table(path: Path) -> Table:
 
 
 def column_names(header: Row) -> list[str]:
-    """In lower case, with only letters and digits. A header may have other separators than rows."""
+    """A header's names as lower-case letters and digits. Its separator may not be the rows'."""
     cells = header.cells
     if not any(cells[1:]) and cells:
         marks = _MARKS if any(mark in cells[0] for mark in _MARKS) else " "
@@ -87,7 +89,7 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """Spreadsheets may write 4 as 4.0 or 4,0, and NumPy as 4.000e+00."""
+    """The number in a cell, or None. Spreadsheets may write 4.0 or 4,0, and NumPy 4.000e+00."""
     if not re.fullmatch(r"\d{1,9}([.,]0+|([.,]\d{0,30})?[eE][-+]?0{0,2}\d)?", cell):
         return None
     number = float(cell.replace(",", "."))
@@ -101,13 +103,14 @@ def person_in_name(stem: str) -> str | None:
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """The text of a CSV file that a spreadsheet opens safely."""
     text = io.StringIO()
     csv.writer(text).writerows([_csv_cell(cell) for cell in row] for row in (header, *rows))
     return "\ufeff" + text.getvalue()  # The byte-order mark is how spreadsheets tell UTF-8.
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run a name such as `=1+1` as a formula."""
+    """Quote a name such as `=1+1`, which a spreadsheet would run as a formula."""
     value = " ".join(value) if isinstance(value, list) else value
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{value}" if is_formula else value

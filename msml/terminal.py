@@ -9,30 +9,12 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
-# Changing what a logger lets through for a while, since its level belongs to the caller.
-
-
-@contextmanager
-def at_level(level: int, *loggers: logging.Logger) -> Iterator[None]:
-    before = {logger: logger.level for logger in loggers}
-    for logger in loggers:
-        logger.setLevel(level)
-    try:
-        yield
-    finally:
-        for logger, own_level in before.items():
-            logger.setLevel(own_level)
-
-
-# Tables and users' names as text for a terminal or a log.
+T = TypeVar("T")
 
 # Control characters, line breaks, and the marks that turn the direction of writing.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
-
-def printable(text: object) -> str:
-    """The text on one line, with escape codes spelled out so that a terminal does not obey them."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+_SECONDS_BETWEEN_LINES = 15
 
 
 def format_table(
@@ -50,14 +32,13 @@ def format_table(
     return tabulate(cells, names, "plain", disable_numparse=True, colalign=sides if cells else None)
 
 
-# Progress for long work: a bar on a terminal, plain lines in a log.
-
-T = TypeVar("T")
-_SECONDS_BETWEEN_LINES = 15
+def printable(text: object) -> str:
+    """The text on one line, with escape codes spelled out so that a terminal does not obey them."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
-    """Yield `items`, reporting on standard error once the work has taken a while."""
+    """Yield `items`. Long work gets a bar on a terminal, or plain lines in a log, on stderr."""
     if sys.stderr.isatty():
         from tqdm import tqdm  # Slow to import, and of no use to a log.
 
@@ -71,3 +52,16 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
             reported = now
             left = timedelta(seconds=round((now - start) / done * (total - done)))
             print(f"{description}: {done / total:.0%}, {left} left", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def at_level(level: int, *loggers: logging.Logger) -> Iterator[None]:
+    """Set the loggers to `level` for a while, and then give them their own levels back."""
+    before = {logger: logger.level for logger in loggers}
+    for logger in loggers:
+        logger.setLevel(level)
+    try:
+        yield
+    finally:
+        for logger, own_level in before.items():
+            logger.setLevel(own_level)

@@ -1,4 +1,4 @@
-"""`msml-occlude`: covered copies of faces, with their masks."""
+"""`msml-occlude`: occluded copies of faces, with their masks."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(
         prog="msml-occlude",
         usage="%(prog)s INPUT OUT [options]",
-        description="Cover faces. Each gives NAME_face.png, and NAME_gt_occ.png, "
-        "which is black where the face is covered.",
+        description="Draw occlusions on faces. Each gives NAME_face.png, and NAME_gt_occ.png, "
+        "which is black where the face is occluded.",
     )
     parser.add_argument("input", type=Path, metavar="INPUT", help=INPUT_HELP)
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write to")
@@ -36,11 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         "cap, hat, hood, worn, hand, object, cutouts, block, none or mix (default: mix, or the "
         "kind whose options are given)",
     )
-    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    parser.add_argument(
+        "--seed", type=_seed, default=0, metavar="N", help="decides the occlusions (default: 0)"
+    )
     parser.add_argument("--limit", type=positive_int, metavar="N", help="only the first N images")
-    parser.add_argument("--share", type=float, help="a block's area, from 0 to 1 (default: 0.4)")
-    parser.add_argument("--fill", help="a block's fill: black (default), white or noise")
-    parser.add_argument("--cutouts", type=Path, metavar="DIR", help="RGBA pictures to paste")
+    option = parser.group("options of the kinds").add_argument
+    option("--share", type=float, help="a block's area, from 0 to 1 (default: 0.4)")
+    option("--fill", help="a block's fill: black (default), white or noise")
+    option("--cutouts", type=Path, metavar="DIR", help="RGBA pictures to paste")
     add_alignment_flags(parser)
     add_overwrite_flag(parser)
     return run_command(parser, _occlude, argv)
@@ -60,7 +63,7 @@ def _occlude(args: argparse.Namespace) -> None:
     inputs = reader.open(args.input)
 
     def read(rows: range) -> Iterator[tuple[int, np.ndarray]]:
-        reading = reader.read(inputs, ANY_MODEL, rows, "Covering")
+        reading = reader.read(inputs, ANY_MODEL, rows, "Occluding")
         for face in reading:  # A crop keeps its size.
             yield face.row, face.image if face.box else inputs.image(face.row)
         if sum(each.row is not None for each in reading.left_out) == len(rows):
@@ -71,7 +74,7 @@ def _occlude(args: argparse.Namespace) -> None:
     count = occlude_files(
         inputs, args.out, occluder, args.seed, args.limit, overwrite=args.overwrite, read=read
     )
-    print(f"Covered {count:,} {'face' if count == 1 else 'faces'} in {args.out}")
+    print(f"Occluded {count:,} {'face' if count == 1 else 'faces'} in {args.out}")
 
 
 def _chosen_occluder(args: argparse.Namespace) -> Occluder:

@@ -36,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         choices=["top", "deepest"],
         help="which folders are people, where there are several levels",
     )
-    parser.add_argument(
+    joining = parser.group("joining sets")
+    joining.add_argument(
         "--same-people",
         action="store_true",
         help="a name or label means the same person in every set",
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("--leave-out", "leave out everyone in"),
         ("--join", "make one person of each row of"),
     ):
-        parser.add_argument(
+        joining.add_argument(
             flag,
             type=Path,
             action="append",
@@ -77,8 +78,8 @@ def _pack(args: argparse.Namespace) -> None:
     if not folders:
         refuse_search_flags(args, "on sets that are packed already")
     for faces in folders:
-        way_out = "Run msml-align first, or add --no-align to pack the images as they are."
-        load_reader(args).require_crops(faces, ANY_MODEL, way_out)
+        advice = "Run msml-align first, or add --no-align to pack the images as they are."
+        load_reader(args).require_crops(faces, ANY_MODEL, advice)
     any_size = args.align is False
     packed = pack_sets(
         sets, args.out, args.holdout, any_size, args.same_people, args.leave_out, args.join

@@ -1,48 +1,20 @@
-"""What every training set offers, wherever its faces are stored."""
+"""`FaceSet`, which every training set is, and the containers that large sets are built on."""
 
 import hashlib
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import BufferWrapper
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from msml.errors import DamagedRecordError
 from msml.images import resize
 
-# Large arrays that loader workers share, however the workers are started.
-
-
-class SharedArray:
-    """A 1-D array that is never written to, and never copied for a worker.
-
-    Forked workers share the parent's pages as they are. For spawned ones, the array moves once
-    into nameless shared memory, which the system frees even when the run is killed.
-    """
-
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
-        self._memory: BufferWrapper | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if get_spawning_popen() is None:
-            return SharedArray, (self.values,)
-        if self._memory is None:
-            self._memory = BufferWrapper(self.values.nbytes)
-            shared = np.frombuffer(self._memory.create_memoryview(), self.values.dtype)
-            shared[:] = self.values
-            self.values = shared
-        return _attach, (self._memory, self.values.dtype)
-
-
-def _attach(memory: BufferWrapper, dtype: np.dtype) -> SharedArray:
-    array = SharedArray(np.frombuffer(memory.create_memoryview(), dtype))
-    array._memory = memory
-    return array
-
+T = TypeVar("T")
 
 UNLABELLED = -1
 _SAMPLE_SIZE = 8192
@@ -50,7 +22,11 @@ _DECODED_SAMPLE_SIZE = 256
 
 
 class FaceSet(ABC):
-    """Faces by index, from 0. Sets can be pickled, so that loader workers can have them."""
+    """Aligned faces by index, from 0.
+
+    A set of your own defines `__len__` and `face`, and sets `num_classes` if it has labels. It must
+    be picklable, so that loader workers can have it.
+    """
 
     num_classes: int | None = None
     """The number of people, or None where the faces have no labels."""
@@ -60,10 +36,14 @@ class FaceSet(ABC):
 
     @abstractmethod
     def face(self, index: int) -> tuple[np.ndarray, int]:
-        """A uint8 RGB face and its class, or -1 without labels. May raise DamagedRecordError."""
+        """The face at `index` as uint8 RGB (H, W, 3), and its class from 0, or -1 without labels.
+
+        Raises:
+            DamagedRecordError: If this face cannot be read.
+        """
 
     def face_into(self, index: int, target: np.ndarray) -> int:
-        """Write a face into the square `target`, resized to fit, and give its class."""
+        """Write a face into `target`, uint8 (S, S, 3), resized to fit, and return its class."""
         face, label = self.face(index)
         target[...] = resize(face, len(target))
         return label
@@ -77,28 +57,17 @@ class FaceSet(ABC):
         return f"face {index} of {type(self).__name__}"
 
     def rendered(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """The face wearing a rendered mask, and which pixels are covered, if the set has them."""
+        """The face in a rendered face mask and its bool (H, W) mask, if the set has them."""
         return None
 
     def fingerprint(self) -> str:
-        """A digest that follows the faces and labels, and not the place where they are kept."""
+        """A digest of the faces and labels, by which a resumed run knows its data."""
         digest = hashlib.sha256(str(len(self)).encode())
         for index in even_sample(len(self), _DECODED_SAMPLE_SIZE):
             with suppress(DamagedRecordError):
                 face, label = self.face(index)
                 digest.update(face.tobytes() + str(int(label)).encode())
         return digest.hexdigest()
-
-
-def even_sample(count: int, most: int = _SAMPLE_SIZE) -> list[int]:
-    """Indices spread from the first to the last: all of a small set, a bounded share of others."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
-
-
-def spread(count: int, limit: int) -> list[int]:
-    """Up to `limit` of `count` positions, in even steps from the first."""
-    kept = min(count, limit)
-    return [step * count // kept for step in range(kept)]
 
 
 class Subset(FaceSet):
@@ -131,3 +100,58 @@ class Subset(FaceSet):
 
     def _renumbered(self, label: int) -> int:
         return label if self._classes is None else int(self._classes.searchsorted(label))
+
+
+def even_sample(count: int, most: int = _SAMPLE_SIZE) -> list[int]:
+    """Up to `most` of `count` indices, evenly spaced, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+
+
+def spread(count: int, limit: int) -> list[int]:
+    """Up to `limit` of `count` indices, each the first of an equal stretch."""
+    kept = min(count, limit)
+    return [step * count // kept for step in range(kept)]
+
+
+class SharedArray:
+    """A 1-D array that is never written to, and never copied for a worker.
+
+    Forked workers share the parent's pages as they are. For spawned ones, the array moves once
+    into nameless shared memory, which the system frees even when the run is killed. That is the
+    memory behind `multiprocessing.RawArray`, which itself cannot be made during pickling.
+    """
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self._memory: BufferWrapper | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is None:
+            return SharedArray, (self.values,)
+        if self._memory is None:
+            self._memory = BufferWrapper(self.values.nbytes)
+            shared = np.frombuffer(self._memory.create_memoryview(), self.values.dtype)
+            shared[:] = self.values
+            self.values = shared
+        return _attach, (self._memory, self.values.dtype)
+
+
+def _attach(memory: BufferWrapper, dtype: np.dtype) -> SharedArray:
+    array = SharedArray(np.frombuffer(memory.create_memoryview(), dtype))
+    array._memory = memory
+    return array
+
+
+class LazyList(Sequence[T]):
+    """`function` of each of `items`, worked out whenever it is asked for."""
+
+    def __init__(self, function: Callable[[Any], T], items: Sequence[Any]) -> None:
+        self._function, self._items = function, items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(map(self._function, self._items[index]))
+        return self._function(self._items[index])

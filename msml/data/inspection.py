@@ -4,6 +4,7 @@ import logging
 import re
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from msml.files import write_file
 from msml.images import decode_image
 from msml.terminal import track
 
-# Turning record sets and pair files back into image files, without re-encoding.
+logger = logging.getLogger(__name__)
 
 _SUFFIX_BY_START = {
     b"\xff\xd8": ".jpg",
@@ -35,75 +36,33 @@ _SUFFIX_BY_START = {
 _SAFE_NAME = re.compile(r"[^./\\:\x00][^/\\:\x00]{0,200}")
 
 
-def unpack_records(records: RecordSet, out: Path) -> int:
-    """Write `PERSON/KEY.jpg` for each record that can be read, and return how many."""
-    names = records.people
-    _require_empty(out)
-    # Padded, so that the files sort back into the same order and classes.
-    key_digits = len(str(records.key(-1)))
-    class_digits = len(str(records.num_classes or 0))
-    written = 0
-    for index in track(range(len(records)), "Unpacking", len(records)):
-        try:
-            data, label = records.encoded(index)
-        except DamagedRecordError:
-            continue
-        name = names[label] if 0 <= label < len(names) else ""
-        if not _SAFE_NAME.fullmatch(name):
-            name = f"{label:0{class_digits}d}" if records.num_classes else ""
-        _write(out / name, f"{records.key(index):0{key_digits}d}", data)
-        written += 1
-    return written
-
-
-def unpack_pairs(pairs: PairSet, out: Path) -> int:
-    """Write `same/PAIR_a.jpg`, `different/PAIR_b.jpg` and so on, and return how many."""
-    _require_empty(out)
-    digits = len(str(len(pairs.same)))
-    for index, data in enumerate(pairs.images):
-        pair, side = divmod(index, 2)
-        kind = "same" if pairs.same[pair] else "different"
-        _write(out / kind, f"{pair:0{digits}d}_{'ab'[side]}", data)
-    return len(pairs.images)
-
-
-def _require_empty(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise MSMLError(f"{out} already exists. Unpack into a new or empty folder.")
-
-
-def _write(folder: Path, stem: str, data: bytes) -> None:
-    suffixes = (suffix for start, suffix in _SUFFIX_BY_START.items() if data.startswith(start))
-    write_file(folder / (stem + next(suffixes, ".damaged")), data)
-
-
-# Checking every image of a data set, and summing it up.
-
-logger = logging.getLogger(__name__)
-
-
 def inspect_data(path: str | Path, *, unpack: str | Path | None = None) -> dict[str, Any]:
-    """Counts and sizes of a set or a pair file, with a message in `damaged` for each bad image.
+    """Decode every image of a data set or a pair file, and sum them up.
 
-    A record set's or a pair file's images are also written to the new folder `unpack`.
+    Args:
+        path: A record set, a folder, OFRecord parts, WebDataset shards or a pair file.
+        unpack: A new folder, which gets a record set's or a pair file's images as they are encoded.
+
+    Returns:
+        What `msml-inspect --json` prints: the `kind`, the number of `images`, their `sizes`, the
+        counts of classes or pairs, and in `damaged` a message for each bad image or label.
+
+    Raises:
+        MSMLError: If `path` cannot be opened, or cannot be unpacked into `unpack`.
     """
     path = Path(path)
-    if (records_path := find_records(path)) is not None:
-        records = RecordSet(records_path)
-        unpacked = {"unpacked": unpack_records(records, Path(unpack))} if unpack else {}
-        return inspect_faces(records) | unpacked
     if path.is_file() and path.suffix.lower() in PAIR_SUFFIXES:
         pairs = load_pairs(path)
-        unpacked = {"unpacked": unpack_pairs(pairs, Path(unpack))} if unpack else {}
-        return inspect_pairs(pairs) | unpacked
-    if unpack:
+        unpacked = _unpack(_pair_files(pairs), unpack)
+        return {"kind": "pair file", "path": str(pairs.path)} | _inspect_pairs(pairs) | unpacked
+    if unpack and find_records(path) is None:
         raise MSMLError(f"--unpack needs a record set or a pair file, and {path} is neither.")
     if path.is_file() and find_format(path) is None:
         raise MSMLError(f"{path} is no record set (.rec), pair file (.bin, .txt) or model.")
-    name, source = open_source(path)
-    if isinstance(source, FaceStream):
-        return {"kind": name, "path": str(path)} | _inspect_stream(source)
-    return inspect_faces(source) | {"kind": name, "path": str(getattr(source, "path", path))}
+    kind, source = open_source(path)
+    unpacked = _unpack(_record_files(source), unpack) if isinstance(source, RecordSet) else {}
+    figures = _inspect_stream(source) if isinstance(source, FaceStream) else inspect_faces(source)
+    return {"kind": kind, "path": str(getattr(source, "path", path))} | figures | unpacked
 
 
 def inspect_faces(faces: FaceSet) -> dict[str, Any]:
@@ -127,8 +86,6 @@ def inspect_faces(faces: FaceSet) -> dict[str, Any]:
         except DamagedRecordError as error:
             damaged.append(str(error))
     return {
-        "kind": "record set" if isinstance(faces, RecordSet) else "image folder",
-        "path": str(getattr(faces, "path", "")),
         "images": len(faces),
         **_class_figures(classes, images_per_class),
         "sizes": dict(sizes.most_common()),
@@ -138,11 +95,12 @@ def inspect_faces(faces: FaceSet) -> dict[str, Any]:
 
 
 def _inspect_stream(stream: FaceStream) -> dict[str, Any]:
-    if oddity := stream.oddity():
-        logger.warning("%s", oddity)
+    if fault := stream.series_fault():
+        logger.warning("%s", fault)
     sizes: Counter[str] = Counter()
-    images_per_class: Counter[tuple[Path, int]] = Counter()
-    damaged, series = [], stream.series()
+    images_per_class: Counter[tuple[int, int]] = Counter()
+    series = {file: n for n, each in enumerate(stream.series()) for file in each.files}
+    damaged = []
     for chunk in stream.chunks("Checking"):
         images_per_class.update((series[chunk.file], n) for n in chunk.labels if n >= 0)
         for index, image in enumerate(chunk.images):
@@ -159,7 +117,7 @@ def _inspect_stream(stream: FaceStream) -> dict[str, Any]:
     }
 
 
-def inspect_pairs(pairs: PairSet) -> dict[str, Any]:
+def _inspect_pairs(pairs: PairSet) -> dict[str, Any]:
     sizes: Counter[str] = Counter()
     damaged = []
     for index in track(range(len(pairs.images)), "Checking", len(pairs.images)):
@@ -168,8 +126,6 @@ def inspect_pairs(pairs: PairSet) -> dict[str, Any]:
         except DamagedRecordError as error:
             damaged.append(str(error))
     return {
-        "kind": "pair file",
-        "path": str(pairs.path),
         "pairs": len(pairs.same),
         "same": int(pairs.same.sum()),
         "images": len(pairs.images),
@@ -184,14 +140,49 @@ def _size(image: np.ndarray) -> str:
 
 
 def _class_figures(classes: int | None, images_per_class: Counter[Any]) -> dict[str, Any]:
+    per_person = None
+    if counts := images_per_class.values():
+        per_person = {"min": min(counts), "median": statistics.median(counts), "max": max(counts)}
     return {
         "classes": classes,
-        "empty_classes": (classes or 0) - len(images_per_class),
-        "images_per_person": _min_median_max(list(images_per_class.values())),
+        "empty_classes": (classes or 0) - len(counts),
+        "images_per_person": per_person,
     }
 
 
-def _min_median_max(counts: list[int]) -> dict[str, float] | None:
-    if not counts:
-        return None
-    return {"min": min(counts), "median": statistics.median(counts), "max": max(counts)}
+def _unpack(files: Iterator[tuple[str, bytes]], out: str | Path | None) -> dict[str, int]:
+    """Write each image, if there is an `out`. It comes with its path there, but for the suffix."""
+    if not out:
+        return {}
+    out, written = Path(out), 0
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise MSMLError(f"{out} already exists. Unpack into a new or empty folder.")
+    for stem, data in files:
+        suffixes = (suffix for start, suffix in _SUFFIX_BY_START.items() if data.startswith(start))
+        write_file(out / (stem + next(suffixes, ".damaged")), data)
+        written += 1
+    return {"unpacked": written}
+
+
+def _record_files(records: RecordSet) -> Iterator[tuple[str, bytes]]:
+    """`PERSON/KEY` and the image, for each record that can be read."""
+    # Padded, so that the files sort back into the same order and classes.
+    key_digits, class_digits = len(str(records.key(-1))), len(str(records.num_classes or 0))
+    for index in track(range(len(records)), "Unpacking", len(records)):
+        try:
+            data, label = records.encoded(index)
+        except DamagedRecordError:
+            continue
+        name = records.people[label] if 0 <= label < len(records.people) else ""
+        if not _SAFE_NAME.fullmatch(name):
+            name = f"{label:0{class_digits}d}" if records.num_classes else "."
+        yield f"{name}/{records.key(index):0{key_digits}d}", data
+
+
+def _pair_files(pairs: PairSet) -> Iterator[tuple[str, bytes]]:
+    """`same/PAIR_a`, `different/PAIR_b` and so on, and the image."""
+    digits = len(str(len(pairs.same)))
+    for index, data in enumerate(pairs.images):
+        pair, side = divmod(index, 2)
+        kind = "same" if pairs.same[pair] else "different"
+        yield f"{kind}/{pair:0{digits}d}_{'ab'[side]}", data

@@ -22,10 +22,12 @@ from msml.data.faces import FaceSet
 from msml.data.samples import Batch, Samples, build_occluders
 from msml.errors import MSMLError
 
-# The order of the samples, which is the same on any number of processes.
+_ARRAYS = ("faces", "labels", "clean", "covered", "spots")
 
 
 class Position(NamedTuple):
+    """A place in the order of the samples, which is the same on any number of processes."""
+
     epoch: int = 0
     offset: int = 0
     """Samples of this epoch already used, by all processes together."""
@@ -87,66 +89,21 @@ class Sampler:
                 yield epoch, indices
 
 
-# Starting loader workers where they are spawned, as on Windows and macOS.
-
-
-class _ScriptFinder(pickle.Pickler):
-    """Notes whether what it pickles has a class or function of the main script in it."""
-
-    found = False
-
-    def reducer_override(self, value: Any) -> Any:
-        self.found |= getattr(value, "__module__", None) == "__main__"
-        return NotImplemented
-
-
-@contextmanager
-def starting_workers(job: object) -> Iterator[None]:
-    """A spawned worker runs the main script again. Inside this, it does so only if `job` needs it.
-
-    So most scripts need no `__main__` guard, and one that lacks a needed guard is told so.
-    """
-    if multiprocessing.get_start_method() == "fork":
-        yield
-    elif _needs_script(job):
-        _check_guard()
-        yield
-    else:
-        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-        try:
-            yield
-        finally:
-            sys.modules["__main__"] = script
-
-
-def _needs_script(job: object) -> bool:
-    finder = _ScriptFinder(io.BytesIO(), 5, buffer_callback=lambda _: None)  # Copies no array.
-    finder.dump(job)
-    return finder.found
-
-
-def _check_guard() -> None:
-    # With no work, since sending much to a worker that dies at its start would block for good.
-    probe = multiprocessing.Process()
-    probe.start()
-    probe.join()
-    if probe.exitcode:
-        raise MSMLError(
-            "Loader workers import your script for the classes in it, and that failed. Put the "
-            'code that trains under `if __name__ == "__main__":`, or set data.workers=0.'
-        )
-
-
-# Batches for training, prepared by worker processes.
-
-_ARRAYS = ("faces", "labels", "clean", "covered", "spots")
-
-
 class Loader:
-    """Covered and augmented faces of `side` pixels, as `config` describes them.
+    """Shuffled batches of occluded and augmented faces.
 
-    Each of several processes gives its `rank` and the number of `processes`. `occluders` are
-    those of the mix that are built already, and `samples` is the class that makes a batch.
+    Args:
+        faces: The training set.
+        config: Its `occlusion`, `augmentation`, `data`, `train` and `seed` shape the batches.
+        side: The faces' width and height in pixels.
+        rank: This process's number, from 0. Each process gets other samples.
+        processes: How many processes share each epoch.
+        occluders: Those of the mix that are built already, by name.
+        samples: The class that makes a batch.
+
+    Raises:
+        MSMLError: If the mix is bad, or the faces are fewer than a batch. Reading batches raises
+            it for a damaged face, unless `data.skip_damaged` is set.
     """
 
     def __init__(
@@ -168,14 +125,14 @@ class Loader:
         )
 
     def numpy(self, epoch: int) -> Iterator[Batch]:
-        """One epoch of finished NumPy batches in NHWC, for any framework."""
+        """The batches of this `epoch`, from 0, as finished NumPy arrays. `Batch` has the shapes."""
         for batch in self._stream(Position(epoch), epoch + 1, defer_light=False, pin=False):
             yield _convert(batch, torch.Tensor.numpy)
 
     def tensors(
         self, start: Position, epochs: int, device: torch.device
     ) -> Generator[Batch, None, None]:
-        """Batches on `device` until the end of `epochs`, with their lighting still to apply."""
+        """Batches on `device`, from `start` to the end of `epochs`, with `spots` still to apply."""
         batches = self._stream(start, epochs, defer_light=True, pin=device.type == "cuda")
         try:
             yield from _send(batches, device) if device.type == "cuda" else batches
@@ -216,6 +173,8 @@ class Loader:
 
 
 class _Tensors(Dataset):
+    """`Samples` as a PyTorch data set, whose items are whole batches."""
+
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
 
@@ -263,3 +222,44 @@ def _send(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
         sent = _convert(batch, send)
         computing.wait_stream(copying)
         yield sent
+
+
+@contextmanager
+def starting_workers(job: object) -> Iterator[None]:
+    """Within this, a spawned worker imports the main script only if `job` has a part of it.
+
+    So most scripts need no `__main__` guard on Windows and macOS, and one that lacks a needed guard
+    is told so. `multiprocessing` has no setting for this, so the script is hidden from it.
+    """
+    if multiprocessing.get_start_method() == "fork":
+        yield
+    elif _needs_script(job):
+        # With no work, since sending much to a worker that dies at its start would block for good.
+        trial = multiprocessing.Process()
+        trial.start()
+        trial.join()
+        if trial.exitcode:
+            raise MSMLError(
+                "Loader workers import your script for the classes in it, and that failed. Put the "
+                'code that trains under `if __name__ == "__main__":`, or set data.workers=0.'
+            )
+        yield
+    else:
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = script
+
+
+def _needs_script(job: object) -> bool:
+    """Whether pickling `job` meets a class or function of the main script."""
+    modules = set()
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            modules.add(getattr(value, "__module__", None))
+            return NotImplemented
+
+    Pickler(io.BytesIO(), 5, buffer_callback=lambda _: None).dump(job)  # Copies no array.
+    return "__main__" in modules

@@ -1,4 +1,4 @@
-"""Covered copies of aligned faces, written with their masks."""
+"""Occluded copies of aligned faces, written with their masks."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -27,9 +27,22 @@ def occlude_files(
     overwrite: bool = False,
     read: Callable[[range], Iterable[tuple[int, np.ndarray]]] | None = None,
 ) -> int:
-    """Write NAME_face.png and NAME_gt_occ.png for each of the first `limit` faces; count them.
+    """Write `NAME_face.png` for each face, and `NAME_gt_occ.png`, which is black where occluded.
 
-    The images are taken as they are, unless `read` gives each one's index and its aligned face.
+    Args:
+        source: Any INPUT. Its images are taken as they are, without aligning.
+        out: The folder to write to, outside the source.
+        occluder: What draws the occlusions, as from `masks.occluder`.
+        seed: With a face's index, it decides that face's occlusion.
+        limit: Take only so many images, from the first.
+        overwrite: Also replace files that are no earlier output.
+        read: Given the indices, yields each one that is usable and its aligned face.
+
+    Returns:
+        The number of faces that were written.
+
+    Raises:
+        MSMLError: If an image cannot be read, or `out` cannot be used.
     """
     inputs, out, unused = open_inputs(source), Path(out), UnusedNames()
     stems = [
@@ -43,7 +56,7 @@ def occlude_files(
     targets = (out / (stem + ending) for stem in stems for ending in _ENDINGS)
     check_own_pictures(targets, _MADE_BY, overwrite)
     rows, count = range(len(stems)), 0
-    as_they_are = ((row, inputs.image(row)) for row in track(rows, "Covering", len(rows)))
+    as_they_are = ((row, inputs.image(row)) for row in track(rows, "Occluding", len(rows)))
     for row, face in read(rows) if read else as_they_are:
         image, covered = occluder(face, np.random.default_rng([seed, row]))
         mask = np.where(covered, 0, 255).astype(np.uint8)

@@ -39,7 +39,7 @@ _Labelled = Sequence[tuple[Row, list[str], str]]
 
 
 def read_pair_list(path: Path, images: Path | None = None) -> tuple[list[Path], list[int]]:
-    """Two files for each pair, from `images` or beside the list, and a label: 0 for strangers."""
+    """Two files for each pair, from `images` or beside the list, and a label: 0 for impostors."""
     if images is not None and not images.is_dir():
         raise MSMLError(f"{images} is no folder. Give --images the one that {path} refers to.")
     table = read_table(path)
@@ -70,6 +70,7 @@ class _Heading(NamedTuple):
 
 
 def _find_heading(table: Table) -> _Heading | None:
+    """The column of labels, from the nearest header above the first pair that names one."""
     rows = table.rows
     start = _first_with_files(rows)
     if start == len(rows):
@@ -90,7 +91,7 @@ def _find_heading(table: Table) -> _Heading | None:
 
 
 def _check_not_inverted(pairs: Sequence[_Pair], heading: _Heading | None, path: Path) -> None:
-    """Folders and file names often say who is who, and so can contradict the labels."""
+    """Refuse labels that the folders or file names contradict for nearly every pair."""
     agreement = []
     for person in (lambda file: file.parent, lambda file: person_in_name(file.stem) or file):
         same = [person(a) == person(b) for a, b, is_same in pairs if is_same]
@@ -114,7 +115,7 @@ def _check_not_inverted(pairs: Sequence[_Pair], heading: _Heading | None, path: 
 
 
 def _numbered_pairs(rows: Sequence[Row], photos: "_Photos", path: Path) -> Iterator[_Pair]:
-    """LFW's form."""
+    """LFW's form: `name n1 n2` for a genuine pair, and `name1 n1 name2 n2` for an impostor one."""
     promised, count = None, 0
     for row in rows:
         cells = [cell for cell in row.cells if cell]
@@ -143,6 +144,7 @@ def _parse_numbered(cells: list[str]) -> list[tuple[str, int]] | None:
 
 
 def _path_pairs(rows: _Labelled, photos: "_Photos", path: Path) -> Iterator[_Pair]:
+    """The form with a row for each pair: two files and a label."""
     for row, files, label in rows:
         same = _LABELS.get(label)
         if len(files) != 2 or same is None:
@@ -238,6 +240,7 @@ def _files_and_rest(cells: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _label(cell: str) -> str:
+    """A label in lower case or, if it is a whole number in any notation, in plain digits."""
     sign = "-" * cell.startswith("-")
     number = whole_number(cell.removeprefix(sign))
     return cell.lower() if number is None else f"{sign if number else ''}{number}"

@@ -1,4 +1,4 @@
-"""From stored faces to training samples: covered, mirrored, and with their clean originals."""
+"""From stored faces to training batches: mirrored, occluded, and with their clean originals."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import masks
 from masks.augmentation import (
     NO_SPOT,
     Movement,
-    Sample,
+    TrainingFace,
     Transforms,
     apply_spot,
     draw_movement,
@@ -36,11 +36,11 @@ class Batch(NamedTuple):
     faces: Any
     """uint8 RGB (N, H, W, 3)."""
     labels: Any
-    """int64 (N,)."""
+    """The classes: int64 (N,)."""
     clean: Any
     """The same faces, mirrored and moved alike, without occluder or spot of light."""
     covered: Any
-    """bool (N, H, W)."""
+    """The masks: bool (N, H, W), true where a face is occluded."""
     spots: Any
     """float32 (N, 4): spots of light that are still to be applied to `faces`, or None."""
     skipped: Sequence[str] = ()
@@ -80,7 +80,7 @@ def check_label(faces: FaceSet, index: int, label: int, classes: int | None) -> 
 
 
 class Samples:
-    """The maker of batches: `samples[epoch, indices]` depends only on these and on the seed."""
+    """Makes a `Batch` as `samples[epoch, indices]`, which depends only on these and the seed."""
 
     def __init__(
         self,
@@ -99,12 +99,11 @@ class Samples:
         self._occluders = build_occluders(config.occlusion, occluders)
         self._kinds = list(config.occlusion.mix)
         self._pick = WeightedPick(config.occlusion.mix.values())
-        self._transforms = None
-        if config.augmentation.transforms:
-            try:
-                self._transforms = Transforms(config.augmentation.transforms)
-            except ValueError as error:
-                raise MSMLError(f"augmentation.transforms: {error}") from None
+        named = config.augmentation.transforms
+        try:
+            self._transforms = Transforms(named) if named else None
+        except ValueError as error:
+            raise MSMLError(f"augmentation.transforms: {error}") from None
         self._rng = np.random.Generator(np.random.Philox(config.seed))
         self._first_state = self._rng.bit_generator.state
         self._nothing = np.zeros((side, side), bool)
@@ -147,6 +146,7 @@ class Samples:
     def _read_or_replace(
         self, epoch: int, index: int, target: np.ndarray, skipped: list[str]
     ) -> tuple[int, int]:
+        """Read a face into `target`, or another for a damaged one. Returns its index and class."""
         for attempt in range(_REPLACEMENT_TRIES):
             try:
                 label = self.faces.face_into(index, target)
@@ -164,14 +164,15 @@ class Samples:
 
     def _vary(
         self, clean: np.ndarray, index: int, movement: Movement, rng: np.random.Generator
-    ) -> Sample:
+    ) -> TrainingFace:
+        """Move a face, occlude it if that is enabled, and augment it."""
         settings = self._config.augmentation
         face = clean = movement.apply(clean)
         covered = self._nothing
         if self._config.occlusion.enabled:
             kind = self._kinds[self._pick(rng)]
             face, covered = self._cover(kind, clean, index, movement, rng)
-        sample = Sample(face, clean, covered)
+        sample = TrainingFace(face, clean, covered)
         if settings.reframe and rng.random() < settings.reframe:
             sample = reframed(sample, rng)
         try:

@@ -1,12 +1,13 @@
 """The list of people whom two sets share: `msml-inspect` writes it, and `msml-pack` reads it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from msml.data.formats import find_records, find_stream
-from msml.data.sources import StoredSet
+from msml.data.sources import StoredSet, person_name
 from msml.errors import MSMLError
 from msml.files import Paths, as_paths, fold_name
 from msml.tables import column_names, read_table, whole_number
@@ -36,18 +37,19 @@ def read_shared_people(
 
     @cache
     def number_of(text: str, folder: Path) -> int | None:
+        """The place in `sets` of the set that a cell names."""
         path = folder / Path(text.replace("\\", "/")).expanduser()
-        stream = find_stream([path])
+        stream = find_stream(path)
         return numbers.get((find_records(path) or (stream.files[0] if stream else path)).resolve())
 
-    labels = cache(lambda number: _Labels(sets[number]))
+    labels = cache(lambda number: _labels_by_spelling(sets[number]))
     rows = []
     for path in as_paths(lists):
         for line, cells in _rows(path):
             row = []
             for text, name in (cells[:2], cells[2:]):
                 if text and name and (number := number_of(text, path.parent)) is not None:
-                    if (label := labels(number).find(name)) is None:
+                    if (label := _find_label(labels(number), name)) is None:
                         raise MSMLError(
                             f"{path}, line {line}: {sets[number].path} has nobody called {name!r}, "
                             "or several. Correct the name, or delete the line."
@@ -81,23 +83,23 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
     )
 
 
-class _Labels:
-    """Finds a person by name, even after a spreadsheet has made 45 of 0000045."""
+def _labels_by_spelling(stored: StoredSet) -> dict[object, list[int]]:
+    labels = defaultdict(list)
+    for label in stored.counts:
+        for spelling in _spellings(person_name(stored.faces, label)):
+            labels[spelling].append(label)
+    return labels
 
-    def __init__(self, people: StoredSet) -> None:
-        self._labels: dict[object, list[int]] = {}
-        for label in people.counts:
-            for key in self._keys(people.name(label)):
-                self._labels.setdefault(key, []).append(label)
 
-    def find(self, name: str) -> int | None:
-        keys = (*self._keys(name), *self._keys(name.removeprefix("'")))
-        found = next(filter(None, map(self._labels.get, keys)), [])
-        return found[0] if len(found) == 1 else None
+def _find_label(labels: dict[object, list[int]], name: str) -> int | None:
+    """The label of the one person of this name, or None if there is nobody or several."""
+    spellings = _spellings(name) + _spellings(name.removeprefix("'"))
+    found = next(filter(None, map(labels.get, spellings)), [])
+    return found[0] if len(found) == 1 else None
 
-    @staticmethod
-    def _keys(name: str) -> list[object]:
-        """From the strictest to the loosest."""
-        written = name.strip().encode(errors="backslashreplace")
-        number = whole_number(name.strip())
-        return [written, fold_name(written.decode()) if number is None else number]
+
+def _spellings(name: str) -> list[object]:
+    """A name as it is written, and then loosely, since a spreadsheet makes 45 of 0000045."""
+    written = name.strip().encode(errors="backslashreplace")
+    number = whole_number(name.strip())
+    return [written, fold_name(written.decode()) if number is None else number]

@@ -2,10 +2,9 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 
@@ -13,18 +12,23 @@ from msml.data.faces import FaceSet
 from msml.data.formats import FORMATS, FolderSet, RecordSet, find_format, find_records
 from msml.data.formats.folders import missing_data_error
 from msml.data.formats.recordio import MAX_RECORD_BYTES
-from msml.data.formats.streams import FaceStream
+from msml.data.formats.streams import Chunk, FaceStream
 from msml.errors import MSMLError
 from msml.files import Paths, as_paths, nearby_hint
 from msml.terminal import track
 
-_BATCH_SIZE = 64
+_CHUNK_FACES = 64
 
 
 def open_faces(root: str | Path, people: str | None = None) -> FaceSet:
-    """Open a folder with `train.rec`, a `.rec` file, a folder per person or a folder of images.
+    """Open a training set.
 
-    Where folders have several levels, `people` are the `top` or the `deepest` ones.
+    Args:
+        root: A folder with `train.rec`, a `.rec` file, a folder per person or a folder of images.
+        people: Where folders have several levels, whether the `top` or the `deepest` are people.
+
+    Raises:
+        MSMLError: If `root` is no such set, its layout is in doubt, or it must be packed first.
     """
     name, source = open_source(root, people)
     if isinstance(source, FaceStream):
@@ -53,16 +57,6 @@ def open_source(
     )
 
 
-class Batch(NamedTuple):
-    """Neighbouring images as they are encoded, and their labels, or -1."""
-
-    labels: Sequence[int]
-    images: Sequence[bytes]
-    describe: Callable[[int], str]
-    rendered: Sequence[Sequence[bytes]] = ()
-    """Each face's `encoded_rendered`, in a record set that has rendered masks."""
-
-
 class StoredSet:
     """A set of any kind, read from start to end. Within it, a label means one person."""
 
@@ -73,78 +67,80 @@ class StoredSet:
         )
         self.path = self.files[0]
 
-    def name(self, label: int) -> str:
-        names = getattr(self.faces, "people", ())
-        return names[label] if 0 <= label < len(names) else str(label)
-
     @cached_property
     def counts(self) -> dict[int, int]:
         """Each label's number of images, in rising order of the labels."""
         if isinstance(self.faces, FolderSet):
-            found = Counter(map(self.faces.label, range(len(self.faces))))
+            found = Counter(map(self.faces.class_of, range(len(self.faces))))
         else:
-            found = Counter(label for batch in self.batches("Counting") for label in batch.labels)
+            found = Counter(label for chunk in self.batches("Counting") for label in chunk.labels)
         return dict(sorted(found.items()))
 
-    def batches(self, activity: str, with_rendered: bool = False) -> Iterator[Batch]:
-        """Every image, with `activity` as the name of the progress bar."""
+    def batches(self, activity: str, with_rendered: bool = False) -> Iterator[Chunk]:
+        """Every image as it is encoded, with `activity` as the name of the progress bar."""
         if isinstance(faces := self.faces, FaceStream):
-            yield from (Batch(c.labels, c.images, c.describe) for c in faces.chunks(activity))
-            return
+            return faces.chunks(activity)
         order: Sequence[int] = range(len(faces))
         if isinstance(faces, FolderSet):
-            order = sorted(order, key=faces.label)
+            order = sorted(order, key=faces.class_of)
 
-        def batch(start: int) -> Batch:
-            some = order[start : start + _BATCH_SIZE]
+        def chunk(start: int) -> Chunk:
+            some = order[start : start + _CHUNK_FACES]
             images, labels = zip(*(_encoded(faces, index) for index in some), strict=True)
             rendered = []
-            if with_rendered and isinstance(faces, RecordSet) and faces.has_rendered:
+            if with_rendered and isinstance(faces, RecordSet):
                 rendered = list(map(faces.encoded_rendered, some))
-            return Batch(labels, images, lambda at: faces.describe(some[at]), rendered)
+            return Chunk(self.path, images, labels, lambda at: faces.describe(some[at]), rendered)
 
-        starts = range(0, len(order), _BATCH_SIZE)
-        yield from map(batch, track(starts, activity, len(starts)))
+        starts = range(0, len(order), _CHUNK_FACES)
+        return map(chunk, track(starts, activity, len(starts)))
 
 
 def open_sets(
     paths: Paths, people: str | None = None, ignore: Sequence[str] = (), as_one: bool = False
 ) -> list[StoredSet]:
     """A set for each of `paths`, and for each series of parts or shards, unless `as_one`."""
-    opened: dict[object, tuple[Path, FaceSet | FaceStream]] = {}
+    # A series may be named file by file, so all streams of a format are gathered in the first.
+    streams: dict[type, FaceStream] = {}
+    opened: dict[Path, StoredSet] = {}
     for path in as_paths(paths):
         source = open_source(path, people, ignore)[1]
         if isinstance(source, FaceStream):
-            if oddity := source.oddity():
-                raise MSMLError(
-                    f"{oddity} To pack them all the same, or only some, name the files."
-                )
-            _, earlier = opened.setdefault(type(source), (path, source))
-            earlier.files = list(dict.fromkeys(earlier.files + source.files))  # type: ignore[union-attr]
+            if fault := source.series_fault():
+                raise MSMLError(f"{fault} To pack them all the same, or only some, name the files.")
+            first = streams.setdefault(type(source), source)
+            first.files = list(dict.fromkeys(first.files + source.files))
+            source = first
         elif isinstance(source, FolderSet) and not source.people:
             raise MSMLError(
                 f"The images in {path} are not sorted by person. Put them in a folder for each, "
                 f"such as {path / 'alice' / '001.jpg'}."
             )
-        elif opened.setdefault((find_records(path) or path).resolve(), (path, source))[1] != source:
+        stored = StoredSet(source, path)
+        if opened.get(stored.path.resolve(), stored).faces is not source:
             raise MSMLError(f"{path} is given twice. Name each set once.")
-    sets = []
-    for path, source in opened.values():
-        if isinstance(source, FaceStream) and not as_one:
-            series: dict[Path, list[Path]] = {}
-            for file, first in source.series().items():
-                series.setdefault(first, []).append(file)
-            sets += [StoredSet(type(source)(files), path) for files in series.values()]
-        else:
-            sets.append(StoredSet(source, path))
-    if not sets:
+        opened[stored.path.resolve()] = stored
+    if not opened:
         raise MSMLError("No set was given.")
-    if (people or ignore) and not any(isinstance(each.faces, FolderSet) for each in sets):
+    if (people or ignore) and not any(isinstance(s.faces, FolderSet) for s in opened.values()):
         raise MSMLError("--people and --ignore are for folders of images. Leave them out.")
+    sets = []
+    for stored in opened.values():
+        if isinstance(stored.faces, FaceStream) and not as_one:
+            sets += [StoredSet(series, stored.path) for series in stored.faces.series()]
+        else:
+            sets.append(stored)
     return sets
 
 
+def person_name(faces: FaceSet | FaceStream, label: int) -> str:
+    """The name of the person with this stored label, or else the label as text."""
+    names = getattr(faces, "people", ())
+    return names[label] if 0 <= label < len(names) else str(label)
+
+
 def _encoded(faces: FaceSet, index: int) -> tuple[bytes, int]:
+    """A face's image file and its stored label."""
     if isinstance(faces, RecordSet):
         return faces.encoded(index)
     if not isinstance(faces, FolderSet):  # It has only pixels to give, and PNG loses none.
@@ -153,7 +149,7 @@ def _encoded(faces: FaceSet, index: int) -> tuple[bytes, int]:
     file = faces.file(index)
     try:
         if file.stat().st_size < MAX_RECORD_BYTES:
-            return file.read_bytes(), faces.label(index)
+            return file.read_bytes(), faces.class_of(index)
         cause: str | None = f"it is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
     except OSError as error:
         cause = error.strerror

@@ -1,12 +1,11 @@
-"""The ways of storing faces, and the table that says which of them opens a path."""
+"""The formats in which faces are stored, and the table that says which of them opens a path."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msml.data.faces import FaceSet
-from msml.data.formats.folders import FolderSet, find_folder
+from msml.data.formats.folders import FolderSet
 from msml.data.formats.ofrecord import OFRecordParts
 from msml.data.formats.record_set import RecordSet, find_records
 from msml.data.formats.streams import FaceStream
@@ -26,7 +25,7 @@ FORMATS = [
     DataFormat("record set", find_records, RecordSet),
     DataFormat("OFRecord", OFRecordParts.find, OFRecordParts),
     DataFormat("WebDataset", WebDatasetShards.find, WebDatasetShards),
-    DataFormat("image folder", find_folder, FolderSet),
+    DataFormat("image folder", lambda path: path if path.is_dir() else None, FolderSet),
 ]
 
 
@@ -34,11 +33,9 @@ def find_format(path: Path) -> DataFormat | None:
     return next((each for each in FORMATS if each.find(path) is not None), None)
 
 
-def find_stream(paths: Sequence[Path]) -> FaceStream | None:
-    """All of `paths` as one stream, if they are in the same format that is read in order."""
+def find_stream(path: Path) -> FaceStream | None:
+    """The parts or shards that `path` stands for, if it is in a format that is read in order."""
     for _, find, kind in FORMATS:
-        if isinstance(kind, type) and issubclass(kind, FaceStream):
-            found = [find(path) for path in paths]
-            if found and all(found):
-                return kind(list(dict.fromkeys(itertools.chain(*found))))
+        if isinstance(kind, type) and issubclass(kind, FaceStream) and (files := find(path)):
+            return kind(files)
     return None

@@ -17,7 +17,8 @@ from msml.images import read_image
 
 logger = logging.getLogger(__name__)
 
-PEOPLE_LEVELS = ("top", "deepest")
+_LEVELS = ("top", "deepest")
+# Folders that are parts of a set, and so not people.
 _PART_NAME = re.compile(
     r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|query|probes?|gallery|part|split|fold"
     r"|shard|chunk|batch)([-_ ]?(set|data))?[-_ ]?\d*|[a-z]-[a-z]",
@@ -35,8 +36,8 @@ class FolderSet(FaceSet):
     def __init__(
         self, root: str | Path, people: str | None = None, ignore: Sequence[str] = ()
     ) -> None:
-        if people not in (None, *PEOPLE_LEVELS):
-            raise MSMLError(f"People cannot be '{people}'. {choices_hint(people, PEOPLE_LEVELS)}")
+        if people not in (None, *_LEVELS):
+            raise MSMLError(f"People cannot be '{people}'. {choices_hint(people, _LEVELS)}")
         self.path = Path(root)
         listed = list_media(self.path, ignore)
         files = [tuple(name.split("/")) for name in filter(is_image_name, listed)]
@@ -46,8 +47,12 @@ class FolderSet(FaceSet):
         owners = [""] * len(files)
         if in_folders := _in_folders(self.path, files):
             files = in_folders
-            if people is None:
-                _refuse_deeper_people(self.path, files)
+            if people is None and (deeper := _deeper_person(files)):
+                raise MSMLError(
+                    f"Cannot tell whether {self.path / deeper[0]} is a person, or "
+                    f"{self.path.joinpath(*deeper)}. Say which, with msml-pack --people top or "
+                    "--people deepest, or move all the people's folders into one."
+                )
             owners = ["/".join(parts[: -1 if people == "deepest" else 1]) for parts in files]
         self.people = list(dict.fromkeys(filter(None, owners)))
         self.num_classes = len(self.people) or None
@@ -64,7 +69,7 @@ class FolderSet(FaceSet):
 
     def face(self, index: int) -> tuple[np.ndarray, int]:
         try:
-            return read_image(self.file(index)), self.label(index)
+            return read_image(self.file(index)), self.class_of(index)
         except MSMLError as error:
             raise DamagedRecordError(str(error)) from None
 
@@ -73,10 +78,8 @@ class FolderSet(FaceSet):
         start, end = self._name_bounds.values[index : index + 2]
         return self.path / os.fsdecode(self._names.values[start:end].tobytes())
 
-    def label(self, index: int) -> int:
+    def class_of(self, index: int) -> int:
         return self._labels.values.item(index)
-
-    class_of = label
 
     def describe(self, index: int) -> str:
         return str(self.file(index))
@@ -89,25 +92,12 @@ class FolderSet(FaceSet):
         return digest.hexdigest()
 
 
-def find_folder(path: Path) -> Path | None:
-    return path if path.is_dir() else None
-
-
 def missing_data_error(root: Path, hint: str) -> MSMLError:
     state = "holds no faces" if root.exists() else "does not exist"
     return MSMLError(
         f"{root.absolute()} {state}. Expected {root / 'train.rec'} and {root / 'train.idx'}, "
         f"or a folder of images for each person, such as {root / 'alice' / '001.jpg'}.{hint}"
     )
-
-
-def _refuse_deeper_people(root: Path, files: list[tuple[str, ...]]) -> None:
-    if example := _deeper_person(files):
-        raise MSMLError(
-            f"Cannot tell whether {root / example[0]} is a person, or {root.joinpath(*example)}. "
-            "Say which, with msml-pack --people top or --people deepest, or move all the people's "
-            "folders into one."
-        )
 
 
 def _deeper_person(files: list[tuple[str, ...]]) -> tuple[str, ...] | None:

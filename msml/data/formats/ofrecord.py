@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from msml.data.formats.recordio import MAX_LABEL, MAX_RECORD_BYTES
-from msml.data.formats.streams import CHUNK_BYTES, Chunk, FaceStream, cut_short, damaged, no_class
+from msml.data.formats.streams import CHUNK_BYTES, FaceStream, cut_short, damaged, no_class
 
 logger = logging.getLogger(__name__)
 
@@ -21,18 +21,12 @@ class OFRecordParts(FaceStream):
     file_name = re.compile(r"part-\d+")
     subfolders = ("", "train", "ofrecord/train")
 
-    def read(self, file: Path) -> Iterator[Chunk]:
-        from google.protobuf.message import DecodeError
-
+    def read(self, file: Path) -> Iterator[tuple[list[int], list[bytes], list[int]]]:
         for offsets, records in _split_records(file):
-            try:
-                samples = _parse_together(records)
-            except DecodeError:
-                samples = None
-            if samples is None:
+            if (samples := _parse_together(records)) is None:
                 parsed = [_parse(file, *each) for each in zip(offsets, records, strict=True)]
                 samples = [image for image, _ in parsed], [label for _, label in parsed]
-            yield Chunk(file, offsets, *samples)
+            yield offsets, *samples
 
 
 def _split_records(file: Path) -> Iterator[tuple[list[int], list[memoryview]]]:
@@ -62,6 +56,7 @@ def _split_records(file: Path) -> Iterator[tuple[list[int], list[memoryview]]]:
 
 
 def _parse(file: Path, offset: int, data: memoryview) -> tuple[bytes, int]:
+    """One record's image and label."""
     from google.protobuf.message import DecodeError
 
     try:
@@ -89,12 +84,18 @@ def _parse_together(records: list[memoryview]) -> tuple[list[bytes], list[int]] 
     """Images and labels in one call, or None unless each record has just one of each.
 
     Protobuf merges joined messages, and appends their lists to each other. An empty image and a
-    label of -1 after each record show that the values have kept their places.
+    label of -1 after each record show that the values have kept their places. Packing takes
+    about twice as long with `_parse` alone.
     """
+    from google.protobuf.message import DecodeError
+
     count, merged = len(records), _message_class("Merged")
     end = {"bytes_list": {"values": [b""]}, "int32_list": {"values": [-1]}}
     separator = merged(entries={"feature": end}).SerializeToString()
-    entries = merged.FromString(separator.join([*records, b""])).entries
+    try:
+        entries = merged.FromString(separator.join([*records, b""])).entries
+    except DecodeError:
+        return None
     names, feature = entries.names[:], entries.feature
     images, labels = feature.bytes_list.values[:], feature.int32_list.values[:]
     if not (

@@ -18,37 +18,12 @@ from msml.files import read_text, write_file
 from msml.images import decode_image, decode_jpeg_into
 from msml.terminal import track
 
-# `people.json`, which names the classes of a record set.
+logger = logging.getLogger(__name__)
 
 PEOPLE_FILE = "people.json"
 _FORMAT_VERSION = 1
 
-
-def read_names(folder: Path) -> list[str]:
-    """The people's names in class order, if the set in `folder` was packed with them."""
-    path = folder / PEOPLE_FILE
-    if not path.is_file():
-        return []
-    try:
-        listing = json.loads(read_text(path))
-        if listing["format_version"] != _FORMAT_VERSION:
-            raise MSMLError(f"{path} is in a newer format. Upgrade MSML.")
-        return [str(name) for name in listing["people"]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise MSMLError(f"{path} is damaged. Delete it to go on without names.") from None
-
-
-def write_names(folder: Path, people: list[str], held_out: list[str]) -> None:
-    listing = {"format_version": _FORMAT_VERSION, "people": people, "held_out": held_out}
-    # Bytes of a file name that are not UTF-8 become JSON escapes, and so survive.
-    write_file(folder / PEOPLE_FILE, json.dumps(listing, indent=1, ensure_ascii=False) + "\n")
-
-
-# Training sets in RecordIO, in the layouts of InsightFace, im2rec and the published MSML.
-
-logger = logging.getLogger(__name__)
-
-_COVERED_BELOW = 128
+_OCCLUDED_BELOW = 128
 _LEAST_SHARE_SEEN = 0.998
 
 
@@ -79,17 +54,13 @@ class RecordSet(FaceSet):
         return self._classes.number or None
 
     def take_labels_as_classes(self, count: int) -> None:
-        """For a head of `count` classes that goes by the stored labels, gaps and all."""
+        """Stop renumbering, for a head of `count` classes that goes by the stored labels."""
         self._classes = _Classes(count)
 
     @cached_property
     def people(self) -> list[str]:
         """The people's names in class order; empty unless the set was packed with them."""
-        return read_names(self.path.parent) if self.path.name == "train.rec" else []
-
-    @property
-    def has_rendered(self) -> bool:
-        return self._mask_records is not None
+        return _read_names(self.path.parent) if self.path.name == "train.rec" else []
 
     def face(self, index: int) -> tuple[np.ndarray, int]:
         data, label = self.encoded(index)
@@ -137,12 +108,14 @@ class RecordSet(FaceSet):
                 f"{places[1][0].path}, key {self.key(index)}: "
                 "the mask and its face in mask_out.rec differ in size."
             )
-        return face, mask[..., 0] < _COVERED_BELOW
+        return face, mask[..., 0] < _OCCLUDED_BELOW
 
     def _rendered_at(self, index: int) -> list[tuple[RecordReader, int]]:
+        if self._mask_records is None:
+            return []
         places = [
             (records, position)
-            for records in self._mask_records or ()
+            for records in self._mask_records
             if (position := records.index.position(self.key(index))) is not None
         ]
         return places if len(places) == 2 else []
@@ -163,7 +136,7 @@ class RecordSet(FaceSet):
 
     @cached_property
     def _classes(self) -> _Classes:
-        """A stated count spares a large set one pass, if a sample of the labels bears it out."""
+        """The classes. A stated count spares a large set one pass, if a sample bears it out."""
         sample, stated = even_sample(len(self)), _classes_in_property(self.path)
         labels = self._labels(sample)
         if len(sample) < len(self):
@@ -186,7 +159,7 @@ class RecordSet(FaceSet):
         return _Classes(len(labels), np.array(labels) if has_gaps else None)
 
     def _labels(self, indices: Iterable[int]) -> list[int]:
-        """Those that these faces have, once each and in rising order."""
+        """The labels that these faces have, once each and in rising order."""
         found = set()
         for index in indices:
             with suppress(DamagedRecordError):  # Reported when the face is read.
@@ -194,7 +167,7 @@ class RecordSet(FaceSet):
         return sorted(label for label in found if label >= 0)
 
     def _header_confirms(self, classes: int) -> bool:
-        """Its second label ends the identity keys, or is the published converter's class count."""
+        """Whether the header's second label is the class count, or the end of as many keys."""
         return self._header is not None and self._header[1] in (classes, len(self) + 1 + classes)
 
 
@@ -206,6 +179,27 @@ def find_records(path: Path) -> Path | None:
     if path.suffix == ".idx":
         return path.with_suffix(".rec")
     return path if path.suffix.lower() == ".rec" else None
+
+
+def write_names(folder: Path, people: list[str], held_out: list[str]) -> None:
+    """Write `people.json`, which names the classes of the record set in `folder`."""
+    listing = {"format_version": _FORMAT_VERSION, "people": people, "held_out": held_out}
+    # Bytes of a file name that are not UTF-8 become JSON escapes, and so survive.
+    write_file(folder / PEOPLE_FILE, json.dumps(listing, indent=1, ensure_ascii=False) + "\n")
+
+
+def _read_names(folder: Path) -> list[str]:
+    """The people's names in class order, if the set in `folder` was packed with them."""
+    path = folder / PEOPLE_FILE
+    if not path.is_file():
+        return []
+    try:
+        listing = json.loads(read_text(path))
+        if listing["format_version"] != _FORMAT_VERSION:
+            raise MSMLError(f"{path} is in a newer format. Upgrade MSML.")
+        return [str(name) for name in listing["people"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise MSMLError(f"{path} is damaged. Delete it to go on without names.") from None
 
 
 def _decode(records: RecordReader, position: int, data: bytes) -> np.ndarray:
@@ -229,6 +223,7 @@ def _read_header(records: RecordReader) -> tuple[float, ...] | None:
 
 
 def _image_positions(records: RecordReader, header: tuple[float, ...] | None) -> range:
+    """The places in the index that hold faces, and not the header or a person's key range."""
     index = records.index
     if header is None:
         # InsightFace lists key 0 after the images, so an index that is cut short has no header.
@@ -259,6 +254,7 @@ def _exact_end(records: RecordReader, stored_end: float) -> int:
 
 
 def _open_mask_records(path: Path) -> tuple[RecordReader, RecordReader] | None:
+    """The records of faces in rendered face masks, and of their masks, if the set has them."""
     faces, masks = path.with_name("mask_out.rec"), path.with_name("mask.rec")
     if path.name != "train.rec" or not (faces.exists() or masks.exists()):
         return None

@@ -1,4 +1,9 @@
-"""MXNet's RecordIO container: a `.rec` file of labelled records, and its `.idx`."""
+"""MXNet's RecordIO container: a `.rec` file of labelled records, and its `.idx`.
+
+A record is a frame, a header with the label, and the payload, padded to four bytes. Where the data
+holds the frame's magic number, it is split into parts. A line of the index is a key and an offset.
+MXNet does not import beside current NumPy, so the tests compare with files that 1.9.1 wrote.
+"""
 
 import hashlib
 import mmap
@@ -14,76 +19,6 @@ import numpy as np
 
 from msml.data.faces import SharedArray
 from msml.errors import DamagedRecordError, MSMLError
-
-# The `.idx` file of a record set: where each key's record starts.
-
-
-class RecordIndex:
-    """Byte offsets in the order of their keys. A record's place in that order is its position."""
-
-    def __init__(self, path: Path) -> None:
-        table = _read_table(path)
-        keys, offsets = table[:, 0], table[:, 1]
-        self._first_key = int(keys.min())
-        self._keys: SharedArray | None = None
-        if int(keys.max()) - self._first_key + 1 == len(keys):
-            # The usual case, keys without gaps, needs no sorting and no keys in memory.
-            keys -= self._first_key
-            ordered = np.full(len(keys), -1, np.int64)
-            ordered[keys] = offsets
-            has_repeats = ordered.min() < 0
-        else:
-            order = keys.argsort(kind="stable")
-            keys, ordered = keys[order], offsets[order]
-            has_repeats = (keys[1:] == keys[:-1]).any()
-            self._keys = SharedArray(keys)
-        if has_repeats:
-            raise MSMLError(f"{path} lists a key twice. Copy or pack the set again.")
-        self._offsets = SharedArray(ordered)
-
-    def __len__(self) -> int:
-        return len(self._offsets.values)
-
-    def offset(self, position: int) -> int:
-        return self._offsets.values.item(position)
-
-    def last_offset(self) -> int:
-        return int(self._offsets.values.max())
-
-    def key(self, position: int) -> int:
-        if self._keys is None:
-            return self._first_key + position
-        return self._keys.values.item(position)
-
-    def position(self, key: int) -> int | None:
-        """Where `key` stands, or None if the index lacks it."""
-        if self._keys is None:
-            position = key - self._first_key
-        else:
-            position = int(self._keys.values.searchsorted(key))
-        return position if 0 <= position < len(self) and self.key(position) == key else None
-
-    def digest(self) -> bytes:
-        digest = hashlib.sha256(self._offsets.values.data)
-        digest.update(b"%d" % self._first_key if self._keys is None else self._keys.values.data)
-        return digest.digest()
-
-
-def _read_table(path: Path) -> np.ndarray:
-    expected = "Each line must hold a key, a tab and a byte offset. Copy or pack the set again."
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # An empty file, which is refused below.
-            table = np.loadtxt(path, np.int64, comments=None, ndmin=2, encoding="utf-8-sig")
-    except OSError as error:
-        raise MSMLError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from None
-    except ValueError as error:
-        cause = str(error).partition(";")[0].rstrip(".")[:200]
-        raise MSMLError(f"{path} is damaged: {cause}. {expected}") from None
-    if table.size == 0 or table.shape[1] != 2 or table.min() < 0:
-        raise MSMLError(f"{path} is {'damaged' if table.size else 'empty'}. {expected}")
-    return table
-
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_LABEL = 1 << 24  # Labels are float32, which has no odd numbers beyond this.
@@ -113,7 +48,7 @@ class RecordReader:
         index_path = path.with_suffix(".idx")
         if not index_path.is_file():
             raise MSMLError(f"{path} needs its index, {index_path}. Copy that file too.")
-        self.index = RecordIndex(index_path)
+        self.index = _RecordIndex(index_path)
         if self.index.last_offset() >= len(self._data):
             raise MSMLError(
                 f"{path} is cut short: it has {len(self._data):,} bytes, but {index_path.name} "
@@ -189,6 +124,57 @@ class RecordReader:
         raise self.damaged(position, _too_large(len(joined)))
 
 
+class _RecordIndex:
+    """Byte offsets in the order of their keys. A record's place in that order is its position."""
+
+    def __init__(self, path: Path) -> None:
+        table = _read_table(path)
+        keys, offsets = table[:, 0], table[:, 1]
+        self._first_key = int(keys.min())
+        self._keys: SharedArray | None = None
+        if int(keys.max()) - self._first_key + 1 == len(keys):
+            # The usual case, keys without gaps, needs no sorting and no keys in memory.
+            keys -= self._first_key
+            ordered = np.full(len(keys), -1, np.int64)
+            ordered[keys] = offsets
+            has_repeats = ordered.min() < 0
+        else:
+            order = keys.argsort(kind="stable")
+            keys, ordered = keys[order], offsets[order]
+            has_repeats = (keys[1:] == keys[:-1]).any()
+            self._keys = SharedArray(keys)
+        if has_repeats:
+            raise MSMLError(f"{path} lists a key twice. Copy or pack the set again.")
+        self._offsets = SharedArray(ordered)
+
+    def __len__(self) -> int:
+        return len(self._offsets.values)
+
+    def offset(self, position: int) -> int:
+        return self._offsets.values.item(position)
+
+    def last_offset(self) -> int:
+        return int(self._offsets.values.max())
+
+    def key(self, position: int) -> int:
+        if self._keys is None:
+            return self._first_key + position
+        return self._keys.values.item(position)
+
+    def position(self, key: int) -> int | None:
+        """Where `key` stands, or None if the index lacks it."""
+        if self._keys is None:
+            position = key - self._first_key
+        else:
+            position = int(self._keys.values.searchsorted(key))
+        return position if 0 <= position < len(self) and self.key(position) == key else None
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(self._offsets.values.data)
+        digest.update(b"%d" % self._first_key if self._keys is None else self._keys.values.data)
+        return digest.digest()
+
+
 class RecordWriter:
     """Appends records, byte for byte as MXNet would. `write_records` makes one."""
 
@@ -262,6 +248,22 @@ def write_records(path: Path) -> Iterator[RecordWriter]:
     """Create the `.rec` file at `path`, and its `.idx`."""
     with path.open("wb") as records, path.with_suffix(".idx").open("wb") as index:
         yield RecordWriter(records, index)
+
+
+def _read_table(path: Path) -> np.ndarray:
+    expected = "Each line must hold a key, a tab and a byte offset. Copy or pack the set again."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # An empty file, which is refused below.
+            table = np.loadtxt(path, np.int64, comments=None, ndmin=2, encoding="utf-8-sig")
+    except OSError as error:
+        raise MSMLError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from None
+    except ValueError as error:
+        cause = str(error).partition(";")[0].rstrip(".")[:200]
+        raise MSMLError(f"{path} is damaged: {cause}. {expected}") from None
+    if table.size == 0 or table.shape[1] != 2 or table.min() < 0:
+        raise MSMLError(f"{path} is {'damaged' if table.size else 'empty'}. {expected}")
+    return table
 
 
 def _map(path: Path) -> mmap.mmap:

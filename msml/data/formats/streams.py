@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -15,21 +16,19 @@ CHUNK_BYTES = 1 << 19
 
 
 class Chunk(NamedTuple):
-    """Neighbouring samples of one file."""
+    """Neighbouring images of one file or folder, as they are encoded, and their labels, or -1."""
 
     file: Path
-    offsets: Sequence[int]
     images: Sequence[bytes]
-    """Each as it is encoded."""
     labels: Sequence[int]
-    """Classes, or -1 where there is none."""
-
-    def describe(self, index: int) -> str:
-        return f"{self.file}, byte {self.offsets[index]:,}"
+    describe: Callable[[int], str]
+    """Says where the image at this place is stored, for messages."""
+    rendered: Sequence[Sequence[bytes]] = ()
+    """In a record set, each face's `encoded_rendered`."""
 
 
 class FaceStream(ABC):
-    """A subclass says what its files are called, and reads one of them."""
+    """Faces in a series of files. A subclass says what its files are called, and reads one."""
 
     file_name: ClassVar[re.Pattern[str]]
     subfolders: ClassVar[Sequence[str]] = ("", "train")
@@ -52,40 +51,40 @@ class FaceStream(ABC):
         return None
 
     @abstractmethod
-    def read(self, file: Path) -> Iterator[Chunk]:
-        """All of the file's samples. A fault raises `cut_short` or `damaged`."""
+    def read(self, file: Path) -> Iterator[tuple[list[int], list[bytes], list[int]]]:
+        """The byte offsets, images and labels of the file's samples, a chunk at a time."""
 
     def chunks(self, activity: str) -> Iterator[Chunk]:
         """Every sample, with `activity` as the name of the progress bar."""
         labelled: bool | None = None
         for file in track(self.files, activity, len(self.files)):
             try:
-                for chunk in filter(lambda chunk: chunk.images, self.read(file)):
-                    labelled = chunk.labels[0] >= 0 if labelled is None else labelled
-                    _check_labels(chunk, labelled)
-                    yield chunk
+                for offsets, images, labels in filter(all, self.read(file)):
+                    labelled = labels[0] >= 0 if labelled is None else labelled
+                    _check_labels(file, offsets, labels, labelled)
+                    yield Chunk(file, images, labels, partial(_describe, file, offsets))
             except OSError as error:
                 raise MSMLError(f"Cannot read {file}: {error.strerror}.") from None
         if labelled is None:
             raise MSMLError(f"{self.files[0]} holds no images, and nor does any file after it.")
 
-    def series(self) -> dict[Path, Path]:
-        """For each file, the first of its series. Each series may number its people its own way.
+    def series(self) -> list["FaceStream"]:
+        """A stream for each series of files, since each may number its people from 0.
 
         A series goes on in another folder only if its numbers do, as on a second disk.
         """
-        firsts: dict[tuple[Path, str], Path] = {}
-        ends: dict[tuple[str, int], Path] = {}
-        found = {}
+        by_folder: dict[tuple[Path, str], list[Path]] = {}
+        by_number: dict[tuple[str, int], list[Path]] = {}
         for file in self.files:
             name, number = _series(file), _number(file)
-            begun = ends.get((name, number - 1), file) if number > 1 else file
-            found[file] = firsts.setdefault((file.parent.resolve(), name), begun)
-            ends[name, number] = found[file]
-        return found
+            begun = by_number.get((name, number - 1), []) if number > 1 else []
+            by_number[name, number] = by_folder.setdefault((file.parent.resolve(), name), begun)
+            by_number[name, number].append(file)
+        distinct = {files[0]: files for files in by_folder.values()}
+        return [type(self)(files) for files in distinct.values()]
 
-    def oddity(self) -> str | None:
-        """Says so if a download has holes, or training and test files lie in one folder."""
+    def series_fault(self) -> str | None:
+        """A sentence that says so, if files are missing or two series lie in one folder."""
         for before, file in zip(self.files, self.files[1:], strict=False):
             if _series(before) != _series(file):
                 return f"{before} and {file.name} seem to be of different series."
@@ -98,8 +97,8 @@ def cut_short(file: Path, offset: int) -> MSMLError:
     return MSMLError(f"{file} is cut short: it is whole only up to byte {offset:,}. Copy it again.")
 
 
-def damaged(file: Path, offset: int, cause: str, way_out: str = "Copy it again.") -> MSMLError:
-    return MSMLError(f"{file}, byte {offset:,}: {cause}. {way_out}")
+def damaged(file: Path, offset: int, cause: str, advice: str = "Copy it again.") -> MSMLError:
+    return MSMLError(f"{file}, byte {offset:,}: {cause}. {advice}")
 
 
 def no_class(file: Path, offset: int, label: object) -> MSMLError:
@@ -107,13 +106,16 @@ def no_class(file: Path, offset: int, label: object) -> MSMLError:
     return damaged(file, offset, cause, "A class is one whole number, from 0 up.")
 
 
-def _check_labels(chunk: Chunk, labelled: bool) -> None:
-    lowest, highest = min(chunk.labels), max(chunk.labels)
-    odd = lowest if labelled else highest
+def _check_labels(file: Path, offsets: list[int], labels: list[int], labelled: bool) -> None:
+    odd = min(labels) if labelled else max(labels)
     if (odd >= 0) != labelled:
         cause = f"this image has {'no' if labelled else 'a'} class, unlike those before it"
-        offset = chunk.offsets[chunk.labels.index(odd)]
-        raise damaged(chunk.file, offset, cause, "Give every image a class, or none of them.")
+        offset = offsets[labels.index(odd)]
+        raise damaged(file, offset, cause, "Give every image a class, or none of them.")
+
+
+def _describe(file: Path, offsets: list[int], index: int) -> str:
+    return f"{file}, byte {offsets[index]:,}"
 
 
 def _series(file: Path) -> str:

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from msml.data.faces import UNLABELLED
 from msml.data.formats.recordio import MAX_RECORD_BYTES
-from msml.data.formats.streams import CHUNK_BYTES, Chunk, FaceStream, cut_short, damaged, no_class
+from msml.data.formats.streams import CHUNK_BYTES, FaceStream, cut_short, damaged, no_class
 
-# The files in a tar archive, plain or gzipped, a chunk at a time.
+logger = logging.getLogger(__name__)
 
-Member = tuple[int, bytes, bytes]
+_Member = tuple[int, bytes, bytes]
 """The offset of a file's header in the uncompressed archive, its name and its content."""
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -30,9 +30,87 @@ _PLAIN_HEADER = struct.Struct("100s24x11sx12x6s2xc188xB")
 # The extended header that Python's own `tarfile` puts before each member.
 _ONLY_TIMES = re.compile(rb"(\d+ [acm]time=[\d.]+\n)+")
 
+_IMAGE_SUFFIXES = frozenset(b"jpg jpeg png webp bmp ppm pgm tif tiff".split())
 
-def read_members(file: Path) -> Iterator[list[Member]]:
-    """An archive that is damaged or lacks its end marker is refused, where `tarfile` just stops."""
+
+class WebDatasetShards(FaceStream):
+    file_name = re.compile(r".+\.(tar|tar\.gz|tgz)", re.IGNORECASE)
+    _has_warned = False
+
+    def read(self, file: Path) -> Iterator[tuple[list[int], list[bytes], list[int]]]:
+        # The last sample may go on in the next chunk, so it is carried over.
+        keys: list[bytes] = []
+        offsets: list[int] = []
+        images: list[bytes] = []
+        labels: list[int] = []
+        last_key = passed_over = b""
+        for members in _read_members(file):
+            for offset, name, content in members:
+                # As in the `webdataset` package, the key ends at the first dot after the folders.
+                base = name.rfind(b"/") + 1
+                dot = name.find(b".", base)
+                if dot <= base:  # No suffix, or a hidden file such as macOS adds.
+                    continue
+                key, suffix = name[:dot], name[dot + 1 :].lower()
+                if suffix != b"cls" and suffix not in _IMAGE_SUFFIXES:
+                    if suffix.endswith(b".cls") or suffix.rpartition(b".")[2] in _IMAGE_SUFFIXES:
+                        passed_over = passed_over or name
+                    continue
+                if key != last_key:
+                    last_key = key
+                    keys.append(key)
+                    offsets.append(offset)
+                    images.append(b"")
+                    labels.append(UNLABELLED)
+                if suffix == b"cls":
+                    labels[-1] = _class(file, offset, content)
+                elif images[-1]:
+                    cause = f"{_shown(key)} has two images"
+                    raise damaged(file, offset, cause, "Give each image a key of its own.")
+                else:
+                    images[-1] = content
+            _check_images(file, keys, offsets, images[:-1])
+            yield offsets[:-1], images[:-1], labels[:-1]
+            keys, offsets, images, labels = keys[-1:], offsets[-1:], images[-1:], labels[-1:]
+        _check_images(file, keys, offsets, images)
+        yield offsets, images, labels
+        if passed_over and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Leaving out files with a second dot in their name, such as %r in %s.",
+                passed_over.decode(errors="replace"),
+                file,
+            )
+
+
+def _class(file: Path, offset: int, text: bytes) -> int:
+    try:
+        if (label := int(text.removeprefix(codecs.BOM_UTF8))) >= 0:
+            return label
+    except ValueError:
+        pass
+    raise no_class(file, offset, text.decode(errors="replace"))
+
+
+def _check_images(file: Path, keys: list[bytes], offsets: list[int], images: list[bytes]) -> None:
+    if not all(images):
+        at = images.index(b"")
+        advice = "KEY.jpg must lie next to KEY.cls, as tar --sort=name puts it."
+        raise damaged(file, offsets[at], f"{_shown(keys[at])} has no image", advice)
+
+
+def _shown(key: bytes) -> str:
+    return f"the sample {key.decode(errors='replace')!r}"
+
+
+# Reading tar archives.
+
+
+def _read_members(file: Path) -> Iterator[list[_Member]]:
+    """The files in a tar archive, plain or gzipped, a chunk at a time.
+
+    An archive that is damaged or lacks its end marker is refused, where `tarfile` just stops.
+    """
     with file.open("rb") as raw:
         is_gzipped = raw.peek(2).startswith(_GZIP_START)
         stream = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
@@ -58,9 +136,9 @@ def read_members(file: Path) -> Iterator[list[Member]]:
             raise damaged(file, raw.tell(), f"it is damaged before here ({error})") from None
 
 
-def _split(file: Path, start: int, chunk: bytes, is_last: bool) -> tuple[list[Member], int, int]:
+def _split(file: Path, start: int, chunk: bytes, is_last: bool) -> tuple[list[_Member], int, int]:
     """The whole members in `chunk`, the bytes that they take, and those that the next one lacks."""
-    members: list[Member] = []
+    members: list[_Member] = []
     at = 0
     last_header = len(chunk) - (_BLOCK if is_last else _LOOK_AHEAD)
     while at <= last_header:
@@ -112,84 +190,6 @@ def _read_header(file: Path, start: int, chunk: bytes, at: int) -> tuple[bytes, 
     if member.isdir():
         return b"", member.offset_data, 0
     if not member.isfile() or member.issparse():
-        way_out = "Write the shard again, with tar --dereference --hard-dereference."
-        raise damaged(file, start + at, f"{member.name!r} is a link or a special file", way_out)
+        advice = "Write the shard again, with tar --dereference --hard-dereference."
+        raise damaged(file, start + at, f"{member.name!r} is a link or a special file", advice)
     return member.name.encode(errors="surrogateescape"), member.offset_data, member.size
-
-
-logger = logging.getLogger(__name__)
-
-_IMAGE_SUFFIXES = frozenset(b"jpg jpeg png webp bmp ppm pgm tif tiff".split())
-
-
-class WebDatasetShards(FaceStream):
-    file_name = re.compile(r".+\.(tar|tar\.gz|tgz)", re.IGNORECASE)
-    _has_warned = False
-
-    def read(self, file: Path) -> Iterator[Chunk]:
-        # The last sample may go on in the next chunk, so it is carried over.
-        keys: list[bytes] = []
-        offsets: list[int] = []
-        images: list[bytes] = []
-        labels: list[int] = []
-        last_key = passed_over = b""
-        for members in read_members(file):
-            for offset, name, content in members:
-                # As in the `webdataset` package, the key ends at the first dot after the folders.
-                base = name.rfind(b"/") + 1
-                dot = name.find(b".", base)
-                if dot <= base:  # No suffix, or a hidden file such as macOS adds.
-                    continue
-                key, suffix = name[:dot], name[dot + 1 :].lower()
-                if suffix != b"cls" and suffix not in _IMAGE_SUFFIXES:
-                    if suffix.endswith(b".cls") or suffix.rpartition(b".")[2] in _IMAGE_SUFFIXES:
-                        passed_over = passed_over or name
-                    continue
-                if key != last_key:
-                    last_key = key
-                    keys.append(key)
-                    offsets.append(offset)
-                    images.append(b"")
-                    labels.append(UNLABELLED)
-                if suffix == b"cls":
-                    labels[-1] = _class(file, offset, content)
-                elif images[-1]:
-                    cause = f"{_shown(key)} has two images"
-                    raise damaged(file, offset, cause, "Give each image a key of its own.")
-                else:
-                    images[-1] = content
-            yield _checked(keys, Chunk(file, offsets[:-1], images[:-1], labels[:-1]))
-            keys, offsets, images, labels = keys[-1:], offsets[-1:], images[-1:], labels[-1:]
-        yield _checked(keys, Chunk(file, offsets, images, labels))
-        if passed_over and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "Leaving out files with a second dot in their name, such as %r in %s.",
-                passed_over.decode(errors="replace"),
-                file,
-            )
-
-
-def _class(file: Path, offset: int, text: bytes) -> int:
-    try:
-        if (label := int(text.removeprefix(codecs.BOM_UTF8))) >= 0:
-            return label
-    except ValueError:
-        pass
-    raise no_class(file, offset, text.decode(errors="replace"))
-
-
-def _checked(keys: list[bytes], chunk: Chunk) -> Chunk:
-    if not all(chunk.images):
-        index = chunk.images.index(b"")
-        raise damaged(
-            chunk.file,
-            chunk.offsets[index],
-            f"{_shown(keys[index])} has no image",
-            "KEY.jpg must lie next to KEY.cls, as tar --sort=name puts it.",
-        )
-    return chunk
-
-
-def _shown(key: bytes) -> str:
-    return f"the sample {key.decode(errors='replace')!r}"
