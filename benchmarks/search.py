@@ -22,7 +22,7 @@ from msml import Gallery, Recognizer
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examination import Examined
 from msml.inference.runners.base import Runner
-from msml.models.files.calibration import GRID, CoverRise, ImpostorTail, Strangers
+from msml.models.files.calibration import GRID, CoverRise, ImpostorModel, ImpostorTail
 from msml.models.files.model_input import ModelInput
 
 _SIZE = 512
@@ -80,7 +80,7 @@ class _Unused(Runner):
 def _model() -> Recognizer:
     """With a calibration like a hardened model's."""
     axis = (_SIZE**-0.5,) * _SIZE
-    strangers = Strangers(
+    strangers = ImpostorModel(
         mean=(0,) * _SIZE,
         spread=0.06,
         margin=0.3,
@@ -93,7 +93,7 @@ def _model() -> Recognizer:
 
 
 def _faces(count: int, seed: int) -> Examined:
-    """Strangers, which is the slow case. Every other one wears a mask."""
+    """ImpostorModel, which is the slow case. Every other one wears a mask."""
     embeddings = np.random.default_rng(seed).standard_normal((count, _SIZE), np.float32)
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     cover = np.zeros((count, GRID**2), np.float32)

@@ -68,9 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=float,
         default=1e-3,
         metavar="RATE",
-        help="the share of pairs of strangers to accept (default: 1e-3)",
+        help="the false-accept rate: the share of impostor pairs to accept (default: 1e-3)",
     )
-    parser.add_argument(
+    experts = parser.group("the faces to calibrate on (for experts)")
+    experts.add_argument(
         "--without",
         action="append",
         default=[],
@@ -78,10 +79,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="leave out surgical_mask, glasses, scarf, hand, object, worn_mask, sunglasses, worn, "
         "shapes or block; may be repeated",
     )
-    parser.add_argument(
+    experts.add_argument(
         "--cutouts", type=Path, metavar="DIR", help="also cover faces with these RGBA pictures"
     )
-    parser.add_argument(
+    experts.add_argument(
         "--limit",
         type=positive_int,
         metavar="N",
@@ -130,7 +131,7 @@ def _as_json(report: CalibrationReport) -> dict[str, Any]:
 
 
 def _describe(report: CalibrationReport) -> Iterator[str]:
-    from msml.matching.calibration.fit import LARGE_BLOCK, is_cover
+    from msml.matching.calibration.fit import LARGE_BLOCK, is_occlusion
     from msml.models.files.calibration import describe_rate
 
     calibration, per = report.calibration, 10 ** len(str(round(1 / report.calibration.far) - 1))
@@ -141,7 +142,7 @@ def _describe(report: CalibrationReport) -> Iterator[str]:
     )
     groups = defaultdict(list)
     for row in report.conditions:
-        rest = "other covers" if is_cover(row.condition) else "poor pictures"
+        rest = "other covers" if is_occlusion(row.condition) else "poor pictures"
         if row.condition != LARGE_BLOCK:
             groups[_ROWS.get(row.condition, rest)].append(row)
     table = []

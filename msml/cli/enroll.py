@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,7 @@ from msml.terminal import format_table, printable
 if TYPE_CHECKING:
     from msml.matching import Enrolment, Gallery
 
-_CHORES = ("list", "photos", "doubtful", "rename", "merge", "remove", "remove_photo", "export")
+_ACTIONS = ("list", "photos", "doubtful", "rename", "merge", "remove", "remove_photo", "export")
 
 
 class _Parser(Parser):
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     instead.add_argument("--list", action="store_true", help="list the people")
     instead.add_argument("--photos", metavar="NAME", help="list this person's faces")
     instead.add_argument(
-        "--doubtful", action="store_true", help="list the faces that enrolment would object to"
+        "--doubtful", action="store_true", help="list the faces that enrolment would leave out"
     )
     instead.add_argument("--rename", nargs=2, metavar=("OLD", "NEW"), help="rename a person")
     instead.add_argument(
@@ -104,12 +104,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> None:
     from msml.matching import Gallery
 
-    chore = next((name for name in _CHORES if getattr(args, name) not in (None, False)), None)
-    if chore is None:
+    action = next((name for name in _ACTIONS if getattr(args, name) not in (None, False)), None)
+    if action is None:
         if len(args.paths) != 3:
             raise MSMLError(f"Give MODEL, GALLERY and PEOPLE, and not {len(args.paths)} paths.")
         return _enroll(args.paths[0], args.paths[1], Path(args.paths[2]), args)
-    flag = f"--{chore.replace('_', '-')}"
+    flag = f"--{action.replace('_', '-')}"
     if len(args.paths) > 2 or args.name or args.keep:
         raise MSMLError(f"{flag} takes only GALLERY. Enrol in another call.")
     refuse_search_flags(args, f"with {flag}")
@@ -123,7 +123,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _look_after(gallery: Gallery, args: argparse.Namespace) -> tuple[Any, list[str]]:
-    """Do the chore, and give its result as JSON values and as text."""
+    """Do the action, and give its result as JSON values and as text."""
     if args.list:
         people = gallery.people().items()
         lines = [printable(f"{name}: {counted(faces, 'face')}") for name, faces in people]
@@ -172,23 +172,14 @@ def _enroll(model: str, path: str, people: Path, args: argparse.Namespace) -> No
         if isinstance(given, Embeddings):
             report = gallery.import_embeddings(given, **checks)
         else:
-            on_added = None if args.json else _announce
-            report = gallery.enroll(
-                given, name=args.name, aligner=reader, face=args.face, on_added=on_added, **checks
-            )
+            report = gallery.enroll(given, name=args.name, aligner=reader, face=args.face, **checks)
         if args.json:
             print_json(_as_json(report, gallery, args.threshold))
         else:
-            print(
-                *_summary(report), _size(gallery), describe_risk(gallery, args.threshold), sep="\n"
-            )
+            risk = describe_risk(gallery, args.threshold)
+            print(*_summary(report), _size(gallery), risk, sep="\n")
     if report.left_out and not (report.added or report.already_there):
         raise MSMLError(f"None of the images in {people} could be enrolled.")
-
-
-def _announce(added: Mapping[str, int]) -> None:
-    lines = (printable(f"Added {name}: {counted(n, 'face')}") for name, n in added.items())
-    print(*lines, sep="\n", flush=True)
 
 
 def _summary(report: Enrolment) -> list[str]:
@@ -201,7 +192,8 @@ def _summary(report: Enrolment) -> list[str]:
         "left out": len(report.left_out),
     }
     notes = "".join(f", {count:,} {what}" for what, count in others.items() if count)
-    lines = [f"{counted(report.added.total(), 'new face')}{notes}."]
+    whose = f" of {counted(len(report.added), 'person', 'people')}" if report.added else ""
+    lines = [f"{counted(report.added.total(), 'new face')}{whose}{notes}."]
     if kinds := [kind for kind in OVERRULABLE if any(e.kind == kind for e in report.left_out)]:
         lines.append(f"To enrol such faces all the same, add --keep {' --keep '.join(kinds)}.")
     return lines

@@ -38,10 +38,13 @@ from msml.files import check_outside
 from msml.terminal import printable
 
 if TYPE_CHECKING:
+    from msml.evaluation import VisitorScores
     from msml.inference.photos.reader import Reading
     from msml.matching import Gallery, Match
 
 logger = logging.getLogger("msml.cli.identify")
+
+_VISITS_FOR_A_ROW = 20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--stranger-rate",
         type=float,
         metavar="RATE",
-        help="the share of strangers who may get a name (default: 0.01)",
+        help="the share of strangers who may get a name, or FPIR (default: 0.01)",
     )
     parser.add_argument(
         "--score",
@@ -145,9 +148,22 @@ def _score(args: argparse.Namespace) -> None:
     if args.json:
         print_json([plain(row) for row in scores.rows])
     else:
-        print(scores, "In brackets are 95% intervals.", sep="\n")
+        print(_describe_scores(scores, args.stranger_rate))
     if args.output:
         logger.info("Wrote %s.", scores.write_chart(args.output, args.overwrite))
+
+
+def _describe_scores(scores: VisitorScores, rate: float | None) -> str:
+    """All visits at every rate, and at the rate in force each cover that has enough visits."""
+    from msml.matching.gallery.gallery import STRANGER_RATE
+
+    in_force = (rate or STRANGER_RATE, None)
+    kinds = [row for row in scores.rows if row.worn != "all" and row.stranger_rate in in_force]
+    few = [row for row in kinds if row.visits + row.strangers < _VISITS_FOR_A_ROW]
+    rows = [row for row in scores.rows if row.worn == "all" or (row in kinds and row not in few)]
+    text = f"{replace(scores, rows=rows)}\nIn brackets are 95% intervals. --json has every row."
+    names = ", ".join(row.worn for row in few)
+    return f"{text}\nToo few visits for a row of their own: {names}." if few else text
 
 
 class _Answer(NamedTuple):
@@ -159,7 +175,7 @@ class _Answer(NamedTuple):
 
 
 def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
-    """For each image that shows any faces."""
+    """An answer for each image that shows any faces."""
     from msml.inference.embedding import examine_faces
 
     for step, seen in examine_faces(gallery.model, reading):
@@ -171,7 +187,7 @@ def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) ->
 
 
 def _together(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
-    """One for all the faces, if there are any."""
+    """One answer for all the faces, if there are any."""
     from msml.inference.embedding import examine_faces
     from msml.inference.examination import Examined
 
@@ -188,14 +204,9 @@ def _together(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> I
         shown[place] = replace(own, name=None, reason=reason)
         lines.append(_describe(faces[place].path, shown[place]))
         left_out.append({"file": faces[place].path, "reason": reason})
-    yield _Answer(
-        [{"file": files[0], "files": files} | asdict(match) | {"left_out": left_out}],
-        lines,
-        [
-            (face.row, [replace(each, box=face.box)])
-            for face, each in zip(faces, shown, strict=True)
-        ],
-    )
+    answer = {"file": files[0], "files": files} | asdict(match) | {"left_out": left_out}
+    drawn = [(f.row, [replace(each, box=f.box)]) for f, each in zip(faces, shown, strict=True)]
+    yield _Answer([answer], lines, drawn)
 
 
 def _describe(file: str, match: Match) -> str:

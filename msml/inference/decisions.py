@@ -1,4 +1,4 @@
-"""From two examined faces to a verdict."""
+"""1:1 verification: the threshold for a pair of faces, and the verdict on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,20 +14,21 @@ from msml.models.files.calibration import (
     LEAST_QUALITY,
     Calibration,
     CoverCurves,
+    ImpostorModel,
     QualityCurve,
-    Strangers,
 )
 
 ThresholdSource = Literal["given", "calibrated", "estimated", "stated", "saved"]
+# The occluded share from which a face wears "other", and from which that rise grows with it.
 _SHARE_OF_A_COVER, _SHARE_OF_A_LARGE_COVER = 0.1, 0.3
 
 
 class Traits(NamedTuple):
-    """What a threshold follows, for N faces."""
+    """What the thresholds of N faces depend on."""
 
     embeddings: np.ndarray
     cover: np.ndarray
-    """(N, GRID²)."""
+    """(N, GRID²): the occluded share of each cell."""
     wear: np.ndarray
     """(N, 3): 1 for the one of COVERS that it wears. For a mean of faces, their shares."""
     quality: np.ndarray
@@ -38,30 +39,35 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class Verification:
-    """The verdict on two faces."""
+    """The verdict on two faces. Fields about occlusion are None if the model gives no masks.
+
+    Attributes:
+        similarity: The cosine between the two embeddings.
+        same: Whether it is above `threshold` and neither face is refused; None without one.
+        threshold: The cosine that this pair had to pass.
+        covered: The occluded share of each face.
+        covered_parts: For each face, which of "eyes", "nose" and "mouth" are occluded.
+        threshold_source: "given", "calibrated", "estimated", "stated" or "saved".
+        too_covered: Whether either face is refused as too occluded. `too_covered_each` says which.
+        quality: Of each face, from 0 to 1.
+        too_poor: Whether either face is refused for its quality. `too_poor_each` says which.
+        reasons: For each face, why it is refused, or None.
+        worn: What each face wears: "bare", "sunglasses", "mask" or "other".
+    """
 
     similarity: float
-    """The cosine between the two faces' embeddings."""
     same: bool | None
-    """Whether both can be judged and are above `threshold`; None without a threshold."""
     threshold: float | None
-    """A cosine."""
     covered: tuple[float, ...] | None
-    """The covered share of each of the two faces; None without a segmentation branch."""
     covered_parts: tuple[Parts, ...] | None
-    """For each face, which of "eyes", "nose" and "mouth" are covered."""
     threshold_source: ThresholdSource | None
     too_covered: bool | None
-    """Whether either face is so hidden that its owner would seldom pass; None without masks."""
     too_covered_each: tuple[bool, ...] | None
     quality: tuple[float, ...]
-    """Of each face, from 0 to 1."""
     too_poor: bool
     too_poor_each: tuple[bool, ...]
     reasons: tuple[str | None, ...]
-    """For each face, why it cannot be judged, or None if it can."""
     worn: tuple[str, ...] | None
-    """What each face wears: "bare", "sunglasses", "mask" or "other"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +92,8 @@ class Comparison:
     worn: tuple[Sequence[str], Sequence[str]] | None
 
     def pair(self, row: int, column: int) -> Verification:
+        """The verdict on face `row` of the N and face `column` of the M."""
+
         def pick(values: Any) -> Any:
             if isinstance(values, tuple):
                 return plain(values[0][row]), plain(values[1][column])
@@ -99,7 +107,21 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Rule:
-    """The threshold in force, where it comes from, and which faces cannot be judged."""
+    """The threshold for each pair of faces, and which faces are refused.
+
+    A fixed threshold is the same for all pairs. A calibration or the estimate keeps a FAR instead,
+    by normalising each score against a cohort. Faces a and b are one person if their cosine exceeds
+
+        threshold(a, b) = (μ(a) + μ(b)) / 2 + margin + rise(a, b)
+        rise(a, b)      = max(occluded(a, b), min(poor(a), poor(b))) + young(a, b)
+
+    μ is a face's cohort mean: its mean impostor score. `margin` is the point of the impostor
+    distribution, above μ, that a share FAR of good, bare adults pass. `rise` is how far that
+    distribution moves up when both faces are occluded, poor or young. `ImpostorModel` holds all
+    the terms, and `matching/gallery/search.py` extends the formula to a 1:N search.
+
+    Calibrations of formats 1 and 2 have no cohort, and add a rise from their curves to `threshold`.
+    """
 
     threshold: float | None
     """For two good, bare faces."""
@@ -107,27 +129,28 @@ class Rule:
     calibration: Calibration | None = None
     """The model's, even where a given threshold overrules it, or else the estimate."""
     curves: CoverCurves | None = None
-    """How the threshold follows cover, under a calibration of format 1 or 2."""
-    children: Strangers | None = None
-    """What tells children, for such a calibration."""
+    """Formats 1 and 2: the rise for occlusion, if the model gives masks."""
+    children: ImpostorModel | None = None
+    """Formats 1 and 2: the estimate, which lends them the rise for young faces."""
 
     @property
     def far(self) -> float | None:
-        """The false-accept rate that it keeps, if that is known."""
+        """The FAR that it keeps; None for a fixed threshold."""
         keeps_a_rate = self.source in ("calibrated", "estimated")
         return self.calibration.far if self.calibration and keeps_a_rate else None
 
     @property
-    def strangers(self) -> Strangers | None:
+    def impostors(self) -> ImpostorModel | None:
+        """The terms of the formula; None for a fixed threshold, and in formats 1 and 2."""
         return self.calibration.strangers if self.calibration and self.far else None
 
     @cached_property
-    def quality_curve(self) -> QualityCurve | None:
-        """How the threshold follows quality, under a calibration of format 1 or 2."""
-        return self.calibration.quality_curve() if self.calibration and self.far else None
+    def _quality_curve(self) -> QualityCurve:
+        assert self.calibration is not None
+        return self.calibration.quality_curve()
 
     def traits(self, faces: Examined) -> Traits:
-        """What is not known of a face is taken for bare and good."""
+        """The faces' `Traits`. What is not known of a face is taken for bare and good."""
         cover = faces.cover
         if cover is None:
             cover = np.broadcast_to(np.float32(0), (len(faces), GRID**2))
@@ -137,36 +160,36 @@ class Rule:
         return Traits(faces.embeddings, cover, wear_of(faces), quality)
 
     def thresholds(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
-        """(N, M) for every pair, or (N,) for `paired` rows."""
+        """threshold(a, b): (N, M) for every pair, or (N,) for `paired` rows."""
         assert self.threshold is not None
         if self.far is None:
             count = len(faces.quality)
             return np.broadcast_to(self.threshold, count if paired else (count, len(others.cover)))
         base = self.threshold
-        if strangers := self.strangers:
-            first, second = (strangers.expected(each.embeddings) for each in (faces, others))
-            base = ((first if paired else first[:, None]) + second) / 2 + strangers.margin
+        if impostors := self.impostors:
+            a, b = (impostors.cohort_mean(each.embeddings) for each in (faces, others))
+            base = (_as_rows(a, paired) + b) / 2 + impostors.margin
         return (base + self.rise(faces, others, paired)).clip(-1, 1)
 
     def rise(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
-        """How much more alike strangers are for being both poor, both covered or both young."""
-        strangers = self.strangers
-        assert self.quality_curve is not None
-        of_quality = strangers.rise_when_poor if strangers else self.quality_curve.rise_at
-        first, second = of_quality(faces.quality), of_quality(others.quality)
-        rise = np.minimum(first if paired else first[:, None], second).astype(float)
-        if strangers:
-            a, b = (strangers.lifts(each.embeddings, _by_size(each)) for each in (faces, others))
-            # A cover passes for poor quality too, which should not count twice.
+        """rise(a, b), shaped as `thresholds` is. Only a rule with a FAR has one."""
+        impostors, both = self.impostors, (faces, others)
+        when_poor = impostors.rise_when_poor if impostors else self._quality_curve.rise_at
+        a, b = (when_poor(each.quality) for each in both)
+        rise = np.minimum(_as_rows(a, paired), b).astype(float)
+        if impostors:
+            a, b = (impostors.occlusion_factors(each.embeddings, _by_size(each)) for each in both)
+            # An occlusion passes for poor quality too, which should not count twice.
             rise = np.maximum(rise, (a * b).sum(1) if paired else a @ b.T)
         elif self.curves is not None:
             rise += self.curves.rise(faces.cover, others.cover, paired)
-        if children := strangers or self.children:
-            first, second = (children.youth(each.embeddings, each.wear) for each in (faces, others))
-            rise += children.rise_when_young(first if paired else first[:, None], second)
+        if children := impostors or self.children:
+            a, b = (children.youth(each.embeddings, each.wear) for each in both)
+            rise += children.rise_when_young(_as_rows(a, paired), b)
         return rise
 
     def too_covered(self, faces: Examined) -> np.ndarray | None:
+        """Which faces are too occluded to decide on; None without masks."""
         if faces.cover is None:
             return None
         curves = self.calibration.cover if self.calibration else None
@@ -175,16 +198,17 @@ class Rule:
         return curves.hidden(faces.cover) > curves.too_covered
 
     def too_poor(self, faces: Examined) -> np.ndarray:
-        return (
-            np.zeros(len(faces), bool) if faces.quality is None else faces.quality < LEAST_QUALITY
-        )
+        if faces.quality is None:
+            return np.zeros(len(faces), bool)
+        return faces.quality < LEAST_QUALITY
 
-    def can_judge(self, faces: Examined) -> np.ndarray:
+    def usable(self, faces: Examined) -> np.ndarray:
+        """Which faces are refused neither as too covered nor as too poor."""
         too_covered, too_poor = self.too_covered(faces), self.too_poor(faces)
         return ~(too_poor if too_covered is None else too_poor | too_covered)
 
     def reasons(self, faces: Examined) -> list[str | None]:
-        """For each face, why it cannot be judged."""
+        """For each face, why it is refused, or None."""
         reasons: list[str | None] = [None] * len(faces)
         for row in np.flatnonzero(self.too_poor(faces)).tolist():
             reasons[row] = "too poor to tell" + (f": {faces.faults[row]}" if faces.faults else "")
@@ -198,8 +222,8 @@ class Rule:
         a, b = faces.embeddings, others.embeddings
         similarity = np.einsum("ij,ij->i", a, b) if paired else a @ b.T
         threshold = self.thresholds(self.traits(faces), self.traits(others), paired)
-        first, second = self.can_judge(faces), self.can_judge(others)
-        return (similarity.clip(-1, 1) > threshold) & (first if paired else first[:, None]) & second
+        usable = _as_rows(self.usable(faces), paired) & self.usable(others)
+        return usable & (similarity.clip(-1, 1) > threshold)
 
     def compare(self, faces: Examined, others: Examined) -> Comparison:
         similarity = (faces.embeddings @ others.embeddings.T).clip(-1, 1)
@@ -207,9 +231,7 @@ class Rule:
         threshold = same = None
         if self.threshold is not None:
             threshold = self.thresholds(*traits)
-            same = np.outer(self.can_judge(faces), self.can_judge(others)) & (
-                similarity > threshold
-            )
+            same = np.outer(self.usable(faces), self.usable(others)) & (similarity > threshold)
         too_covered = _both(self.too_covered(faces), self.too_covered(others))
         too_poor = self.too_poor(faces), self.too_poor(others)
         return Comparison(
@@ -236,7 +258,7 @@ def choose_rule(
     calibration: Calibration | None,
     has_segmentation: bool,
 ) -> Rule:
-    """A given threshold, else the calibration, else the file's own threshold.
+    """The rule of a given threshold, else the calibration, else the file's own threshold.
 
     That one `is_stated` if a user or the model's maker chose it, and not training's validation.
     """
@@ -271,6 +293,11 @@ def _by_size(faces: Traits) -> np.ndarray:
     """Their wear, in which "other" counts for more where a mask shows it to be large."""
     size = (faces.cover.mean(1) / _SHARE_OF_A_LARGE_COVER).clip(1)
     return np.column_stack([faces.wear[:, :-1], faces.wear[:, -1] * size])
+
+
+def _as_rows(values: np.ndarray, paired: bool) -> np.ndarray:
+    """Values (N,) of the first faces, so that they broadcast against those of the others."""
+    return values if paired else values[:, None]
 
 
 def _both(first: object, second: object) -> tuple | None:

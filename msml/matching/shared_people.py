@@ -1,7 +1,5 @@
 """Finding the people whom two sets share, by their faces."""
 
-from __future__ import annotations
-
 import logging
 from array import array
 from collections import Counter, defaultdict
@@ -10,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,26 +21,24 @@ from msml.errors import MSMLError
 from msml.files import Paths, as_paths
 from msml.images import decode_image, encode_jpeg, resize, write_image
 from msml.inference.embedding import in_steps
-from msml.inference.examination import unit_length
 from msml.inference.photos.reader import Face, FaceReader
+from msml.inference.recognizer import Recognizer
 from msml.metrics.roc import deviations_of
-from msml.models.files.calibration import ImpostorTail
+from msml.metrics.similarity import row_blocks, unit_length
+from msml.models.files.calibration import USUAL_FAR, ImpostorTail
 from msml.models.files.facts import check_threshold
 from msml.terminal import track
-
-if TYPE_CHECKING:
-    from msml.inference import Recognizer
 
 logger = logging.getLogger(__name__)
 
 _FACES_OF_A_PERSON, _FACES_SHOWN, _SIDE_SHOWN = 8, 4, 112
 _SCORES_AT_ONCE = 1 << 23
-# The share of the smaller set's people that each of the two searches may match with a stranger.
-_RATE, _USUAL_FAR = 3e-3, 1e-3
-# Places among a person's nearest, from 0, that are taken for strangers. The first two may be the
-# person, twice.
-_NEAR, _FAR = np.arange(2, 7), np.arange(7, 12)
-_FEWEST_IN_A_CROWD = 30
+# The share of the smaller set's people that each of the two searches may match with an impostor.
+_FPIR = 3e-3
+# The ranks, from 0, that are taken for a person's near and far impostors. The first two may be
+# the person, twice.
+_NEAR_RANKS, _FAR_RANKS = np.arange(2, 7), np.arange(7, 12)
+_LEAST_COHORT = 30
 
 
 @dataclass(frozen=True)
@@ -65,11 +60,16 @@ def find_shared_people(
 ) -> Overlap:
     """The people of `source` who are in `others` too. Each is a set of any kind, or a pair file.
 
-    A person is the mean embedding of up to eight faces. Two match if they are more alike than
-    the model's threshold and their nearest strangers allow, or else than the cosine `threshold`.
-    `images` is where a pair list's files lie. The new folder `pictures` gets each match's faces.
+    A person is the mean embedding of up to eight faces. Two match if they pass the model's
+    threshold and stand out from their nearest impostors.
 
-    Raises `MSMLError` for a set without labels or usable faces.
+    Args:
+        threshold: A cosine that replaces both tests.
+        images: Where a pair list's files lie.
+        pictures: A new folder for a picture of each match.
+
+    Raises:
+        MSMLError: A set has no labels or no usable face.
     """
     least = _least_similarity(model) if threshold is None else check_threshold(threshold)
     if pictures is not None and Path(pictures).exists() and any(Path(pictures).iterdir()):
@@ -78,7 +78,7 @@ def find_shared_people(
     if len({path.resolve() for path in paths}) < len(paths):
         raise MSMLError("A set is given twice, and would share everyone. Name each set once.")
     own, *rest = sets = [_People(path, model, images) for path in paths]
-    for each in sets:
+    for each in sets:  # Only now, so that a bad set is refused before the long part.
         each.embed()
     shared = [
         SharedPerson(
@@ -87,7 +87,7 @@ def find_shared_people(
             *(own.examples[own.names[a]], other.examples[other.names[b]]),
         )
         for other in rest
-        for a, b, similarity in _matches(own.centres, other.centres, least, threshold is None)
+        for a, b, similarity in _matches(own.centroids, other.centroids, least, threshold is None)
     ]
     shared.sort(key=lambda row: -row.similarity)
     if pictures is not None:
@@ -100,7 +100,7 @@ class _People:
 
     def __init__(self, path: Path, model: Recognizer, images: str | Path | None) -> None:
         self.path, self._model = str(path), model
-        self._rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        self._rows: dict[str, array] = defaultdict(lambda: array("q"))
         self._stream = None
         if path.suffix.lower() in PAIR_SUFFIXES:
             pairs = load_pairs(path, images, lazy=True)
@@ -122,12 +122,10 @@ class _People:
         sums = np.zeros((len(numbers), model.embedding_size), np.float32)
         self.examples: dict[str, str] = {}
         faces = self.faces(numbers, _FACES_OF_A_PERSON)
-        for step, embeddings in in_steps(
-            lambda some: model.embed([face.image for face in some]),
-            np.concatenate,
-            faces,
-            model.callers,
-        ):
+        steps = in_steps(
+            lambda some: model.embed([f.image for f in some]), np.concatenate, faces, model.callers
+        )
+        for step, embeddings in steps:
             np.add.at(sums, [numbers[face.person] for face in step], embeddings)
             for face in step:
                 self.examples.setdefault(face.person, face.path)
@@ -139,7 +137,7 @@ class _People:
                 f"{len(lost):,} people of {self.path}, such as {lost[0]}, gave no face, and are "
                 "not compared."
             )
-        self.centres = unit_length(sums[[numbers[name] for name in self.names]])[0]
+        self.centroids = unit_length(sums[[numbers[name] for name in self.names]])
 
     def faces(self, names: Container[str], most: int) -> Iterator[Face]:
         """Up to `most` of each of these people, spread over their images. Bad ones are skipped."""
@@ -178,19 +176,19 @@ def _least_similarity(model: Recognizer) -> float | None:
     """The model's own threshold, raised for a search among a few people."""
     if (rule := model.deciding_rule()).threshold is None:
         return None
-    far = rule.far or _USUAL_FAR
-    raised = ImpostorTail.guess(rule.threshold, far).threshold(min(far, _RATE / _FEWEST_IN_A_CROWD))
+    far = rule.far or USUAL_FAR
+    raised = ImpostorTail.guess(rule.threshold, far).threshold(min(far, _FPIR / _LEAST_COHORT))
     return min(raised, (1 + rule.threshold) / 2)
 
 
 def _matches(
     own: np.ndarray, others: np.ndarray, least: float | None, adapts: bool
 ) -> list[tuple[int, int, float]]:
-    """Pairs with a cosine above `least`. If it `adapts`, they must also stand out in a crowd."""
+    """Pairs with a cosine above `least`. If it `adapts`, they must also stand out in the cohort."""
     most, first, second = max(len(own), len(others)), own, others
-    if adapts := adapts and most >= _FEWEST_IN_A_CROWD:
+    if adapts := adapts and most >= _LEAST_COHORT:
         mean = (own.sum(0) + others.sum(0)) / (len(own) + len(others))  # It tells nobody apart.
-        first, second = unit_length(own - mean)[0], unit_length(others - mean)[0]
+        first, second = unit_length(own - mean), unit_length(others - mean)
     elif least is None:
         raise MSMLError(
             "These sets have too few people to show how alike strangers are, and the model has "
@@ -209,26 +207,25 @@ def _search(
 ) -> list[tuple[int, int]]:
     """Each probe's matches among its nearest. Without a threshold, the runners-up give one."""
     count = len(gallery)
-    if threshold is None and count < _FEWEST_IN_A_CROWD:
+    if threshold is None and count < _LEAST_COHORT:
         return []
-    kept, step = min(count, _FAR[-1] + 1), max(1, _SCORES_AT_ONCE // count)
+    kept, step = min(count, _FAR_RANKS[-1] + 1), max(1, _SCORES_AT_ONCE // count)
     nearest, scores = np.empty((len(probes), kept), int), np.empty((len(probes), kept))
-    starts = range(0, len(probes), step)
-    for start in track(starts, "Comparing", len(starts)):
-        rows = slice(start, start + step)
+    blocks = row_blocks(len(probes), step)
+    for rows in track(blocks, "Comparing", len(blocks)):
         similarity = probes[rows] @ gallery.T
         nearest[rows] = similarity.argpartition(-kept)[:, -kept:]
         scores[rows] = np.take_along_axis(similarity, nearest[rows], 1)
     least: np.ndarray | float | None = threshold
     if least is None:
-        # Strangers' highest scores fall off as a normal tail does. Its level is each probe's own,
+        # The highest impostor scores fall off as a normal tail does. Its level is each probe's own,
         # since a model finds some kinds of people more alike than others.
         ranked = -np.sort(-scores)
-        near, far = (ranked[:, places].mean(1, keepdims=True) for places in (_NEAR, _FAR))
-        to_near, to_far = (deviations_of(places, count) for places in (_NEAR, _FAR))
+        near, far = (ranked[:, at].mean(1, keepdims=True) for at in (_NEAR_RANKS, _FAR_RANKS))
+        to_near, to_far = (deviations_of(at, count) for at in (_NEAR_RANKS, _FAR_RANKS))
         usual = probes.mean(0) @ gallery.mean(0)
         scale = max((near - far).mean() / (to_near - to_far), (far.mean() - usual) / to_far)
-        beyond = -NormalDist().inv_cdf(_RATE / most) - (to_near + to_far) / 2
+        beyond = -NormalDist().inv_cdf(_FPIR / most) - (to_near + to_far) / 2
         least = (near + far) / 2 + scale * beyond
     found = scores > least
     return list(zip(found.nonzero()[0].tolist(), nearest[found].tolist(), strict=True))

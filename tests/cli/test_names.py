@@ -47,7 +47,7 @@ def run(capsys):
 
 def test_from_folders_to_names_and_out_again(toy, run):
     text = run(enroll, "toy", "g.db", "--device", "cpu", "people")
-    assert "Added Ana d'Ávila: 2 faces" in text and "up to 1 in 250 strangers" in text
+    assert text.startswith("4 new faces of 2 people.\n") and "up to 1 in 250 strangers" in text
     again = run(enroll, "toy", "g.db", "people", "--json")
     assert (again["added"], again["already_there"], again["people"]) == (0, 4, 2)
     found = run(identify, "toy", "g.db", "probes", "--json")
@@ -79,6 +79,12 @@ def test_score_counts_what_identify_names(toy, run):
     assert (row["visits"], row["strangers"], shares) == (4, 2, [0.5, 0.25, 0.5])
     text = run(identify, "toy", "g.db", "visits", "--score", "--output", "out")
     assert "0.003" in text and "Strangers named" in Path("out/visitors.svg").read_text("utf-8")
+    assert "Too few visits for a row of their own: bare" in text and text.count("bare") == 1
+    for number in range(20):
+        write_image(f"visits/Di/{number}.png", face(1, 5))
+    text = run(identify, "toy", "g.db", "visits", "--score")
+    rates = [line.split()[1] for line in text.splitlines() if line.startswith(("bare", "mask"))]
+    assert rates == ["0.01"]
     [fixed, *_] = run(identify, "toy", "g.db", "visits", "--score", "--threshold", 0.99, "--json")
     assert (fixed["stranger_rate"], fixed["named"]["value"]) == (None, 0)
 

@@ -12,7 +12,7 @@ from msml import MSMLError, Recognizer
 from msml.images import write_image
 from msml.inference.examination import Examined
 from msml.matching import calibrate, save_calibrated
-from msml.matching.calibration.fit import Pairs, Sample, error_rates
+from msml.matching.calibration.fit import LabelledFaces, error_rates
 from msml.matching.calibration.run import people_needed
 from msml.models.files.calibration import calibration_from_metadata, calibration_to_metadata
 from msml.models.weights import save_weights
@@ -171,10 +171,10 @@ def test_people_filed_twice_are_merged_and_bad_photos_left_out(tmp_path, report)
 
 
 def test_intervals_widen_when_errors_come_from_few_people():
-    people = Sample(Examined(np.ones((400, 1))), np.arange(400) // 4, np.arange(400))
+    people = LabelledFaces(Examined(np.ones((400, 1))), np.arange(400) // 4, np.arange(400))
 
     def false_accepts(first, second):
-        return error_rates(Pairs(first, second), people, people)[0]
+        return error_rates(np.array([first, second]), people, people)[0]
 
     spread = false_accepts(np.arange(0, 128, 4), np.arange(200, 328, 4))
     clumped = false_accepts(np.repeat(np.arange(8), 4), np.tile(np.arange(8, 12), 8))

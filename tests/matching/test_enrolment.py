@@ -5,7 +5,7 @@ import pytest
 
 from msml import Gallery, MSMLError
 from msml.inference import Embeddings
-from msml.matching.gallery import enrolment as enrolling
+from msml.matching.gallery import store
 from msml.matching.gallery.enrolment import repeats
 from tests.matching.toys import CALIBRATION, blurred, face, toy_model, write_people
 
@@ -85,7 +85,7 @@ def test_repeats_are_those_that_comparing_all_pairs_finds():
 
 
 def test_an_import_that_runs_out_of_memory_says_so_and_adds_nothing(gallery, monkeypatch):
-    monkeypatch.setattr(enrolling, "Entry", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(store, "_as_row", lambda *_: np.empty(2**60, np.uint8))
     with pytest.raises(MSMLError, match="not enough memory"):
         gallery.import_embeddings(Embeddings(np.ones((1, 196)), people=["Bo"], space="pixels"))
     assert len(gallery) == 2

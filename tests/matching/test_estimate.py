@@ -65,8 +65,8 @@ def test_a_model_that_knows_no_faces_is_refused(tmp_path, is_noise):
 def test_two_different_covers_get_the_lesser_of_their_rises(model):
     levels = {"sunglasses": 0.1, "mask": 0.4, "other": 0.3}
     covers = {kind: CoverRise(level=level) for kind, level in levels.items()}
-    strangers = model.estimated_rule().strangers.model_copy(update={"covers": covers})
-    lifts = strangers.lifts(np.zeros((4, model.embedding_size)), np.eye(4, 3))
+    impostors = model.estimated_rule().impostors.model_copy(update={"covers": covers})
+    lifts = impostors.occlusion_factors(np.zeros((4, model.embedding_size)), np.eye(4, 3))
     expected = [[0.1, 0.1, 0.1, 0], [0.1, 0.4, 0.3, 0], [0.1, 0.3, 0.3, 0], [0, 0, 0, 0]]
     np.testing.assert_allclose(lifts @ lifts.T, expected, atol=1e-6)
 
@@ -75,5 +75,5 @@ def test_a_mask_does_not_make_an_adult_count_as_younger(model, faces):
     rule, youth = model.estimated_rule(), []
     for folder in ("bare", "masked"):
         traits = rule.traits(model.examine(sorted((faces / "mfr2" / folder).iterdir())[:48], False))
-        youth.append(rule.strangers.youth(traits.embeddings, traits.wear).mean())
+        youth.append(rule.impostors.youth(traits.embeddings, traits.wear).mean())
     assert abs(youth[1] - youth[0]) < 0.5  # Its embedding alone moves by about 1.

@@ -201,7 +201,7 @@ def test_a_kill_inside_a_write_loses_nothing_that_was_reported(tmp_path, monkeyp
 
         def doomed(*arguments):
             # So that half a batch reaches the file.
-            gallery._store.database._db.execute("PRAGMA cache_size = 1")
+            gallery._store._db.execute("PRAGMA cache_size = 1")
             return as_row(*arguments) if next(left) else os.kill(os.getpid(), signal.SIGKILL)
 
         store._as_row = doomed

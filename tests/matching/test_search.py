@@ -8,7 +8,7 @@ import pytest
 from msml import Gallery, MSMLError, Recognizer
 from msml.inference import Embeddings
 from msml.inference.examination import Examined
-from msml.models.files.calibration import CoverRise, ImpostorTail, Strangers
+from msml.models.files.calibration import CoverRise, ImpostorModel, ImpostorTail
 from tests.matching.toys import CALIBRATION, PixelRunner, blurred, face, toy_model
 
 # Random unit vectors of 196 numbers have cosines with a spread of 1/14.
@@ -20,7 +20,7 @@ EXACT = CALIBRATION.model_copy(
 )
 
 
-STRANGERS = Strangers(
+STRANGERS = ImpostorModel(
     mean=(0,) * 196,
     spread=1 / 14,
     margin=3.09 / 14,

@@ -9,13 +9,12 @@ from msml.files import UnusedNames
 from msml.inference.decisions import worn_of
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examination import Examined
-from msml.matching.gallery.enrolment import Arrival
 from msml.matching.gallery.index import COVER_LEVELS
-from msml.matching.gallery.store import Store, clean_name
+from msml.matching.gallery.store import NewFace, Store, clean_name
 from msml.models.files.calibration import COVERS, GRID
 
 
-def read_embeddings(given: Embeddings, label: str) -> tuple[list[Arrival], Examined]:
+def read_embeddings(given: Embeddings, label: str) -> tuple[list[NewFace], Examined]:
     """The checked rows of `given`. A row of NaN in `cover` or `quality` says that it is unknown."""
     if not all(given.people):
         raise MSMLError(
@@ -34,15 +33,18 @@ def read_embeddings(given: Embeddings, label: str) -> tuple[list[Arrival], Exami
         )
     cleaned = {person: clean_name(person) for person in set(given.people)}
     rows = zip(given.people, given.paths, given.names, strict=True)
-    arrivals = [Arrival(cleaned[person], str(path or name)) for person, path, name in rows]
+    faces = [NewFace(cleaned[person], str(path or name)) for person, path, name in rows]
     cover, quality = (
         None if each is None else np.asarray(each) for each in (given.cover, given.quality)
     )
-    return arrivals, Examined(unit_rows(given.embeddings, label), cover, quality=quality, worn=worn)
+    return faces, Examined(unit_rows(given.embeddings, label), cover, quality=quality, worn=worn)
 
 
 def unit_rows(embeddings: np.ndarray, label: str) -> np.ndarray:
-    """As float32. Rows of unit length stay untouched, so that an export comes back bit for bit."""
+    """Checked embeddings, at unit length and as float32.
+
+    Rows of unit length stay untouched, so that an export comes back bit for bit.
+    """
     with np.errstate(over="ignore"):
         lengths = np.sqrt(
             np.einsum("ij,ij->i", embeddings, embeddings, dtype=float, casting="unsafe")
@@ -51,15 +53,14 @@ def unit_rows(embeddings: np.ndarray, label: str) -> np.ndarray:
         raise MSMLError(f"Some rows of {label} are NaN, too large or all zeros, and so no faces.")
     is_unit = np.abs(lengths - 1) < 1e-6
     rows = embeddings.astype(np.float32, copy=False)
-    return (
-        rows if is_unit.all() else rows / np.where(is_unit, 1, lengths).astype(np.float32)[:, None]
-    )
+    divisors = np.where(is_unit, 1, lengths).astype(np.float32)
+    return rows if is_unit.all() else rows / divisors[:, None]
 
 
 def stored_embeddings(store: Store) -> Embeddings | None:
     """Every face in `store`, in the order of its `photos`; None if it has none."""
     with store.transaction():
-        blocks, photos, mirrored = store.snapshot().blocks, store.photos(), store.are_mirrored()
+        blocks, photos, mirrored = store.index().blocks, store.photos(), store.are_mirrored()
     if not photos:
         return None
     cover, unseen = None, np.concatenate([block.unseen for block in blocks]) > 0
@@ -78,7 +79,7 @@ def stored_embeddings(store: Store) -> Embeddings | None:
         names=list(map(UnusedNames().claim, sources)),
         paths=sources,
         people=[photo.name for photo in photos],
-        space=store.database.space,
+        space=store.space,
         mirrored=mirrored,
         cover=cover,
         quality=None if np.isnan(quality).all() else quality,

@@ -1,4 +1,4 @@
-"""Known people in one file, and who a face is."""
+"""`Gallery`: enrolling known people in a file, and identifying probes among them."""
 
 import logging
 import numbers
@@ -22,11 +22,11 @@ from msml.inference.examination import Examined
 from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.inference.photos.reader import FaceReader
 from msml.inference.recognizer import Faces, Recognizer, check_faces
-from msml.matching.gallery.enrolment import Checks, Enroller, OnAdded, read_keep
+from msml.matching.gallery.enrolment import Checks, Enroller, OnAdded
 from msml.matching.gallery.exchange import read_embeddings, stored_embeddings, unit_rows
-from msml.matching.gallery.results import Enrolment, JointMatch, Match, Objection, Photo
-from msml.matching.gallery.search import OUT_OF_REACH, Namer
-from msml.matching.gallery.store import Database, Store, clean_name
+from msml.matching.gallery.results import Enrolment, JointMatch, Match, Photo, Rejection
+from msml.matching.gallery.search import NOBODY_PASSES, Matcher
+from msml.matching.gallery.store import Store, clean_name
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +35,23 @@ Keep = str | Iterable[str]
 
 
 class Gallery:
-    """Embeddings of known people in a SQLite file, which is made if `model` is given.
+    """The embeddings of known people, in a SQLite file. Threads and processes may share it.
 
-    Looking after it needs no model. Without a fixed threshold, a search names about a share
-    `stranger_rate` of strangers, by default 1 in 100. `same_space` vouches for a model, or a file
-    of embeddings, whose embedding space is not the gallery's. Threads may share a gallery, and
-    processes its file.
+    Methods that take a `threshold` use that cosine in place of the model's own thresholds, and then
+    keep no stranger rate. Those that enrol take `keep`, the kinds of rejection to overrule: "poor",
+    "covered", "not_a_face", "unlike", "someone_else" or "all". Whatever is removed or renamed
+    leaves no trace in the file.
+
+    Args:
+        path: The file.
+        model: The recogniser. Listing, renaming, removing and exporting need none.
+        create: Whether to make a missing file, which takes a `model`.
+        same_space: Accept a model or embeddings whose embedding space is not the gallery's.
+        stranger_rate: The FPIR: the share of strangers who may get a name, by default 0.01.
+
+    Raises:
+        MSMLError: The file is missing, damaged or of another embedding space. Methods also raise it
+            for an unknown name, and searches for a model without a usable threshold.
     """
 
     def __init__(
@@ -73,7 +84,7 @@ class Gallery:
                 self._check_space("this model", own, (space, size))
                 self._model = model.as_guessed() if space == model.guessed_space else model
 
-        self._store = Store(Database(self.path, own, create, check))
+        self._store = Store(self.path, own, create, check)
 
     def __enter__(self) -> "Gallery":
         return self
@@ -86,21 +97,21 @@ class Gallery:
         return self._store.count()
 
     def close(self) -> None:
+        """Free its memory. It cannot be used afterwards."""
         self._store.close()
 
     @property
     def model(self) -> Recognizer:
+        """The recogniser that it enrols and searches with."""
         if self._model is None:
             raise MSMLError("This needs a model: open the gallery as Gallery(path, model).")
         return self._model
 
-    # Enrolling. `keep` overrules kinds of objection, and `threshold` says what is a look-alike.
-
     def add(
         self, name: str, faces: Faces, *, threshold: float | None = None, keep: Keep = ()
     ) -> Enrolment:
-        """Add one person's crops or photos. Those that fail a check are left out and listed."""
-        enroller = Enroller(self._store, self._rule(threshold), read_keep(keep))
+        """Enrol one person's crops or photos. Those that fail a check are left out and listed."""
+        enroller = Enroller(self._store, self._rule(threshold), keep)
         reader = self._reader(None).choosing("all")
         return enroller.add_images(self.model, _in_memory(faces), clean_name(name), reader)
 
@@ -115,11 +126,15 @@ class Gallery:
         keep: Keep = (),
         on_added: OnAdded | None = None,
     ) -> Enrolment:
-        """Add a folder per person or a record set; with `name`, one person's image or folder.
+        """Enrol many people, or one from files.
 
-        Of several faces in a photo, `face` takes the `largest` or the `central` one. Without it,
-        the person's other photos must settle which. `on_added` is told of each batch of faces once
-        it is safely in the file.
+        Args:
+            people: A folder per person or a record set; with `name`, an image or a folder.
+            name: The one person whom all the images show.
+            aligner: How photos are aligned; by default, as the model does it.
+            face: "largest" or "central", of several in a photo. By default, the one that matches
+                the person's other photos.
+            on_added: Called with the number of new faces by name, once a batch is in the file.
         """
         reader = self._reader(aligner)
         if "all" in (face, reader.aligner.choose):
@@ -134,7 +149,7 @@ class Gallery:
                 f"Nothing says whose faces {source.label} holds. Give a folder for each person, "
                 "such as people/alice/1.jpg, or name the one person with --name."
             )
-        enroller = Enroller(self._store, self._rule(threshold), read_keep(keep), on_added)
+        enroller = Enroller(self._store, self._rule(threshold), keep, on_added)
         return enroller.add_images(
             self.model, inputs, None if name is None else clean_name(name), reader
         )
@@ -142,40 +157,37 @@ class Gallery:
     def import_embeddings(
         self, file: str | Path | Embeddings, *, threshold: float | None = None, keep: Keep = ()
     ) -> Enrolment:
-        """Add what `msml-embed` or `export_embeddings` wrote, or embeddings of your own."""
+        """Enrol the .npz file of `msml-embed` or `export_embeddings`, or your own `Embeddings`."""
         label = "these embeddings" if isinstance(file, Embeddings) else str(file)
         given = file if isinstance(file, Embeddings) else Embeddings.load(file)
-        database = self._store.database
         theirs = given.space or None, given.embeddings.shape[1]
         if given.space and given.space == self.model.guessed_space:
-            database.take_space_if_empty(given.space, theirs[1])
-        self._check_space(label, theirs, (database.space, database.embedding_size))
-        enroller = Enroller(self._store, self._rule(threshold), read_keep(keep))
+            self._store.take_space_if_empty(given.space, theirs[1])
+        self._check_space(label, theirs, (self._store.space, self._store.embedding_size))
+        enroller = Enroller(self._store, self._rule(threshold), keep)
         if not len(given.embeddings):
             return enroller.report
         try:
-            return enroller.add(*read_embeddings(given, label), given.mirrored, is_import=True)
+            return enroller.add(*read_embeddings(given, label), given.mirrored, trusts_labels=True)
         except MemoryError:
             raise MSMLError(
                 f"There is not enough memory to import {label}. Import fewer faces at a time; "
                 "any that were added are then passed over."
             ) from None
 
-    # Searching. `threshold`, a cosine, replaces the model's own, and the stranger rate with it.
-
     def identify(self, faces: Faces, threshold: float | None = None) -> list[Match]:
-        """Who each crop is, or the largest face of each photo."""
-        return self._namer(threshold).each(self.model.examine(faces))
+        """A match for each crop, or for the largest face of each photo."""
+        return self._matcher(threshold).each(self.model.examine(faces))
 
     def identify_photo(
         self, photo: Picture, aligner: Aligner | None = None, threshold: float | None = None
     ) -> list[Match]:
-        """Every face in a photo, the largest first, with its box. No name is given twice."""
-        namer, found = self._namer(threshold), []
+        """A match with a box for every face in a photo, largest first. No name is given twice."""
+        matcher, found = self._matcher(threshold), []
         with suppress(NoFaceError):
             found = (aligner or self.model.aligner).choosing("all").faces(photo)
         crops = [self.model.crop_sizes.squared(face.image) for face in found]
-        matches = namer.each(self.model.for_crops().examine(crops), [0] * len(found))
+        matches = matcher.each(self.model.for_crops().examine(crops), [0] * len(found))
         return [replace(match, box=face.box) for match, face in zip(matches, found, strict=True)]
 
     def identify_together(
@@ -183,9 +195,12 @@ class Gallery:
     ) -> JointMatch:
         """One answer for several crops or photos of one visitor. Better frames count more.
 
-        Frames that show someone else or cannot be judged do not get it, and are in its `left_out`.
+        Frames that show someone else or are refused do not get it, and are in its `left_out`.
+
+        Raises:
+            NoFaceError: No frame shows a face.
         """
-        namer = self._namer(threshold)
+        matcher = self._matcher(threshold)
         if isinstance(frames, Examined):
             rows = list(range(count := len(frames)))
         else:
@@ -196,7 +211,7 @@ class Gallery:
             frames = Examined.join([seen for _, seen in steps] or [self.model.examine([])])
         if not rows:
             raise NoFaceError("None of the frames shows a face.")
-        match = namer.together(self._checked(frames))
+        match = matcher.together(self._checked(frames))
         left_out = dict.fromkeys(set(range(count)) - set(rows), "no face was found")
         left_out |= {rows[place]: reason for place, reason in match.left_out.items()}
         return replace(match, left_out=dict(sorted(left_out.items())))
@@ -215,7 +230,7 @@ class Gallery:
         faces = self._checked(faces if isinstance(faces, Examined) else Examined(np.asarray(faces)))
         if photos is not None and len(photos) != len(faces):
             raise MSMLError(f"There are {len(faces)} faces, but {len(photos)} entries in `photos`.")
-        return self._namer(threshold).each(faces, photos)
+        return self._matcher(threshold).each(faces, photos)
 
     def false_matches_per_search(self, threshold: float | None = None) -> float | None:
         """How many matches a stranger is expected to have; None under a fixed threshold.
@@ -224,14 +239,10 @@ class Gallery:
         """
         if self._rule(threshold).far is None:
             return None
-        search = self._namer(threshold).search
-        if search.can_name():
-            return search.false_matches()
-        if len(self):
-            logger.warning("Nobody in %s can be named: %s.", self.path, OUT_OF_REACH)
-        return 0.0
-
-    # Looking after it. Whatever is removed or renamed leaves no trace in the file.
+        expected = self._matcher(threshold).false_matches()
+        if not expected and len(self):
+            logger.warning("Nobody in %s can be named: %s.", self.path, NOBODY_PASSES)
+        return expected
 
     def people(self) -> dict[str, int]:
         """Each name, in order, with its number of faces."""
@@ -241,18 +252,16 @@ class Gallery:
         """Each enrolled face, or one person's: its `id`, `name`, `source` and `quality`."""
         return self._store.photos(None if name is None else clean_name(name))
 
-    def doubtful(self, threshold: float | None = None) -> list[tuple[Photo, Objection]]:
-        """The enrolled faces that enrolment's checks object to."""
+    def doubtful(self, threshold: float | None = None) -> list[tuple[Photo, Rejection]]:
+        """The enrolled faces that enrolment would reject, each with the `kind` and `reason`."""
         with self._store.transaction():
             photos, stored = self._store.photos(), stored_embeddings(self._store)
         if stored is None:
             return []
         rule = self._rule(threshold) if self._model else Rule(threshold, None)
-        arrivals, seen = read_embeddings(
-            replace(stored, paths=[p.source for p in photos]), str(self.path)
-        )
-        found = Checks(rule, None).run(arrivals, seen).objections
-        return [(photos[row], objection) for row, objection in sorted(found.items())]
+        stored = replace(stored, paths=[photo.source for photo in photos])
+        found = Checks(*read_embeddings(stored, str(self.path)), rule).rejections
+        return [(photos[row], rejection) for row, rejection in sorted(found.items())]
 
     def remove(self, *names: str) -> int:
         """Erase these people, with their subfolders' `NAME/...`. Gives the number of faces gone.
@@ -285,7 +294,7 @@ class Gallery:
         self._store.rename(clean_name(name), clean_name(into), merge=True)
 
     def export_embeddings(self, path: str | Path, *, overwrite: bool = False) -> int:
-        """Write every face in `msml-embed`'s format, and give their number."""
+        """Write every face to a .npz file in `msml-embed`'s format, and give their number."""
         if Path(path).suffix.lower() != ".npz" or Path(path).resolve() == self.path.resolve():
             raise MSMLError(f"Cannot write {path}: name a new file that ends in .npz.")
         check_replaceable(path, is_embedding_file, overwrite)
@@ -303,19 +312,18 @@ class Gallery:
         return self._rule(threshold).source
 
     def _rule(self, threshold: float | None) -> Rule:
+        """The model's rule, or the estimate in place of a threshold that suits no search."""
         rule = self.model.rule(threshold)
         if rule.source in (None, "saved") or (rule.source == "stated" and self._stranger_rate):
             return self.model.estimated_rule() or rule
-        if rule.far and not rule.strangers and (estimate := self.model.estimated_rule()):
-            return replace(rule, children=estimate.strangers)
+        if rule.far and not rule.impostors and (estimate := self.model.estimated_rule()):
+            return replace(rule, children=estimate.impostors)
         return rule
 
     def _reader(self, aligner: Aligner | FaceReader | None) -> FaceReader:
-        return (
-            FaceReader.of(aligner) if aligner else FaceReader(self.model.aligner, self.model.align)
-        )
+        return FaceReader.of(aligner or FaceReader(self.model.aligner, self.model.align))
 
-    def _namer(self, threshold: float | None) -> Namer:
+    def _matcher(self, threshold: float | None) -> Matcher:
         rule = self._rule(threshold)
         if rule.source in (None, "saved"):
             what = "no threshold"
@@ -331,7 +339,7 @@ class Gallery:
                 "A stranger rate cannot be kept under a fixed threshold. Leave out one of the two "
                 "or, if that threshold is the model's own, run msml-calibrate."
             )
-        return Namer(self._store.snapshot(), rule, self._stranger_rate or STRANGER_RATE)
+        return Matcher(self._store.index(), rule, self._stranger_rate or STRANGER_RATE)
 
     def _checked(self, faces: Examined) -> Examined:
         embeddings, size = np.asarray(faces.embeddings), self.model.embedding_size

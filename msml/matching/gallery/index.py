@@ -1,4 +1,4 @@
-"""A gallery's contents in memory, as a search wants them."""
+"""A gallery's faces in memory: the photos and each person's centroid, in blocks of arrays."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,17 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from msml.metrics.roc import deviations_of
-from msml.models.files.calibration import COVERS, GRID, Strangers, reach_of
+from msml.metrics.similarity import row_blocks
+from msml.models.files.calibration import COVERS, GRID, ImpostorModel, three_sigma_score
 
 BLOCK_SIZE = 8192
 COVER_LEVELS = 128
 """A cell of cover is one byte, from 0 to this, which holds a count of 8×8 pixels exactly."""
-FEWEST_IN_A_CROWD = 16
-WEAR_COLUMNS = np.array([*COVERS, None])
+LEAST_COHORT = 16
+"""Fewer people do not show how their impostor scores spread."""
 
-# Of the false matches that a person with several photos may have, the share for their centre.
-_SHARE_OF_THE_CENTRE = 0.8
-_FACES_FOR_THE_REACH, _PEOPLE_IN_THE_CROWD = 600, 2000
+# Of the false matches that a person with several photos may have, the share for their centroid.
+_SHARE_OF_THE_CENTROID = 0.8
+_MOST_COHORT, _FACES_FOR_STATISTICS = 2000, 600
 
 
 class Block(NamedTuple):
@@ -30,7 +31,7 @@ class Block(NamedTuple):
     cover: np.ndarray | None
     """uint8 (N, GRID²), or None if nothing is known to be covered."""
     unseen: np.ndarray
-    """1 where no mask was taken, and else 0. For a centre, the mean."""
+    """1 where no mask was taken, and else 0. For a centroid, the mean."""
     quality: np.ndarray
     """0 where it is not known."""
     wear: np.ndarray
@@ -38,7 +39,7 @@ class Block(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """What a probe is compared with: photos, or people's centres."""
+    """What a probe is compared with: photos, or people's centroids."""
 
     block: Block
     share: np.ndarray
@@ -48,8 +49,8 @@ class Candidates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    """Faces and names that were read together, and so agree."""
+class GalleryIndex:
+    """The faces of a gallery at one moment, and the name for each person's id."""
 
     blocks: Sequence[Block]
     names: Mapping[int, str]
@@ -68,32 +69,32 @@ class Snapshot:
         return np.concatenate([block.embeddings[block.people == person] for block in self.blocks])
 
     @cached_property
-    def crowd(self) -> np.ndarray:
+    def cohort(self) -> np.ndarray:
         """One embedding for each person, or for an even draw of many."""
-        step = self.people // _PEOPLE_IN_THE_CROWD + 1
-        # A person's centre has most of their share, and an only photo all of it.
+        step = self.people // _MOST_COHORT + 1
+        # A person's centroid has most of their share, and an only photo all of it.
         blocks = ((each.block, np.flatnonzero(each.share > 0.5)) for each in self.candidates)
         return np.concatenate([block.embeddings[rows[::step]] for block, rows in blocks])
 
-    def spread(self, strangers: Strangers) -> float:
-        """Of the similarities between enrolled adults, as the usual one's highest suggest it."""
-        if (known := self._spreads.get(strangers.young)) is not None:
+    def spread(self, impostors: ImpostorModel) -> float:
+        """The σ of impostor scores among the enrolled adults, from each one's top twentieth."""
+        if (known := self._spreads.get(impostors.young)) is not None:
             return known
-        few = self.crowd[:: len(self.crowd) // _FACES_FOR_THE_REACH + 1]
-        youth = strangers.youth(few, np.zeros(len(COVERS)))
-        few = few[strangers.rise_when_young(youth, youth) < strangers.spread]
+        few = self.cohort[:: len(self.cohort) // _FACES_FOR_STATISTICS + 1]
+        youth = impostors.youth(few, np.zeros(len(COVERS)))
+        few = few[impostors.rise_when_young(youth, youth) < impostors.spread]
         spread = 0.0
-        if len(few) >= FEWEST_IN_A_CROWD:
+        if len(few) >= LEAST_COHORT:
             others = np.sort(few @ few.T)[:, :-1]
             highest = others[:, -(len(few) // 20 + 1) :]
             usual = deviations_of(np.arange(highest.shape[1]), others.shape[1])
             spread = float(np.median(highest.mean(1)) - others.mean()) / usual
-        return self._spreads.setdefault(strangers.young, spread)
+        return self._spreads.setdefault(impostors.young, spread)
 
     @cached_property
-    def reach(self) -> float:
-        """`reach_of` some of the faces that are not known to be covered."""
-        step = max(sum(len(block.ids) for block in self.blocks) // _FACES_FOR_THE_REACH, 1)
+    def three_sigma(self) -> float:
+        """`three_sigma_score` of some of the faces that are not known to be occluded."""
+        step = max(sum(len(block.ids) for block in self.blocks) // _FACES_FOR_STATISTICS, 1)
         embeddings, people = [], []
         for block in self.blocks:
             rows = np.arange(0, len(block.ids), step)
@@ -101,25 +102,26 @@ class Snapshot:
                 rows = rows[block.cover[rows].mean(1) < COVER_LEVELS / 10]
             embeddings.append(block.embeddings[rows])
             people.append(block.people[rows])
-        return reach_of(np.concatenate(embeddings), np.concatenate(people), -1) if people else -1
+        return three_sigma_score(*map(np.concatenate, (embeddings, people))) if people else -1
 
     @cached_property
     def candidates(self) -> list[Candidates]:
-        """Centres first, since they usually win."""
+        """All that a probe is compared with. Centroids come first, since they usually win."""
         photos = []
         for block in self.blocks:
             counts = self.photos_of[block.people]
-            share = np.where(counts > 1, (1 - _SHARE_OF_THE_CENTRE) / counts, 1)
+            share = np.where(counts > 1, (1 - _SHARE_OF_THE_CENTROID) / counts, 1)
             photos.append(Candidates(block, share, np.broadcast_to(1.0, len(share))))
-        return [*self._centres(), *photos]
+        return [*self._centroids(), *photos]
 
-    def _centres(self) -> Iterator[Candidates]:
+    def _centroids(self) -> Iterator[Candidates]:
         """The mean face of each person who has several, in which better photos count more."""
         people = np.flatnonzero(self.photos_of > 1)
         if not len(people):
             return
         size = self.blocks[0].embeddings.shape[1]
         cells = GRID**2 * any(block.cover is not None for block in self.blocks)
+        # Weighted sums of a 1, `unseen`, `quality`, the four of `wear`, the embedding and `cover`.
         sums = np.zeros((len(people), 7 + size + cells), np.float32)
         for block in self.blocks:
             rows = np.flatnonzero(self.photos_of[block.people] > 1)
@@ -131,21 +133,25 @@ class Snapshot:
             values = np.column_stack(columns)[rows]
             values *= np.where(block.quality > 0, block.quality, 1)[rows, None]
             owners, starts = np.unique(block.people[rows], return_index=True)
-            if len(rows):
-                sums[np.searchsorted(people, owners), : values.shape[1]] += np.add.reduceat(
-                    values, starts
-                )
-        for start in range(0, len(people), BLOCK_SIZE):
-            part = slice(start, start + BLOCK_SIZE)
+            places = np.searchsorted(people, owners)
+            sums[places, : values.shape[1]] += np.add.reduceat(values, starts)
+        for part in row_blocks(len(people), BLOCK_SIZE):
             means = sums[part, 1:] / sums[part, :1]
-            agreement = np.linalg.norm(means[:, 6 : 6 + size], axis=1).clip(1e-6, 1)
+            facts, embeddings, cover = np.split(means, [6, 6 + size], axis=1)
+            agreement = np.linalg.norm(embeddings, axis=1).clip(1e-6, 1)
             block = Block(
-                np.full(len(means), -1),
-                people[part],
-                means[:, 6 : 6 + size] / agreement[:, None],
-                means[:, 6 + size :].round().astype(np.uint8) if cells else None,
-                means[:, 0].copy(),
-                means[:, 1].copy(),
-                means[:, 2:6].copy(),
+                ids=np.full(len(means), -1),
+                people=people[part],
+                embeddings=embeddings / agreement[:, None],
+                cover=cover.round().astype(np.uint8) if cells else None,
+                unseen=facts[:, 0].copy(),
+                quality=facts[:, 1].copy(),
+                wear=facts[:, 2:].copy(),
             )
-            yield Candidates(block, np.full(len(means), _SHARE_OF_THE_CENTRE), agreement)
+            yield Candidates(block, np.full(len(means), _SHARE_OF_THE_CENTROID), agreement)
+
+
+def centroid_of(embeddings: np.ndarray) -> np.ndarray:
+    """The mean of (N, D), at unit length."""
+    total = embeddings.sum(0)
+    return total / max(float(np.linalg.norm(total)), 1e-9)

@@ -19,7 +19,7 @@ from msml.terminal import printable
 
 _MAKER = "msml-identify"
 _KEY_FILE, _KEY_HEADING = "names.txt", f"The numbers in the pictures of {_MAKER}\n"
-_KNOWN, _UNKNOWN, _UNJUDGED = "#1a7f4b", "#4a5568", "#b45309"
+_KNOWN, _UNKNOWN, _REFUSED = "#1a7f4b", "#4a5568", "#b45309"
 # Pillow's own font lacks most accented letters.
 _FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "arial.ttf")
 _LEAST_FONT_SIZE = 11
@@ -86,8 +86,8 @@ def _draw(photo: np.ndarray, matches: Sequence[Match], labels: Sequence[str]) ->
     draw = ImageDraw.Draw(canvas)
     for match, text in reversed(list(zip(matches, labels, strict=True))):  # The largest on top.
         left, top, width, height = match.box or (0, 0, canvas.width - 1, canvas.height - 1)
-        is_unjudged = match.too_covered or match.too_poor
-        colour = _KNOWN if match.name else _UNJUDGED if is_unjudged else _UNKNOWN
+        is_refused = match.too_covered or match.too_poor
+        colour = _KNOWN if match.name else _REFUSED if is_refused else _UNKNOWN
         size = max(_LEAST_FONT_SIZE, round(width / 9))
         draw.rectangle((left, top, left + width, top + height), None, colour, max(2, size // 7))
         room = 0.94 * canvas.width / draw.multiline_textbbox((0, 0), text, _font(size))[2]

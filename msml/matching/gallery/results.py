@@ -1,6 +1,5 @@
-"""What a gallery reports."""
+"""What identifying and enrolling return."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,19 +8,15 @@ from msml.inference.decisions import ThresholdSource
 from msml.inference.examination import Parts
 from msml.inference.photos.reader import Box
 
-logger = logging.getLogger(__name__)
-
-_WARNINGS_OF_A_KIND = 10
-
 
 @dataclass(frozen=True)
 class Match:
-    """The answer for one face. Figures are None if the gallery is empty."""
+    """The answer for one probe. Fields without a note are `Verification`'s, for this one face."""
 
     name: str | None
-    """None for a stranger, and for a face that cannot be judged."""
+    """None for a stranger, and for a face that is refused."""
     similarity: float | None
-    """The cosine to the person who fits best: to the mean of their photos, or to one of them."""
+    """The cosine to the best candidate, a photo or a person's mean; None in an empty gallery."""
     threshold: float | None
     """The cosine that it had to pass."""
     threshold_source: ThresholdSource | None
@@ -33,8 +28,8 @@ class Match:
     reason: str | None
     """Why there is no name, where that is not simply that nobody matches."""
     box: Box | None = None
+    """The face's left, top, width and height in a photo, in pixels."""
     worn: str | None = None
-    """One of "bare", "sunglasses", "mask" or "other". None for an embedding without its face."""
 
 
 @dataclass(frozen=True)
@@ -68,49 +63,29 @@ class LookAlike(NamedTuple):
     similarity: float
 
 
-class Objection(NamedTuple):
-    """Why a file is not enrolled, or should not have been."""
+class Rejection(NamedTuple):
+    """Why a file is not enrolled, or should not have been. `reason` is a whole sentence."""
 
     source: str
     name: str
     kind: str
     reason: str
-    """A sentence that names the file."""
 
 
 @dataclass
 class Enrolment:
-    """What became of the faces that were given."""
+    """What became of the faces that were given to enrol."""
 
     added: Counter[str] = field(default_factory=Counter)
     """The number of new faces of each person."""
     already_there: int = 0
     covered: list[CoveredFace] = field(default_factory=list)
-    """Added, though partly covered."""
+    """Added, though partly occluded."""
     look_alikes: list[LookAlike] = field(default_factory=list)
     """Faces that match someone else. The plainest are in `left_out` too."""
-    left_out: list[Objection] = field(default_factory=list)
+    left_out: list[Rejection] = field(default_factory=list)
 
     @property
     def skipped(self) -> list[str]:
         """The reason of each of `left_out`."""
         return [each.reason for each in self.left_out]
-
-    def note_look_alike(self, pair: LookAlike) -> None:
-        _note(
-            self.look_alikes,
-            pair,
-            f"{pair.source} ({pair.name}) resembles {pair.other_source} ({pair.other_name}), at a "
-            f"cosine of {pair.similarity:.3f}. Check both names.",
-        )
-
-    def leave_out(self, objection: Objection) -> None:
-        _note(self.left_out, objection, f"Left out: {objection.reason}")
-
-
-def _note(notes: list, note: object, warning: str) -> None:
-    notes.append(note)
-    if len(notes) <= _WARNINGS_OF_A_KIND:
-        logger.warning("%s", warning)
-    elif len(notes) == _WARNINGS_OF_A_KIND + 1:
-        logger.warning("There are more like that. The result (--json) lists them all.")

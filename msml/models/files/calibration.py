@@ -1,4 +1,7 @@
-"""Thresholds that keep a false-accept rate, and how a model file stores them."""
+"""A calibration: a model of the impostor score distribution, as a model file stores it.
+
+`Rule` in `inference/decisions.py` has the formula that turns it into a threshold.
+"""
 
 import json
 import math
@@ -17,27 +20,133 @@ from msml.errors import MSMLError
 FORMAT_VERSION = 3
 METADATA_KEY = "calibration"
 GRID = 14
-"""A face's *cover* is the covered share of each cell of a GRID × GRID grid, in one row."""
-LEAST_QUALITY = 0.25
-"""A face of lower quality is too poor to judge."""
-TAIL_RATE = 0.01
+"""A face's *cover* is the occluded share of each cell of a GRID × GRID grid, in one row."""
 COVERS = ("sunglasses", "mask", "other")
-"""What a face may wear, in the order of the columns of its *wear*."""
-_PEOPLE_FOR_A_REACH = 8
-# The quality from which strangers are no more alike than in perfect pictures.
+"""The kinds of occlusion, in the order of the columns of a face's *wear*."""
+LEAST_QUALITY = 0.25
+"""A face of lower quality is refused as too poor."""
+USUAL_FAR = 1e-3
+"""The default FAR, which a fixed threshold is also taken to keep."""
+TAIL_FAR = 0.01
+"""The FAR at the start of an `ImpostorTail`."""
+
+# From this quality up, impostors score no higher than in perfect pictures.
 _GOOD_QUALITY = 0.9
-# How young two faces look where their threshold starts to rise. In spreads: how steeply, how far.
+# The rise for two young faces is σ · clip(gain · (youth − from), 0, most).
 _YOUNG_FROM, _YOUNG_GAIN, _YOUNG_MOST = 1.4, 2.2, 3.5
 # The younger of the two counts for less, so that an adult who looks young in a mask is spared.
 _WEIGHT_OF_THE_YOUNGER = 0.35
 # For each of COVERS: how much younger it makes a face look.
 _YOUTH_OF_A_COVER = np.array([0, 0.6, 0])
-# A normal distribution has this share of its values so many standard deviations above its mean.
-_HIGH_SHARE, _HIGH_DEVIATIONS = 0.02, 2.054
+_PEOPLE_FOR_THREE_SIGMA = 8
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Cosine = Annotated[float, Field(ge=-1, le=1)]
 _Vector = tuple[Annotated[float, Field(ge=-1e3, le=1e3)], ...]
+
+
+class ImpostorTail(Section):
+    """The highest impostor scores of bare faces, as an exponential tail."""
+
+    start: _Cosine
+    """The threshold for TAIL_FAR."""
+    slope: float = Field(ge=0, le=1)
+    """The rise in threshold that divides the FAR by e."""
+    reach: float | None = None
+    """Format 2: `three_sigma_score` of the people that it was fitted on."""
+
+    @classmethod
+    def guess(cls, threshold: float, far: float = USUAL_FAR) -> "ImpostorTail":
+        """The tail through one threshold and its FAR, if impostor scores are normal around 0."""
+        slope = min(abs(threshold) / NormalDist().inv_cdf(min(far, 0.1)) ** 2, 0.1)
+        start = threshold + slope * math.log(far / TAIL_FAR)
+        return cls(start=min(max(start, -1), 1), slope=slope)
+
+    def threshold(self, far: float) -> float:
+        return self.start + self.slope * math.log(TAIL_FAR / far)
+
+
+class CoverRise(Section):
+    """How much higher impostors score when both faces have one kind of occlusion."""
+
+    level: float = Field(ge=0, le=2)
+    direction: _Vector = ()
+    """If given, the product of the two embeddings' positive parts along it is added."""
+
+
+class ImpostorModel(Section):
+    """A recogniser's impostor scores, relative to each face's cohort mean. All are cosines."""
+
+    mean: _Vector = Field(min_length=1)
+    """The cohort's mean embedding."""
+    spread: float = Field(ge=0, le=1)
+    """σ, the standard deviation of impostor scores."""
+    margin: float = Field(ge=-2, le=2)
+    """How far above their cohort mean a pair of good, bare adults is accepted."""
+    tail: ImpostorTail
+    """Of the scores less the cohort mean. A search takes its margin from this."""
+    poor: float = Field(ge=0, le=2)
+    """The rise where both faces have LEAST_QUALITY."""
+    covers: dict[Literal["sunglasses", "mask", "other"], CoverRise]
+    young: _Vector = ()
+    """A face's product with this says how young it looks, in adults' standard deviations."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> "ImpostorModel":
+        vectors = (self.young, *(each.direction for each in self.covers.values()))
+        if any(len(each) not in (0, len(self.mean)) for each in vectors):
+            raise ValueError("`young` and each `direction` must be as long as `mean`")
+        return self
+
+    def _along(self, embeddings: np.ndarray, axes: int | slice) -> np.ndarray:
+        if embeddings.shape[1] != len(self.mean):
+            raise MSMLError("This calibration is of another model. Calibrate this one.")
+        covers = (self.covers[kind].direction if kind in self.covers else () for kind in COVERS)
+        return embeddings @ _as_columns(self.mean, self.young, *covers)[:, axes]
+
+    def cohort_mean(self, embeddings: np.ndarray) -> np.ndarray:
+        """Each face's mean impostor score (N,), which is its product with `mean`."""
+        return self._along(embeddings, 0)
+
+    def rise_when_poor(self, quality: np.ndarray) -> np.ndarray:
+        return np.interp(quality, (LEAST_QUALITY, _GOOD_QUALITY), (self.poor, 0))
+
+    def youth(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
+        """How young each face looks (N,), in adults' standard deviations."""
+        return self._along(embeddings, 1) - wear @ _YOUTH_OF_A_COVER
+
+    def rise_when_young(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """For two faces' `youth`. Children are alike to a model that learnt from adults."""
+        youth = np.minimum(first, second) + _WEIGHT_OF_THE_YOUNGER * np.abs(first - second)
+        return self.spread * (_YOUNG_GAIN * (youth - _YOUNG_FROM)).clip(0, _YOUNG_MOST)
+
+    def occlusion_factors(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
+        """A row for each face. The product of two faces' rows is the rise for their occlusions.
+
+        Two different covers get the lesser of their levels, since the kinds are sometimes confused.
+        """
+        levels = np.array([self.covers[k].level if k in self.covers else 0 for k in COVERS])
+        # A column for each step up in level, shared by the covers of that level or more.
+        steps = np.sort(levels)
+        shared = wear @ (levels[:, None] >= steps) * np.diff(steps, prepend=0) ** 0.5
+        along = self._along(embeddings, slice(2, None)).clip(0)
+        return np.column_stack([shared, wear * along]).astype(np.float32)
+
+    def as_calibration(self, usual: float, far: float, people: int) -> "Calibration":
+        """A calibration of it, with plain thresholds for faces whose cohort mean is `usual`."""
+        highest = max((each.level for each in self.covers.values()), default=0)
+        threshold, under_cover, start = np.clip(
+            usual + np.array([self.margin, self.margin + highest, self.tail.start]), -1, 1
+        ).tolist()
+        return Calibration(
+            far=far,
+            people=people,
+            threshold=threshold,
+            far_under_cover=far,
+            threshold_under_cover=under_cover,
+            tail=ImpostorTail(start=start, slope=self.tail.slope),
+            strangers=self,
+        )
 
 
 class CoverCurves(Section):
@@ -47,7 +156,7 @@ class CoverCurves(Section):
     """What each cell matters to this model. They sum to 1, and weigh a cover into a share."""
     knots: tuple[_Share, ...] = Field(min_length=2)
     each: tuple[float, ...]
-    """The change for each face's own hidden share. It may fall, as strangers' scores do."""
+    """The change for each face's own hidden share. It may fall, as impostor scores do."""
     lesser: tuple[float, ...]
     """The rise for the lesser of the two faces' hidden shares."""
     both: tuple[float, ...]
@@ -104,7 +213,7 @@ class QualityCurve(Section):
         return self
 
     def quality_of(self, lengths: np.ndarray) -> np.ndarray:
-        """Most recognisers give a shorter embedding for a face that they see less of."""
+        """Quality from embedding lengths, which most recognisers shorten for a poor face."""
         if self.lengths is None:
             return np.ones(len(lengths))
         return np.interp(lengths, self.lengths, (LEAST_QUALITY, 1))
@@ -113,115 +222,12 @@ class QualityCurve(Section):
         return np.interp(quality, self.knots, self.rise).astype(np.float32)
 
 
-class ImpostorTail(Section):
-    """The highest similarities of bare strangers, as an exponential tail."""
-
-    start: _Cosine
-    """The similarity that a share TAIL_RATE of them pass."""
-    slope: float = Field(ge=0, le=1)
-    """The rise in threshold that lets in e times fewer."""
-    reach: float | None = None
-    """Format 2: `reach_of` the people that it was fitted on."""
-
-    @classmethod
-    def guess(cls, threshold: float, rate: float) -> "ImpostorTail":
-        """From one threshold and its rate, as if the similarities were normal around 0."""
-        slope = min(abs(threshold) / NormalDist().inv_cdf(min(rate, 0.1)) ** 2, 0.1)
-        start = threshold + slope * math.log(rate / TAIL_RATE)
-        return cls(start=min(max(start, -1), 1), slope=slope)
-
-    def threshold(self, rate: float) -> float:
-        return self.start + self.slope * math.log(TAIL_RATE / rate)
-
-
-class CoverRise(Section):
-    """How much more alike strangers are when both wear one kind of thing."""
-
-    level: float = Field(ge=0, le=2)
-    direction: _Vector = ()
-    """If given, the product of the two embeddings' positive parts along it is added."""
-
-
-class Strangers(Section):
-    """How alike a model finds strangers. Their *expected* similarity is the base of a threshold."""
-
-    mean: _Vector = Field(min_length=1)
-    """The mean embedding. A face's product with it is its expected similarity to a stranger."""
-    spread: float = Field(ge=0, le=1)
-    """The standard deviation of strangers' similarities."""
-    margin: float = Field(ge=-2, le=2)
-    """How far above the expected similarity two good, bare adults pass."""
-    tail: ImpostorTail
-    """Above the expected similarity."""
-    poor: float = Field(ge=0, le=2)
-    """The rise where both faces have LEAST_QUALITY."""
-    covers: dict[Literal["sunglasses", "mask", "other"], CoverRise]
-    young: _Vector = ()
-    """A face's product with this says how young it looks, in adults' standard deviations."""
-
-    @model_validator(mode="after")
-    def _check_sizes(self) -> "Strangers":
-        vectors = (self.young, *(each.direction for each in self.covers.values()))
-        if any(len(each) not in (0, len(self.mean)) for each in vectors):
-            raise ValueError("`young` and each `direction` must be as long as `mean`")
-        return self
-
-    def _along(self, embeddings: np.ndarray, axes: int | slice) -> np.ndarray:
-        if embeddings.shape[1] != len(self.mean):
-            raise MSMLError("This calibration is of another model. Calibrate this one.")
-        covers = (self.covers[kind].direction if kind in self.covers else () for kind in COVERS)
-        return embeddings @ _as_columns(self.mean, self.young, *covers)[:, axes]
-
-    def expected(self, embeddings: np.ndarray) -> np.ndarray:
-        return self._along(embeddings, 0)
-
-    def rise_when_poor(self, quality: np.ndarray) -> np.ndarray:
-        return np.interp(quality, (LEAST_QUALITY, _GOOD_QUALITY), (self.poor, 0))
-
-    def youth(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
-        """How young each face looks (N,), in adults' standard deviations."""
-        return self._along(embeddings, 1) - wear @ _YOUTH_OF_A_COVER
-
-    def rise_when_young(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """For two faces' `youth`. Children are alike to a model that learnt from adults."""
-        youth = np.minimum(first, second) + _WEIGHT_OF_THE_YOUNGER * np.abs(first - second)
-        return self.spread * (_YOUNG_GAIN * (youth - _YOUNG_FROM)).clip(0, _YOUNG_MOST)
-
-    def lifts(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
-        """A row for each face. The product of two faces' rows is the rise for what they wear.
-
-        Two different covers get the lesser of their levels, since the kinds are sometimes confused.
-        """
-        levels = np.array([self.covers[k].level if k in self.covers else 0 for k in COVERS])
-        # A column for each step up in level, which is open to the covers that reach it.
-        steps = np.sort(levels)
-        shared = wear @ (levels[:, None] >= steps) * np.diff(steps, prepend=0) ** 0.5
-        along = self._along(embeddings, slice(2, None)).clip(0)
-        return np.column_stack([shared, wear * along]).astype(np.float32)
-
-    def as_calibration(self, usual: float, far: float, people: int) -> "Calibration":
-        """With plain cosines for other programs, from the `usual` expected similarity."""
-        highest = max((each.level for each in self.covers.values()), default=0)
-        threshold, under_cover, start = np.clip(
-            usual + np.array([self.margin, self.margin + highest, self.tail.start]), -1, 1
-        ).tolist()
-        return Calibration(
-            far=far,
-            people=people,
-            threshold=threshold,
-            far_under_cover=far,
-            threshold_under_cover=under_cover,
-            tail=ImpostorTail(start=start, slope=self.tail.slope),
-            strangers=self,
-        )
-
-
 class Calibration(Section):
-    """What `msml-calibrate` adds to a model. Thresholds are cosines."""
+    """What `msml-calibrate` adds to a model. Its plain thresholds are for other programs."""
 
     format_version: int = Field(default=FORMAT_VERSION, ge=1)
     far: float = Field(gt=0, lt=1)
-    """The share of pairs of strangers that may be accepted."""
+    """The FAR that it keeps."""
     people: int = Field(ge=2)
     """How many people it was fitted on."""
     space: str | None = None
@@ -229,22 +235,22 @@ class Calibration(Section):
     threshold: _Cosine
     """For two good, bare faces of the usual kind."""
     far_under_cover: _Share
-    """The worst rate that was measured for `threshold` without the help of masks."""
+    """The worst FAR that was measured for `threshold` alone, under any condition."""
     threshold_under_cover: _Cosine
-    """The threshold that keeps `far` under cover without masks."""
+    """The one threshold that keeps `far` under any occlusion."""
     cover: CoverCurves | None = None
     quality: QualityCurve | None = None
     tail: ImpostorTail | None = None
     """None in format 1."""
-    strangers: Strangers | None = None
+    strangers: ImpostorModel | None = None
     """What thresholds follow since format 3, in place of `cover` and `quality`."""
 
-    def stranger_tail(self) -> ImpostorTail:
+    def impostor_tail(self) -> ImpostorTail:
         return self.tail or ImpostorTail.guess(self.threshold, self.far)
 
     def quality_curve(self) -> QualityCurve:
-        """Where none was fitted, one that lets in 20 times fewer of the poorest strangers."""
-        rise = math.log(20) * self.stranger_tail().slope
+        """The fitted curve, or else one that divides the FAR of the poorest faces by 20."""
+        rise = math.log(20) * self.impostor_tail().slope
         return self.quality or QualityCurve(knots=(LEAST_QUALITY, 0.85), rise=(rise, 0))
 
 
@@ -252,28 +258,22 @@ def as_numbers(vector: np.ndarray) -> tuple[float, ...]:
     return tuple(vector.astype(float).round(5).tolist())
 
 
-def spread_of(similarities: np.ndarray) -> float:
-    """The standard deviation of strangers' similarities, as their highest suggest it."""
-    high = np.quantile(similarities, 1 - _HIGH_SHARE)
-    return float(np.clip((high - similarities.mean()) / _HIGH_DEVIATIONS, 0, 1))
-
-
 @lru_cache(maxsize=8)
 def _as_columns(*vectors: tuple[float, ...]) -> np.ndarray:
     return np.array([each or (0,) * len(vectors[0]) for each in vectors], np.float32).T
 
 
-def reach_of(embeddings: np.ndarray, people: np.ndarray, side: int = 0) -> float:
-    """How alike these people are: three deviations above their strangers' mean similarity.
+def three_sigma_score(embeddings: np.ndarray, people: np.ndarray) -> float:
+    """The impostor score about 3σ above these people's mean, erring low; -1 if they are too few.
 
-    Unlike a high quantile, a few people show it. `side` of -1 errs low. Of too few, it is -1.
+    Unlike a high quantile, a few people show it. Format 2 compares galleries by it.
     """
     count = len(np.unique(people))
-    if count < _PEOPLE_FOR_A_REACH:
+    if count < _PEOPLE_FOR_THREE_SIGMA:
         return -1
-    strangers = (embeddings @ embeddings.T)[people[:, None] != people]
-    usual = strangers.clip(None, np.quantile(strangers, 0.98))  # Not one person under two names.
-    return float(usual.mean() + usual.std() * (3 + side / 2 / math.sqrt(count)))
+    scores = (embeddings @ embeddings.T)[people[:, None] != people]
+    scores = scores.clip(None, np.quantile(scores, 0.98))  # Not one person under two names.
+    return float(scores.mean() + scores.std() * (3 - 0.5 / math.sqrt(count)))
 
 
 def describe_rate(rate: float) -> str:
