@@ -30,17 +30,22 @@ from msml.plugins import UntrustedBackboneError
 from msml.terminal import format_table, printable
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")
-_WAYS_TO_HARDEN = {
+_HARDENING = {
     "inside": "yes, with repairs between its layers",
-    "around": "yes, but only around its untouched graph",
+    "around": "yes, but only with a re-aligner in front of it",
 }
-_NOT_FIELDS = (
-    "hardening_operator",
-    "input_scores",
-    "best_model_input",
-    "macs",
-    "provenance",
-    "branch_parameters",
+_INPUT_SOURCES = {
+    "declared": "as declared",
+    "metadata": "as the file states",
+    "graph": "as its graph shows",
+    "tested": "found by a test",
+    "assumed": "assumed",
+}
+# What is printed of a model, where it is known. --json has the rest.
+_MODEL_FIELDS = (
+    *("file", "backbone", "own_parts", "input", "embedding_size", "embedding_space"),
+    *("cosine_threshold", "calibrated_far", "segmentation", "can_be_hardened"),
+    *("seed", "step", "trained_with", "written_with"),
 )
 _MOST_LINES = 20
 # Inputs that are all but the same, such as `imagenet` and `per-image`, swap places by chance.
@@ -96,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--threshold",
         type=float,
         metavar="COSINE",
-        help="the similarity above which two people are one (default: from the sets' strangers)",
+        help="the similarity above which two people are one (default: from the impostor pairs)",
     )
     shared("--images", type=Path, metavar="DIR", help="where a pair list's files are")
     shared("--align", "--no-align", nargs=0, help="align every image, or none")
@@ -126,24 +131,17 @@ def _inspect(args: argparse.Namespace) -> None:
             raise MSMLError(f"{flag} needs a {needed}, and {args.path} is none.")
     if kind == "config":
         show_config(args.path, args.set, args.json)
-        return
-    if kind == "model":
-        report = _describe_model(args)
+    elif kind == "model":
+        (print_json if args.json else _print_model)(_describe_model(args))
     else:
-        from msml.data import inspect_data
+        _inspect_data(args)
 
-        report = inspect_data(args.path, unpack=args.unpack)
-    if args.json:
-        print_json(report)
-    else:
-        fields = {name: value for name, value in report.items() if name not in _NOT_FIELDS}
-        if way := fields.get("hardening"):
-            fields["hardening"] = _WAYS_TO_HARDEN.get(way, way)
-        _print_fields(fields)
-        if "macs" in report:
-            print("\n" + _cost_table(report["macs"], report["branch_parameters"]))
-        if args.pairs:
-            _print_scores(report["input_scores"], report["model_input"])
+
+def _inspect_data(args: argparse.Namespace) -> None:
+    from msml.data import inspect_data
+
+    report = inspect_data(args.path, unpack=args.unpack)
+    (print_json if args.json else _print_fields)(report)
     if report.get("damaged"):
         raise MSMLError(
             f"{len(report['damaged']):,} of the {report['images']:,} images in {args.path} "
@@ -251,8 +249,27 @@ def _describe_model(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _print_model(report: dict[str, Any]) -> None:
+    fields = report | {"cosine_threshold": _format(report["cosine_threshold"])}
+    side = report["input_size"]
+    fields["input"] = f"{side}×{report.get('input_width', side)}"
+    if kind := report.get("model_input"):
+        fields["input"] += f", '{kind}' pixels ({_INPUT_SOURCES[report['scaling_source']]})"
+        if report["channel_order_source"] == "assumed" != report["scaling_source"]:
+            fields["input"] += f", and {report['channel_order']} is assumed"
+    if answer := report.get("hardening"):
+        reason = f" ({report['hardening_reason']})" if "hardening_reason" in report else ""
+        fields["can_be_hardened"] = _HARDENING.get(answer, answer) + reason
+    _print_fields({name: fields[name] for name in _MODEL_FIELDS if fields.get(name) is not None})
+    if "macs" in report:
+        print("\n" + _cost_table(report["macs"], report["branch_parameters"]))
+    if "input_scores" in report:
+        _print_scores(report["input_scores"], report["model_input"])
+
+
 def _cost_table(macs: dict[str, int], parameters: dict[str, int]) -> str:
-    rows = [(name, f"{macs[name] / 1e9:.3f} G", f"{parameters[name]:,}") for name in macs]
+    branches = [name for name in macs if macs[name] or parameters[name]]
+    rows = [(name, f"{macs[name] / 1e9:.3f} G", f"{parameters[name]:,}") for name in branches]
     return format_table(["branch", "multiply-accumulates", "parameters"], rows)
 
 

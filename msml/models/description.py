@@ -17,9 +17,17 @@ def describe_model(
     backbone: str | None = None,
     trust: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The facts of a model, which is read whole, so that a damaged one is refused.
+    """What `msml-inspect --json` says of a model, without its cost and how it can be hardened.
 
-    A user's own parts are loaded only if `backbone` or `trust` permits them.
+    The file is read whole, so a damaged one is refused. The arguments are as for `load_model`.
+
+    Returns:
+        JSON values, such as `model_input`, `embedding_size`, `embedding_space` and
+        `cosine_threshold`. If the model needs a user's own classes that are not trusted, they are
+        not imported: `own_parts` names them, and the rest is what the header says.
+
+    Raises:
+        MSMLError: If the model is missing or damaged.
     """
     model = path if isinstance(path, OpenedModel) else find_model_file(path)
     try:
@@ -39,11 +47,20 @@ def describe_model(
     }
     if model.onnx is not None:
         return known | {"backbone": model.onnx.metadata.get("backbone")}
-    return known | _describe(model)
+    network = model.network()
+    known |= {
+        "backbone": network.config.backbone,
+        "input_size": network.backbone.input.size,
+        "masking_stages": [int(stage) for stage in network.masking],
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+    }
+    if own_parts := network.config.parts_to_trust():
+        known["own_parts"] = own_parts
+    return known
 
 
 def describe_network_of(model: OpenedModel) -> dict[str, Any]:
-    """The way in which a model can be hardened, and what a face costs. These take PyTorch."""
+    """How a model can be hardened, and what one face costs. Finding either needs PyTorch."""
     try:
         with needs_full_install("Finding that out"):
             from msml.models.cost import count_cost
@@ -76,13 +93,3 @@ def _describe_input(fed: ModelInput) -> dict[str, Any]:
         "channel_order": fed.channel_order if len(fed.mean) == 3 else "grey",
         "channel_order_source": fed.order_source,
     }
-
-
-def _describe(model: OpenedModel) -> dict[str, Any]:
-    network = model.network()
-    return {
-        "backbone": network.config.backbone,
-        "input_size": network.backbone.input.size,
-        "masking_stages": [int(stage) for stage in network.masking],
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-    } | ({"own_parts": own} if (own := network.config.parts_to_trust()) else {})

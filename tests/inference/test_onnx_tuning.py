@@ -10,8 +10,8 @@ from msml.images import read_image
 from msml.inference.embedding import examine_faces
 from msml.inference.photos.reader import Face
 from msml.models.files.opened import open_model
+from msml.models.onnx import runtime as onnx_tuning
 from msml.models.onnx import session as onnx_file
-from msml.models.onnx import session as onnx_tuning
 from msml.models.onnx.runtime import has_cuda
 from msml.models.onnx.session import OnnxFile, probe_faces
 from tests.models.helpers import unit

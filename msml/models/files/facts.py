@@ -1,4 +1,7 @@
-"""What a model's file says of it: input, embedding space, threshold and calibration."""
+"""What a model's file says of it: input, embedding space, threshold and calibration.
+
+`stamp` writes these facts into ONNX metadata, and `as_header` into a weight file's header.
+"""
 
 import hashlib
 import json
@@ -16,30 +19,6 @@ from msml.models.files import calibration as calibrations
 from msml.models.files.calibration import Calibration
 from msml.models.files.model_input import INPUT_KEYS, ModelInput
 from msml.provenance import Provenance, parse_provenance
-
-# How an ONNX file is called: what a replacement for it has to match.
-
-
-class Port(Section):
-    name: str
-    type: str
-    """NumPy's name for it, such as `float32`."""
-    shape: list[int | str | None] | None
-    """A free axis has a name, or None. The whole is None where the file gives no shape."""
-
-
-class Interface(Section):
-    input: Port
-    outputs: list[Port]
-    embedding: str
-    """The name of the output that holds the embedding."""
-    model_input: ModelInput
-    """What the caller feeds, before any scaling that the graph does itself."""
-
-
-# What a model's file says of it: input, embedding space, threshold and calibration.
-#
-# `stamp` writes them into ONNX metadata, and `as_header` into a weight file's header.
 
 logger = logging.getLogger(__name__)
 
@@ -66,13 +45,14 @@ class ModelFacts:
 
     model_input: ModelInput
     space: str
+    """The identifier of its embedding space."""
     threshold: float | None = None
     """The cosine above which two faces count as one person."""
     threshold_is_stated: bool = False
     """Whether a user or the model's maker chose it. Training's is only best on balanced pairs."""
     calibration: Calibration | None = None
     guessed_space: str | None = None
-    """That of `OpenedModel.as_guessed`, for this model or the one that it was made from."""
+    """The space of `OpenedModel.as_guessed`, for this model or the one that it was made from."""
     provenance: Provenance = field(default_factory=Provenance, compare=False)
 
     def with_threshold(self, cosine: float) -> "ModelFacts":
@@ -115,6 +95,27 @@ class ModelFacts:
         return header | ({WRITER_KEY: written_by} if written_by else {})
 
 
+class Port(Section):
+    """An input or output of an ONNX graph."""
+
+    name: str
+    type: str
+    """NumPy's name for it, such as `float32`."""
+    shape: list[int | str | None] | None
+    """A free axis has a name, or None. The whole is None where the file gives no shape."""
+
+
+class Interface(Section):
+    """How an ONNX file is called, which a drop-in replacement has to match."""
+
+    input: Port
+    outputs: list[Port]
+    embedding: str
+    """The name of the output that holds the embedding."""
+    model_input: ModelInput
+    """What the caller feeds, before any scaling that the graph does itself."""
+
+
 def stamp(model: Any, facts: ModelFacts, written_by: str | None = None) -> None:
     """Write `facts` into an ONNX model's metadata, in place of any that it holds."""
     stale = (*INPUT_KEYS, *HEADER_KEYS)
@@ -150,11 +151,16 @@ def facts_in_header(header: Mapping[str, Any], fed: ModelInput, space: str) -> M
     threshold = check_threshold(header.get(THRESHOLD_KEY))
     calibration = calibrations.parse_calibration(header.get(calibrations.METADATA_KEY))
     is_stated = header.get(_STATED_KEY) is True
-    made = parse_provenance(json.dumps(header.get(PROVENANCE_KEY, {})))
-    return ModelFacts(fed, space, threshold, is_stated, calibration, header.get(_GUESSED_KEY), made)
+    guessed, made = header.get(_GUESSED_KEY), provenance_in_header(header)
+    return ModelFacts(fed, space, threshold, is_stated, calibration, guessed, made)
+
+
+def provenance_in_header(header: Mapping[str, Any]) -> Provenance:
+    return parse_provenance(json.dumps(header.get(PROVENANCE_KEY, {})))
 
 
 def check_threshold(threshold: object) -> float | None:
+    """`threshold` as a cosine from -1 to 1, or None. Anything else is refused."""
     if threshold is None:
         return None
     try:

@@ -65,6 +65,7 @@ def _onnx_files(folder: Path) -> list[Path]:
 
 
 def _recogniser_in_pack(folder: Path, files: list[Path]) -> Path:
+    """The one recogniser among a pack's ONNX files. They are opened only if names cannot tell."""
     likely = [file for file in files if not _OTHER_JOBS.search(file.name.lower())] or files
     found = likely if len(likely) == 1 else list(filter(_is_recogniser, likely))
     if len(found) == 1:
@@ -154,6 +155,7 @@ def name_in_errors(file: Path) -> Iterator[None]:
 
 
 def file_format(file: Path) -> Format:
+    """A model file's format, by its first bytes. ONNX has no mark, so it goes by its name."""
     try:
         with file.open("rb") as stream:
             start = stream.read(32)

@@ -15,7 +15,7 @@ from msml.errors import MSMLError, choices_hint
 logger = logging.getLogger(__name__)
 
 PER_IMAGE = "per-image"
-# Mean and spread of red, green and blue, on pixels of 0 to 255.
+# Mean and std of red, green and blue, on pixels of 0 to 255.
 SCALINGS = {
     "insightface": ((127.5,) * 3, (127.5,) * 3),
     "raw": ((0.0,) * 3, (1.0,) * 3),
@@ -37,7 +37,7 @@ INPUT_KEYS = (*_CHOICES, "pixel_mean", "pixel_std", _ASSUMED_KEY)
 
 
 class ModelInput(Section):
-    """The model takes (pixel − mean) / std, on pixels of 0 to 255."""
+    """What a model file is fed: (pixel − mean) / std, on pixels of 0 to 255."""
 
     height: int = Field(default=112, ge=1, le=LARGEST_SIDE)
     width: int = Field(default=112, ge=1, le=LARGEST_SIDE)
@@ -48,7 +48,7 @@ class ModelInput(Section):
     """In the model's own channel order, like `std`. One number means grey."""
     std: tuple[Annotated[float, Field(gt=0)], ...] = SCALINGS["insightface"][1]
     per_image: bool = False
-    """Whether the mean and spread are each image's own, as FaceNet's are."""
+    """Whether the mean and std are each image's own, as FaceNet's are."""
     source: Source = "assumed"
     """Where the scaling came from: the user, the metadata, the first nodes, a test, or nowhere."""
     order_source: Source = "assumed"

@@ -1,4 +1,7 @@
-"""The opened model: a MODEL that is resolved, downloaded and read once."""
+"""The opened model: a MODEL that is found, downloaded and read once.
+
+An ONNX file opens without PyTorch, so whatever needs PyTorch is imported where it is used.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msml.errors import MSMLError
 from msml.files import write_file
@@ -20,6 +23,7 @@ from msml.models.files.facts import (
     SPACE_KEY,
     WRITER_KEY,
     ModelFacts,
+    facts_in_header,
     facts_in_metadata,
     stamp,
 )
@@ -85,12 +89,10 @@ def open_model(
     trust: Sequence[str] = (),
     images: int | None = None,
 ) -> OpenedModel:
-    """Read a MODEL, unless it is open already. Only weight files and checkpoints need PyTorch.
+    """Read a MODEL, unless it is open already. The other arguments are as for `load_model`.
 
-    `model_input` declares what it is fed, such as `imagenet` or `unit,bgr`. An ONNX file for
-    which nothing says so is tested. `trust` permits each `module:Class` that a weight file may
-    need, and `backbone` is the class to build if it needs a user's backbone. `images` is how many
-    are about to go through `examine_faces`, for which an ONNX file is then set up.
+    `images` is how many images are about to be embedded, if that is known. An ONNX file is then
+    set up for a quick start if they are few, or for several threads if they are many.
     """
     declaration = parse_declaration(model_input)
     if not isinstance(model, OpenedModel):
@@ -100,10 +102,7 @@ def open_model(
             with name_in_errors(file):
                 graph = OnnxFile(file, model_input=model_input, images=images)
                 return _with_tested_input(OpenedGraph(file, graph))
-        with needs_full_install(f"{file} is no ONNX file. Reading it"):
-            from msml.models.loading import read_weights
-        with name_in_errors(file):
-            model = read_weights(file, kind, backbone, trust)
+        model = _open_weights(file, kind, backbone, trust)
     if not declaration:
         return model
     with name_in_errors(model.file):
@@ -116,58 +115,35 @@ def open_model(
         return model.fed(new)
 
 
-def _with_tested_input(model: OpenedGraph) -> OpenedGraph:
-    facts, guess, metadata = model.facts, model.facts.model_input, model.onnx.metadata
-    # A user's `imagenet` means RGB, and so it does in the files that we have made of that model.
-    is_ours = SPACE_KEY in metadata
-    is_order_open = guess.order_source == "assumed" and guess.source != "declared" and not is_ours
-    if guess.source not in ("assumed", "graph") and not is_order_open:
-        return model
-    found = resolve_input(model.onnx)
-    if found.source == "assumed":
-        logger.warning(
-            f"{model} does not say what it takes, and tells test faces apart under no usual "
-            f"scaling, so '{guess.pixels}' pixels are assumed. Declare them with --model-input. "
-            "`msml-inspect MODEL --pairs FILE` compares the usual kinds on real faces."
-        )
-        return model
-    if found.has_pixels_of(guess):
-        return model.fed(found)
-    is_fitted = facts.threshold is not None or model.has_segmentation or metadata.get(MASKING_KEY)
-    if facts.calibration or (is_ours and is_fitted):
-        logger.warning(
-            f"{model} was made for '{guess.pixels}' pixels, which were a guess, and is still fed "
-            f"those. It tells faces apart better with '{found.pixels}': make it again from its "
-            "original, and enrol again."
-        )
-        return model
-    logger.info(f"{model} does not say what it takes. A test shows that it is '{found.pixels}'.")
-    tested = model.fed(found)
-    tested.as_guessed, tested.facts = model, replace(tested.facts, guessed_space=facts.space)
-    return tested
+class LoadedModel(NamedTuple):
+    network: Network
+    """On the CPU, in float32 and in eval mode."""
+    threshold: float | None
+    """The cosine above which two faces count as one person, if the file holds one."""
 
 
-def written_by(file: Path) -> str | None:
-    """The command that wrote a model file, if it is one and says so."""
-    from safetensors import SafetensorError, safe_open
+def load_model(
+    path: Model,
+    *,
+    backbone: str | None = None,
+    trust: Sequence[str] = (),
+    model_input: str | None = None,
+) -> LoadedModel:
+    """Any MODEL as a PyTorch network that can be run or trained, and its threshold.
 
-    with suppress(MSMLError, SafetensorError, OSError, ValueError, LookupError, TypeError):
-        if file_format(file) == "onnx":
-            return read_metadata(file).get(WRITER_KEY)
-        with safe_open(file, "np") as weights:
-            return json.loads(weights.metadata()[METADATA_KEY])[WRITER_KEY]
-    return None
+    Args:
+        path: A run folder, weight file, checkpoint, ONNX file or `hf://` name.
+        backbone: The `module:Class` to build, if the file needs a user's own backbone.
+        trust: Each `module:Class` that the file may import.
+        model_input: What the model is fed, such as `imagenet` or `unit,bgr`. An ONNX file for
+            which nothing says so is tested.
 
-
-def check_output(output: Path, *read: Path) -> None:
-    """Refuse a name that is of no model, or that would cost the user one."""
-    if output.suffix.lower() not in (".onnx", ".safetensors") or output.is_dir():
-        raise MSMLError(f"Cannot write {output}: name a file that ends in .onnx or .safetensors.")
-    if output.exists() and any(output.samefile(source) for source in read):
-        raise MSMLError(f"{output} is the model being read. Choose another name.")
-    is_run_weights = output.name in ("best.safetensors", "model.safetensors")
-    if output.exists() and is_run_weights and output.with_name("config.yaml").exists():
-        raise MSMLError(f"{output} holds the weights of a training run. Choose another name.")
+    Raises:
+        MSMLError: If the model is missing or damaged, needs a class that is not trusted, or is
+            an ONNX graph that cannot be rebuilt.
+    """
+    model = open_model(path, backbone=backbone, trust=trust, model_input=model_input)
+    return LoadedModel(model.network(), model.facts.threshold)
 
 
 class OpenedGraph(OpenedModel):
@@ -207,6 +183,7 @@ class OpenedGraph(OpenedModel):
         write_file(output, unmended.SerializeToString())
 
     def _moved(self, facts: ModelFacts) -> ModelFacts:
+        """`facts` under the input that the graph is now fed."""
         fed, stated = self.onnx.model_input, self.onnx.stated_input
         is_foreign = not {FORMAT_KEY, SPACE_KEY} & self.onnx.metadata.keys()
         if is_foreign and not facts.calibration and not stated.contradicts(fed):
@@ -214,3 +191,107 @@ class OpenedGraph(OpenedModel):
             guessed = facts.guessed_space if self.onnx.space == facts.space else None
             return replace(facts, model_input=fed, space=self.onnx.space, guessed_space=guessed)
         return facts.moved_to(fed, self.onnx.space, self.file)
+
+
+def _with_tested_input(model: OpenedGraph) -> OpenedGraph:
+    """The model under the input that a test finds, where neither its file nor its user says."""
+    facts, guess, metadata = model.facts, model.facts.model_input, model.onnx.metadata
+    # A user's `imagenet` means RGB, and so it does in the files that we have made of that model.
+    is_ours = SPACE_KEY in metadata
+    is_order_open = guess.order_source == "assumed" and guess.source != "declared" and not is_ours
+    if guess.source not in ("assumed", "graph") and not is_order_open:
+        return model
+    found = resolve_input(model.onnx)
+    if found.source == "assumed":
+        logger.warning(
+            f"{model} does not say what it takes, and tells test faces apart under no usual "
+            f"scaling, so '{guess.pixels}' pixels are assumed. Declare them with --model-input. "
+            "`msml-inspect MODEL --pairs FILE` compares the usual kinds on real faces."
+        )
+        return model
+    if found.has_pixels_of(guess):
+        return model.fed(found)
+    is_tied_to_guess = (
+        facts.threshold is not None or model.has_segmentation or metadata.get(MASKING_KEY)
+    )
+    if facts.calibration or (is_ours and is_tied_to_guess):
+        logger.warning(
+            f"{model} was made for '{guess.pixels}' pixels, which were a guess, and is still fed "
+            f"those. It tells faces apart better with '{found.pixels}': make it again from its "
+            "original, and enrol again."
+        )
+        return model
+    logger.info(f"{model} does not say what it takes. A test shows that it is '{found.pixels}'.")
+    tested = model.fed(found)
+    tested.as_guessed, tested.facts = model, replace(tested.facts, guessed_space=facts.space)
+    return tested
+
+
+class OpenedWeights(OpenedModel):
+    """One of our weight files, or someone's checkpoint."""
+
+    def __init__(self, file: Path, kind: Format, network: Network, facts: ModelFacts) -> None:
+        self.file, self.format, self.facts, self._network = file, kind, facts, network
+        self.embedding_size = network.backbone.embedding_size
+        self.has_segmentation = network.segmentation is not None
+
+    def network(self) -> Network:
+        return copy.deepcopy(self._network)
+
+    def fed(self, model_input: ModelInput) -> OpenedWeights:
+        from msml.models.weights import change_input, embedding_space
+
+        network = self.network()
+        change_input(network, model_input)
+        facts = self.facts.moved_to(network.backbone.model_input, embedding_space(network), self)
+        return OpenedWeights(self.file, self.format, network, facts)
+
+    def save(self, output: str | Path, facts: ModelFacts, written_by: str | None = None) -> None:
+        from msml.models.weights import write_weights
+
+        write_weights(output, self._network, facts, written_by)
+
+
+def _open_weights(
+    file: Path, kind: Format, backbone: str | None, trust: Sequence[str]
+) -> OpenedWeights:
+    with needs_full_install(f"{file} is no ONNX file. Reading it"):
+        from msml.models.importers.checkpoints import import_checkpoint
+        from msml.models.importers.tensors import read_checkpoint, read_safetensors
+        from msml.models.weights import embedding_space, keep_space_until_trained, read_network
+
+    with name_in_errors(file):
+        tensors, metadata = (
+            (read_checkpoint(file), {}) if kind == "pytorch" else read_safetensors(file)
+        )
+        if METADATA_KEY in metadata:
+            network, header = read_network(metadata[METADATA_KEY], tensors, backbone, trust)
+        else:
+            network, header = import_checkpoint(file, tensors), {}
+        keep_space_until_trained(network)
+        fed, space = network.backbone.model_input, embedding_space(network)
+        facts = facts_in_header(header, fed, space).moved_to(fed, space, file)
+    return OpenedWeights(file, kind, network, facts)
+
+
+def written_by(file: Path) -> str | None:
+    """The command that wrote a model file, if it is one and says so."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(MSMLError, SafetensorError, OSError, ValueError, LookupError, TypeError):
+        if file_format(file) == "onnx":
+            return read_metadata(file).get(WRITER_KEY)
+        with safe_open(file, "np") as weights:
+            return json.loads(weights.metadata()[METADATA_KEY])[WRITER_KEY]
+    return None
+
+
+def check_output(output: Path, *read: Path) -> None:
+    """Refuse an output that is not named like a model, or that would replace a needed one."""
+    if output.suffix.lower() not in (".onnx", ".safetensors") or output.is_dir():
+        raise MSMLError(f"Cannot write {output}: name a file that ends in .onnx or .safetensors.")
+    if output.exists() and any(output.samefile(source) for source in read):
+        raise MSMLError(f"{output} is the model being read. Choose another name.")
+    is_run_weights = output.name in ("best.safetensors", "model.safetensors")
+    if output.exists() and is_run_weights and output.with_name("config.yaml").exists():
+        raise MSMLError(f"{output} holds the weights of a training run. Choose another name.")

@@ -1,7 +1,7 @@
 """Finding the pixel scaling and channel order of an ONNX file that does not declare them.
 
-A recogniser tells clear faces apart under most scalings. But only under its own does it still know
-them in the darkest and the palest light that pixels can hold, so that is what is tried.
+A recogniser tells well-lit faces apart under most scalings. But only under its own does it still
+match very dark and very pale probes to their gallery faces, so that is what is tried.
 """
 
 import hashlib
@@ -21,8 +21,8 @@ _CACHE_FOLDER = "model-inputs-1"
 _UNNAMED_SCALINGS = ("mean=127.5 std=255", "mean=123.675,116.28,103.53 std=1")
 _FIRST_FACES, _ALL_FACES, _FACES_FOR_ORDER = 4, 12, 8
 _CONTRAST = 0.3
-# Of `_Trial.likeness`. A model's own scaling leads the next by 0.04 to 0.13.
-_OUT_OF_THE_RUNNING, _LEAST_LEAD = 0.15, 0.015
+# Of `_Trial.genuine_score`. A model's own scaling leads the next by 0.04 to 0.13.
+_DROPPED_IF_BEHIND_BY, _LEAST_LEAD = 0.15, 0.015
 # Of `_Trial.separation`. Real models reach 6 to 12, and untrained ones about 1.
 _LEAST_SEPARATION = 2.5
 # Real models lean to red by 0.55 to 0.85.
@@ -30,28 +30,28 @@ _LEAST_LEAN = 0.2
 
 
 class _Trial(NamedTuple):
-    """What a model makes of some faces under one input."""
+    """A model's embeddings of some faces under one input."""
 
     fed: ModelInput
     embeddings: np.ndarray
-    """(N, 3, D): each face, and its mirror image in dark and in pale light."""
+    """(N, 3, D): each gallery face, and as probes its mirror image, dark and pale."""
 
     @property
-    def likeness(self) -> float:
-        """Of the probes to their own faces, from 0 for a stranger's to 1 for the very same."""
-        own, strangers = self._cosines()
-        return float(((own - strangers.mean(1)) / (1 - strangers.mean(1)).clip(1e-3)).mean())
+    def genuine_score(self) -> float:
+        """The genuine cosine, on a scale from the impostors' mean (0) to identical (1)."""
+        genuine, impostor = self._cosines()
+        return float(((genuine - impostor.mean(1)) / (1 - impostor.mean(1)).clip(1e-3)).mean())
 
     @property
     def separation(self) -> float:
-        """How many standard deviations of strangers the worse probes lie above them."""
-        own, strangers = self._cosines()
-        return float(((own - strangers.mean(1)) / strangers.std(1).clip(1e-3)).min())
+        """The genuine cosine's z-score among the impostors', for the worse of the two lights."""
+        genuine, impostor = self._cosines()
+        return float(((genuine - impostor.mean(1)) / impostor.std(1).clip(1e-3)).min())
 
     def _cosines(self) -> tuple[np.ndarray, np.ndarray]:
         cosines = self.embeddings[:, 1:].transpose(1, 0, 2) @ self.embeddings[:, 0].T
-        is_own = np.eye(len(self.embeddings), dtype=bool)
-        return cosines[:, is_own].mean(1), cosines[:, ~is_own]
+        is_genuine = np.eye(len(self.embeddings), dtype=bool)
+        return cosines[:, is_genuine].mean(1), cosines[:, ~is_genuine]
 
 
 def usual_scalings(model: OnnxFile | None, fed: ModelInput) -> list[ModelInput]:
@@ -70,9 +70,9 @@ def usual_scalings(model: OnnxFile | None, fed: ModelInput) -> list[ModelInput]:
 
 
 def resolve_input(model: OnnxFile) -> ModelInput:
-    """The model's input, with what is not declared found by test. What cannot be stays assumed.
+    """The model's input, with its undeclared parts found by test, or else still assumed.
 
-    The answer is kept in the user's cache, by the graph's content.
+    The answer is kept in MSML's cache, by the graph's content.
     """
     key = hashlib.sha256(f"{model.space} {model.interface.model_dump_json()}".encode())
     for node in model.graph.graph.node:  # The space covers the weights.
@@ -106,20 +106,20 @@ def _test_input(model: OnnxFile) -> ModelInput:
 def _best_scaling(
     model: OnnxFile, kinds: Sequence[ModelInput], faces: np.ndarray
 ) -> ModelInput | None:
-    """Of kinds that do alike, the first. None if the model knows nobody under any."""
+    """The best of `kinds`, or the first of those that tie. None if none tells the faces apart."""
     mirrored = _CONTRAST * faces[:, :, ::-1]
     pictures = np.stack([faces, mirrored, mirrored + 255 * (1 - _CONTRAST)], 1).astype(np.uint8)
     first, rest = pictures[:_FIRST_FACES], pictures[_FIRST_FACES:]
     trials = [_Trial(fed, _embed(model.fed(fed), first)) for fed in kinds]
-    least = max(trial.likeness for trial in trials) - _OUT_OF_THE_RUNNING
+    least = max(trial.genuine_score for trial in trials) - _DROPPED_IF_BEHIND_BY
     trials = [
         _Trial(trial.fed, np.concatenate([trial.embeddings, _embed(model.fed(trial.fed), rest)]))
         for trial in trials
-        if trial.likeness >= least
+        if trial.genuine_score >= least
     ]
-    least = max(trial.likeness for trial in trials) - _LEAST_LEAD
+    least = max(trial.genuine_score for trial in trials) - _LEAST_LEAD
     for trial in trials:
-        if trial.likeness >= least and trial.separation >= _LEAST_SEPARATION:
+        if trial.genuine_score >= least and trial.separation >= _LEAST_SEPARATION:
             return trial.fed
     return None
 

@@ -1,5 +1,7 @@
-"""Other people's checkpoints: the published MSML code, InsightFace, AdaFace, CVLface and
-LightCNN.
+"""Importing checkpoints of the published MSML code, InsightFace, AdaFace, CVLface and LightCNN.
+
+A checkpoint's maker is told from its keys. Its rules then _respell each of our state-dict keys as
+that maker does, which finds the tensor.
 """
 
 import json
@@ -13,20 +15,25 @@ import torch
 from torch import Tensor
 
 from msml.config import ModelConfig
-from msml.config.model import SegmentationConfig
 from msml.config.published import model_from_published
 from msml.config.reading import read_yaml
 from msml.config.section import parse_section
 from msml.errors import MSMLError
 from msml.files import read_text
-from msml.models.backbones.iresnet import ADAFACE_DEPTHS, DEPTHS, AdaFaceIResNet
+from msml.models.backbones.iresnet import ADAFACE_DEPTHS, DEPTHS
 from msml.models.files.formats import CONFIG_FILES
 from msml.models.network import Network
 from msml.models.weights import assemble
 
-# Our state-dict keys, as InsightFace and the published MSML code spell them.
-
 Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+"""Patterns and their replacements, which are applied to one of our keys in this order."""
+
+# The published code's head, teacher, face decoder and the teacher's projection P2.
+_TRAINING_ONLY = re.compile(r"classification\.|frb\.(peer|decoder|fm_ops\.\d\.conv2)\.")
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+# AdaFace's prefix is `model.`. CVLface's is `net.` within any wrappers, and TFace's is empty.
+_ADAFACE_STEM = re.compile(r"((?:\w+\.)*)input_layer\.0\.weight")
+_CONFIG_SECTIONS = ("conf", "models")
 
 _STEM = ("conv1", "bn1", "prelu")
 _BLOCK = ("bn1", "conv1", "bn2", "prelu", "conv2", "bn3")
@@ -39,13 +46,13 @@ _ENCODER: Rules = [
     (r"body\.(\d)", lambda m: _BLOCK[int(m[1])]),
     ("shortcut", "downsample"),
 ]
-IRESNET: Rules = [
+_IRESNET: Rules = [
     *_ENCODER,
     (r"embedding\.input_norm", "bn2"),
     (r"embedding\.linear", "fc"),
     (r"embedding\.output_norm", "features"),
 ]
-LIGHTCNN: Rules = [
+_LIGHTCNN: Rules = [
     ("^stem", "conv1"),
     (
         r"^stages\.(\d\.[02])\.(\d+)\.body\.(\d)",
@@ -55,7 +62,7 @@ LIGHTCNN: Rules = [
     (r"^stages\.(\d\.[13])\.1", lambda m: f"group{_LIGHTCNN_RUNS[m[1]]}.conv"),
     (r"embedding\.1", "fc"),
 ]
-MOBILEFACENET: Rules = [
+_MOBILEFACENET: Rules = [
     ("^stem", "layers.0.layers"),
     (r"^stages\.0\.0", "layers.1.layers"),
     (r"^stages\.(\d)\.0", lambda m: f"layers.{2 * int(m[1])}"),
@@ -65,7 +72,7 @@ MOBILEFACENET: Rules = [
     (r"embedding\.pool", "features.layers.0.layers"),
     (r"embedding\.project\.(\d)", lambda m: f"features.layers.{int(m[1]) + 1}"),
 ]
-SEGMENTATION: Rules = [
+_SEGMENTATION: Rules = [
     *_ENCODER,
     ("^norm", "bn2"),
     (r"large_kernels\.(\d)", lambda m: f"gcm{int(m[1]) + 1}"),
@@ -74,7 +81,7 @@ SEGMENTATION: Rules = [
     (r"upsamples\.(\d)", lambda m: f"deconv{int(m[1]) + 1}"),
     ("^logits", "deconv5"),
 ]
-MASKING: Rules = [
+_MASKING: Rules = [
     (r"^(\d)", lambda m: f"fm_ops.{int(m[1]) - 1}"),
     ("join", "same_conv"),
     ("blocks", "res_block"),
@@ -85,76 +92,113 @@ MASKING: Rules = [
 ]
 
 
-def respell(key: str, rules: Rules) -> str:
-    for pattern, replacement in rules:
-        key = re.sub(pattern, replacement, key)
-    return key
-
-
-# The LightCNN-29 v2 checkpoint, from which the published LightCNN run starts.
-
-_CLASSIFIER = "fc2."
-
-
-def holds_lightcnn(tensors: Mapping[str, Tensor]) -> bool:
-    return "conv1.filter.weight" in tensors
-
-
-def import_lightcnn(tensors: Mapping[str, Tensor]) -> Network:
-    config = ModelConfig(backbone="lightcnn29", segmentation=SegmentationConfig(enabled=False))
-    return assemble(
-        lambda: Network(config),
-        {name: tensor for name, tensor in tensors.items() if not name.startswith(_CLASSIFIER)},
-        name_in_file=lambda key: respell(key.removeprefix("backbone."), LIGHTCNN),
+def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
+    """The network in someone's checkpoint, without its head. Settings may lie beside `file`."""
+    tensors = {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in tensors.items()}
+    parts = {name.partition(".")[0] for name in tensors}
+    if stem := next(filter(None, map(_ADAFACE_STEM.fullmatch, tensors)), None):
+        return _import_adaface(file.parent, tensors, prefix=stem[1])
+    if "conv1.filter.weight" in tensors:
+        used = {name: tensor for name, tensor in tensors.items() if not name.startswith("fc2.")}
+        return _import_backbone("lightcnn29", _LIGHTCNN, used)
+    if parts & {"frb", "osb"}:
+        return _import_published(file.with_name("config.yaml"), tensors)
+    if parts & {"layer1", "layer2", "layer3", "layer4"} and any("prelu" in n for n in tensors):
+        return _import_backbone(_iresnet_name(tensors), _IRESNET, tensors, "fc.weight")
+    if "conv_sep" in parts or "layers.0.layers.0.weight" in tensors:
+        return _import_backbone(
+            "mobilefacenet", _MOBILEFACENET, tensors, "features.layers.2.weight"
+        )
+    raise MSMLError(
+        f"its keys ({', '.join(list(tensors)[:3]) or 'none'}, ...) are not those of an MSML model, "
+        "of InsightFace's IResNet or MobileFaceNet, of AdaFace's or CVLface's IResNet, or of "
+        "LightCNN-29 v2. Export other networks to ONNX first."
     )
 
 
-# The checkpoints of AdaFace, CVLface and TFace, which hold the same network.
+def _import_backbone(
+    name: str, rules: Rules, tensors: Mapping[str, Tensor], last_layer: str | None = None
+) -> Network:
+    """A plain recogniser. The weights of `last_layer` give the size of its embedding."""
+    settings: dict[str, Any] = {"backbone": name, "segmentation": {"enabled": False}}
+    if last_layer in tensors and tensors[last_layer].ndim == 2:
+        settings["embedding_size"] = len(tensors[last_layer])
+    config = parse_section(ModelConfig, settings, last_layer or name)
+    network = assemble(
+        lambda: Network(config),
+        tensors,
+        name_in_file=lambda key: _respell(key.removeprefix("backbone."), rules),
+    )
+    network.backbone.input_source = "assumed"
+    return network
 
-_CONFIG_SECTIONS = ("conf", "models")
-# AdaFace's is `model.`. CVLface's is `net.` within any wrappers, and TFace's is empty.
-_PREFIX = re.compile(r"((?:\w+\.)*)input_layer\.0\.weight")
+
+def _import_published(config_file: Path, tensors: Mapping[str, Tensor]) -> Network:
+    if not config_file.is_file():
+        raise MSMLError(
+            f"a published MSML checkpoint needs its run's config.yaml, and {config_file} "
+            "is missing. The weights alone do not say how the FM operators work."
+        )
+    config = model_from_published(read_yaml(config_file), str(config_file))
+    if config.backbone not in (*DEPTHS, "lightcnn29"):
+        raise MSMLError(f"{config_file} names '{config.backbone}', which is no published backbone.")
+    branches = {
+        "backbone": ("frb.", _IRESNET if config.backbone in DEPTHS else _LIGHTCNN),
+        "masking": ("frb.", _MASKING),
+        "segmentation": ("osb.", _SEGMENTATION),
+    }
+
+    def published_name(key: str) -> str:
+        branch, _, rest = key.partition(".")
+        prefix, rules = branches[branch]
+        return prefix + _respell(rest, rules)
+
+    used = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not _TRAINING_ONLY.match(name)
+        and (config.segmentation.enabled or not name.startswith("osb."))
+    }
+    network = assemble(lambda: Network(config), used, name_in_file=published_name)
+    network.backbone.input_source = "assumed"
+    return network
 
 
-def holds_adaface(tensors: Mapping[str, Tensor]) -> bool:
-    return any(map(_PREFIX.fullmatch, tensors))
+def _iresnet_name(tensors: Mapping[str, Tensor]) -> str:
+    """The shallowest depth that has room for every block, so that missing ones are reported."""
+    found = [re.match(r"layer([1-4])\.(\d{1,4})\.", name) for name in tensors]
+    for name, blocks in DEPTHS.items():
+        if all(int(match[2]) < blocks[int(match[1]) - 1] for match in found if match):
+            return name
+    return "iresnet200"
 
 
-def import_adaface(file: Path, tensors: Mapping[str, Tensor]) -> Network:
-    prefix = next(match[1] for match in map(_PREFIX.fullmatch, tensors) if match)
+def _import_adaface(folder: Path, tensors: Mapping[str, Tensor], prefix: str) -> Network:
+    """AdaFace, CVLface and TFace hold the same network, under different prefixes."""
     used = {name: tensor for name, tensor in tensors.items() if not name.startswith("head.")}
-    settings: dict[str, Any] = {"backbone": _backbone(used), "segmentation": {"enabled": False}}
-    bias = used.get(f"{prefix}output_layer.3.bias")
-    if bias is not None:
-        settings["embedding_size"] = bias.numel()
+    if (bias := used.get(f"{prefix}output_layer.3.bias")) is not None:
         # Their last BN has neither weight nor bias, unless it was built with them.
         used.setdefault(f"{prefix}output_layer.4.weight", torch.ones(bias.numel()))
         used.setdefault(f"{prefix}output_layer.4.bias", torch.zeros(bias.numel()))
-    config = parse_section(ModelConfig, settings, "its last layer")
     is_adaface = prefix == "model."
-    stated = None if is_adaface else _configured_order(file.parent)
-    order = stated or ("BGR" if is_adaface else "RGB")
-    rules = _rules(ADAFACE_DEPTHS[config.backbone])
-
-    def build() -> Network:
-        backbone = AdaFaceIResNet(config)
-        backbone.input = replace(backbone.input, channel_order=order)
-        backbone.input_source = "metadata" if stated else "assumed"
-        return Network(config, backbone)
-
-    return assemble(
-        build, used, name_in_file=lambda key: prefix + respell(key.removeprefix("backbone."), rules)
-    )
+    stated = None if is_adaface else _configured_order(folder)
+    name = _adaface_name(used)
+    rules = [*_adaface_rules(ADAFACE_DEPTHS[name]), ("^", prefix)]
+    network = _import_backbone(name, rules, used, f"{prefix}output_layer.3.weight")
+    backbone, order = network.backbone, stated or ("BGR" if is_adaface else "RGB")
+    backbone.input = replace(backbone.input, channel_order=order)
+    backbone.input_source = "metadata" if stated else "assumed"
+    return Network(network.config, backbone).eval()
 
 
-def _backbone(tensors: Mapping[str, Tensor]) -> str:
-    """The shallowest depth that has room for every block, so that lost ones show."""
+def _adaface_name(tensors: Mapping[str, Tensor]) -> str:
+    """The shallowest depth that has room for every block, so that missing ones are reported."""
     found = (re.search(r"\bbody\.(\d{1,4})\.", name) for name in tensors)
     last = max((int(match[1]) for match in found if match), default=0)
     return next((name for name, blocks in ADAFACE_DEPTHS.items() if last < sum(blocks)), "ir101")
 
 
-def _rules(blocks: tuple[int, ...]) -> Rules:
+def _adaface_rules(blocks: tuple[int, ...]) -> Rules:
     return [
         (r"\.body\.", ".res_layer."),
         (r"^stages\.(\d)\.(\d+)", lambda m: f"body.{sum(blocks[: int(m[1])]) + int(m[2])}"),
@@ -167,6 +211,7 @@ def _rules(blocks: tuple[int, ...]) -> Rules:
 
 
 def _configured_order(folder: Path) -> Literal["RGB", "BGR"] | None:
+    """The channel order that CVLface's config files state, if they do."""
     stated = {}
     for path in filter(Path.is_file, (folder / name for name in CONFIG_FILES)):
         config = _read_config(path)
@@ -191,80 +236,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-# Telling a checkpoint's maker from its keys, and reading those of MSML and InsightFace.
-
-# The head, the teacher, the face decoder and the teacher's projection P2.
-_TRAINING_ONLY = re.compile(r"classification\.|frb\.(peer|decoder|fm_ops\.\d\.conv2)\.")
-_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
-
-
-def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
-    tensors = {_WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in tensors.items()}
-    parts = {name.partition(".")[0] for name in tensors}
-    if holds_adaface(tensors):
-        return import_adaface(file, tensors)
-    if holds_lightcnn(tensors):
-        return import_lightcnn(tensors)
-    if parts & {"frb", "osb"}:
-        return _import_published(file.with_name("config.yaml"), tensors)
-    if parts & {"layer1", "layer2", "layer3", "layer4"} and any("prelu" in n for n in tensors):
-        return _import_insightface(_iresnet_settings(tensors), IRESNET, tensors, "fc.weight")
-    if "conv_sep" in parts or "layers.0.layers.0.weight" in tensors:
-        settings: dict[str, object] = {"backbone": "mobilefacenet"}
-        return _import_insightface(settings, MOBILEFACENET, tensors, "features.layers.2.weight")
-    raise MSMLError(
-        f"its keys ({', '.join(list(tensors)[:3]) or 'none'}, ...) are not those of an MSML model, "
-        "of InsightFace's IResNet or MobileFaceNet, of AdaFace's or CVLface's IResNet, or of "
-        "LightCNN-29 v2. Export other networks to ONNX first."
-    )
-
-
-def _import_published(config_file: Path, tensors: Mapping[str, Tensor]) -> Network:
-    if not config_file.is_file():
-        raise MSMLError(
-            f"a published MSML checkpoint needs its run's config.yaml, and {config_file} "
-            "is missing. The weights alone do not say how the masking operators work."
-        )
-    config = model_from_published(read_yaml(config_file), str(config_file))
-    if config.backbone not in (*DEPTHS, "lightcnn29"):
-        raise MSMLError(f"{config_file} names '{config.backbone}', which is no published backbone.")
-    branches = {
-        "backbone": ("frb.", IRESNET if config.backbone in DEPTHS else LIGHTCNN),
-        "masking": ("frb.", MASKING),
-        "segmentation": ("osb.", SEGMENTATION),
-    }
-
-    def published_name(key: str) -> str:
-        branch, _, rest = key.partition(".")
-        prefix, rules = branches[branch]
-        return prefix + respell(rest, rules)
-
-    used = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not _TRAINING_ONLY.match(name)
-        and (config.segmentation.enabled or not name.startswith("osb."))
-    }
-    return assemble(lambda: Network(config), used, name_in_file=published_name)
-
-
-def _iresnet_settings(tensors: Mapping[str, Tensor]) -> dict[str, object]:
-    """The shallowest standard depth that has room for every block, so that lost ones show."""
-    found = [re.match(r"layer([1-4])\.(\d{1,4})\.", name) for name in tensors]
-    for name, blocks in DEPTHS.items():
-        if all(int(match[2]) < blocks[int(match[1]) - 1] for match in found if match):
-            return {"backbone": name}
-    return {"backbone": "iresnet200"}
-
-
-def _import_insightface(
-    settings: dict[str, object], rules: Rules, tensors: Mapping[str, Tensor], last_layer: str
-) -> Network:
-    if last_layer in tensors and tensors[last_layer].ndim == 2:
-        settings = settings | {"embedding_size": len(tensors[last_layer])}
-    config = parse_section(ModelConfig, settings | {"segmentation": {"enabled": False}}, last_layer)
-    return assemble(
-        lambda: Network(config),
-        tensors,
-        name_in_file=lambda key: respell(key.removeprefix("backbone."), rules),
-    )
+def _respell(key: str, rules: Rules) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key

@@ -1,4 +1,8 @@
-"""Reading an ONNX file's graph, and mending the faults that converters leave in it."""
+"""Reading an ONNX file's graph, mending the faults that converters leave in it, and adding nodes.
+
+`import onnx` registers exotic number types with NumPy, which takes longer than all the rest of a
+short command. So only its protobuf definitions are loaded here, as `types`.
+"""
 
 import importlib.util
 import math
@@ -12,11 +16,6 @@ import numpy as np
 
 from msml.errors import MSMLError
 
-# ONNX's message types, and the few conversions that running a model needs.
-#
-# `import onnx` registers exotic number types with NumPy, which takes longer than all the rest of a
-# short command. So only its protobuf definitions are loaded here. The types are the same.
-
 _FLOAT, _INT64 = 1, 7
 _NUMBER_TYPES = {
     _FLOAT: "float32",
@@ -28,6 +27,9 @@ _NUMBER_TYPES = {
     10: "float16",
     11: "float64",
 }
+_FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
+_LARGEST_SHAPE = 8
+_KEEP_AXES = {"Add", "AveragePool", "BatchNormalization", "Identity", "MaxPool", "Mul", "Sum"}
 
 
 def _definitions() -> Any:
@@ -48,64 +50,6 @@ types = _definitions()
 def type_name(number: int) -> str:
     """NumPy's name for one of ONNX's element types."""
     return _NUMBER_TYPES.get(number, "an unusual type")
-
-
-def to_array(tensor: Any) -> np.ndarray:
-    if tensor.data_type in _NUMBER_TYPES and tensor.HasField("raw_data"):
-        kind = np.dtype(type_name(tensor.data_type)).newbyteorder("<")
-        return np.frombuffer(tensor.raw_data, kind).reshape(tensor.dims)
-    if tensor.data_type in (_FLOAT, _INT64):
-        numbers = tensor.float_data if tensor.data_type == _FLOAT else tensor.int64_data
-        return np.asarray(numbers, type_name(tensor.data_type)).reshape(tensor.dims)
-    from onnx import numpy_helper
-
-    return numpy_helper.to_array(tensor)
-
-
-def make_tensor(array: np.ndarray, name: str) -> Any:
-    number = next(number for number, kind in _NUMBER_TYPES.items() if kind == array.dtype.name)
-    content = array.astype(array.dtype.newbyteorder("<")).tobytes()
-    return types.TensorProto(name=name, data_type=number, dims=array.shape, raw_data=content)
-
-
-def make_node(operator: str, inputs: list[str], output: str, **attributes: Any) -> Any:
-    """The attributes are whole numbers, lists of them, floats or graphs."""
-    node = types.NodeProto(op_type=operator, input=inputs, output=[output])
-    fields = {int: ("i", "INT"), list: ("ints", "INTS"), float: ("f", "FLOAT")}
-    for name, value in attributes.items():
-        field, kind = fields.get(type(value), ("g", "GRAPH"))
-        node.attribute.add(name=name, type=kind, **{field: value})
-    return node
-
-
-def make_port(name: str, number_type: int, shape: list[int | str]) -> Any:
-    axes = [{"dim_param" if isinstance(size, str) else "dim_value": size} for size in shape]
-    tensor = {"elem_type": number_type, "shape": {"dim": axes}}
-    return types.ValueInfoProto(name=name, type={"tensor_type": tensor})
-
-
-class NodeWriter:
-    """Collects nodes, under names that the graph does not use."""
-
-    def __init__(self, graph: Any, prefix: str) -> None:
-        self.nodes: list[Any] = []
-        self._graph, self._prefix = graph, f"msml.{prefix}"
-
-    def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-        result = f"{self._prefix}.{len(self.nodes)}"
-        self.nodes.append(make_node(operator, names, result, **attributes))
-        return result
-
-    def _constant(self, array: np.ndarray) -> str:
-        name = f"{self._prefix}.constant{len(self._graph.initializer)}"
-        self._graph.initializer.append(make_tensor(array, name))
-        return name
-
-
-_FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
-_LARGEST_SHAPE = 8
-_KEEP_AXES = {"Add", "AveragePool", "BatchNormalization", "Identity", "MaxPool", "Mul", "Sum"}
 
 
 def load_graph(file: Path) -> Any:
@@ -156,7 +100,15 @@ def constants_of(model: Any) -> dict[str, np.ndarray]:
 
 def _to_array(tensor: Any) -> np.ndarray:
     try:
-        return to_array(tensor)
+        if tensor.data_type in _NUMBER_TYPES and tensor.HasField("raw_data"):
+            kind = np.dtype(type_name(tensor.data_type)).newbyteorder("<")
+            return np.frombuffer(tensor.raw_data, kind).reshape(tensor.dims)
+        if tensor.data_type in (_FLOAT, _INT64):
+            numbers = tensor.float_data if tensor.data_type == _FLOAT else tensor.int64_data
+            return np.asarray(numbers, type_name(tensor.data_type)).reshape(tensor.dims)
+        from onnx import numpy_helper
+
+        return numpy_helper.to_array(tensor)
     except Exception as error:  # NumPy and onnx raise many types.
         raise _damaged(error) from None
 
@@ -223,7 +175,7 @@ def inputs_of(node: Any) -> Iterator[str]:
 
 
 def _put_in_order(graph: Any) -> None:
-    """Converting to float16 appends its casts, wherever they belong."""
+    """Sort the nodes. Converting to float16 appends its casts, wherever they belong."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
     needs = [{makers[name] for name in inputs_of(node) if name in makers} for node in graph.node]
     if all(max(needed, default=-1) < index for index, needed in enumerate(needs)):
@@ -282,3 +234,36 @@ def nodes_behind(model: Any, outputs: list[str]) -> list[Any]:
             needed.update(inputs_of(node))
             nodes.append(node)
     return nodes[::-1]
+
+
+def make_port(name: str, number_type: int, shape: list[int | str]) -> Any:
+    axes = [{"dim_param" if isinstance(size, str) else "dim_value": size} for size in shape]
+    tensor = {"elem_type": number_type, "shape": {"dim": axes}}
+    return types.ValueInfoProto(name=name, type={"tensor_type": tensor})
+
+
+class NodeWriter:
+    """Collects new nodes for a graph, under names that it does not use."""
+
+    def __init__(self, graph: Any, prefix: str) -> None:
+        self.nodes: list[Any] = []
+        self._graph, self._prefix = graph, f"msml.{prefix}"
+
+    def add(self, operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        """Add a node, and name its result. Attributes are ints, lists of ints, floats or graphs."""
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        result = f"{self._prefix}.{len(self.nodes)}"
+        node = types.NodeProto(op_type=operator, input=names, output=[result])
+        fields = {int: ("i", "INT"), list: ("ints", "INTS"), float: ("f", "FLOAT")}
+        for name, value in attributes.items():
+            field, kind = fields.get(type(value), ("g", "GRAPH"))
+            node.attribute.add(name=name, type=kind, **{field: value})
+        self.nodes.append(node)
+        return result
+
+    def _constant(self, array: np.ndarray) -> str:
+        name = f"{self._prefix}.constant{len(self._graph.initializer)}"
+        number = next(number for number, kind in _NUMBER_TYPES.items() if kind == array.dtype.name)
+        content = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        self._graph.initializer.add(name=name, data_type=number, dims=array.shape, raw_data=content)
+        return name

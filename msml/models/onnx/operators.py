@@ -1,4 +1,8 @@
-"""ONNX operators as our layers. Each takes a node's inputs in order, and its attributes by name."""
+"""ONNX operators as our layers. `OPERATORS`, at the end, has a function for each.
+
+It gets the trace, the node's inputs in order and its attributes by name. An input is a `Value` if
+it depends on the image, and otherwise an array.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,17 +14,19 @@ import numpy as np
 
 from msml.models.onnx.tracing import Trace, Value, require
 
-# The ONNX operators that only move numbers about, as our layers.
-
 _COLOURS = 3
+_BELOW_ANY_FEATURE = -6e4  # Float16 holds it.
+_FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
+
+# Operators that only move numbers about
 
 
-def unchanged(trace: Trace, x: Value, *_: Any, **__: Any) -> Value:
+def _unchanged(trace: Trace, x: Value, *_: Any, **__: Any) -> Value:
     """Also serves for reshaping, since every result is given the shape that onnxruntime found."""
     return x
 
 
-def transpose(trace: Trace, x: Value, perm: list[int] | None = None) -> Value:
+def _transpose(trace: Trace, x: Value, perm: list[int] | None = None) -> Value:
     perm = perm or list(range(len(x.shape)))[::-1]
     if trace.is_at_start(x) and perm == ([0, 3, 1, 2] if trace.is_channels_last else [0, 2, 3, 1]):
         trace.is_channels_last = not trace.is_channels_last
@@ -37,12 +43,12 @@ def _axis_setting(axis: int) -> dict[str, Any]:
     return {} if axis == 1 else {"axis": axis}
 
 
-def concat(trace: Trace, *inputs: Any, axis: int) -> Value:
+def _concat(trace: Trace, *inputs: Any, axis: int) -> Value:
     inputs, [axis] = trace.arrange(inputs, [axis])
     return trace.add("join", *inputs, **_axis_setting(axis))
 
 
-def gather(trace: Trace, x: Value, indices: Any, axis: int = 0) -> Value:
+def _gather(trace: Trace, x: Value, indices: Any, axis: int = 0) -> Value:
     require(not isinstance(indices, Value), "its indices are computed from the image")
     places = (np.ravel(indices) % x.shape[axis]).tolist()
     colours = 3 if trace.is_channels_last else 1
@@ -55,11 +61,11 @@ def gather(trace: Trace, x: Value, indices: Any, axis: int = 0) -> Value:
     if places == list(range(start, end)):
         return trace.add("slice", x, start=start, end=end, **_axis_setting(axis))
     if len(places) == _COLOURS:
-        return concat(trace, *(gather(trace, x, [place], axis) for place in places), axis=axis)
+        return _concat(trace, *(_gather(trace, x, [place], axis) for place in places), axis=axis)
     return trace.add("take", x, axis=axis, indices=places)
 
 
-def slice_(
+def _slice(
     trace: Trace, x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Value:
     axes = range(len(starts)) if axes is None else axes
@@ -69,29 +75,29 @@ def slice_(
         places = range(shape[axis])[int(start) : int(end) : int(step)]
         if places != range(shape[axis]):
             shape[axis] = len(places)
-            x = gather(trace, x, list(places), int(axis))
+            x = _gather(trace, x, list(places), int(axis))
             x = x if trace.is_at_start(x) else replace(x, shape=tuple(shape))
     return x
 
 
-def split(trace: Trace, x: Value, *_: Any, axis: int = 0, **__: Any) -> list[Value]:
+def _split(trace: Trace, x: Value, *_: Any, axis: int = 0, **__: Any) -> list[Value]:
     sizes = [shape[axis] for shape in trace.result_shapes]
     spans = zip(accumulate(sizes), sizes, strict=True)
-    return [gather(trace, x, range(end - size, end), axis) for end, size in spans]
+    return [_gather(trace, x, range(end - size, end), axis) for end, size in spans]
 
 
-def tile(trace: Trace, x: Value, _: Any) -> Value:
+def _tile(trace: Trace, x: Value, _: Any) -> Value:
     """Serves for Expand too."""
     [wanted] = trace.result_shapes
     shape = [1] * (len(wanted) - len(x.shape)) + list(x.shape)
     for axis, size in enumerate(wanted):
         if shape[axis] != size:
-            x = gather(trace, replace(x, shape=tuple(shape)), np.arange(size), axis)
+            x = _gather(trace, replace(x, shape=tuple(shape)), np.arange(size), axis)
             shape[axis] = size
     return x
 
 
-def pad(
+def _pad(
     trace: Trace,
     x: Value,
     pads: Any,
@@ -110,13 +116,13 @@ def pad(
     return trace.add("pad", x, sides=sides, **{"value": np.ravel(value).item()} if value else {})
 
 
-def space_to_depth(trace: Trace, x: Value, blocksize: int) -> Value:
+def _space_to_depth(trace: Trace, x: Value, blocksize: int) -> Value:
     _, channels, height, width = x.shape
     blocks = (1, channels, height // blocksize, blocksize, width // blocksize, blocksize)
     return trace.add("permute", trace.view(x, blocks), axes=[0, 3, 5, 1, 2, 4])
 
 
-def resize(trace: Trace, x: Value, *_: Any, mode: bytes = b"nearest", **attributes: Any) -> Value:
+def _resize(trace: Trace, x: Value, *_: Any, mode: bytes = b"nearest", **attributes: Any) -> Value:
     [shape] = trace.result_shapes
     require(shape[:2] == x.shape[:2], "it resizes the channels")
     if mode == b"nearest":
@@ -130,10 +136,7 @@ def resize(trace: Trace, x: Value, *_: Any, mode: bytes = b"nearest", **attribut
     return trace.add("resize", x, size=list(shape[2:]))
 
 
-# ONNX operators as our layers. Each takes a node's inputs in order, and attributes by name.
-
-_BELOW_ANY_FEATURE = -6e4  # Float16 holds it.
-_FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
+# Operators that compute
 
 
 def _window(x: Value, kernel: Any, attributes: dict[str, Any]) -> tuple[list[int], list[int]]:
@@ -142,8 +145,8 @@ def _window(x: Value, kernel: Any, attributes: dict[str, Any]) -> tuple[list[int
     strides, rule = attributes.get("strides", [1, 1]), attributes.get("auto_pad", b"")
     if not rule.startswith(b"SAME"):
         return strides, attributes.get("pads", [0, 0, 0, 0])
-    reach = (np.array(kernel) - 1) * attributes.get("dilations", 1)
-    total = (reach - (np.array(x.shape[2:]) - 1) % strides).clip(0)
+    span = (np.array(kernel) - 1) * attributes.get("dilations", 1)
+    total = (span - (np.array(x.shape[2:]) - 1) % strides).clip(0)
     before = (total + (rule == b"SAME_LOWER")) // 2
     return strides, [*before.tolist(), *(total - before).tolist()]
 
@@ -222,7 +225,7 @@ def _einsum(trace: Trace, *operands: Any, equation: bytes) -> Value:
 
     def ordered(x: Any, axes: Any, *groups: Any) -> Any:
         order = [axes.index(axis) for group in groups for axis in group]
-        x = transpose(trace, x, order) if isinstance(x, Value) else x.transpose(order)
+        x = _transpose(trace, x, order) if isinstance(x, Value) else x.transpose(order)
         return trace.view(x, (1, *(int(np.prod([sizes[a] for a in group])) for group in groups)))
 
     a = ordered(operands[0], left, shared, rows, summed)
@@ -366,17 +369,17 @@ _KEEP_NUMBERS = ("Cast", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze",
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, kind) for name, kind in _OF_EACH_NUMBER.items()},
     **{name: partial(_arithmetic, name.lower()) for name in ("Add", "Sub", "Mul", "Div")},
-    **dict.fromkeys(_KEEP_NUMBERS, unchanged),
+    **dict.fromkeys(_KEEP_NUMBERS, _unchanged),
     "Attention": _attention,
     "AveragePool": partial(_pool, "mean_pool"),
     "BatchNormalization": _batch_norm,
     "Clip": _clip,
-    "Concat": concat,
+    "Concat": _concat,
     "Conv": _conv,
     "Einsum": _einsum,
     "Elu": lambda trace, x, alpha=1.0: trace.add("elu", x, scale=alpha),
-    "Expand": tile,
-    "Gather": gather,
+    "Expand": _tile,
+    "Gather": _gather,
     "Gelu": lambda trace, x, approximate=b"none": trace.add(
         "gelu", x, approximate=approximate.decode()
     ),
@@ -395,7 +398,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Max": partial(_across, "max"),
     "MaxPool": partial(_pool, "max_pool"),
     "Min": partial(_across, "min"),
-    "Pad": pad,
+    "Pad": _pad,
     "Pow": _power,
     "PRelu": _prelu,
     "ReduceL2": partial(_reduce, "length"),
@@ -405,12 +408,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSumSquare": lambda trace, x, *axes, **attributes: _reduce(
         "sum", trace, _elementwise("mul", trace, x, x), *axes, **attributes
     ),
-    "Resize": resize,
-    "Slice": slice_,
+    "Resize": _resize,
+    "Slice": _slice,
     "Softmax": _softmax,
-    "SpaceToDepth": space_to_depth,
-    "Split": split,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
     "Sum": partial(_across, "add"),
-    "Tile": tile,
-    "Transpose": transpose,
+    "Tile": _tile,
+    "Transpose": _transpose,
 }

@@ -121,7 +121,7 @@ def choose_embedding(
         )
     if len(rows) == 1 and side >= _SMALLEST_LANDMARK_SIDE and lengths[rows[0]] in _LANDMARK_LENGTHS:
         raise NoRecognizerError(f"it gives {lengths[rows[0]]} numbers, as a landmark model does")
-    scored = {name: _scored_value(model, constants, name, lengths[name]) for name in rows}
+    scored = {name: _classifier_input(model, constants, name, lengths[name]) for name in rows}
     found = [name for name in rows if scored[name] is None]
     if not found:
         entry, inner = model.graph.input[0].name, scored[rows[0]]
@@ -141,7 +141,7 @@ def choose_embedding(
     return found[0]
 
 
-def _scored_value(
+def _classifier_input(
     model: Any, constants: dict[str, np.ndarray], output: str, length: int
 ) -> str | None:
     """If `output` is a classifier's scores, the value that the classifier reads."""

@@ -1,4 +1,8 @@
-"""A trainable network from an ONNX recogniser's graph, checked against onnxruntime."""
+"""A trainable network from an ONNX recogniser's graph, checked against onnxruntime.
+
+onnxruntime runs one face, which gives every node's shape and constants. `operators.py` then turns
+each node into layers, which a `Trace` collects and a `GraphBackbone` runs.
+"""
 
 import copy
 from typing import Any
@@ -33,17 +37,17 @@ _BRANCHING = {"If", "Loop", "Scan"}
 _BROADCASTING = {"Add", "Sub", "Mul", "Div"}
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear"}
 _STILL_WORKS = "It still embeds, and msml-harden hardens around it. To train or export it, "
-_WAY_OUT = _STILL_WORKS + "use its PyTorch checkpoint."
-_WAY_OUT_IF_QUANTISED = _STILL_WORKS + "use the float file that it was made from."
+_ADVICE = _STILL_WORKS + "use its PyTorch checkpoint."
+_ADVICE_IF_QUANTISED = _STILL_WORKS + "use the float file that it was made from."
 
 
 class CannotRebuildError(MSMLError):
     """A sound ONNX recogniser that cannot be made into a trainable network."""
 
-    def __init__(self, reason: str, operator: str | None = None, way_out: str = _WAY_OUT) -> None:
+    def __init__(self, reason: str, operator: str | None = None, advice: str = _ADVICE) -> None:
         self.reason, self.operator = reason, operator
-        way_out = _WAY_OUT_IF_QUANTISED if operator in _QUANTISING else way_out
-        super().__init__(f"it cannot be rebuilt as a trainable network: {reason}. {way_out}")
+        advice = _ADVICE_IF_QUANTISED if operator in _QUANTISING else advice
+        super().__init__(f"it cannot be rebuilt as a trainable network: {reason}. {advice}")
 
 
 def rebuild_onnx(original: OnnxFile) -> Network:
@@ -51,7 +55,7 @@ def rebuild_onnx(original: OnnxFile) -> Network:
     if original.metadata.get(MASKING_KEY) or original.has_mask:
         raise CannotRebuildError(
             "it is an export that is hardened or segments, which is run but not rebuilt",
-            way_out="Use the run folder or the .safetensors file that it came from.",
+            advice="Use the run folder or the .safetensors file that it came from.",
         )
     model = _flattened(copy.deepcopy(original.graph))
     with torch.no_grad():
@@ -102,7 +106,7 @@ def _walk(model: Any, original: OnnxFile) -> tuple[Trace, Value, str | None, flo
             results = OPERATORS[node.op_type](trace, *inputs, **attributes)
             results = results if isinstance(results, list) else [results]
             for name, result, shape in zip(names, results, trace.result_shapes, strict=True):
-                known[name] = trace.settle(result, found[name], shape)
+                known[name] = trace.take_result(result, found[name], shape)
         except Exception as error:  # Whatever an unusual form of the operator trips over.
             reason = f"at the operator {node.op_type} '{node.name}', {error!s:.200}"
             raise CannotRebuildError(reason, node.op_type) from None
@@ -177,7 +181,7 @@ def _to_network(trace: Trace, embedding: Value) -> Network:
     shapes = dict(enumerate([(1, 3, side, side), *(step.shape for step in steps)]))
     stage_ends = find_stage_ends(layers, shapes, find_maps(layers, shapes)) if steps else []
     if not stage_ends:
-        raise CannotRebuildError("it has no feature map that a masking operator could correct")
+        raise CannotRebuildError("it has no feature map that an FM operator could correct")
     graph = parse_section(Graph, {"layers": layers, "stage_ends": stage_ends}, "its graph")
     tensors = {
         f"backbone.layers.{index}.{name}": tensor
@@ -192,9 +196,7 @@ def _to_network(trace: Trace, embedding: Value) -> Network:
     }
     config = parse_section(ModelConfig, settings, "its graph")
     return assemble(
-        lambda: Network(config, GraphBackbone(graph, trace.spec)),
-        tensors,
-        check_first=False,
+        lambda: Network(config, GraphBackbone(graph, trace.spec)), tensors, check_first=False
     )
 
 

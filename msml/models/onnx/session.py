@@ -1,9 +1,7 @@
-"""An ONNX recogniser under onnxruntime, and what its input expects."""
+"""An ONNX recogniser in onnxruntime: what it takes, what it gives, and running it."""
 
 import copy
 import logging
-import platform
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,14 +21,9 @@ from msml.models.files.facts import (
 )
 from msml.models.files.model_input import ModelInput, overrule, parse_declaration, read_declaration
 from msml.models.onnx.graph import (
-    NodeWriter,
     constants_of,
     inner_weights,
-    inputs_of,
-    make_port,
-    nodes_behind,
     read_graph,
-    types,
 )
 from msml.models.onnx.ports import (
     NoRecognizerError,
@@ -39,158 +32,13 @@ from msml.models.onnx.ports import (
     read_port,
     scales_pixels,
 )
-from msml.models.onnx.runtime import callers_for, open_session, split_off_weights
-
-# Stand-in faces, for checking that two forms of a network agree.
-
-
-def probe_faces(count: int, side: int) -> np.ndarray:
-    """uint8 RGB (count, side, side, 3): smooth patches under fine noise, always the same."""
-    rng = np.random.default_rng(0)
-    coarse = rng.integers(0, 224, (count, 8, 8, 3), dtype=np.uint8)
-    smooth = np.stack([cv2.resize(face, (side, side)) for face in coarse])
-    return smooth + rng.integers(0, 32, smooth.shape, dtype=np.uint8)
-
-
-# Rewriting a graph, in memory, into the same function in a form that onnxruntime runs faster.
-
-# onnxruntime keeps maps in blocks of channels only on x86, and only for such widths.
-_MACHINES_WITH_BLOCKS = ("x86_64", "amd64")
-_CHANNELS_DIVIDE_BY = 4
-_FIRST_OPSET_WITH_SCAN = 9
-_TREAT_ROWS_ALIKE = {"BatchNormalization", "Identity", "LpNormalization"}
-
-
-def replace_prelus(model: Any, constants: dict[str, np.ndarray]) -> bool:
-    """Write each PRelu after a convolution as operators that work on blocks of channels.
-
-    onnxruntime's own PRelu is not vectorised, and has every map reordered before and after it.
-    That is half of SFace's time. Says whether anything changed.
-    """
-    graph = model.graph
-    if platform.machine().lower() not in _MACHINES_WITH_BLOCKS:
-        return False
-    makers = {name: node for node in graph.node for name in node.output}
-    uses = Counter(name for node in graph.node for name in inputs_of(node))
-    uses.update(output.name for output in graph.output)
-
-    def follows_a_convolution(name: str) -> bool:
-        maker = makers.get(name)
-        if maker is None or uses[name] > 1:
-            return False
-        is_norm = maker.op_type == "BatchNormalization"
-        return follows_a_convolution(maker.input[0]) if is_norm else maker.op_type == "Conv"
-
-    writer, changed = NodeWriter(graph, "prelu"), False
-    for node in graph.node:
-        is_candidate = node.op_type == "PRelu" and follows_a_convolution(node.input[0])
-        slopes = _slopes(node.input[1], makers, constants) if is_candidate else None
-        if slopes is None:
-            writer.nodes.append(node)
-        else:
-            _write_prelu(writer, node.input[0], slopes)
-            writer.nodes[-1].output[0], changed = node.output[0], True
-    if changed:
-        _replace(graph.node, writer.nodes)
-    return changed
-
-
-def _slopes(name: str, makers: dict[str, Any], constants: dict[str, np.ndarray]) -> Any:
-    """A PRelu's slopes as a vector, if they are one number or one for each channel."""
-    if name in makers and makers[name].op_type == "Identity":  # Exporters share equal weights so.
-        return _slopes(makers[name].input[0], makers, constants)
-    slopes = constants.get(name)
-    if slopes is None or slopes.dtype != np.float32:
-        return None
-    by_channel = slopes.shape[-3:] == (slopes.size, 1, 1) and slopes.size % _CHANNELS_DIVIDE_BY == 0
-    return slopes.ravel() if by_channel or slopes.size == 1 else None
-
-
-def _write_prelu(writer: NodeWriter, maps: str, slopes: np.ndarray) -> None:
-    """prelu(x) = slope · x + (1 − slope) · relu(x)"""
-
-    def scaled(name: str, factors: np.ndarray) -> str:
-        weights = factors.reshape(-1, 1, 1, 1)
-        return writer.add("Conv", name, weights, group=len(factors), kernel_shape=[1, 1])
-
-    rest = 1 - slopes
-    if (slopes == slopes[0]).all():
-        writer.add("LeakyRelu", maps, alpha=float(slopes[0]))
-    elif (rest > 0).all():
-        # A positive factor passes through relu, and onnxruntime folds it into the convolution.
-        maps = writer.add("Mul", maps, rest.reshape(-1, 1, 1))
-        writer.add("Add", scaled(maps, slopes / rest), writer.add("Relu", maps))
-    else:
-        writer.add("Add", scaled(maps, slopes), scaled(writer.add("Relu", maps), rest))
-
-
-def loop_over_faces(model: Any, face_shape: list[int], outputs: list[str]) -> bool:
-    """Make a graph for one face take any number, and give `outputs`, the embedding first.
-
-    Each face still passes the convolutions alone, which keeps its maps in the cache. A last linear
-    layer takes all faces together, since reading its weights is most of its time.
-    """
-    graph = model.graph
-    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    if opset < _FIRST_OPSET_WITH_SCAN:
-        return False
-    if any(each.HasField("g") for node in graph.node for each in node.attribute):
-        return False  # Its branches would still read the names from before.
-    tail = _linear_tail(graph, outputs[0])
-    looped = [tail[0].input[0] if tail else outputs[0], *outputs[1:]]
-    inside = nodes_behind(model, looped)
-    weights_of_tail = nodes_behind(model, [name for node in tail for name in node.input[1:]])
-
-    # A loop's body may not reuse a name from around it, and folds only its own constants.
-    def inner(name: str) -> str:
-        return name and f"msml.loop.{name}"
-
-    fed, kind = graph.input[0].name, graph.input[0].type.tensor_type.elem_type
-    body = types.GraphProto(
-        name="one face",
-        node=inside,
-        input=[make_port(inner(fed), kind, [1, *face_shape])],
-        output=[{"name": inner(name)} for name in looped],
-    )
-    for node in body.node:
-        node.input[:], node.output[:] = [*map(inner, node.input)], [*map(inner, node.output)]
-    needed_inside = {name for node in inside for name in node.input}
-    needed_outside = {name for node in weights_of_tail + tail for name in node.input}
-    for index, tensor in reversed(list(enumerate(graph.initializer))):
-        if tensor.name in needed_inside:
-            body.initializer.append(tensor)
-            body.initializer[-1].name = inner(tensor.name)
-        if tensor.name not in needed_outside:
-            del graph.initializer[index]
-
-    writer = NodeWriter(graph, "around")
-    faces = writer.add("Reshape", fed, np.array([-1, 1, *face_shape], np.int64))
-    stacked = writer.add("Scan", faces, body=body, num_scan_inputs=1)
-    writer.nodes[-1].output[:] = [stacked if tail else looped[0], *looped[1:]]
-    if tail:
-        writer.add("Flatten", stacked, axis=2)
-        writer.nodes[-1].output[0] = looped[0]
-    _replace(graph.node, writer.nodes + weights_of_tail + tail)
-    _replace(graph.output, [types.ValueInfoProto(name=name) for name in outputs])
-    _replace(graph.input, [make_port(fed, kind, ["faces", *face_shape])])
-    graph.ClearField("value_info")
-    return True
-
-
-def _linear_tail(graph: Any, embedding: str) -> list[Any]:
-    """The nodes from the last linear layer on, if all of them work for any number of rows."""
-    makers = {name: node for node in graph.node for name in node.output}
-    tail = [makers[embedding]]
-    while tail[0].op_type in _TREAT_ROWS_ALIKE and tail[0].input[0] in makers:
-        tail.insert(0, makers[tail[0].input[0]])
-    return tail if tail[0].op_type == "Gemm" else []
-
-
-def _replace(field: Any, items: list[Any]) -> None:
-    count = len(field)
-    field.extend(items)
-    del field[:count]
-
+from msml.models.onnx.runtime import (
+    callers_for,
+    loop_over_faces,
+    open_session,
+    replace_prelus,
+    split_off_weights,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -202,6 +50,9 @@ INNER_MASK_KEY = "covered_tensor"
 # Of a probability, or of an embedding's largest number. Float32 noise is a tenth of this.
 _TUNING_TOLERANCE = 1e-4
 _IMAGES_THAT_REPAY_TUNING = 500
+_KEEP_VALUES = {"Identity", "Cast", "Clip", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+
+Role = Literal["embedding", "length", "mask", None]
 
 
 class OnnxFile:
@@ -214,14 +65,15 @@ class OnnxFile:
     interface: Interface
     space: str
     callers: int
-    """So many threads have to call `run` at once, to use the cores."""
+    """How many threads have to call `run` at once to use all the cores."""
 
     def __init__(
         self, file: Path, *, model_input: str | None = None, images: int | None = None
     ) -> None:
-        """`images` is how many are about to be examined, if that is known.
+        """`images` is how many images are about to be embedded, if that is known.
 
-        For few, it starts with the part of `tuned` that needs no second session, and stays so.
+        A few would not repay the second session that `tuned` opens. For them, the first session
+        has its PRelus replaced, and `tuned` does nothing.
         """
         self._few_faces = images is not None and images < _IMAGES_THAT_REPAY_TUNING
         self.callers = callers_for(images)
@@ -267,7 +119,7 @@ class OnnxFile:
         self.stated_space = self.metadata.get(SPACE_KEY) or space_of(
             self._origin, self.stated_input
         )
-        self._take(overrule(self.stated_input, declaration, file))
+        self._set_input(overrule(self.stated_input, declaration, file))
 
     def _open(self, constants: dict[str, np.ndarray], few_faces: bool) -> Any:
         with _exposed(self.graph, self._mask):
@@ -284,10 +136,10 @@ class OnnxFile:
     def fed(self, model_input: ModelInput) -> "OnnxFile":
         """The same session, fed other pixels."""
         other = copy.copy(self)
-        other._take(model_input)
+        other._set_input(model_input)
         return other
 
-    def _take(self, fed: ModelInput) -> None:
+    def _set_input(self, fed: ModelInput) -> None:
         if self._port.type == "uint8" and not fed.has_pixels_of(fed.declared({"scaling": "raw"})):
             raise MSMLError(
                 f"its input is uint8, which cannot hold '{fed.pixels}' pixels. "
@@ -348,6 +200,7 @@ class OnnxFile:
         return other
 
     def _on_the_square_face(self, masks: np.ndarray) -> np.ndarray:
+        """Masks as (N, side, side). Columns that a narrow model does not see count as visible."""
         height, width = self.model_input.height, self.model_input.width
         maps = masks.reshape(len(masks), *masks.shape[-2:])
         if maps.shape[1:] != (height, width):
@@ -400,15 +253,8 @@ def _exposed(model: Any, tensor: str | None) -> Iterator[None]:
         del outputs[count:]
 
 
-# What each output of an ONNX recogniser holds.
-
-Role = Literal["embedding", "length", "mask", None]
-
-_KEEP_VALUES = {"Identity", "Cast", "Clip", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-
-
 def output_roles(file: OnnxFile) -> dict[str, Role]:
-    """By name, in order. None marks an output that only this graph can give."""
+    """What each output holds, by name and in order. None is one that only this graph can give."""
     makers = {name: node for node in file.graph.graph.node for name in node.output}
 
     def role_of(name: str) -> Role:
@@ -422,3 +268,11 @@ def output_roles(file: OnnxFile) -> dict[str, Role]:
         return "length" if node is not None and node.op_type in ("ReduceL2", "Sqrt") else None
 
     return {port.name: role_of(port.name) for port in file.interface.outputs}
+
+
+def probe_faces(count: int, side: int) -> np.ndarray:
+    """Fixed noise as uint8 faces (count, side, side, 3), on which to compare two networks."""
+    rng = np.random.default_rng(0)
+    coarse = rng.integers(0, 224, (count, 8, 8, 3), dtype=np.uint8)
+    smooth = np.stack([cv2.resize(face, (side, side)) for face in coarse])
+    return smooth + rng.integers(0, 32, smooth.shape, dtype=np.uint8)

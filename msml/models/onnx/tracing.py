@@ -25,13 +25,10 @@ _PARTS_OF_GELU = {"add", "sub", "mul", "div", "power", "erf", "tanh"}
 _CURVE_TOLERANCE = 2e-5
 
 
-class Unsupported(Exception):
-    """A node has a form that no layer of ours reproduces."""
-
-
 def require(condition: object, otherwise: str) -> None:
+    """Refuse a form of a node that no layer of ours reproduces."""
     if not condition:
-        raise Unsupported(otherwise)
+        raise NotImplementedError(otherwise)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +44,8 @@ class Value:
 
 @dataclass(frozen=True)
 class Step:
+    """A new layer with its weights, the values that it reads and the shape that it gives."""
+
     layer: Layer
     weights: dict[str, Tensor]
     operands: list[Value]
@@ -54,6 +53,8 @@ class Step:
 
 
 class Trace:
+    """The layers made so far. Scaling at the start of the graph goes into `spec` instead."""
+
     def __init__(self, model_input: ModelInput, image: np.ndarray, opset: int) -> None:
         """`image` is the one face, as the graph is fed it."""
         self.steps: list[Step] = []
@@ -77,8 +78,8 @@ class Trace:
         self.image = Value(0, torch.zeros(shape), shape)
         return self.image
 
-    def settle(self, value: Value, found: np.ndarray, shape: Shape) -> Value:
-        """`value` as the result of a node, for which onnxruntime has `found` this `shape`."""
+    def take_result(self, value: Value, found: np.ndarray, shape: Shape) -> Value:
+        """Give a node's result `value` the `shape` of what onnxruntime has `found` for it."""
         if self.is_at_start(value) and shape == value.shape:
             value.example.copy_(_tensor(found[:1]))
             return value
@@ -115,6 +116,7 @@ class Trace:
         weights: dict[str, Any] | None = None,
         **settings: Any,
     ) -> Value:
+        """Append a layer of this kind, and give its result. Arrays become constant layers."""
         values = [each if isinstance(each, Value) else self._constant(each) for each in operands]
         is_current = all(each.number or each.example is self.image.example for each in values)
         require(is_current, "the unscaled image is reused")
