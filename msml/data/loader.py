@@ -150,7 +150,6 @@ class Loader:
             batch_size=None,
             sampler=self.sampler.batches(start, epochs),
             num_workers=workers,
-            collate_fn=_as_it_is,
             pin_memory=pin,
             timeout=self._config.train.timeout if workers else 0,
             worker_init_fn=_start_worker,
@@ -190,10 +189,6 @@ def _to_tensor(array: np.ndarray) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     # Left to the queue's thread, a lack of shared memory would lose the batch and hang the run.
     return tensor if get_worker_info() is None else tensor.share_memory_()
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
 
 
 def _start_worker(_: int) -> None:

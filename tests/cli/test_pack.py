@@ -260,3 +260,10 @@ def test_rendered_masks_stay_with_their_faces(formats, tmp_path):
         assert all(
             (a == b).all() for a, b in zip(packed.rendered(new), source.rendered(old), strict=True)
         )
+
+
+def test_rendered_masks_stay_with_faces_without_labels(tmp_path):
+    for seed, name in enumerate(("train", "mask_out", "mask")):
+        record_set(tmp_path / "in", {key: (-1, jpeg(2 * seed + key)) for key in (0, 1)}, name)
+    assert pack.main([str(tmp_path / "in"), str(tmp_path / "out")]) == 0
+    assert open_faces(tmp_path / "out").encoded_rendered(1) == [jpeg(3), jpeg(5)]
