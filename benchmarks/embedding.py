@@ -22,7 +22,7 @@ from msml.config import load_config
 from msml.inference.exporting.export import export
 from msml.inference.runners.base import export_size
 from msml.models import Network
-from msml.models.onnx.session import probe_faces
+from msml.models.onnx.session import noise_faces
 from msml.models.weights import save_weights
 
 TARGET = at_least(1.5)
@@ -36,7 +36,7 @@ def measure(device: str) -> list[dict[str, Any]]:
     paths = _our_paths(network, device) | {EAGER: partial(_embed_eagerly, network, device)}
     rows = []
     for batch in (1, 64):
-        faces = probe_faces(batch, export_size(network.backbone.input.size))
+        faces = noise_faces(batch, export_size(network.backbone.input.size))
         calls = {name: partial(embed, faces) for name, embed in paths.items()}
         results = {name: call() for name, call in calls.items()}
         seconds = (

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from msml.models.loading import load_model
+from msml.models import load_model
 
 _RECIPE = Path(__file__).parent.parent / "tests/fixtures/parity/recipe.py"
 _NOT_THE_BACKBONE = ("frb.fm_ops.", "frb.peer.", "frb.decoder.")

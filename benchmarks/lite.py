@@ -10,7 +10,7 @@ from benchmarks.timing import Row, at_most, computing, row
 from msml import Recognizer
 from msml.config import load_config
 from msml.inference.exporting.export import export
-from msml.models.onnx.session import probe_faces
+from msml.models.onnx.session import noise_faces
 from msml.models.weights import save_weights
 
 
@@ -19,7 +19,7 @@ def measure() -> Iterator[Row]:
     networks = {
         name: settled_network(load_config("lite", each).model) for name, each in changes.items()
     }
-    face = probe_faces(1, 112)
+    face = noise_faces(1, 112)
     with tempfile.TemporaryDirectory() as folder:
         for name, network in networks.items():
             save_weights(weights := Path(folder, f"{name}.safetensors"), network)

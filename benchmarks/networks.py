@@ -8,7 +8,7 @@ from msml.config import Config, ModelConfig
 from msml.config.run import SyntheticConfig
 from msml.data.synthetic import SyntheticSet
 from msml.models import Network
-from msml.models.onnx.session import probe_faces
+from msml.models.onnx.session import noise_faces
 from msml.training.batch_norm import replacing_statistics
 from msml.training.learner import Learner
 from msml.training.plan import choose_task
@@ -23,7 +23,7 @@ def settled_network(config: ModelConfig) -> Network:
     """Random weights under fitted BN statistics, without which half precision overflows."""
     torch.manual_seed(0)
     network = Network(config)
-    faces = torch.from_numpy(probe_faces(16, network.backbone.input.size))
+    faces = torch.from_numpy(noise_faces(16, network.backbone.input.size))
     with torch.no_grad(), replacing_statistics([network]):
         network(network.preprocess(faces))
     return network.eval()

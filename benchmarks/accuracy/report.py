@@ -24,7 +24,7 @@ from msml.evaluation import paired_interval
 from msml.inference.runners.pytorch import FoldedRunner
 from msml.models import Network
 from msml.models.cost import count_cost
-from msml.models.onnx.session import probe_faces
+from msml.models.onnx.session import noise_faces
 
 Runs = dict[str, list[dict[str, Any]]]
 """For each model, the scores of its seeds."""
@@ -103,7 +103,7 @@ def _costs(runs: Runs, configs: dict[str, Config]) -> str:
 
     networks = {model: Network(configs[model].model).eval() for model in runs}
     macs = {model: count_cost(network)["macs"]["total"] for model, network in networks.items()}
-    face = probe_faces(1, 112)
+    face = noise_faces(1, 112)
     embedders = {
         model: partial(
             Recognizer(FoldedRunner(network, network.preprocess.mean.device)).embed, face

@@ -12,8 +12,8 @@ from onnx.helper import make_node, set_model_props
 from msml import MSMLError, Recognizer
 from msml.cli.export import main
 from msml.inference.exporting import onnx_file as onnx_export
+from msml.models import load_model
 from msml.models.files.opened import open_model
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.conftest import ROOT
 from tests.matching.toys import CALIBRATION

@@ -19,8 +19,8 @@ from msml.drawn_people import draw_face
 from msml.image_files import find_images
 from msml.images import read_image, write_image
 from msml.inference.exporting.export import export
+from msml.models import load_model
 from msml.models.hardening.adapters import block_shapes
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden
 from tests.cli.test_export import INSIGHTFACE

@@ -13,7 +13,7 @@ from msml.models.files.opened import open_model
 from msml.models.onnx import runtime as onnx_tuning
 from msml.models.onnx import session as onnx_file
 from msml.models.onnx.runtime import has_cuda
-from msml.models.onnx.session import OnnxFile, probe_faces
+from msml.models.onnx.session import OnnxFile, noise_faces
 from tests.models.helpers import unit
 from tests.models.onnx_helpers import edit, write_graph
 
@@ -22,7 +22,7 @@ SLOPES = {
     "one and above": np.array([0, 1, 1.5, -2, 0.25, 0.5, 3, 0.1]),
     "all alike": np.full(8, 0.25),
 }
-FACES = probe_faces(5, 16)
+FACES = noise_faces(5, 16)
 
 
 @pytest.fixture(autouse=True)

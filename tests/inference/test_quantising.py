@@ -15,8 +15,8 @@ from msml.images import write_image
 from msml.inference.exporting.int8 import quantise, round_weights
 from msml.inference.exporting.onnx_file import OnnxModel
 from msml.matching import save_calibrated
+from msml.models import load_model
 from msml.models.files.opened import open_model
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.inference.test_around import write_original
 from tests.inference.test_drop_in import ports

@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 from msml import MSMLError
+from msml.models import load_model
 from msml.models.importers.checkpoints import import_checkpoint
 from msml.models.importers.tensors import read_checkpoint
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.models.helpers import PARITY, eager, parity_recipe
 

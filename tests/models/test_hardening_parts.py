@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from msml import MSMLError
 from msml.inference.runners.folding import fold_batch_norms
-from msml.models.loading import load_model
+from msml.models import load_model
 from msml.models.weights import save_weights
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
 from tests.models.onnx_helpers import write_like_insightface

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msml import MSMLError
+from msml.models import load_model
 from msml.models.description import describe_model
 from msml.models.files.formats import looks_like_model
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.models.helpers import (
     PARITY,

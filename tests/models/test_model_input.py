@@ -11,8 +11,8 @@ from onnx.helper import make_node
 from msml import MSMLError, Recognizer
 from msml.cli._common import Parser
 from msml.cli._flags import add_model_flags, declared_input
+from msml.models import load_model
 from msml.models.files.model_input import ModelInput, parse_declaration
-from msml.models.loading import load_model
 from msml.models.weights import (
     describe_network,
     embedding_space,

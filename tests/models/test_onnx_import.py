@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from onnx.helper import make_node
 
 from msml import MSMLError, Recognizer
+from msml.models import load_model
 from msml.models.description import describe_model
-from msml.models.loading import load_model
 from msml.models.weights import describe_network, rebuild_network, save_weights
 from tests.models.helpers import eager, harden, random_faces, tiny_network, training_output, unit
 from tests.models.onnx_helpers import write_graph, write_like_insightface

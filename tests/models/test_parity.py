@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from msml import Recognizer
-from msml.models.loading import load_model
+from msml.models import load_model
 from tests.models.helpers import PARITY, parity_recipe, write_parity_case
 
 CASES = sorted(path.stem for path in (PARITY / "models").glob("*.json"))

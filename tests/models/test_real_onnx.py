@@ -13,8 +13,8 @@ from msml import MSMLError, Recognizer
 from msml.cli import inspect
 from msml.data.pairs import load_pairs, write_pairs
 from msml.images import read_image
+from msml.models import load_model
 from msml.models.files.opened import open_model
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from tests.models.helpers import eager, harden, unit
 from tests.models.onnx_helpers import edit, step, write_graph

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msml import MSMLError, Recognizer
+from msml.models import load_model
 from msml.models.description import describe_model
-from msml.models.loading import load_model
 from msml.models.weights import describe_network, rebuild_network, save_weights
 from tests.models.helpers import eager, random_faces, tiny_network
 

@@ -14,7 +14,7 @@ from msml import Gallery, MSMLError, Recognizer, harden
 from msml.cli.harden import main
 from msml.images import read_image, write_image
 from msml.inference.exporting.export import export
-from msml.models.loading import load_model
+from msml.models import load_model
 from msml.models.weights import save_weights
 from tests.conftest import ROOT
 from tests.inference.test_drop_in import OPENCV, judge, ports  # noqa: F401

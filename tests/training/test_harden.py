@@ -23,8 +23,8 @@ from msml.data.loader import Position
 from msml.drawn_people import draw_face
 from msml.errors import NotImprovedError
 from msml.images import read_image, write_image
+from msml.models import load_model
 from msml.models.files.opened import open_model
-from msml.models.loading import load_model
 from msml.models.weights import save_weights
 from msml.training import harden, plan_training, train
 from msml.training.hardening.acceptance import DRAWN, drawn_cover

@@ -15,9 +15,9 @@ from masks import TEMPLATE
 from msml.drawn_people import draw_face
 from msml.inference.photos.alignment import move_matrix, place_faces, similarity_transform
 from msml.losses import TermInputs
+from msml.models import load_model
 from msml.models.hardening.layers import Warp
 from msml.models.hardening.realigner import Realigner, raw_pixels
-from msml.models.loading import load_model
 from msml.models.onnx.realigner import COVER_KINDS, SIDE
 from msml.models.preprocessing import InputSpec, Preprocess
 from msml.models.weights import save_weights

@@ -15,8 +15,7 @@ from msml.cli import export
 from msml.cli.train import main
 from msml.config import load_config
 from msml.losses import MARGINS
-from msml.models import Network
-from msml.models.loading import load_model
+from msml.models import Network, load_model
 from msml.models.weights import save_weights
 from tests.data.builders import noise
 from tests.training.tiny import (

@@ -9,9 +9,8 @@ from msml import MSMLError, Recognizer
 from msml.config import load_config
 from msml.data import FaceSet
 from msml.data.pairs import write_pairs
-from msml.models import Network
+from msml.models import Network, load_model
 from msml.models.files.opened import OpenedGraph, open_model
-from msml.models.loading import load_model
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.weights import save_weights
 from msml.training import distillation as teacher

@@ -20,7 +20,7 @@ from msml.models import Network
 from msml.models.backbones.graph import GraphBackbone, Operand
 from msml.models.files.facts import ModelFacts, Port, space_of
 from msml.models.files.opened import Model, OpenedGraph, open_model
-from msml.models.onnx.session import INNER_MASK_KEY, Role, output_roles, probe_faces
+from msml.models.onnx.session import INNER_MASK_KEY, Role, noise_faces, output_roles
 from msml.models.weights import embedding_space
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def convert_like(network: Network, original: OpenedGraph) -> Any:
         raise MSMLError(f"{original} also gives a mask, and this model has none. Leave out --like.")
     if "length" in roles.values() and isinstance(network.backbone, GraphBackbone):
         _take_off_normalising(network.backbone)
-    faces = probe_faces(2, interface.model_input.height)
+    faces = noise_faces(2, interface.model_input.height)
     is_unit = np.allclose(np.linalg.norm(theirs.run(faces)[0], axis=1), 1, atol=1e-2)
     inner = NetworkWithInput(network, interface.model_input)
     module = _WithOutputs(inner, interface.outputs, roles, is_unit)

@@ -30,7 +30,7 @@ from msml.models import Network
 from msml.models.files.facts import FORMAT_KEY, FORMAT_VERSION, ModelFacts, stamp
 from msml.models.files.model_input import ModelInput
 from msml.models.files.opened import OpenedGraph
-from msml.models.onnx.session import MASK_OUTPUT, MASKING_KEY, OnnxFile, probe_faces
+from msml.models.onnx.session import MASK_OUTPUT, MASKING_KEY, OnnxFile, noise_faces
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ def _convert_plainly(network: Network, fed: ModelInput, mask: bool) -> Any:
 def check_faces(side: int) -> np.ndarray:
     """Three faces to compare a file on. Operators may be off for a bare face, so one is covered."""
     covered, _ = masks.occluder("block")(resize(draw_face(0, 0), side), np.random.default_rng(0))
-    return np.stack([covered, *probe_faces(2, side)])
+    return np.stack([covered, *noise_faces(2, side)])
 
 
 def _difference(exported: OnnxFile, network: Network) -> float:

@@ -26,7 +26,7 @@ from msml.models.network import Network
 from msml.models.onnx.graph import nodes_behind
 from msml.models.onnx.operators import OPERATORS
 from msml.models.onnx.runtime import open_session
-from msml.models.onnx.session import MASKING_KEY, OnnxFile, probe_faces
+from msml.models.onnx.session import MASKING_KEY, OnnxFile, noise_faces
 from msml.models.onnx.tracing import Shape, Trace, Value
 from msml.models.weights import assemble
 
@@ -84,7 +84,7 @@ def _walk(model: Any, original: OnnxFile) -> tuple[Trace, Value, str | None, flo
     port = original.interface.input
     nodes = _nodes_on_the_image(model, port.name, original.interface.embedding)
     batch = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
-    face = original.model_input.feed(probe_faces(1, original.model_input.height)).astype(port.type)
+    face = original.model_input.feed(noise_faces(1, original.model_input.height)).astype(port.type)
     found = _evaluate(model, nodes, port.name, face.repeat(batch, 0))
     is_half = any(array.dtype == np.float16 for array in found.values())
     tolerance = _FLOAT16_TOLERANCE if is_half else _TOLERANCE
@@ -201,7 +201,7 @@ def _to_network(trace: Trace, embedding: Value) -> Network:
 
 
 def _error(network: Network, original: OnnxFile) -> float:
-    faces = probe_faces(2, original.model_input.height)
+    faces = noise_faces(2, original.model_input.height)
     expected = original.run(faces)[0]
     if not (np.isfinite(expected).all() and expected.any()):
         raise MSMLError("its embeddings are zero or not finite, so its weights may be damaged.")

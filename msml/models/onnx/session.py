@@ -170,7 +170,7 @@ class OnnxFile:
         other = copy.copy(self)
         with _exposed(self.graph, self._mask):
             other._session, other.callers = open_session(self.graph, number, exact), 1
-        other.run(probe_faces(2, self.model_input.height))  # cuDNN is loaded only now.
+        other.run(noise_faces(2, self.model_input.height))  # cuDNN is loaded only now.
         return other
 
     def tuned(self) -> "OnnxFile":
@@ -180,7 +180,7 @@ class OnnxFile:
         with _exposed(self.graph, self._mask):
             model = copy.deepcopy(self.graph)
         fed, outputs = self.model_input, [self._embedding, *filter(None, [self._mask])]
-        faces, other = probe_faces(2, fed.height), copy.copy(self)
+        faces, other = noise_faces(2, fed.height), copy.copy(self)
         changed = replace_prelus(model, constants_of(model))
         shape = list(fed.feed(faces).shape[1:])
         if self._fixed_batch == 1 and loop_over_faces(model, shape, outputs):
@@ -270,7 +270,7 @@ def output_roles(file: OnnxFile) -> dict[str, Role]:
     return {port.name: role_of(port.name) for port in file.interface.outputs}
 
 
-def probe_faces(count: int, side: int) -> np.ndarray:
+def noise_faces(count: int, side: int) -> np.ndarray:
     """Fixed noise as uint8 faces (count, side, side, 3), on which to compare two networks."""
     rng = np.random.default_rng(0)
     coarse = rng.integers(0, 224, (count, 8, 8, 3), dtype=np.uint8)

@@ -1,3 +1,0 @@
-"""Any model as a network."""
-
-from msml.models.files.opened import load_model as load_model
