@@ -1,11 +1,12 @@
-"""msml-eval: score and compare models, on faces as given and under drawn covers."""
+"""msml-eval: score and compare models, on faces as given and under drawn occlusions."""
 
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 from msml.cli._common import (
     MODEL_HELP,
@@ -25,128 +26,92 @@ from msml.cli._flags import (
 )
 from msml.errors import MSMLError
 
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+_PATHS: dict[str, Any] = {**_LIST, "type": Path}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(
         prog="msml-eval",
         usage="%(prog)s MODEL... "
         "(--pairs FILE... | --all-pairs FACES | --identify FACES | --ijb DIR...) [options]",
-        description="Score models on bare and covered faces. All get the same occlusions.",
+        description="Score and compare models on clean and occluded faces. FACES is a folder per "
+        "person, a record set, a pattern in quotes such as 'ar/*-08.bmp', or a list of files.",
     )
     parser.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
-    _add_task_flags(parser.add_argument_group("what to score").add_argument)
-    _add_occlusion_flags(parser.add_argument_group("occlusion, in any combination").add_argument)
-    parser.add_argument(
-        "--gallery", metavar="MODEL", help="embed the gallery, each second image, with this model"
-    )
-    parser.add_argument(
-        "--same-space",
-        action="store_true",
-        help="you know that the models' embeddings can be compared with those of --gallery",
-    )
-    parser.add_argument(
-        "--threshold",
-        type=float,
-        metavar="COSINE",
-        help="count accepts at this cosine (default: the model's own, else one for bare faces)",
-    )
-    parser.add_argument(
-        "--far",
-        type=float,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="RATE",
-        help="the false-accept rates to report, such as 1e-4 1e-2; the first is the headline's",
-    )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="DIR",
-        help="also write report.html, the results, charts as PDF and CSV, and tables as LaTeX",
-    )
-    parser.add_argument(
-        "--label",
-        type=_label,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=LABEL",
-        help="what a model or a set is called in tables and charts, as in sface.onnx=SFace",
-    )
-    add_overwrite_flag(parser)
-    add_alignment_flags(parser)
-    add_json_flag(parser)
-    add_model_flags(parser)
+    _add_flags(parser)
     return run_command(parser, _evaluate, argv)
 
 
-def _add_task_flags(add: Callable[..., object]) -> None:
-    add_path = partial(add, type=Path)
-    add_list = partial(add_path, nargs="+", action="extend", default=[])
-    add_list("--pairs", metavar="FILE", help="a .bin file, or a pair list or its folder")
-    add_path("--images", metavar="DIR", help="where a pair list's files are (default: beside it)")
-    add_path(
-        "--all-pairs",
-        metavar="FACES",
-        help="verify every probe against every face of this gallery, a folder per person or "
-        "a record set",
-    )
-    add_path("--identify", metavar="FACES", help="search this gallery for each probe's person")
-    add_path(
+def _add_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--output", type=Path, metavar="DIR", help="write report.html, with every table and chart")
+    add_json_flag(parser)
+    add_overwrite_flag(parser)
+
+    add = parser.group("what to score").add_argument
+    add("--pairs", metavar="FILE", help="a .bin file, or a pair list or its folder", **_PATHS)
+    add("--all-pairs", type=Path, metavar="FACES", help="verify probes against all of a gallery")
+    add("--identify", type=Path, metavar="FACES", help="search this gallery for each probe")
+    add(
         "--probes",
+        type=Path,
         nargs="+",
         action="append",
         default=[],
         metavar="FACES",
-        help="sets to stand side by side: folders, record sets, patterns such as 'ar/*/*-08.bmp' "
-        "or lists of files (default: all but each person's first face in the gallery)",
+        help="sets to stand side by side (default: all but each person's first gallery face)",
     )
-    add_list(
-        "--distractors",
-        metavar="FACES",
-        help="faces of other people to search among too: any INPUT, or a file of msml-embed",
+    add("--ijb", metavar="DIR", help="IJB-B or IJB-C, with meta/ and loose_crop/", **_PATHS)
+
+    add = parser.group("occlusion, in any combination").add_argument
+    add("--sweep", action="store_true", help="blocks over 0, 10 ... 90%% of the image")
+    add("--block", type=float, metavar="SHARE", help="a block over this share, as in 0.4", **_LIST)
+    add("--occluder", metavar="NAME", help="such as scarf, glasses or surgical_mask", **_LIST)
+    add("--cutouts", type=Path, metavar="DIR", help="your own RGBA pictures")
+    add("--fill", choices=("black", "white", "noise"), help="of blocks (default: black)", **_LIST)
+    add(
+        "--cover",
+        choices=("first", "both", "published"),
+        default="first",
+        help="which images of a pair are occluded; published is both, with a new draw on each "
+        "mirror image, as in the paper's sweep (default: first)",
     )
+    add("--repeats", type=positive_int, default=1, metavar="N", help="average N draws (default: 1)")
+    add("--seed", type=int, default=0, metavar="N", help="of the draws (default: 0)")
+
+    add = parser.group("how to compare").add_argument
+    add("--gallery", metavar="MODEL", help="embed every gallery, or second image, with this model")
+    add("--same-space", action="store_true", help="vouch that all share one embedding space")
+    add(
+        "--threshold",
+        type=float,
+        metavar="COSINE",
+        help="count accepts at this cosine (default: the model's own, else one for clean faces)",
+    )
+    add("--far", type=float, metavar="RATE", help="FARs to report, the main one first", **_LIST)
+    add("--groups", type=Path, metavar="TABLE", help="split the figures by each probe's group")
+    add("--group-by", metavar="COLUMN", help="of that table, if it has more than two")
+    add("--label", type=_label, metavar="NAME=LABEL", help="rename a model or a set", **_LIST)
+
+    add = parser.group("other layouts and protocols (for experts)").add_argument
+    add("--images", type=Path, metavar="DIR", help="a pair list's files (default: beside it)")
+    add("--people-from-names", action="store_true", help="for files such as ann_1.jpg")
+    add("--distractors", metavar="FACES", help="other faces, or a file of msml-embed", **_PATHS)
     add(
         "--each-in-turn",
         action="store_true",
         help="as in MegaFace: each face of the probe's person stands alone among the distractors",
     )
-    add_list("--exclude", metavar="LIST", help="images to leave out, such as known duplicates")
-    add(
-        "--people-from-names",
-        action="store_true",
-        help="gallery and probes are files such as ann_1.jpg, with no folder per person",
-    )
-    add_list("--ijb", metavar="DIR", help="IJB-B or IJB-C: the folder with meta/ and loose_crop/")
+    add("--exclude", metavar="LIST", help="images to leave out, such as known duplicates", **_PATHS)
     add(
         "--ijb-weights",
         choices=("length", "unit"),
         default="length",
         help="weight each embedding by its length, as InsightFace does, or not (default: length)",
     )
-    add_path(
-        "--groups", metavar="TABLE", help="split every figure by each person's or file's group"
-    )
-    add("--group-by", metavar="COLUMN", help="of that table, if it has more than two")
-
-
-def _add_occlusion_flags(add: Callable[..., object]) -> None:
-    add_list = partial(add, nargs="+", action="extend", default=[])
-    add("--sweep", action="store_true", help="blocks over 0, 10 ... 90%% of the image")
-    add_list("--block", type=float, metavar="SHARE", help="a block over this share, such as 0.4")
-    add_list("--occluder", metavar="NAME", help="such as scarf, glasses, surgical_mask or hand")
-    add("--cutouts", type=Path, metavar="DIR", help="your own RGBA pictures")
-    add_list("--fill", choices=("black", "white", "noise"), help="of the blocks (default: black)")
-    add(
-        "--cover",
-        choices=("first", "both", "published"),
-        default="first",
-        help="which images of a pair are covered; published is both, with a new cover on each "
-        "mirror image, as in the paper's sweep (default: first)",
-    )
-    add("--repeats", type=positive_int, default=1, metavar="N", help="average N draws (default: 1)")
-    add("--seed", type=int, default=0, metavar="N", help="of the draws (default: 0)")
+    add_alignment_flags(parser)
+    add_model_flags(parser)
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -171,45 +136,25 @@ def _evaluate(args: argparse.Namespace) -> None:
     if args.gallery is not None:
         listed = (name for name in models if Path(name).resolve() == Path(args.gallery).resolve())
         name = next(listed, args.gallery)
-        gallery = (
-            name,
-            models[name] if name in models else load_recognizer(name, args),
-        )
-    evaluation = evaluate_models(
-        models,
-        pairs=args.pairs,
-        images=args.images,
-        all_pairs=args.all_pairs,
-        identify=args.identify,
-        probes=args.probes,
-        people_from_names=args.people_from_names,
-        distractors=args.distractors,
-        each_in_turn=args.each_in_turn,
-        exclude=args.exclude,
-        ijb=args.ijb,
-        ijb_weights=args.ijb_weights,
-        aligner=load_reader(args),
-        blocks=[*args.block, *(SWEEP if args.sweep else ())],
-        occluders=args.occluder,
-        cutouts=args.cutouts,
-        fill=args.fill,
-        cover=args.cover,
-        repeats=args.repeats,
-        seed=args.seed,
-        gallery=gallery,
-        same_space=args.same_space,
-        threshold=args.threshold,
-        far=args.far,
-        groups=args.groups,
-        group_by=args.group_by,
-        labels=labels,
-        output=args.output,
-        overwrite=args.overwrite,
-    )
+        gallery = name, models[name] if name in models else load_recognizer(name, args)
+    # Most keywords are flags of the same name.
+    keywords = signature(evaluate_models).parameters
+    options = {key: value for key, value in vars(args).items() if key in keywords}
+    options |= {
+        "models": models,
+        "gallery": gallery,
+        "labels": labels,
+        "aligner": load_reader(args),
+        "blocks": [*args.block, *(SWEEP if args.sweep else ())],
+        "occluders": args.occluder,
+    }
+    evaluation = evaluate_models(**options)
     if args.json:
         print_json(evaluation.results)
     else:
         print(evaluation)
+        if args.output is None:
+            print("\n--output DIR writes a report with every figure, and --json prints them.")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 from .model_inputs import rank_model_inputs as rank_model_inputs
-from .pair_evaluator import PairEvaluator as PairEvaluator
-from .pair_evaluator import PairResult as PairResult
-from .pair_evaluator import evaluate_pairs as evaluate_pairs
 from .run import Evaluation as Evaluation
 from .run import evaluate_models as evaluate_models
 from .scoreboard import paired_interval as paired_interval
 from .scores import AllPairScores as AllPairScores
+from .scores import PairEvaluator as PairEvaluator
+from .scores import PairResult as PairResult
 from .scores import PairScores as PairScores
 from .scores import check_pair_count as check_pair_count
+from .scores import evaluate_pairs as evaluate_pairs
 from .scores import is_collapsed as is_collapsed
 from .scores import rates_at as rates_at
 from .scores import score_all_pairs as score_all_pairs

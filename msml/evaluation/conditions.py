@@ -1,4 +1,4 @@
-"""The named ways of covering faces that an evaluation runs through."""
+"""The conditions of an evaluation: named occluders, and their seeded draws."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ _OWN_FLAGS = {"block": "--block SHARE", "cutouts": "--cutouts DIR"}
 Occluders = Sequence[str] | Mapping[str, masks.Occluder]
 """Kinds by name, or names for occluders of your own."""
 CoveredSide = Literal["first", "both", "published"]
-"""Which faces of a pair are covered: the probe; the gallery's too; or, as in the published sweep,
+"""Which faces of a pair are occluded: the probe; the gallery's too; or, as in the published sweep,
 both, with a new draw on each mirror image."""
 
 
 @dataclass(frozen=True, eq=False)
 class Condition:
+    """What is drawn on the faces, under the name that results give it."""
+
     name: str
     occluder: masks.Occluder | None = None
     block: float | None = None
@@ -29,7 +31,7 @@ class Condition:
 
 
 AS_GIVEN = Condition("clean", block=0.0)
-"""Nothing is drawn on the faces, which may wear real covers."""
+"""Nothing is drawn on the faces, which may wear real occlusions."""
 
 
 @dataclass(frozen=True)
@@ -45,27 +47,24 @@ class Occlusion:
         return self.occluder(face, np.random.default_rng([self.seed, self.repeat, position]))
 
     def on_mirror(self, face: np.ndarray, position: int) -> np.ndarray:
-        """The mirror image of a bare face, under a draw of its own."""
+        """The mirror image of a clean face, under a draw of its own."""
         rng = np.random.default_rng([self.seed, self.repeat, position, 1])
         return self.occluder(face[:, ::-1].copy(), rng)[0]
 
 
 def occlusions(
-    occluder: masks.Occluder | None, repeats: int, seed: int
+    occluder: masks.Occluder | None, repeats: int, seed: int, side: CoveredSide = "first"
 ) -> Sequence[Occlusion | None]:
     """A draw per repeat. Faces as given are the same every time, so they get a single None."""
+    if side not in (sides := get_args(CoveredSide)):
+        raise MSMLError(f"Unknown cover '{side}'. {choices_hint(side, sides)}")
     if seed < 0:
         raise MSMLError(f"The seed must be 0 or more; got {seed}.")
     if repeats < 1:
         raise MSMLError(f"The repeats must be 1 or more; got {repeats}.")
     if occluder is None:
         return [None]
-    return [Occlusion(occluder, seed, repeat) for repeat in range(repeats)]
-
-
-def check_covered_side(side: str) -> None:
-    if side not in (sides := get_args(CoveredSide)):
-        raise MSMLError(f"Unknown cover '{side}'. {choices_hint(side, sides)}")
+    return [Occlusion(occluder, seed, repeat, side == "published") for repeat in range(repeats)]
 
 
 def build_conditions(

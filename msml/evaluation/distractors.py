@@ -1,4 +1,4 @@
-"""Faces of nobody in particular that crowd a gallery, of which there may be millions."""
+"""Distractors: faces of other people that crowd a gallery, of which there may be millions."""
 
 import logging
 import os
@@ -16,11 +16,10 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.evaluation.embedding import run_model
-from msml.evaluation.people import Exclusions, People
-from msml.evaluation.sets import SetReader
+from msml.evaluation.sets import Exclusions, People, SetReader
 from msml.evaluation.study import Study
 from msml.inference.embedding_file import FORMAT_VERSION
-from msml.metrics.similarity import normalized_for_scoring
+from msml.metrics.similarity import normalized
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ class Distractors:
         images = ((face.row, face.image) for face in self._reading)
         try:
             for step in run_model(self._study.models[name], images, flip=self.mirrored):
-                spool.write(normalized_for_scoring(step.embeddings).astype(np.float32).tobytes())
+                spool.write(normalized(step.embeddings).astype(np.float32).tobytes())
                 size = step.embeddings.shape[1]
         except OSError as error:
             raise MSMLError(
@@ -152,7 +151,7 @@ class _EmbeddingFile:
             used, start = self.used[start : start + len(block)], start + len(block)
             if not np.isfinite(block).all():
                 raise MSMLError(f"Some embeddings in {self.path} are NaN or infinite.")
-            yield normalized_for_scoring(block[used].astype(np.float64)).astype(np.float32)
+            yield normalized(block[used].astype(np.float64)).astype(np.float32)
 
     def _value(self, key: str) -> Any:
         return next((block.item(0) for block in self._rows(key)), None)

@@ -18,11 +18,13 @@ from msml.inference.recognizer import Recognizer
 from msml.metrics.iou import count_overlap, no_overlap
 from msml.terminal import track
 
-# What evaluation asks of a model and of a group of processes.
+ImageReader = Callable[[int], np.ndarray]
+# For a model that states no size: larger images would make a step of faces take gigabytes.
+_LARGEST_SIDE = 512
 
 
 class Model(Protocol):
-    """`msml.Recognizer` is one. Faces are uint8 RGB arrays (H, W, 3)."""
+    """What evaluation needs of a model, such as a `Recognizer`. Faces are uint8 RGB (H, W, 3)."""
 
     @property
     def has_segmentation(self) -> bool: ...
@@ -31,7 +33,7 @@ class Model(Protocol):
         """(N, D); with `flip`, the sum for each face and its mirror image."""
 
     def segment(self, faces: Sequence[np.ndarray]) -> np.ndarray:
-        """(N, H, W), the probability that a pixel is covered, for faces of one size."""
+        """(N, H, W), the probability that a pixel is occluded, for faces of one size."""
 
 
 class ProcessGroup(Protocol):
@@ -47,19 +49,12 @@ class ProcessGroup(Protocol):
         """Every process's value, in order of rank."""
 
 
-# Running a model over faces, each covered first and mirrored afterwards.
-
-ImageReader = Callable[[int], np.ndarray]
-# For a model that states no size: larger images would make a step of faces take gigabytes.
-_LARGEST_SIDE = 512
-
-
 class ModelOutput(NamedTuple):
     """What a model makes of N faces."""
 
     embeddings: np.ndarray
     overlaps: np.ndarray
-    """Of the predicted and the true cover, from `count_overlap`."""
+    """Of the predicted and the true occlusion, from `count_overlap`."""
     examined: Examined | None = None
     """What a calibration decides by, where one is scored."""
 
@@ -80,7 +75,7 @@ class ModelOutput(NamedTuple):
 
 
 class SetEmbedder:
-    """One model on one set of images. It keeps what it made of them as given, and last covered.
+    """One model on one set of images. It caches their clean and their last occluded output.
 
     With `processes`, each embeds its share of the images, and all get the whole.
     """
@@ -89,18 +84,17 @@ class SetEmbedder:
         self,
         model: Model,
         read: ImageReader,
-        description: str,
-        *,
+        name: str,
         processes: ProcessGroup | None = None,
         **options: bool,
     ) -> None:
         """`options` go to `run_model`."""
-        self._model, self._read, self._description = model, read, description
+        self._model, self._read, self._name = model, read, name
         self._processes, self._options = processes, options
         self._kept: dict[bool, tuple[Occlusion | None, dict[int, int], ModelOutput]] = {}
 
     def embed(self, positions: Sequence[int], occlusion: Occlusion | None) -> ModelOutput:
-        """An image that occurs several times is covered and embedded once."""
+        """An image that occurs several times is occluded and embedded once."""
         rows: dict[int, int] = {}
         parts = []
         if (kept := self._kept.get(occlusion is None)) and kept[0] == occlusion:
@@ -127,9 +121,7 @@ class SetEmbedder:
         return [part for share in shares for part in share]
 
     def _run(self, positions: list[int], occlusion: Occlusion | None) -> list[ModelOutput]:
-        images = (
-            (at, self._read(at)) for at in track(positions, self._description, len(positions))
-        )
+        images = ((at, self._read(at)) for at in track(positions, self._name, len(positions)))
         return list(run_model(self._model, images, occlusion, **self._options))
 
 
@@ -142,18 +134,20 @@ def run_model(
     examine: bool = False,
     **options: Any,
 ) -> Iterator[ModelOutput]:
-    """A step at a time, for crops with their positions. `options` go to the model's `embed`."""
-    model = on_crops(model)
+    """Occlude, segment and embed crops with their positions, a few hundred at a time.
+
+    `examine` also gives what a calibration decides by, and `options` go to the model's `embed`.
+    """
+    if isinstance(model, Recognizer):
+        model = model.for_crops()  # An occluded crop could pass for a photo.
 
     def run(step: list[Face]) -> ModelOutput:
         faces, overlaps = [face.image for face in step], no_overlap(len(step))
         if occlusion is not None:
-            covered = [occlusion.apply(face.image, face.row) for face in step]
-            faces = [face for face, _ in covered]
+            drawn = [occlusion.apply(face.image, face.row) for face in step]
+            faces, truth = [face for face, _ in drawn], [mask for _, mask in drawn]
             if model.has_segmentation:
-                overlaps = count_overlap(
-                    predict_covered(model, faces), (each[1] for each in covered)
-                )
+                overlaps = count_overlap(predict_occluded(model, faces), truth)
         examined = model.examine(faces) if examine else None  # type: ignore[attr-defined]
         if occlusion and occlusion.is_redrawn_on_mirror:
             mirrored = [occlusion.on_mirror(face.image, face.row) for face in step]
@@ -170,11 +164,6 @@ def run_model(
     return (output for _, output in steps)
 
 
-def on_crops(model: Model) -> Model:
-    """The model, taking images as they are. A covered crop could pass for a photo."""
-    return model.for_crops() if isinstance(model, Recognizer) else model
-
-
 def fitted(model: Model, crop: np.ndarray) -> np.ndarray:
     """A crop in the model's own size."""
     sizes = getattr(model, "crop_sizes", None)
@@ -183,7 +172,7 @@ def fitted(model: Model, crop: np.ndarray) -> np.ndarray:
     return (sizes or CropSizes()).squared(crop)
 
 
-def predict_covered(model: Model, faces: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """For each face, the pixels that the model takes to be covered."""
+def predict_occluded(model: Model, faces: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For each face, the pixels that the model takes to be occluded."""
     alike = (list(group) for _, group in groupby(faces, key=np.shape))
     return [mask for group in alike for mask in model.segment(group) > 0.5]

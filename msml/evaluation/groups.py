@@ -13,7 +13,7 @@ from msml.tables import Row, person_in_name, read_table, whole_number
 
 logger = logging.getLogger(__name__)
 
-UNLISTED = "(not listed)"
+_UNLISTED = "(not listed)"
 _MOST_GROUPS = 200
 
 
@@ -44,18 +44,14 @@ class GroupTable:
                 f"{self.path} makes {len(counts):,} groups, and the limit is {_MOST_GROUPS}. "
                 "Choose another column with --group-by, or put its values into ranges."
             )
-        if counts[UNLISTED]:
+        if counts[_UNLISTED]:
             logger.warning(
-                "%s gives no group for %d of the %d in %s, such as '%s'. They are shown as %s.",
-                self.path,
-                counts[UNLISTED],
-                len(found),
-                source,
-                names[found.index(UNLISTED)][-1],
-                UNLISTED,
+                f"{self.path} gives no group for {counts[_UNLISTED]} of the {len(found)} in "
+                f"{source}, such as '{names[found.index(_UNLISTED)][-1]}'. They are shown as "
+                f"{_UNLISTED}."
             )
         groups = np.array(found, object)
-        order = sorted(counts, key=lambda group: (group == UNLISTED, fold_name(group)))
+        order = sorted(counts, key=lambda group: (group == _UNLISTED, fold_name(group)))
         return {group: groups == np.array(group, object) for group in order}
 
     def _find_header(self, column: str, comments: list[Row]) -> tuple[Row, int]:
@@ -88,7 +84,7 @@ class GroupTable:
             )
         best = [column for column, count in named.items() if count == max(named.values())]
         readings = [
-            [next((listed[name] for name in each if name in listed), UNLISTED) for each in names]
+            [next((listed[name] for name in each if name in listed), _UNLISTED) for each in names]
             for listed in (self._groups_by_name(matches[column], column, known) for column in best)
         ]
         if any(reading != readings[0] for reading in readings):
@@ -101,7 +97,7 @@ class GroupTable:
     def _groups_by_name(
         self, rows: list[Row], name_column: int, known: Mapping[str, set[str]]
     ) -> dict[str, str]:
-        """A cell means the name that it spells. Failing that, it means the only one like it."""
+        """Each name's group. A cell means the name that it spells, or else the only one like it."""
         column = self._group_column
         if column is None:
             column = self._only_other_column(rows, name_column)
@@ -158,7 +154,7 @@ def _filled(row: Row) -> int:
 
 
 def _key(name: str) -> str:
-    """Spreadsheets turn the person 007 into 7 or 7.0."""
+    """A name as it is compared. Spreadsheets turn the person 007 into 7 or 7.0."""
     if (number := whole_number(name)) is not None:
         return str(number)
     return " ".join(fold_name(name).split()).replace("\\", "/").removeprefix("./")

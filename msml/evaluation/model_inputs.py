@@ -25,7 +25,7 @@ _MOST_PAIRS_OF_A_KIND, _ENOUGH_PAIRS = 150, 100
 class InputScore(NamedTuple):
     model_input: str
     separation: float
-    """How far one person's cosines lie above strangers', in standard deviations.
+    """How far genuine cosines lie above impostor ones, in standard deviations.
 
     It tells inputs apart on a few hundred pairs, where their accuracies are all but equal.
     """
@@ -41,7 +41,11 @@ def rank_model_inputs(
     trust: Sequence[str] = (),
     device: str | None = None,
 ) -> list[InputScore]:
-    """The usual inputs and the one in use, best first, on up to 300 of the pairs."""
+    """Score the usual pixel scalings and channel orders on up to 300 of `pairs`, best first.
+
+    `model` and the keywords are those of `Recognizer.load`. Raises `MSMLError` if there are fewer
+    than ten pairs, or fewer than two genuine or impostor ones.
+    """
     check_pair_count(pairs)
     chosen = _sample(pairs)
     if len(chosen) < _ENOUGH_PAIRS:
@@ -62,7 +66,7 @@ def rank_model_inputs(
 
 
 def _sample(pairs: PairSet) -> np.ndarray:
-    """Pairs of one person and of strangers, in an order that mixes them in every fold."""
+    """Genuine and impostor pairs, in an order that mixes them in every fold."""
     rng = np.random.default_rng(0)
     kinds = [rng.permutation(np.flatnonzero(pairs.same == same)) for same in (True, False)]
     if min(map(len, kinds)) < 2:

@@ -1,7 +1,7 @@
 """All that `msml-eval` does, as one call."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,35 +12,23 @@ from msml.evaluation.conditions import CoveredSide, Occluders, build_conditions
 from msml.evaluation.distractors import Distractors
 from msml.evaluation.embedding import Model
 from msml.evaluation.groups import GroupTable
-from msml.evaluation.people import (
-    Exclusions,
-    People,
-    match_people,
-    open_people,
-    split_people,
-    without_probes,
-)
 from msml.evaluation.reporting.labels import Labels
-from msml.evaluation.reporting.report import ReportFolder
 from msml.evaluation.reporting.tables import as_text, results_of
 from msml.evaluation.scoreboard import Scoreboard
-from msml.evaluation.sets import SetReader
+from msml.evaluation.sets import Exclusions, SetReader, open_people, open_sides
 from msml.evaluation.study import Study
-from msml.evaluation.tasks.all_pairs import AllPairs
 from msml.evaluation.tasks.base import ScoringTask
-from msml.evaluation.tasks.gallery_task import GalleryTask
-from msml.evaluation.tasks.identification import Identification
+from msml.evaluation.tasks.gallery import AllPairs, GalleryTask, Identification
 from msml.evaluation.tasks.ijb import Ijb, IjbWeights, check_images, read_ijb_lists
 from msml.evaluation.tasks.pairs import PairVerification
 from msml.files import Paths, as_paths
-from msml.image_files import is_image_name
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import FaceReader
+from msml.plugins import require_extra
 
 logger = logging.getLogger(__name__)
 
-_Sides = list[tuple[People, People]]
-"""The gallery with each set of probes."""
+_FACES_TO_CHECK_SPACES = 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +40,7 @@ class Evaluation:
 
     @property
     def results(self) -> list[dict[str, Any]]:
-        """The JSON objects, one for each set and model."""
+        """What `msml-eval --json` prints: an object for each set and model."""
         return results_of(self._boards, self._labels)
 
     def __str__(self) -> str:
@@ -92,12 +80,45 @@ def evaluate_models(
     output: str | Path | None = None,
     overwrite: bool = False,
 ) -> Evaluation:
-    """Score named models under the same occlusions. Keywords are the flags of `msml-eval`.
+    """Score and compare models under the same occlusions, as `msml-eval` does.
 
-    `occluders` are kinds, or a mapping from names to occluders of your own. `gallery` is the name
-    of one of `models`, or a further name and model. A list among `probes` is one set of image
-    files. An `Aligner` aligns every image, and without one only photos are aligned, by `detector`.
-    All inputs are checked before any is scored.
+    At least one of `pairs`, `all_pairs`, `identify` and `ijb` is needed.
+
+    Args:
+        models: The models by name. Each is compared with the first.
+        pairs: `.bin` files or pair lists, for verification in ten folds.
+        images: The folder of a pair list's files, if they are not beside it.
+        all_pairs: A gallery, against whose every face each probe is verified.
+        identify: A gallery, in which each probe's person is searched for.
+        probes: Sets of probes; a list among them is one set of image files. By default, the
+            probes are all but each person's first face in the gallery.
+        people_from_names: Take people from file names such as `ann_1.jpg`, and not from folders.
+        distractors: Images or files of `msml-embed`, to search among too.
+        each_in_turn: Follow MegaFace, where each gallery face stands alone among the distractors.
+        exclude: Lists of images to leave out of the gallery, probes and distractors.
+        ijb: Folders of IJB-B or IJB-C.
+        ijb_weights: Whether a template weights each embedding by its "length", or as a "unit".
+        aligner: An `Aligner` aligns every image. By default, only photos are aligned.
+        detector: YuNet's ONNX file, for that default.
+        blocks: Shares of the image, from 0 to 1. Each is a condition with a block of that size.
+        occluders: Kinds such as "scarf", or a mapping from names to occluders of your own.
+        cutouts: A folder of RGBA pictures to paste on the faces.
+        fill: One or more of "black", "white" and "noise", for the blocks.
+        cover: Occlude the "first" face (the probe), "both", or both as "published".
+        repeats: How many draws of each occluder to average.
+        seed: Of those draws.
+        gallery: The model that embeds every gallery: a name in `models`, or a name and a model.
+        same_space: Vouch that its embeddings, or the distractors', suit the models.
+        threshold: The cosine at which accepts are counted, in place of the model's own.
+        far: The FARs to report. The first is the headline's.
+        groups: A table that puts people or files into groups, by which figures are split.
+        group_by: Its column of groups, if it has more than two columns.
+        labels: Names to show, by model or set.
+        output: A folder for the report, with its results, charts and tables.
+        overwrite: Also replace files there that are not an earlier report's.
+
+    Raises:
+        MSMLError: If an argument or a file cannot be used. All are checked before any scoring.
     """
     if not (models and (pairs or all_pairs or identify or ijb)):
         raise MSMLError(
@@ -117,7 +138,11 @@ def evaluate_models(
     ):
         if given and not present:
             raise MSMLError(f"{flag} has no effect by itself. Add {needed}.")
-    report = None if output is None else ReportFolder(Path(output), overwrite)
+    if output is not None:
+        require_extra("matplotlib", "plots")
+        from msml.evaluation.reporting.report import ReportFolder
+
+        report = ReportFolder(Path(output), overwrite)
     if isinstance(gallery, str):
         if gallery not in models:
             raise MSMLError(f"The gallery model '{gallery}' is none of {', '.join(models)}.")
@@ -138,23 +163,22 @@ def evaluate_models(
         groups=None if groups is None else GroupTable(groups, group_by),
     )
 
-    reader = SetReader.of(study.models.values(), aligner, detector)
+    reader = SetReader(study.models.values(), aligner, detector)
     excluded = Exclusions(as_paths(exclude))
     open_set = cache(lambda given: open_people(given, reader, people_from_names, excluded))
     pair_files = [reader.pairs(path, images) for path in _distinct(pairs)]
-    verified = _sides(all_pairs, probes, open_set)
-    searched = _sides(
-        identify, probes or ([identify] if each_in_turn and identify else ()), open_set
-    )
+    verified = open_sides(all_pairs, probes, open_set)
+    if each_in_turn and identify and not probes:
+        probes = identify
+    searched = open_sides(identify, probes, open_set)
     ijb_sets = [check_images(read_ijb_lists(root)) for root in _distinct(ijb)]
 
     known = [people for sides in searched for people in sides]
-    crowd = (
-        Distractors(_distinct(distractors), study, reader, excluded, known) if distractors else None
-    )
+    sources = _distinct(distractors)
+    crowd = Distractors(sources, study, reader, excluded, known) if sources else None
     excluded.check_used()
-    by_kind: list[Sequence[ScoringTask[Any]]] = [
-        [PairVerification(each.pairs, study, each.left_out) for each in pair_files],
+    by_kind: list[Sequence[ScoringTask]] = [
+        [PairVerification(*each, study) for each in pair_files],
         _side_by_side([AllPairs(*sides, study) for sides in verified]),
         _side_by_side([Identification(*sides, study, crowd, each_in_turn) for sides in searched]),
         [Ijb(lists, study, ijb_weights) for lists in ijb_sets],
@@ -162,36 +186,15 @@ def evaluate_models(
     by_kind = [tasks for tasks in by_kind if tasks]
     shown = Labels(study, [task for tasks in by_kind for task in tasks], labels or {})
     if gallery:
-        study.check_spaces(by_kind[0][0].sample())
+        study.check_spaces(by_kind[0][0].sample(_FACES_TO_CHECK_SPACES))
     boards = [Scoreboard(tasks) for tasks in by_kind]
-    if report is not None:
+    if output is not None:
         report.write(boards, shown)
         logger.info("Wrote %s, with its tables, charts and results beside it.", report.page)
     return Evaluation(boards, shown)
 
 
-def _sides(
-    gallery: str | Path | None,
-    probes: str | Path | Sequence[Paths],
-    open_set: Callable[[tuple[Path, ...]], People],
-) -> _Sides:
-    if not gallery:
-        return []
-    enrolled = open_set(tuple(as_paths(gallery)))
-    if not probes:
-        return [split_people(enrolled)]
-    given: dict[tuple[Path, ...], tuple[Path, ...]] = {}
-    for each in [probes] if isinstance(probes, str | Path) else probes:
-        paths = as_paths(each)
-        are_files = all(is_image_name(path.name) and path.is_file() for path in paths)
-        for one_set in [tuple(paths)] if are_files else [(path,) for path in paths]:
-            given.setdefault(tuple(path.resolve() for path in one_set), one_set)
-    probe_sets = [open_set(paths) for paths in given.values()]
-    enrolled = without_probes(enrolled, probe_sets)
-    return [match_people(enrolled, each) for each in probe_sets]
-
-
-def _side_by_side(tasks: Sequence[GalleryTask[Any]]) -> Sequence[GalleryTask[Any]]:
+def _side_by_side(tasks: Sequence[GalleryTask]) -> Sequence[GalleryTask]:
     for task in tasks:
         task.alongside = tasks
     return tasks

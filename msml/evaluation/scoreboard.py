@@ -1,7 +1,6 @@
 """The scores of all models on the sets of one kind of task, and how they differ."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -9,15 +8,9 @@ import numpy as np
 
 from msml.evaluation.conditions import AS_GIVEN, Condition
 from msml.evaluation.tasks.base import Outcome, ScoringTask
-from msml.metrics.intervals import (
-    Difference,
-    effective_count,
-    paired_interval,
-    share_interval,
-    unpaired_interval,
-    with_seed_noise,
-)
-from msml.metrics.roc import mean_curve
+from msml.metrics import intervals
+from msml.metrics.intervals import Difference, paired_interval
+from msml.metrics.roc import Roc, mean_curve
 from msml.provenance import present_versions
 
 FORMAT_VERSION = 1
@@ -28,13 +21,16 @@ _Seeds = Mapping[str, Sequence[str]]
 class Case(NamedTuple):
     """One set of faces under one condition."""
 
-    task: ScoringTask[Any]
+    task: ScoringTask
     condition: Condition
 
     @property
-    def bare(self) -> "Case":
+    def clean(self) -> "Case":
         """The case from which this one's drop is measured."""
         return Case(self.task.baseline, AS_GIVEN)
+
+
+_Row = tuple[str, Case]
 
 
 class Scoreboard:
@@ -43,10 +39,11 @@ class Scoreboard:
     `figures` has an entry for each group of seeds, with its means, under the name of its first.
     """
 
-    def __init__(self, tasks: Sequence[ScoringTask[Any]]) -> None:
+    def __init__(self, tasks: Sequence[ScoringTask]) -> None:
         self.tasks = tasks
         self.study = study = tasks[0].study
-        self.headline = tasks[0].headline
+        self.kind, self.headline = tasks[0].kind, tasks[0].headline
+        self.far: float | None = tasks[0].details.get("far")
         self.cases = [Case(task, condition) for task in tasks for condition in study.conditions]
         self.names = list(study.seed_groups)
         self.has_seeds = len(self.names) < len(study.names)
@@ -62,8 +59,16 @@ class Scoreboard:
             for case in self.cases
         }
         """Each outcome as a JSON object."""
+        self.has_headline = any(row[self.headline] is not None for row in self.figures.values())
+        lines = (
+            (f"pair {each['pair']}: " if "pair" in each else "") + ", ".join(each["files"])
+            for task in tasks
+            for each in task.details.get("left_out", ())
+        )
+        self.left_out = list(dict.fromkeys(lines))
+        """A line for each pair or photo in which no face was found."""
 
-    def entry(self, task: ScoringTask[Any], name: str) -> dict[str, Any]:
+    def entry(self, task: ScoringTask, name: str) -> dict[str, Any]:
         """The JSON object of one model on one set."""
         study, model = self.study, self.study.models[name]
         first = next(first for first, seeds in study.seed_groups.items() if name in seeds)
@@ -101,33 +106,27 @@ class Scoreboard:
             "conditions": rows,
         }
 
-    def outcome(self, name: str, case: Case) -> Outcome:
-        """The mean over the seeds of the group that `name` is the first of."""
-        return _mean(self._seeds(name, case, self.study.seed_groups, None))
+    def roc(self, name: str, case: Case) -> Roc | None:
+        """The mean curve over the group of seeds that `name` is the first of."""
+        outcomes = self._seeds(name, case, self.study.seed_groups, None)
+        curves = [each.roc for each in outcomes if each.roc]
+        return curves[0] if len(curves) == 1 else mean_curve(curves)
 
-    def change(
-        self,
-        key: str,
-        of: tuple[str, Case],
-        since: tuple[str, Case],
-        seeds: _Seeds,
-        group: str | None = None,
+    def _change(
+        self, key: str, of: _Row, since: _Row, seeds: _Seeds, group: str | None
     ) -> Difference | None:
         """One model and case's figure minus another's; None where there are too few trials."""
         ours, theirs = self._seeds(*of, seeds, group), self._seeds(*since, seeds, group)
-        if (
-            not (ours and theirs)
-            or min(len(each.trials.get(key, ())) for each in ours + theirs) < 2
-        ):
+        if not (ours and theirs) or any(len(one.trials.get(key, ())) < 2 for one in ours + theirs):
             return None
         by_seed = [np.array([each.trials[key] for each in side]) for side in (ours, theirs)]
         a, b = (side.mean(axis=0) for side in by_seed)
         if of[1].task is since[1].task:
             change = paired_interval(a, b, ours[0].people.get(key))
         else:
-            change = unpaired_interval(a, b, ours[0].people[key], theirs[0].people[key])
+            change = intervals.unpaired_interval(a, b, ours[0].people[key], theirs[0].people[key])
         a, b = (side.mean(axis=1) for side in by_seed)
-        return with_seed_noise(change, *([a - b] if of[0] == since[0] else [a, b]))
+        return intervals.with_seed_noise(change, *([a - b] if of[0] == since[0] else [a, b]))
 
     def _seeds(self, name: str, case: Case, seeds: _Seeds, group: str | None) -> list[Outcome]:
         wholes = [self._outcomes[each, case] for each in seeds.get(name, [name])]
@@ -139,23 +138,24 @@ class Scoreboard:
         self, name: str, case: Case, seeds: _Seeds, group: str | None = None
     ) -> dict[str, Any]:
         outcomes = self._seeds(name, case, seeds, group)
-        outcome = _mean(outcomes)
+        outcome, by_seed = outcomes[0], [each.figures for each in outcomes]
+        mean = _combined(by_seed, fmean) if outcomes[1:] else outcome.figures
 
-        def changes(since: tuple[str, Case]) -> dict[str, dict[str, float]] | None:
+        def changes(since: _Row) -> dict[str, dict[str, float]] | None:
             if since == (name, case):
                 return None
-            found = {k: self.change(k, (name, case), since, seeds, group) for k in outcome.trials}
+            found = {k: self._change(k, (name, case), since, seeds, group) for k in outcome.trials}
             return {key: each._asdict() for key, each in found.items() if each is not None}
 
         figures = {
-            **outcome.figures,
-            "interval": _interval(outcome, self.headline),
+            **mean,
+            "interval": _interval(mean[self.headline], outcome, self.headline),
             "versus_first": changes((self.names[0], case)),
-            "versus_bare": changes((name, case.bare)),
+            "versus_bare": changes((name, case.clean)),
             "won_back": self._won_back(name, case, seeds, group),
         }
         if outcomes[1:]:
-            figures["deviations"] = _combined([each.figures for each in outcomes], stdev)
+            figures["deviations"] = _combined(by_seed, stdev)
         if outcome.groups:
             figures["groups"] = {
                 each: {"count": case.task.count_of(each), **self._figures(name, case, seeds, each)}
@@ -166,24 +166,15 @@ class Scoreboard:
     def _won_back(self, name: str, case: Case, seeds: _Seeds, group: str | None) -> float | None:
         """The share of the original's loss that is recovered; None unless it exceeds noise."""
         original = self.study.original
-        lost = self.change(self.headline, (original, case.bare), (original, case), seeds, group)
-        gained = self.change(self.headline, (name, case), (original, case), seeds, group)
+        lost = self._change(self.headline, (original, case.clean), (original, case), seeds, group)
+        gained = self._change(self.headline, (name, case), (original, case), seeds, group)
         if name == original or lost is None or gained is None or lost.low <= 0:
             return None
         return gained.difference / lost.difference
 
 
-def _mean(seeds: Sequence[Outcome]) -> Outcome:
-    """The first's trials stay, since `change` takes each seed's own."""
-    if len(seeds) == 1:
-        return seeds[0]
-    figures = _combined([each.figures for each in seeds], fmean)
-    roc = mean_curve([each.roc for each in seeds if each.roc])
-    return replace(seeds[0], figures=figures, roc=roc)
-
-
 def _combined(values: Sequence[Any], statistic: Callable[[Sequence[float]], float]) -> Any:
-    """Figure by figure. Counts and words are the same for all, and a figure needs every seed."""
+    """A statistic over the seeds, for each figure that all have. Counts and words are kept."""
     if None in values:
         return None
     if isinstance(values[0], Mapping):
@@ -191,9 +182,9 @@ def _combined(values: Sequence[Any], statistic: Callable[[Sequence[float]], floa
     return statistic([*map(float, values)]) if isinstance(values[0], float) else values[0]
 
 
-def _interval(outcome: Outcome, headline: str) -> dict[str, float] | None:
-    if outcome.figures[headline] is None:
+def _interval(share: float | None, outcome: Outcome, headline: str) -> dict[str, float] | None:
+    if share is None:
         return None
-    count = effective_count(outcome.trials[headline], outcome.people.get(headline))
-    low, high = share_interval(outcome.figures[headline], count)
+    count = intervals.effective_count(outcome.trials[headline], outcome.people.get(headline))
+    low, high = intervals.share_interval(share, count)
     return {"low": low, "high": high}

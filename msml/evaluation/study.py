@@ -2,26 +2,19 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.evaluation.conditions import (
-    AS_GIVEN,
-    Condition,
-    CoveredSide,
-    Occlusion,
-    check_covered_side,
-    occlusions,
-)
+from msml.evaluation.conditions import AS_GIVEN, Condition, CoveredSide, Occlusion, occlusions
 from msml.evaluation.embedding import ImageReader, Model, SetEmbedder, run_model
 from msml.evaluation.groups import GroupTable
 from msml.inference.decisions import Rule
 from msml.inference.recognizer import Recognizer
-from msml.metrics.similarity import normalized_for_scoring
+from msml.metrics.similarity import normalized
 from msml.models.files.facts import check_threshold
 from msml.provenance import Provenance
 
@@ -55,17 +48,17 @@ class Study:
     """Whether the user vouches that all embeddings can be compared."""
     threshold: float | None = None
     rates: Sequence[float] = ()
-    """The false-accept rates that the user chose, the headline's first."""
+    """The FARs that the user chose, the headline's first."""
     covered_side: CoveredSide = "first"
     fills: Sequence[str] = ("black",)
     repeats: int = 1
     seed: int = 0
     groups: GroupTable | None = None
+    _embedders: dict[tuple[Any, ...], SetEmbedder] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         check_threshold(self.threshold)
-        check_covered_side(self.covered_side)
-        self.draws(AS_GIVEN)  # Checks the repeats and the seed.
+        self.draws(AS_GIVEN)  # Checks the side, the repeats and the seed.
         if odd := [rate for rate in self.rates if not 0 < rate < 1]:
             raise MSMLError(
                 f"A false-accept rate is a share between 0 and 1, and {odd[0]:g} is not. "
@@ -74,7 +67,7 @@ class Study:
 
     @property
     def original(self) -> str:
-        """The model whose loss under cover the others try to win back."""
+        """The model whose loss under occlusion the others try to win back."""
         return self.enroller(self.names[0])
 
     def provenance(self, name: str) -> Provenance:
@@ -121,15 +114,17 @@ class Study:
         return self.gallery_model or name
 
     def draws(self, condition: Condition) -> Sequence[Occlusion | None]:
-        return occlusions(condition.occluder, self.repeats, self.seed)
+        return occlusions(condition.occluder, self.repeats, self.seed, self.covered_side)
 
     def embedder(
-        self, name: str, read: ImageReader, source: str, flip: bool, decides: bool = True
+        self, name: str, read: ImageReader, source: str, flip: bool = True, decides: bool = True
     ) -> SetEmbedder:
-        """`decides` says that a calibration, if there is one, is to judge what it gives."""
-        judged = self.names if name == self.gallery_model else [name]
-        examine = decides and any(map(self.calibrated_rule, judged))
-        return SetEmbedder(self.models[name], read, source, flip=flip, examine=examine)
+        """The model's embedder for a set. `decides` says that a calibration may decide on it."""
+        if (key := (name, read, flip, decides)) not in self._embedders:
+            served = self.names if name == self.gallery_model else [name]
+            options = {"flip": flip, "examine": decides and any(map(self.calibrated_rule, served))}
+            self._embedders[key] = SetEmbedder(self.models[name], read, source, None, **options)
+        return self._embedders[key]
 
     def calibrated_rule(self, name: str) -> Rule | None:
         """How a calibrated model decides; None for any other."""
@@ -140,19 +135,17 @@ class Study:
         return None if rule.source == "given" else rule
 
     def deployed_threshold(self, name: str) -> FixedThreshold | None:
-        """The user's, or else the one in the file of the model that embeds `name`'s gallery."""
+        """The user's threshold, or else that of the model that embeds `name`'s gallery."""
         if self.threshold is not None:
             return FixedThreshold(self.threshold, "given")
-        enroller = self.enroller(name)
-        if (cosine := getattr(self.models[enroller], "threshold", None)) is None:
+        model = self.models[self.enroller(name)]
+        if (cosine := getattr(model, "threshold", None)) is None:
             return None
-        model = self.models[enroller]
         source = model.rule().source if isinstance(model, Recognizer) else None
+        if source in ("calibrated", "saved"):
+            return FixedThreshold(cosine, source, is_mirrored=True)
         # A threshold that its maker or a user states comes from plain embeddings, as a rule.
-        is_mirrored = source in ("calibrated", "saved")
-        return FixedThreshold(
-            cosine, "calibrated" if source == "calibrated" else "saved", is_mirrored
-        )
+        return FixedThreshold(cosine, "saved")
 
     def check_spaces(self, faces: Sequence[np.ndarray]) -> None:
         """Refuse a gallery model that is unrelated to a probe model.
@@ -168,9 +161,7 @@ class Study:
             if model is enroller or (space is not None and getattr(model, "space", None) == space):
                 continue
             ours, theirs = (
-                normalized_for_scoring(
-                    next(run_model(each, enumerate(faces), flip=False)).embeddings
-                )
+                normalized(next(run_model(each, enumerate(faces), flip=False)).embeddings)
                 for each in (model, enroller)
             )
             if ours.shape != theirs.shape:
@@ -192,6 +183,5 @@ class Study:
                     "If you know that they share a space, add --same-space."
                 )
             logger.warning(
-                "%s Going on, as one seems to be made from the other; --same-space says so.",
-                finding,
+                f"{finding} Going on, as one seems to be made from the other; --same-space says so."
             )

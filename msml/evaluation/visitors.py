@@ -1,4 +1,4 @@
-"""Scoring a gallery as it is deployed: whom its own rule names, among visitors and strangers."""
+"""`msml-identify --score`: the TPIR and FPIR of a deployed gallery, under its own rule."""
 
 import logging
 from collections import defaultdict
@@ -50,7 +50,7 @@ class VisitorRates(NamedTuple):
 
 @dataclass(frozen=True)
 class VisitorScores:
-    """Printing it gives a table."""
+    """What `score_visitors` finds: `rows` by what is worn and by rate. It prints as a table."""
 
     rows: list[VisitorRates]
 
@@ -74,10 +74,13 @@ class VisitorScores:
         return format_table((*header, "Strangers", "Strangers named, %"), cells)
 
     def write_chart(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Visitors named against strangers named, as `visitors.svg`."""
+        """Write `visitors.svg` into `folder`, with TPIR against FPIR, and return its path.
+
+        Raises `MSMLError` without visits of both enrolled people and strangers, or if another
+        file is in the way and `overwrite` is false.
+        """
         path = chart_path(folder, overwrite)
-        from msml.evaluation.reporting.charts import Chart, Point, Series
-        from msml.evaluation.reporting.drawing import draw
+        from msml.evaluation.reporting.charts import Chart, Point, Series, draw
 
         points = defaultdict(list)
         for row in self.rows:
@@ -109,9 +112,19 @@ def score_visitors(
     together: bool = False,
     aligner: Aligner | FaceReader | None = None,
 ) -> VisitorScores:
-    """`visitors` has a folder per person. Whoever is not enrolled under that name is a stranger.
+    """Measure how many enrolled people a gallery names, and how many strangers.
 
-    `together` takes each person's photos three at a time. A photo without a face is a miss.
+    Args:
+        gallery: The gallery, with its model.
+        visitors: A folder of probes per person. Whoever is not enrolled under that name is a
+            stranger, and a photo without a face is a miss.
+        rates: The stranger rates (FPIRs) at which to search.
+        threshold: One cosine for everyone, in place of the rates.
+        together: Decide on three photos of a person at a time.
+        aligner: An `Aligner` aligns every image. By default, only photos are aligned.
+
+    Raises:
+        MSMLError: If there is no threshold to decide by, or no visit to score.
     """
     model = gallery.model
     gallery.identify([], threshold)  # A missing threshold shows before the long part.
@@ -128,19 +141,7 @@ def score_visitors(
         logger.warning("%s", each.reason)
         if each.kind == "no_face" and each.row is not None and not together:
             faceless.append(reading.inputs.people[each.row])
-    return score_faces(gallery, Examined.join(parts), people, rates, threshold, together, faceless)
-
-
-def score_faces(
-    gallery: Gallery,
-    faces: Examined,
-    people: Sequence[str],
-    rates: Sequence[float] = RATES,
-    threshold: float | None = None,
-    together: bool = False,
-    faceless: Sequence[str] = (),
-) -> VisitorScores:
-    """`score_visitors` for examined faces. `faceless` has the person of each photo without one."""
+    faces = Examined.join(parts)
     keys, worn = list(map(name_key, people)), faces.worn or ["bare"] * len(faces)
     visits = list(_visits(keys, worn)) if together else [[row] for row in range(len(faces))]
     if not visits:
@@ -151,7 +152,8 @@ def score_faces(
     is_known = np.isin(who, list(map(name_key, gallery.people())))
     if not is_known.any():
         logger.warning("No visitor's folder has an enrolled name, so all count as strangers.")
-    rows, keeps_a_rate = [], gallery.false_matches_per_search(threshold) is not None
+    rows: list[VisitorRates] = []
+    keeps_a_rate = gallery.false_matches_per_search(threshold) is not None
     for rate in sorted(set(rates)) if keeps_a_rate else [None]:
         door = gallery.at_rate(rate) if rate else gallery
         matches: list[Match] = (
@@ -160,17 +162,22 @@ def score_faces(
             else door.search(faces, threshold)
         )
         given = np.array([name_key(each.name or "") for each in matches] + [""] * len(faceless))
-        for kind in (each for each in _KINDS if each in kinds or each == _ALL):
-            chosen = (kinds == kind) | (kind == _ALL)
-            own, others = chosen & is_known, chosen & ~is_known
-            of_own = _rate(given == who, own, who), _rate((given != who) & (given != ""), own, who)
-            of_others = _rate(given != "", others, who)
-            rows.append(
-                VisitorRates(kind, rate, int(own.sum()), *of_own, int(others.sum()), of_others)
-            )
+        rows += _by_kind(rate, who, given, kinds, is_known)
     if repeats := sum((each.similarity or 0) > _SAME_PHOTO for each in matches):
         logger.warning("%d of the visits are enrolled photos, which flatters the scores.", repeats)
     return VisitorScores(sorted(rows, key=lambda row: _KINDS.index(row.worn)))
+
+
+def _by_kind(
+    rate: float | None, who: np.ndarray, given: np.ndarray, kinds: np.ndarray, is_known: np.ndarray
+) -> Iterator[VisitorRates]:
+    """The rates for each thing worn, from each visit's true name and the name it was given."""
+    for kind in (each for each in _KINDS if each in kinds or each == _ALL):
+        chosen = (kinds == kind) | (kind == _ALL)
+        own, others = chosen & is_known, chosen & ~is_known
+        of_own = _rate(given == who, own, who), _rate((given != who) & (given != ""), own, who)
+        of_others = _rate(given != "", others, who)
+        yield VisitorRates(kind, rate, int(own.sum()), *of_own, int(others.sum()), of_others)
 
 
 def _visits(keys: Sequence[str], worn: Sequence[str]) -> Iterator[list[int]]:
@@ -184,7 +191,7 @@ def _visits(keys: Sequence[str], worn: Sequence[str]) -> Iterator[list[int]]:
 
 
 def _rate(hits: np.ndarray, among: np.ndarray, who: np.ndarray) -> Rate | None:
-    """A person's visits are alike, which widens the interval. Nameless ones are each their own."""
+    """The share of hits, with an interval that allows for one person's visits being alike."""
     if not among.any():
         return None
     people = [name or f"/{row}" for row, name in enumerate(who[among])]

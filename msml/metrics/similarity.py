@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from msml.errors import MSMLError
 from msml.metrics.roc import ImpostorScores, Roc, count_cosines, roc_of_counts
 
-ALL_PAIRS_RATES = (1e-2, 1e-3, 1e-4)
 HEADLINE_RATE = 1e-3
 _SCORES_AT_ONCE = 1 << 22
 Decide = Callable[[slice, np.ndarray], np.ndarray]
@@ -29,8 +28,8 @@ def unit_length(rows: np.ndarray) -> np.ndarray:
     return np.divide(rows, np.maximum(row_lengths(rows), 1e-30)[:, None], out=scaled)
 
 
-def normalized_for_scoring(embeddings: np.ndarray) -> np.ndarray:
-    """Like `unit_length`, but in the embeddings' own precision, and refusing NaN and infinity."""
+def normalized(embeddings: np.ndarray) -> np.ndarray:
+    """`unit_length` for scoring: keeps the rows' precision, and refuses NaN and infinity."""
     lengths = np.linalg.norm(embeddings, axis=1, keepdims=True)
     if not np.isfinite(lengths).all():
         raise MSMLError(
@@ -95,8 +94,9 @@ class AllPairScores:
 class AllAgainstAll:
     """Every probe against every gallery face, a block of rows at a time.
 
-    The arguments are those of `score_all_pairs`. `itself` gives for each probe the gallery row of
-    the very same image, or -1. Such a pair is neither genuine nor impostor.
+    It takes embeddings (N, D) and (M, D), of any length, with the person of each row. `itself`
+    gives for each probe the gallery row of the very same image, or -1. Such a pair is neither
+    genuine nor impostor.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class AllAgainstAll:
             )
         numbers = np.unique(np.concatenate(people), return_inverse=True)[1]
         self._probe_people, self._gallery_people = np.split(numbers, [len(probes)])
-        self._probes, self._gallery = map(normalized_for_scoring, (probes, gallery))
+        self._probes, self._gallery = map(normalized, (probes, gallery))
         self._itself = np.full(len(probes), -1) if itself is None else itself
 
     def search(self) -> Search:
@@ -190,7 +190,7 @@ def rank_among(
 
     The distractors come in blocks of unit embeddings, and none is kept.
     """
-    probes = normalized_for_scoring(probes)
+    probes = normalized(probes)
     ahead, best = np.zeros(len(pairs.probe), np.int64), np.full(len(probes), -np.inf)
     lowest = np.full(len(probes), np.inf, np.float32)
     np.minimum.at(lowest, pairs.probe, pairs.similarity)

@@ -166,7 +166,7 @@ def test_output_holds_the_figures_and_keeps_names_as_text(run, models):
     assert not any(str(Path.cwd()).encode() in file.read_bytes() for file in Path("out").iterdir())
     assert r"=1+\ensuremath{<}script\ensuremath{>}\$x\$" in Path("out/ijb-scores.tex").read_text()
     opening = [text.strip() for text in page.text if text.strip()][2:5]
-    assert f"{ODD_NAME} is better than original under a block of 30%" in " ".join(opening)
+    assert f"{ODD_NAME} is better than original under block 30%" in " ".join(opening)
     assert any(text.startswith("person") and text.endswith("/1.png") for text in page.text)
     assert not {"script", "link"} & {tag for tag, _ in page.tags}
     images = [attributes for tag, attributes in page.tags if tag == "img"]

@@ -68,7 +68,9 @@ def test_folders_are_scored_without_mirrors_at_the_bare_faces_threshold(sets, pl
     models = {"original": PixelModel(), "other": SeesOnlyBlocks()}
     evaluation = evaluate_models(models, **sets, gallery="original", blocks=[0.3])
     original, other = evaluation.results
-    assert "other accepts more strangers with both faces under a block of 30%" in str(evaluation)
+    assert "accepts more impostors with both faces occluded under block 30%" in str(evaluation)
+    worst = "other accepts 1000.0 in 1,000 impostors under block 30%, with both faces occluded."
+    assert worst in str(evaluation)
     assert (original["tar"], original["threshold"]) == pytest.approx((tar, threshold), abs=1e-5)
     clean, covered = other["conditions"]
     assert clean["false_accepts"] == pytest.approx(4 / 4900)

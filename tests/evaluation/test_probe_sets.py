@@ -57,7 +57,8 @@ def test_without_bare_probes_the_gallerys_strangers_give_the_threshold():
     strangers = np.sort((gallery @ gallery.T)[np.triu_indices(PEOPLE, 1)])
     evaluation = evaluate_models({"model": PixelModel()}, all_pairs="gallery", probes="masks")
     assert [*fixed(evaluation.results)] == pytest.approx([strangers[-2]])  # 1 of 1,770 may pass.
-    assert "On masks, model reaches" in str(evaluation) and "clean" not in str(evaluation)
+    reached = f"model reaches {evaluation.results[0]['tar']:.1%} TAR at FAR 1e-3 on masks."
+    assert reached in str(evaluation) and "clean" not in str(evaluation)
 
 
 def test_sets_stand_side_by_side_with_the_drop_from_bare():
@@ -65,7 +66,8 @@ def test_sets_stand_side_by_side_with_the_drop_from_bare():
     evaluation = evaluate_models(models, all_pairs="gallery", probes=["masks", "bare"])
     text, (old_masks, _, old_bare, _) = str(evaluation), evaluation.results
     drop = old_bare["tar"] - old_masks["tar"]
-    assert f"It drops on masks by {100 * drop:.1f} points" in text
+    alone = evaluate_models({"old": PixelModel()}, all_pairs="gallery", probes=["masks", "bare"])
+    assert f"It drops on masks, by {100 * drop:.1f} points" in str(alone)
     assert re.search(rf"\nold +{old_masks['tar']:.2%} \(.*\) +{old_bare['tar']:.2%} \(", text)
     assert old_masks["conditions"][0]["versus_bare"]["tar"]["difference"] == pytest.approx(-drop)
     blocks = text.split("\n\n")
@@ -74,7 +76,7 @@ def test_sets_stand_side_by_side_with_the_drop_from_bare():
 
 @pytest.mark.parametrize(
     ("threshold", "words"),
-    [(0.5, "accepts more of the right people on masks"), (0.8, "no gain beyond noise on masks")],
+    [(0.5, "recognises more genuine probes on masks"), (0.8, "no gain beyond noise on masks")],
 )
 def test_the_verdict_says_whether_a_gain_holds_at_the_fixed_threshold(threshold, words):
     models = {"old": PixelModel(threshold=threshold), "new": Unmasking()}

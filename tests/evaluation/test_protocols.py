@@ -185,4 +185,4 @@ def test_the_first_chosen_rate_is_the_headline():
     [entry] = evaluation.results
     assert entry["conditions"][0]["tar_at_far"] == {"2.5e-01": 1, "2e-01": 0.5}
     assert (entry["far"], entry["tar"], entry["conditions"][0]["auc"]) == (0.25, 1, 14 / 16)
-    assert "true accepts at 1 false accept in 4," in str(evaluation)
+    assert "m reaches 100.0% TAR at FAR 2.5e-1 " in str(evaluation)

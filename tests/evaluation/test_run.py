@@ -53,14 +53,23 @@ def test_the_text_opens_with_which_model_is_better_and_where(packed):
     evaluation = evaluate_models({"old": plain, "new": robust}, pairs=packed, blocks=[0.3])
     old, new = (entry["conditions"][1]["accuracy"] for entry in evaluation.results)
     assert str(evaluation).splitlines()[2] == (
-        f"Judged by accuracy, new is better than old under a block of 30% by "
-        f"{100 * (new - old):.1f} points ({new:.1%} against {old:.1%}). That is beyond noise. "
-        "The difference on the faces as given, 0.0 points, is within noise."
+        f"By accuracy, new is better than old under block 30%, by {100 * (new - old):.1f} points. "
+        "That is beyond noise. The other differences are within it."
     )
     options = {"pairs": packed, "occluders": {"my box": masks.occluder("block", share=0.3)}}
     turned = str(evaluate_models({"new": robust, "old": plain}, **options))
-    assert f"old is worse than new under my box by {100 * (new - old):.1f} points" in turned
+    assert f"old is worse than new under my box, by {100 * (new - old):.1f} points" in turned
     assert "neither b nor a is better" in str(evaluate_models({"a": plain, "b": plain}, **options))
+
+
+def test_a_sweep_prints_one_table_and_those_that_were_asked_for(packed):
+    def captions(**options):
+        models = {"old": PixelModel(), "new": Robust()}
+        text = str(evaluate_models(models, pairs=packed, blocks=[0.3], **options))
+        return [block.partition("\n")[0] for block in text.split("\n\n")[2:]]
+
+    assert captions() == ["Accuracy, with 95% intervals"]
+    assert captions(far=0.1, threshold=0.3)[1:] == ["Further scores", "At a fixed threshold"]
 
 
 def test_a_rate_that_needs_more_strangers_is_marked(packed):
@@ -68,7 +77,7 @@ def test_a_rate_that_needs_more_strangers_is_marked(packed):
     [clean] = evaluation.results[0]["conditions"]
     assert clean["unmeasurable_rates"] == ["1e-02", "1e-03"]
     rates, text = clean["tar_at_far"], str(evaluation)
-    assert f"{rates['1e-03']:.2%}*" in text and "* Too few strangers" in text
+    assert f"{rates['1e-03']:.2%}*" in text and "* Too few impostors" in text
     assert f"{rates['1e-01']:.2%}*" not in text
 
 

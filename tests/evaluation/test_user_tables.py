@@ -4,7 +4,7 @@ import pytest
 
 from msml.errors import MSMLError
 from msml.evaluation.groups import GroupTable
-from msml.evaluation.people import Exclusions
+from msml.evaluation.sets import Exclusions
 
 
 def groups_of(tmp_path, text, column):

@@ -9,7 +9,7 @@ from msml.data import load_pairs, open_faces
 from msml.data.formats.record_set import RecordSet, _Classes
 from msml.data.pairs import write_pairs
 from msml.data.samples import Samples
-from msml.evaluation.pair_evaluator import PairEvaluator
+from msml.evaluation import PairEvaluator
 from msml.training import plan_training
 from tests.data.builders import decode, encode, noise, record_set, write_files
 from tests.training.tiny import TINY, people, resume, run, saved_tensors

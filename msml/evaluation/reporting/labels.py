@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from msml.errors import MSMLError, choices_hint
 from msml.evaluation.conditions import AS_GIVEN
@@ -33,7 +32,7 @@ class Labels:
     """
 
     def __init__(
-        self, study: Study, tasks: Sequence[ScoringTask[Any]], given: Mapping[str, str]
+        self, study: Study, tasks: Sequence[ScoringTask], given: Mapping[str, str]
     ) -> None:
         self.models = _shortened(list(study.models))
         sets = [name for task in tasks for name in (task.set_name, task.source)]
@@ -65,7 +64,7 @@ class Labels:
                 raise MSMLError(f"Two are labelled '{twice[0]}'. Give each a --label of its own.")
 
     def case(self, board: Scoreboard, case: Case) -> str:
-        """Faces as given may wear real covers, so they go by their set's name."""
+        """A case's label. Faces as given may be occluded, so they go by their set's name."""
         task, condition = case
         name = self.sets[task.set_name]
         if condition is AS_GIVEN:
@@ -73,38 +72,29 @@ class Labels:
         return f"{name}, " * (len(board.tasks) > 1) + printable(condition.name.replace("_", " "))
 
     def title(self, board: Scoreboard) -> str:
-        def with_count(task: ScoringTask[Any]) -> str:
-            strangers = task.details.get("strangers")
-            more = f", and {strangers:,} of strangers" if strangers else ""
-            return f"{self.sets[task.set_name]} ({task.count:,} {counted(board)}{more})"
+        task_title, counted = KINDS[board.kind]
+
+        def with_count(task: ScoringTask) -> str:
+            impostors = task.details.get("strangers")
+            more = f", and {impostors:,} of impostors" if impostors else ""
+            return f"{self.sets[task.set_name]} ({task.count:,} {counted}{more})"
 
         first, title = board.tasks[0], listed([with_count(task) for task in board.tasks])
         if any(task.source != task.set_name for task in board.tasks):
             title += f" against {self.sets[first.source]}"
         if distractors := first.details.get("distractors"):
             title += f", among {distractors:,} distractors"
-        return f"{KINDS[first.kind][0]}: {title}"
+        return f"{task_title}: {title}"
 
 
 def names_its_sets(board: Scoreboard) -> bool:
     return len(board.tasks) > 1 or board.tasks[0].set_name != board.tasks[0].source
 
 
-def counted(board: Scoreboard) -> str:
-    return KINDS[board.tasks[0].kind][1]
-
-
 def headline_label(board: Scoreboard) -> str:
-    """For a column or an axis."""
-    if rate := board.tasks[0].details.get("far"):
-        return f"TAR at FAR {rate_label(rate)}"
+    if board.far:
+        return f"TAR at FAR {rate_label(board.far)}"
     return {"accuracy": "Accuracy", "rank_1": "Rank-1"}[board.headline]
-
-
-def headline_in_words(board: Scoreboard) -> str:
-    if rate := board.tasks[0].details.get("far"):
-        return f"true accepts at 1 false accept in {float(f'{1 / rate:.4g}'):,.10g}"
-    return {"accuracy": "accuracy", "rank_1": "rank-1 identification"}[board.headline]
 
 
 def uncertainty(board: Scoreboard) -> str:
@@ -173,6 +163,7 @@ def _shortened(names: Sequence[str], are_paths: bool = False) -> dict[str, str]:
 
 
 def _endings(path: str) -> list[str]:
+    """Ever longer ends of a path, each without its suffix first."""
     parts = list(Path(path).parts) or [path]
     stems = [*parts[:-1], _SUFFIX.sub("", parts[-1]) or parts[-1]]
     if len(stems) > 1 and stems[-1] in _KNOWN_BY_THEIR_FOLDER:

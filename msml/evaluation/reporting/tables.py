@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from msml.evaluation.reporting.labels import Labels, headline_label, listed, rate_label, uncertainty
-from msml.evaluation.reporting.verdict import left_out_lines, verdict
+from msml.evaluation.reporting.verdict import verdict
 from msml.evaluation.scoreboard import Case, Scoreboard
 from msml.metrics.roc import rate_key, strangers_needed
 from msml.tables import as_csv
 from msml.terminal import format_table, printable
 
-# A scoreboard's figures as tables, for a terminal, the page and LaTeX alike.
-
+LATEX_START = "% msml-eval:"
 _WHOLE = ("headline", "scores", "fixed-threshold", "calibrated", "distractors", "versus-first")
 TABLE_KEYS = (*_WHOLE, *(f"{key}-by-group" for key in _WHOLE))
 _SHARE, _SMALL_SHARE, _NUMBER = "{:.2%}", "{:.3%}", "{:.3f}"
@@ -31,12 +30,18 @@ _ACCEPTS = {
     "true_identifications": ("True identifications", _SHARE),
     "false_matches": ("False matches", _SHARE),
 }
-_MOST_CASES_ACROSS = 4
+_THRESHOLD = {
+    "fixed_threshold": ("Cosine threshold", _NUMBER),
+    "fixed_threshold_source": ("Its source", "{}"),
+}
+_MOST_CASES_ACROSS, _LEFT_OUT_SHOWN = 4, 10
 _Figures = Mapping[str, tuple[str, str]]
 """For each figure's key, its label and its format."""
 
 
-class Table(NamedTuple):
+class ScoreTable(NamedTuple):
+    """A table of figures, with its cells as text. `key` is one of `TABLE_KEYS`."""
+
     key: str
     caption: str
     header: list[str]
@@ -56,8 +61,8 @@ class _Place(NamedTuple):
     figure: str
 
 
-def tables(board: Scoreboard, labels: Labels) -> list[Table]:
-    """Those that hold anything. Each leaves out the figures that are undefined throughout."""
+def tables(board: Scoreboard, labels: Labels) -> list[ScoreTable]:
+    """The tables that hold anything, the headline's first. Undefined figures are left out."""
     found = []
     for by_group in (False, True):
         for key, (caption, figures) in zip(_WHOLE, _contents(board, labels), strict=True):
@@ -66,24 +71,24 @@ def tables(board: Scoreboard, labels: Labels) -> list[Table]:
                 notes = [_note({starred for *_, starred in cells if starred})]
                 notes += [_OVER_SEEDS] * any("±" in text for text in texts.values())
                 note = " ".join(filter(None, notes)) or None
-                table = Table(key, caption, *_lay_out(texts, key), note)
+                table = ScoreTable(key, caption, *_lay_out(texts, key), note)
                 grouped = table._replace(key=f"{key}-by-group", caption=f"{caption}, by group")
                 found.append(grouped if by_group else table)
     return found
 
 
-def with_dotted_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _with_dotted_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         yield prefix + key, value
         if isinstance(value, Mapping):
-            yield from with_dotted_keys(value, f"{prefix}{key}.")
+            yield from _with_dotted_keys(value, f"{prefix}{key}.")
 
 
 def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
     """The caption and figures of each of `_WHOLE`."""
     task, label = board.tasks[0], headline_label(board)
     headline = {"headline": (label, _WITH_INTERVAL)}
-    rates = [rate for rate in task.rates if rate != task.details.get("far")]
+    rates = [rate for rate in task.rates if rate != board.far]
     scores = {
         "count": ("Count", "{:,}"),
         "spread": ("Spread over folds" if board.has_seeds else "Spread", _SHARE),
@@ -110,7 +115,7 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
     return [
         (f"{label}, {uncertainty(board)}", {} if is_alone else headline),
         ("Scores", headline | scores) if is_alone else ("Further scores", scores),
-        ("At a fixed threshold", {"fixed_threshold": ("Cosine threshold", _NUMBER), **_ACCEPTS}),
+        ("At a fixed threshold", _THRESHOLD | _ACCEPTS),
         (
             "At the model's calibration",
             {f"calibrated_{key}": figure for key, figure in _ACCEPTS.items()}
@@ -127,14 +132,14 @@ def _contents(board: Scoreboard, labels: Labels) -> list[tuple[str, _Figures]]:
 def _cells(
     board: Scoreboard, labels: Labels, figures: _Figures, by_group: bool
 ) -> Iterator[tuple[_Place, str, float | None]]:
-    """Each one's place and text, and its rate if there are too few strangers for that."""
+    """Each cell's place and text, and its FAR if there are too few impostors to measure that."""
+    headline_far = rate_key(board.far) if board.far else ""
     for (name, case), whole in board.figures.items():
         for group, own in (whole.get("groups", {}) if by_group else {"": whole}).items():
-            values = dict(with_dotted_keys(own))
-            values["headline"] = own["interval"] and own["interval"] | {
-                "value": own[board.headline]
-            }
-            deviations = dict(with_dotted_keys(own.get("deviations", {})))
+            values = dict(_with_dotted_keys(own))
+            if own["interval"]:
+                values["headline"] = {"value": own[board.headline], **own["interval"]}
+            deviations = dict(_with_dotted_keys(own.get("deviations", {})))
             deviations["headline"] = deviations.get(board.headline)
             if "calibrated_false_accepts" in own and (rule := board.study.calibrated_rule(name)):
                 values["calibrated_far"] = rule.far
@@ -142,7 +147,8 @@ def _cells(
                 if (value := values.get(key)) is not None:
                     text = _cell(pattern, value, deviations.get(key))
                     starred = None
-                    if (rate := _rate_of(key, case)) in own["unmeasurable_rates"]:
+                    rate = headline_far if key == "headline" else key.partition(".")[2]
+                    if rate in own["unmeasurable_rates"]:
                         text, starred = text.replace("%", "%*", 1), float(rate)
                     text = re.sub(r"%(?= to |\))", "", text)  # An interval has its figure's unit.
                     place = _Place(labels.rows[name], labels.case(board, case), group, figure)
@@ -161,17 +167,11 @@ def _note(rates: set[float]) -> str | None:
     if not rates:
         return None
     needs = [f"{rate_label(r)} needs {strangers_needed(r):,}" for r in sorted(rates, reverse=True)]
-    return f"* Too few strangers to measure this rate. A rate of {listed(needs)}."
-
-
-def _rate_of(key: str, case: Case) -> str:
-    if key == "headline" and "far" in case.task.details:
-        return rate_key(case.task.details["far"])
-    return key.partition(".")[2]
+    return f"* Too few impostors to measure this rate. A rate of {listed(needs)}."
 
 
 def _lay_out(cells: Mapping[_Place, str], key: str) -> tuple[list[str], list[list[str]], int]:
-    """A few sets or conditions stand side by side. Of a sweep's many, each gets a row."""
+    """The header, rows and number of name columns. Up to four cases stand side by side."""
     values = [list(dict.fromkeys(axis)) for axis in zip(*cells, strict=True)]
     model, faces, _, figure = range(4)
     is_in_caption = key == "headline"
@@ -193,24 +193,26 @@ def _lay_out(cells: Mapping[_Place, str], key: str) -> tuple[list[str], list[lis
     return header, body, len(down)
 
 
-# Results as text: for a terminal, and as JSON objects, CSV and LaTeX.
-
-LATEX_START = "% msml-eval:"
-_LEFT_OUT_SHOWN = 10
-
-
 def as_text(board: Scoreboard, labels: Labels) -> str:
+    """What a terminal shows: the verdict, and the tables that the user needs at once."""
     lines = [labels.title(board), "", *map(printable, verdict(board, labels))]
     for name, model in board.study.models.items():
         file, step = getattr(model, "file", None), board.study.provenance(name).step
         if file and Path(name).expanduser().is_dir():  # A run's folder holds several.
             at = "" if step is None else f", from step {step:,}"
             lines.append(printable(f"{name} stands for its {file.name}{at}."))
-    left_out = left_out_lines(board)
-    lines += [f"  {printable(line)}" for line in left_out[:_LEFT_OUT_SHOWN]]
-    if len(left_out) > _LEFT_OUT_SHOWN:
+    lines += [f"  {printable(line)}" for line in board.left_out[:_LEFT_OUT_SHOWN]]
+    if len(board.left_out) > _LEFT_OUT_SHOWN:
         lines.append("  ... --json and --output list them all.")
-    for table in tables(board, labels):
+    every = tables(board, labels)
+    wanted = {
+        "headline": True,
+        "scores": len(board.cases) == 1 or bool({*board.study.rates} - {board.far}),
+        "fixed-threshold": len(board.cases) == 1 or board.study.threshold is not None,
+        "calibrated": True,
+    }
+    shown = [each for each in every if wanted.get(each.key.removesuffix("-by-group"))]
+    for table in shown if board.has_headline else every:
         lines += ["", table.caption, format_table(table.header, table.rows, table.text_columns)]
         lines += filter(None, [table.note])
     return "\n".join(lines)
@@ -247,7 +249,7 @@ def results_as_csv(results: Sequence[Mapping[str, Any]]) -> str:
     return as_csv(columns, ([row.get(key) for key in columns] for row in rows))
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: ScoreTable) -> str:
     """A `tabular` for the booktabs package, under its caption as a comment."""
     sides = ["left" if at < table.text_columns else "right" for at in range(len(table.header))]
     header, *rows = ([printable(cell) for cell in row] for row in (table.header, *table.rows))
@@ -262,15 +264,15 @@ def as_latex(table: Table) -> str:
 
 
 def _flat_rows(entry: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    shared = _without(entry, "conditions") | dict(with_dotted_keys(entry["versions"], "versions."))
+    shared = _without(entry, "conditions") | dict(_with_dotted_keys(entry["versions"], "versions."))
     shared["provenance.seed"] = entry["provenance"]["seed"]
     if "left_out" in shared:
         shared["left_out"] = len(shared["left_out"])
     for condition in entry["conditions"]:
-        yield shared | dict(with_dotted_keys(_without(condition, "groups")))
+        yield shared | dict(_with_dotted_keys(_without(condition, "groups")))
         place = {key: condition[key] for key in ("condition", "block", "block_fill", "label")}
         for group, figures in condition.get("groups", {}).items():
-            yield shared | place | {"group": group} | dict(with_dotted_keys(figures))
+            yield shared | place | {"group": group} | dict(_with_dotted_keys(figures))
 
 
 def _without(values: Mapping[str, Any], unwanted: str) -> dict[str, Any]:

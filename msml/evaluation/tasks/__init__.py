@@ -1,1 +1,1 @@
-"""The ways of scoring: listed pairs, all against all, identification and IJB."""
+"""The tasks that models are scored on: listed pairs, all against all, identification and IJB."""

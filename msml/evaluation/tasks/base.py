@@ -1,51 +1,35 @@
-"""What every way of scoring offers."""
+"""The interface of a scoring task, and the records that it gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from msml.errors import MSMLError
 from msml.evaluation.conditions import Condition, Occlusion
-from msml.evaluation.embedding import Model, fitted, predict_covered
+from msml.evaluation.embedding import fitted, predict_occluded
 from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.study import FixedThreshold, Study
 from msml.metrics.roc import Roc, rate_key, unmeasurable_rates
 
-SAMPLE_SIZE = 16
-MISTAKES_OF_A_KIND = 3
-FIXED, CALIBRATED = "", "calibrated_"
-"""How the keys of figures begin: at the fixed threshold, and by a model's calibration."""
 Chosen = np.ndarray | slice
 """Some of a task's pairs or probes, as a boolean mask, or all of them."""
-Measured = TypeVar("Measured")
 
 
 class SeenFace(NamedTuple):
-    """A face as a model got it, with what that model takes to be covered."""
+    """A face as a model got it, with the occlusion mask that the model predicts, if any."""
 
     name: str
     face: np.ndarray
     predicted: np.ndarray | None
     set_name: str | None = None
-    """Where the faces of a pair are from two sets, its own."""
-
-    @classmethod
-    def by(
-        cls, model: Model, name: str, face: np.ndarray, occlusion: Occlusion | None, position: int
-    ) -> "SeenFace":
-        face = fitted(model, face)
-        if occlusion is not None:
-            face, _ = occlusion.apply(face, position)
-        return cls(
-            name, face, predict_covered(model, [face])[0] if model.has_segmentation else None
-        )
+    """Its set, if the faces of its pair are from two."""
 
 
 class Mistake(NamedTuple):
-    """A pair on the wrong side of the threshold."""
+    """A false reject of a genuine pair (`same`), or a false accept of an impostor pair."""
 
     same: bool
     similarity: float
@@ -63,21 +47,22 @@ class Outcome:
     """For some of the figures, the value for each pair or probe, of which it is the mean."""
     roc: Roc | None = None
     people: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Whose each trial is, for the figures whose intervals draw people."""
+    """Each trial's person, for the figures whose intervals count a person as one draw."""
     groups: Mapping[str, "Outcome"] = field(default_factory=dict)
 
 
-class ScoringTask(ABC, Generic[Measured]):
-    """One set of faces, and the question that models are asked of it."""
+class ScoringTask(ABC):
+    """One set of faces, and the protocol by which models are scored on it."""
 
     kind: str
     """The JSON key of its source, after the flag of `msml-eval` that asks for it."""
     headline: str
     """The key of the figure by which models are compared."""
     usual_rates: Sequence[float]
-    """The false-accept rates that are reported unless the user chooses."""
+    """The FARs that are reported unless the user chooses."""
     usual_headline_rate: float | None = None
-    """For a headline that is taken at a false-accept rate."""
+    """For a headline that is a TAR, its FAR."""
+    mistakes_of_a_kind = 3
 
     def __init__(self, study: Study, source: str, count: int) -> None:
         if study.covered_side == "published" and self.kind != "pairs":
@@ -93,14 +78,15 @@ class ScoringTask(ABC, Generic[Measured]):
         self.groups: Mapping[str, np.ndarray] = {}
 
     @property
-    def baseline(self) -> "ScoringTask[Any]":
-        """The task whose faces, as given, count as the bare ones for this one's."""
+    def baseline(self) -> "ScoringTask":
+        """The task whose faces, as given, count as the clean ones for this one's."""
         return self
 
     def outcome(self, name: str, condition: Condition) -> Outcome:
-        measured = self._measure(name, condition)
-        groups = {group: self._summarise(measured, each) for group, each in self.groups.items()}
-        return replace(self._summarise(measured, slice(None)), groups=groups)
+        """Score the model `name` on the whole set, and on each group."""
+        summarise = self._measure(name, condition)
+        groups = {group: summarise(chosen) for group, chosen in self.groups.items()}
+        return replace(summarise(slice(None)), groups=groups)
 
     def count_of(self, group: str) -> int:
         return int(self.groups[group].sum())
@@ -110,34 +96,48 @@ class ScoringTask(ABC, Generic[Measured]):
         return []
 
     @abstractmethod
-    def sample(self) -> list[np.ndarray]:
-        """A few of its faces."""
+    def sample(self, count: int) -> list[np.ndarray]:
+        """Up to `count` of its faces, spread over the set."""
 
     @abstractmethod
-    def _measure(self, name: str, condition: Condition) -> Measured:
-        """Run the models."""
+    def _measure(self, name: str, condition: Condition) -> Callable[[Chosen], Outcome]:
+        """Run the models, and return a function that scores any part of the set."""
 
-    @abstractmethod
-    def _summarise(self, measured: Measured, chosen: Chosen, /) -> Outcome: ...
+    def _on_gallery(self, occlusion: Occlusion | None) -> Occlusion | None:
+        """What the gallery wears while the probes wear `occlusion`."""
+        return None if self.study.covered_side == "first" else occlusion
 
+    def _as_seen(
+        self, name: str, condition: Condition, *pair: tuple[str, np.ndarray, int]
+    ) -> list[SeenFace]:
+        """A probe and a gallery face in the first repeat, from their names, crops and positions."""
+        study, seen = self.study, []
+        occlusion = study.draws(condition)[0]
+        sides = (name, occlusion), (study.enroller(name), self._on_gallery(occlusion))
+        for (embedder, drawn), (file, crop, position) in zip(sides, pair, strict=True):
+            model = study.models[embedder]
+            face = drawn.apply(fitted(model, crop), position)[0] if drawn else fitted(model, crop)
+            predicted = predict_occluded(model, [face])[0] if model.has_segmentation else None
+            seen.append(SeenFace(file, face, predicted))
+        return seen
 
-def roc_figures(curves: Sequence[Roc], rates: Sequence[float], strangers: int) -> dict[str, Any]:
-    """The figures of ROC curves, averaged over the repeats; None without curves."""
-    return {
-        "auc": mean_of_defined(roc.auc for roc in curves),
-        "eer": mean_of_defined(roc.eer for roc in curves),
-        "tar_at_far": {
-            rate_key(rate): mean_of_defined(roc.true_accepts_at(rate) for roc in curves)
-            for rate in rates
-        },
-        "stranger_pairs": strangers,
-        "unmeasurable_rates": unmeasurable_rates(rates, strangers),
-    }
+    def _roc_figures(self, curves: Sequence[Roc], impostor_pairs: int) -> dict[str, Any]:
+        """AUC, EER and TARs, averaged over the repeats' curves. Without curves they are None."""
+        return {
+            "auc": mean_of_defined(roc.auc for roc in curves),
+            "eer": mean_of_defined(roc.eer for roc in curves),
+            "tar_at_far": {
+                rate_key(far): mean_of_defined(roc.true_accepts_at(far) for roc in curves)
+                for far in self.rates
+            },
+            "stranger_pairs": impostor_pairs,
+            "unmeasurable_rates": unmeasurable_rates(self.rates, impostor_pairs),
+        }
 
-
-def threshold_figures(fixed: FixedThreshold | None) -> dict[str, Any]:
-    cosine, source, *_ = fixed or (None, None)
-    return {"fixed_threshold": cosine, "fixed_threshold_source": source}
+    @staticmethod
+    def _threshold_figures(fixed: FixedThreshold | None) -> dict[str, Any]:
+        cosine, source, *_ = fixed or (None, None)
+        return {"fixed_threshold": cosine, "fixed_threshold_source": source}
 
 
 def means(trials: Mapping[str, np.ndarray]) -> dict[str, float | None]:

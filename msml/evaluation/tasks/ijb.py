@@ -2,12 +2,13 @@
 
 import os
 import warnings
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -17,18 +18,18 @@ from msml.evaluation.conditions import Condition, Occlusion
 from msml.evaluation.embedding import ModelOutput, run_model
 from msml.evaluation.scores import mean_of_defined
 from msml.evaluation.study import Study
-from msml.evaluation.tasks.base import SAMPLE_SIZE, Chosen, Outcome, ScoringTask, roc_figures
+from msml.evaluation.tasks.base import Chosen, Outcome, ScoringTask
 from msml.files import check_text_size, nearby
 from msml.images import read_image
 from msml.inference.photos.alignment import align_face
 from msml.metrics.iou import no_overlap, pooled_iou
 from msml.metrics.roc import mean_curve, roc_curve
-from msml.metrics.similarity import normalized_for_scoring
+from msml.metrics.similarity import normalized
 from msml.parallel import map_in_threads
 from msml.terminal import track
 
-# The lists of IJB-B and IJB-C, in InsightFace's layout.
-
+IjbWeights = Literal["length", "unit"]
+_PAIRS_AT_ONCE = 256  # Their rows stay in the processor's cache.
 _FACES = "_face_tid_mid.txt"
 _POINTS = "_name_5pts_score.txt"
 _PAIRS = "_template_pair_label.txt"
@@ -50,7 +51,7 @@ _COLUMNS: dict[str, tuple[list[Any], str]] = {
 
 @dataclass(frozen=True)
 class IjbLists:
-    """Templates are numbered from 0 here, whatever their numbers in the files."""
+    """The three lists in `meta/`. Templates are numbered from 0, whatever the files say."""
 
     root: Path
     names: list[str]
@@ -68,7 +69,131 @@ class IjbLists:
     """(templates,) each one's number in the files."""
 
 
+class Ijb(ScoringTask):
+    """Verification of the listed pairs of templates, as InsightFace's script does it."""
+
+    kind = "ijb"
+    headline = "tar"
+    usual_rates = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+    usual_headline_rate = 1e-4
+
+    def __init__(self, lists: IjbLists, study: Study, weights: IjbWeights = "length") -> None:
+        if weights not in (known := get_args(IjbWeights)):
+            raise MSMLError(f"Unknown IJB weights '{weights}'. {choices_hint(weights, known)}")
+        super().__init__(study, str(lists.root), len(lists.pairs))
+        self.details["ijb_weights"] = weights
+        self._lists = lists
+        self._clean: dict[str, ModelOutput] = {}
+        if study.groups is not None:
+            templates = study.groups.split([[str(number)] for number in lists.numbers], self.source)
+            self.groups = {group: chosen[lists.pairs[:, 0]] for group, chosen in templates.items()}
+
+    def sample(self, count: int) -> list[np.ndarray]:
+        return [_read_face(self._lists, at) for at in spread(len(self._lists.names), count)]
+
+    def _measure(self, name: str, condition: Condition) -> Callable[[Chosen], Outcome]:
+        similarities, overlaps = [], []
+        for occlusion in self.study.draws(condition):
+            first = second = self._templates(name, occlusion)
+            gallery = self.study.enroller(name), self._on_gallery(occlusion)
+            if gallery != (name, occlusion):
+                second = self._templates(*gallery)
+            similarities += [template_similarity(self._lists, first.embeddings, second.embeddings)]
+            overlaps += [first.overlaps]
+        return partial(self._summarise, similarities, np.sum(overlaps, axis=0))
+
+    def _summarise(self, draws: list[np.ndarray], overlaps: np.ndarray, chosen: Chosen) -> Outcome:
+        """`draws` has the pairs' similarities in each repeat, and `overlaps` is by template."""
+        same = self._lists.same[chosen]
+        curves = [roc for similarity in draws if (roc := roc_curve(similarity[chosen], same))]
+        tars = [roc.true_accepts_at(self.details["far"]) for roc in curves]
+        templates = chosen if isinstance(chosen, slice) else np.unique(self._lists.pairs[chosen, 0])
+        figures = {
+            "tar": mean_of_defined(tars),
+            **self._roc_figures(curves, int((~same).sum())),
+            "iou": pooled_iou(overlaps[templates]),
+        }
+        if not curves:
+            return Outcome(figures, {})
+        accepted = [_best(each[chosen][same], tar) for each, tar in zip(draws, tars, strict=True)]
+        return Outcome(figures, {"tar": np.mean(accepted, axis=0)}, mean_curve(curves))
+
+    def _templates(self, name: str, occlusion: Occlusion | None) -> ModelOutput:
+        if occlusion is not None:
+            return pool_templates(self._lists, self._embed(name, occlusion))
+        if name not in self._clean:
+            self._clean[name] = pool_templates(self._lists, self._embed(name, None))
+        return self._clean[name]
+
+    def _embed(self, name: str, occlusion: Occlusion | None) -> Iterator[ModelOutput]:
+        model = self.study.models[name]
+        count = len(self._lists.names)
+        rows = track(range(count), self.source, count)
+        # Loose crops are large, and one core cannot decode them as fast as a GPU embeds.
+        faces = map_in_threads(partial(_read_face, self._lists), rows)
+        if self.details["ijb_weights"] == "length":
+            return run_model(model, enumerate(faces), occlusion, normalize=False)
+        steps = run_model(model, enumerate(faces), occlusion)
+        return (step._replace(embeddings=normalized(step.embeddings)) for step in steps)
+
+
+def check_images(lists: IjbLists) -> IjbLists:
+    """Find a missing picture now, rather than hours into the run."""
+    missing = [name for name in lists.names if not _picture(lists, name).is_file()]
+    if missing:
+        raise MSMLError(
+            f"{_picture(lists, missing[0])} does not exist. {len(missing)} of the "
+            f"{len(lists.names)} pictures listed in {lists.root / 'meta'} are missing."
+        )
+    return lists
+
+
+def pool_templates(lists: IjbLists, embedded: Iterable[ModelOutput]) -> ModelOutput:
+    """Sum batches of images, in the order of the lists, into unit-length templates.
+
+    An embedding's own length is part of its weight.
+    """
+    sums, overlaps, start = np.zeros(0), no_overlap(len(lists.numbers)), 0
+    for batch in embedded:
+        if start == 0:
+            sums = np.zeros((len(lists.numbers), batch.embeddings.shape[1]))
+        rows = slice(start, start + len(batch.embeddings))
+        weighted = batch.embeddings * lists.weights[rows, None]
+        np.add.at(sums, lists.templates[rows], weighted)
+        np.add.at(overlaps, lists.templates[rows], batch.overlaps)
+        start = rows.stop
+    return ModelOutput(normalized(sums).astype(np.float32), overlaps)
+
+
+def template_similarity(lists: IjbLists, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    similarity = np.empty(len(lists.pairs), np.float32)
+    for start in range(0, len(similarity), _PAIRS_AT_ONCE):
+        rows = slice(start, start + _PAIRS_AT_ONCE)
+        left, right = lists.pairs[rows].T
+        similarity[rows] = np.einsum("ij,ij->i", first[left], second[right])
+    return similarity
+
+
+def _picture(lists: IjbLists, name: str) -> Path:
+    return lists.root / "loose_crop" / name
+
+
+def _read_face(lists: IjbLists, index: int) -> np.ndarray:
+    path = _picture(lists, lists.names[index])
+    picture = read_image(path)
+    try:
+        return align_face(picture, lists.points[index])
+    except MSMLError as error:
+        raise MSMLError(f"Cannot align {path}: {error}") from None
+
+
+def _best(scores: np.ndarray, share: float) -> np.ndarray:
+    """Which scores are in the highest `share`."""
+    return np.argsort(np.argsort(-scores)) < round(share * len(scores))
+
+
 def read_ijb_lists(root: Path) -> IjbLists:
+    """Read and check the lists in `root/meta/`. An error names the file and its faulty line."""
     paths = _find_lists(root)
     faces, points, pairs = (_read_list(paths[kind], kind) for kind in (_FACES, _POINTS, _PAIRS))
     points = _points_by_face(faces, points, paths)
@@ -136,13 +261,9 @@ def _first_bad_line(path: Path, kind: str) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         while (lines := file.readlines(1 << 20)) and _parses(lines, kind):
             before += len(lines)
-    while len(lines) > 1:
-        half = len(lines) // 2
-        if _parses(lines[:half], kind):
-            before, lines = before + half, lines[half:]
-        else:
-            lines = lines[:half]
-    return f"{path}, line {before + 1}: cannot read {''.join(lines).strip()[:120]!r}"
+    bad = bisect_left(range(len(lines)), True, key=lambda at: not _parses(lines[: at + 1], kind))
+    text = "".join(lines[bad : bad + 1]).strip()
+    return f"{path}, line {before + bad + 1}: cannot read {text[:120]!r}"
 
 
 def _parses(lines: list[str], kind: str) -> bool:
@@ -196,138 +317,3 @@ def _renumber(pairs: np.ndarray, numbers: np.ndarray, paths: dict[str, Path]) ->
             )
         renumbered[:, side] = found
     return renumbered
-
-
-# The task of IJB-B and IJB-C: comparing templates, each pooled from many images.
-
-IjbWeights = Literal["length", "unit"]
-WEIGHTS = get_args(IjbWeights)
-_PAIRS_AT_ONCE = 256  # Their rows stay in the processor's cache.
-
-
-def check_images(lists: IjbLists) -> IjbLists:
-    """Find a missing picture now, rather than hours into the run."""
-    missing = [name for name in lists.names if not _picture(lists, name).is_file()]
-    if missing:
-        raise MSMLError(
-            f"{_picture(lists, missing[0])} does not exist. {len(missing)} of the "
-            f"{len(lists.names)} pictures listed in {lists.root / 'meta'} are missing."
-        )
-    return lists
-
-
-def pool_templates(lists: IjbLists, embedded: Iterable[ModelOutput]) -> ModelOutput:
-    """Sum batches of images, in the order of the lists, into unit-length templates.
-
-    An embedding's own length is part of its weight.
-    """
-    sums, overlaps, start = np.zeros(0), no_overlap(len(lists.numbers)), 0
-    for batch in embedded:
-        if start == 0:
-            sums = np.zeros((len(lists.numbers), batch.embeddings.shape[1]))
-        rows = slice(start, start + len(batch.embeddings))
-        weighted = batch.embeddings * lists.weights[rows, None]
-        np.add.at(sums, lists.templates[rows], weighted)
-        np.add.at(overlaps, lists.templates[rows], batch.overlaps)
-        start = rows.stop
-    return ModelOutput(normalized_for_scoring(sums).astype(np.float32), overlaps)
-
-
-def template_similarity(lists: IjbLists, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    similarity = np.empty(len(lists.pairs), np.float32)
-    for start in range(0, len(similarity), _PAIRS_AT_ONCE):
-        rows = slice(start, start + _PAIRS_AT_ONCE)
-        left, right = lists.pairs[rows].T
-        similarity[rows] = np.einsum("ij,ij->i", first[left], second[right])
-    return similarity
-
-
-class _Draw(NamedTuple):
-    similarity: np.ndarray
-    overlaps: np.ndarray
-    """For each template."""
-
-
-class Ijb(ScoringTask[list[_Draw]]):
-    kind = "ijb"
-    headline = "tar"
-    usual_rates = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
-    usual_headline_rate = 1e-4
-
-    def __init__(self, lists: IjbLists, study: Study, weights: IjbWeights = "length") -> None:
-        if weights not in WEIGHTS:
-            raise MSMLError(f"Unknown IJB weights '{weights}'. {choices_hint(weights, WEIGHTS)}")
-        super().__init__(study, str(lists.root), len(lists.pairs))
-        self.details["ijb_weights"] = weights
-        self._lists = lists
-        self._weights = weights
-        self._clean: dict[str, ModelOutput] = {}
-        if study.groups is not None:
-            templates = study.groups.split([[str(number)] for number in lists.numbers], self.source)
-            self.groups = {group: chosen[lists.pairs[:, 0]] for group, chosen in templates.items()}
-
-    def sample(self) -> list[np.ndarray]:
-        return [read_face(self._lists, at) for at in spread(len(self._lists.names), SAMPLE_SIZE)]
-
-    def _measure(self, name: str, condition: Condition) -> list[_Draw]:
-        study, draws = self.study, []
-        for occlusion in study.draws(condition):
-            first = second = self._templates(name, occlusion)
-            other = (study.enroller(name), occlusion if study.covered_side == "both" else None)
-            if other != (name, occlusion):
-                second = self._templates(*other)
-            similarity = template_similarity(self._lists, first.embeddings, second.embeddings)
-            draws.append(_Draw(similarity, first.overlaps))
-        return draws
-
-    def _summarise(self, draws: list[_Draw], chosen: Chosen) -> Outcome:
-        same = self._lists.same[chosen]
-        curves = [roc for draw in draws if (roc := roc_curve(draw.similarity[chosen], same))]
-        templates = chosen if isinstance(chosen, slice) else np.unique(self._lists.pairs[chosen, 0])
-        figures = {
-            "tar": mean_of_defined(roc.true_accepts_at(self.details["far"]) for roc in curves),
-            **roc_figures(curves, self.rates, int((~same).sum())),
-            "iou": pooled_iou([draw.overlaps[templates] for draw in draws]),
-        }
-        if not curves:
-            return Outcome(figures, {})
-        accepted = [
-            _best(draw.similarity[chosen][same], roc.true_accepts_at(self.details["far"]))
-            for draw, roc in zip(draws, curves, strict=True)
-        ]
-        return Outcome(figures, {"tar": np.mean(accepted, axis=0)}, mean_curve(curves))
-
-    def _templates(self, name: str, occlusion: Occlusion | None) -> ModelOutput:
-        if occlusion is not None:
-            return pool_templates(self._lists, self._embed(name, occlusion))
-        if name not in self._clean:
-            self._clean[name] = pool_templates(self._lists, self._embed(name, None))
-        return self._clean[name]
-
-    def _embed(self, name: str, occlusion: Occlusion | None) -> Iterator[ModelOutput]:
-        model = self.study.models[name]
-        rows = range(len(self._lists.names))
-        # Loose crops are large, and one core cannot decode them as fast as a GPU embeds.
-        faces = map_in_threads(partial(read_face, self._lists), track(rows, self.source, len(rows)))
-        if self._weights == "length":
-            return run_model(model, enumerate(faces), occlusion, normalize=False)
-        steps = run_model(model, enumerate(faces), occlusion)
-        return (step._replace(embeddings=normalized_for_scoring(step.embeddings)) for step in steps)
-
-
-def _picture(lists: IjbLists, name: str) -> Path:
-    return lists.root / "loose_crop" / name
-
-
-def read_face(lists: IjbLists, index: int) -> np.ndarray:
-    path = _picture(lists, lists.names[index])
-    picture = read_image(path)
-    try:
-        return align_face(picture, lists.points[index])
-    except MSMLError as error:
-        raise MSMLError(f"Cannot align {path}: {error}") from None
-
-
-def _best(scores: np.ndarray, share: float) -> np.ndarray:
-    """Which scores are in the highest `share`."""
-    return np.argsort(np.argsort(-scores)) < round(share * len(scores))
