@@ -193,7 +193,7 @@ def test_the_manuals_lines_apply_an_onnx_files_calibration(models):
     strangers = STRANGERS.model_copy(update={"mean": tuple((mean / 3).tolist())})
     save_calibrated(models / "mobilefacenet.onnx", "m.onnx", strangers.as_calibration(0, 1e-3, 99))
     page = (Path(__file__).parents[2] / "docs/matching.md").read_text("utf-8")
-    lines = page.split("### In your own runtime")[1].split("```python")[1].split("```")[0]
+    lines = page.split("## In your own runtime")[1].split("```python")[1].split("```")[0]
     names = {"session": onnxruntime.InferenceSession("m.onnx"), "a": a, "b": b, "json": json}
     exec(lines, names)
     verdict = Recognizer.load("m.onnx").rule().compare(Examined(a[None]), Examined(b[None]))
