@@ -54,11 +54,13 @@ def estimate(embed: Embed) -> Calibration | None:
     if not _LEAST_SPREAD < spread < _MOST_SPREAD:
         return None
     usual, margin = float(pairs.mean()) - _SYNTHETIC_EXCESS * spread, _MARGIN * spread
+    # The same faces, mirrored, shifted and dimmed, must still match themselves.
     moved = np.roll(faces[:_TRIED, :, ::-1], 2, axis=1) // 2 + 32
     if np.median((embed(moved, False) * adults[:_TRIED]).sum(1)) < pairs.mean() + margin:
         return None
 
     mean = adults.mean(0)
+    # The direction from adults to children, in units of the adults' scatter along it.
     young = _apart_from(embed(children_of_nobody(), False).mean(0), mean)
     # Adults scatter along it by about the geometric mean of the spread and of chance.
     young /= (spread / min(len(mean), _MOST_DIMENSIONS) ** 0.5) ** 0.5

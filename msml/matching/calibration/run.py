@@ -95,6 +95,8 @@ def calibrate(
     if limit is not None and limit < needed:
         raise MSMLError(f"That rate needs {needed:,} people, and the limit is {limit:,}. Raise it.")
     faces, seen, left_out = _read(model, people, FaceReader.of(aligner), far, limit)
+
+    # Set aside the occluded and misfiled photos, and merge the people who come twice.
     is_labelled = bool(faces[0].person)
     labels = [face.person or str(row) for row, face in enumerate(faces)]
     names, filed = np.unique(labels, return_inverse=True)
@@ -106,9 +108,8 @@ def calibrate(
     owners, misfiled, merged = _clean_labels(seen.embeddings, filed, names.tolist(), evidence)
     left_out += [f"{faces[row].path} shows someone else." for row in np.flatnonzero(misfiled)]
     wearers = len(set(owners[is_covered]))
-    if (
-        wearers < fit.PEOPLE_FOR_A_RISE
-    ):  # One chance likeness among so few would set every threshold.
+    has_real_covers = wearers >= fit.PEOPLE_FOR_A_RISE
+    if not has_real_covers:  # One chance likeness among so few would set every threshold.
         left_out += [
             f"{faces[row].path} is covered. Real cover is not judged, since that takes "
             f"{fit.PEOPLE_FOR_A_RISE} people in it, and not {wearers}."
@@ -121,6 +122,7 @@ def calibrate(
     if left_out:
         logger.warning("Leaving out %d file(s). The first: %s", len(left_out), left_out[0])
 
+    # The bare faces, and a draw of them under each condition.
     given = fit.LabelledFaces(seen, owners, np.arange(len(faces)))
     bare = _few_of_each(given.take(~is_covered & ~misfiled), _PHOTOS_KEPT)
     _require_people(len(set(bare.people)), far, " different ones with a usable photo", slack=_SLACK)
@@ -135,9 +137,10 @@ def calibrate(
         changed = (face._replace(image=conditions[name](face.image, rng)) for face, rng in rngs)
         parts = (part for _, part in examine_faces(model, changed))
         sets[name] = some._replace(faces=Examined.join(parts))
-    if wearers >= fit.PEOPLE_FOR_A_RISE:
+    if has_real_covers:
         sets[fit.REAL_COVER] = given.take(is_covered)
 
+    # Fit, and measure the result on the same faces.
     estimate = model.estimated_rule()
     calibration = fit.fit_calibration(sets, far, estimate.impostors if estimate else None)
     calibration.space = model.space
@@ -216,10 +219,10 @@ def _read(
 ) -> tuple[list[Face], Examined, list[str]]:
     """A draw of the faces that are usable, and why the others are not.
 
-    Folders that are too few to be the people are no labels, and their faces get no `person`.
+    If there are fewer folders than the FAR needs people, they are not taken for labels.
     """
     inputs, needed = reader.open(people), people_needed(far)
-    drawn = _draw_rows(inputs, limit or max(_USUAL_PEOPLE, 2 * needed), _PHOTOS_READ)
+    drawn = _draw_rows(inputs, limit or max(_USUAL_PEOPLE, 2 * needed))
     rows = [row for own in drawn for row in own]
     if not (is_labelled := len(drawn) >= needed):
         _require_people(len(inputs), far, " photos")
@@ -245,6 +248,7 @@ def _read(
 
 
 def _few_of_each(faces: fit.LabelledFaces, photos: int) -> fit.LabelledFaces:
+    """The first `photos` faces of each person."""
     order = np.argsort(faces.people, kind="stable")
     in_order = faces.people[order]
     place = np.arange(len(order)) - np.searchsorted(in_order, in_order)
@@ -277,8 +281,8 @@ def _require_people(count: int, far: float, which: str = "", slack: float = 0) -
     )
 
 
-def _draw_rows(inputs: Inputs, people: int, photos: int) -> list[list[int]]:
-    """Up to so many named people, and for each the rows of up to so many of their photos."""
+def _draw_rows(inputs: Inputs, people: int) -> list[list[int]]:
+    """Up to so many named people, and for each the rows of some of their photos."""
     rows_of = defaultdict(list)
     for row in track(range(len(inputs)), "Listing", len(inputs)):
         if person := inputs.people[row]:
@@ -286,7 +290,7 @@ def _draw_rows(inputs: Inputs, people: int, photos: int) -> list[list[int]]:
     rng, everyone = np.random.default_rng(0), list(rows_of.values())
     # Those with a second photo first, since only they show true accepts.
     order = sorted(rng.permutation(len(everyone)), key=lambda person: len(everyone[person]) < 2)
-    return [rng.permutation(everyone[person])[:photos].tolist() for person in order[:people]]
+    return [rng.permutation(everyone[person])[:_PHOTOS_READ].tolist() for person in order[:people]]
 
 
 def _clean_labels(

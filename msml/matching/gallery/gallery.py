@@ -139,9 +139,8 @@ class Gallery:
         reader = self._reader(aligner)
         if "all" in (face, reader.aligner.choose):
             raise MSMLError("A photo enrols one person: choose the largest or the central face.")
-        reader = reader.choosing(
-            face or ("central" if reader.aligner.choose == "central" else "all")
-        )
+        usual = "central" if reader.aligner.choose == "central" else "all"
+        reader = reader.choosing(face or usual)
         inputs = reader.open(people)
         source = inputs.source_of(0)
         if name is None and (source.kind == "file" or not any(inputs.people)):
@@ -150,9 +149,8 @@ class Gallery:
                 "such as people/alice/1.jpg, or name the one person with --name."
             )
         enroller = Enroller(self._store, self._rule(threshold), keep, on_added)
-        return enroller.add_images(
-            self.model, inputs, None if name is None else clean_name(name), reader
-        )
+        name = None if name is None else clean_name(name)
+        return enroller.add_images(self.model, inputs, name, reader)
 
     def import_embeddings(
         self, file: str | Path | Embeddings, *, threshold: float | None = None, keep: Keep = ()

@@ -92,6 +92,7 @@ class Store:
     told those of the file, at every transaction.
     """
 
+    _index: GalleryIndex
     _signature: tuple[int, ...]
     _token: tuple[bytes] | None
     """The file's state and revision when the index was read."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
 from statistics import NormalDist
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -21,7 +21,8 @@ FORMAT_VERSION = 3
 METADATA_KEY = "calibration"
 GRID = 14
 """A face's *cover* is the occluded share of each cell of a GRID × GRID grid, in one row."""
-COVERS = ("sunglasses", "mask", "other")
+_Cover = Literal["sunglasses", "mask", "other"]
+COVERS: tuple[_Cover, ...] = get_args(_Cover)
 """The kinds of occlusion, in the order of the columns of a face's *wear*."""
 LEAST_QUALITY = 0.25
 """A face of lower quality is refused as too poor."""
@@ -87,7 +88,7 @@ class ImpostorModel(Section):
     """Of the scores less the cohort mean. A search takes its margin from this."""
     poor: float = Field(ge=0, le=2)
     """The rise where both faces have LEAST_QUALITY."""
-    covers: dict[Literal["sunglasses", "mask", "other"], CoverRise]
+    covers: dict[_Cover, CoverRise]
     young: _Vector = ()
     """A face's product with this says how young it looks, in adults' standard deviations."""
 
