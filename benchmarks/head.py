@@ -31,7 +31,7 @@ def _in_processes(count: int) -> dict[str, float]:
 
 def _take_steps() -> None:
     """Whole training steps under a narrow network. The peak is counted from before the head."""
-    from benchmarks.networks import new_learner
+    from benchmarks.networks import new_task
     from msml.config import load_config
     from msml.data import Loader
     from msml.data.loader import Position
@@ -49,10 +49,10 @@ def _take_steps() -> None:
         loader = Loader(SyntheticSet(config.data.synthetic), config, **place)
         batches = loader.tensors(Position(), 1, processes.device)
         before = _peak_gigabytes()
-        learner = new_learner(config, processes)
+        task = new_task(config, processes)
         for step in range(3):
             start = time.perf_counter()
-            if not learner.step([next(batches)], step)["gradient_norm"] > 0:
+            if not task.step([next(batches)], step)["gradient_norm"] > 0:
                 raise RuntimeError("The step was skipped")
         seconds = time.perf_counter() - start
         gigabytes = max(processes.gather(_peak_gigabytes() - before))

@@ -10,13 +10,12 @@ from msml.data.synthetic import SyntheticSet
 from msml.models import Network
 from msml.models.onnx.session import noise_faces
 from msml.training.batch_norm import replacing_statistics
-from msml.training.learner import Learner
 from msml.training.plan import choose_task
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.storage.run_folder import RunFolder
-from msml.training.tasks.base import Setup
+from msml.training.tasks.base import Setup, Task
 
 
 def settled_network(config: ModelConfig) -> Network:
@@ -29,9 +28,9 @@ def settled_network(config: ModelConfig) -> Network:
     return network.eval()
 
 
-def new_learner(config: Config, processes: Processes) -> Learner:
+def new_task(config: Config, processes: Processes) -> Task:
     """A run's step without the run. The caller brings the batches."""
     precision = getattr(torch, choose_precision(config.train, processes.device, None))
     sources = Sources(SyntheticSet(SyntheticConfig()))
     setup = Setup(config, sources, processes, RunFolder(Path()), precision)
-    return Learner(choose_task(config)(setup))
+    return choose_task(config).build(setup)

@@ -14,8 +14,7 @@ from msml.losses.terms import EmbeddingDistillation, StageDistillation
 from msml.models import Network
 from msml.training.batch_norm import replacing_statistics
 from msml.training.runtime.acceleration import choose_precision
-from msml.training.tasks.objective import Objective, apply_spots, consensus_term
-from msml.training.tasks.recognition import build_head
+from msml.training.tasks.objective import Objective, apply_spots, build_head, consensus_term
 
 
 class Variant(NamedTuple):

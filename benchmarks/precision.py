@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.networks import new_learner
+from benchmarks.networks import new_task
 from benchmarks.timing import Row, at_least, computing, row
 from msml.config import load_config
 from msml.data import Loader, open_faces
@@ -36,9 +36,9 @@ def _compare(faces: Path, recipe: str, batch_size: int) -> Row:
         batch = next(batches)
     steps = {}
     for precision in ("float32", "bfloat16"):
-        learner = new_learner(config.changed({"train.precision": precision}), Processes(_CPU))
-        learner.updater.set_rates(0.02)
-        steps[precision] = partial(learner.step, [batch], 0)
+        task = new_task(config.changed({"train.precision": precision}), Processes(_CPU))
+        task.updater.set_rates(0.02)
+        steps[precision] = partial(task.step, [batch], 0)
     seconds = computing(steps, 3)
     work = f"An eager step of {recipe} in bfloat16 ({seconds['bfloat16']:.2f} s)"
     return row(work, "float32", seconds["float32"] / seconds["bfloat16"], at_least(1))

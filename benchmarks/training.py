@@ -16,7 +16,7 @@ import cv2
 import torch
 
 from benchmarks.index import process_megabytes
-from benchmarks.networks import new_learner
+from benchmarks.networks import new_task
 from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import Row, Target, at_least, fair_clock, row, side_by_side
 from msml.config import Config, load_config
@@ -97,13 +97,13 @@ def compare(work: str, seconds: Mapping[str, float], careful: Target, eager: Tar
 
 def our_step(config: Config, batch: Batch, compiled: bool = True) -> Step:
     _UNTIL_EXIT.enter_context(keeping_freed_memory(batch.faces.device))
-    learner = new_learner(config, Processes(batch.faces.device))
-    learner.updater.set_rates(0.02)
+    task = new_task(config, Processes(batch.faces.device))
+    task.updater.set_rates(0.02)
     steps = itertools.count()
-    learner.step([batch], next(steps))
+    task.step([batch], next(steps))
     if compiled:
-        learner.compile()
-    return lambda batch: learner.step([batch], next(steps))
+        task.compile()
+    return lambda batch: task.step([batch], next(steps))
 
 
 def _config(recipe: str, batch_size: int, classes: int, workers: int = 0) -> Config:

@@ -1,4 +1,4 @@
-# `ms1m` with the lite design: at most 10% more compute than its backbone. The segmentation
+# `ms1m` with cheap branches: at most 10% more compute than its backbone. The segmentation
 # branch first trains alone, for one epoch.
 extends: ms1m
 model:

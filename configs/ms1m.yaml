@@ -1,5 +1,5 @@
 # IResNet-18 with ArcFace on MS1MV3, on the published schedule, stated for 4 GPUs. Unlike the
-# published run, which is `paper-ms1m`, it adds a warm-up and a moving-average teacher, and is not
+# published run, which is `paper-ms1m`, it adds a warm-up and an EMA teacher, and is not
 # guided.
 data:
   root: data/ms1m-retinaface-t1

@@ -1,6 +1,6 @@
-# The published LightCNN run, with the default operators.
+# The published LightCNN run, with the default FM operators.
 # Add --init LightCNN_29Layers_V2_checkpoint.pth.tar.
-# Every `paper-` recipe draws its own covers, and takes the device's precision: see docs/paper.md.
+# The `paper-` recipes draw their own occluders and take the device's precision. See docs/paper.md.
 extends: webface-lightcnn
 distillation:
   teacher: none

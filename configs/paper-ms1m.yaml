@@ -1,6 +1,6 @@
 # The published MS1MV3 run, with guided operators as in the authors' latest config. Its teacher
 # gives no gradient, so there is none here.
-# Every `paper-` recipe draws its own covers, and takes the device's precision: see docs/paper.md.
+# The `paper-` recipes draw their own occluders and take the device's precision. See docs/paper.md.
 extends: ms1m
 model:
   masking: {guided: true}

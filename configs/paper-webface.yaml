@@ -1,5 +1,6 @@
-# The published CASIA-WebFace run, with the default operators. Add --init with a trained IResNet-50.
-# Every `paper-` recipe draws its own covers, and takes the device's precision: see docs/paper.md.
+# The published CASIA-WebFace run, with the default FM operators.
+# Add --init with a trained IResNet-50.
+# The `paper-` recipes draw their own occluders and take the device's precision. See docs/paper.md.
 extends: webface
 model:
   # The published config states 0.4, which had no effect.

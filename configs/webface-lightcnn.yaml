@@ -1,5 +1,5 @@
 # CASIA-WebFace on the published schedule, from a trained LightCNN-29: add --init MODEL. Unlike the
-# published run, which is `paper-lightcnn`, it adds a warm-up and a moving-average teacher.
+# published run, which is `paper-lightcnn`, it adds a warm-up and an EMA teacher.
 extends: webface
 model:
   backbone: lightcnn29

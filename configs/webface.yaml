@@ -1,5 +1,5 @@
 # CASIA-WebFace on the published schedule, from a trained IResNet-50: add --init MODEL. Unlike the
-# published run, which is `paper-webface`, it adds a warm-up and a moving-average teacher.
+# published run, which is `paper-webface`, it adds a warm-up and an EMA teacher.
 needs_init: true
 data:
   root: data/webface

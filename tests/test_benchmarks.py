@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import plain_photos, training
 from benchmarks.index import process_megabytes
-from benchmarks.networks import new_learner
+from benchmarks.networks import new_task
 from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import at_least, at_most, report, row
 from msml.config import load_config
@@ -55,15 +55,14 @@ def test_the_baseline_finds_the_same_loss_and_gradients(variant):
     settings += ["train.batch_size=8", "data.workers=0", "train.precision=float32"]
     config, cpu = load_config("small", [*settings, "model.dropout=0"]), torch.device("cpu")
     batch = next(Loader(SyntheticSet(config.data.synthetic), config).tensors(Position(), 1, cpu))
-    ours, plain = new_learner(config, Processes(cpu)), PlainStep(config, batch, variant)
-    task = ours.task
+    task, plain = new_task(config, Processes(cpu)), PlainStep(config, batch, variant)
     task.before_step([batch], 0)
     plain.network.load_state_dict(task.network.state_dict())
     plain.teacher.load_state_dict(task.teacher.network.state_dict())
     plain.head.load_state_dict(task.head.state_dict())
 
     (loss := plain.loss(batch)).backward()
-    assert ours.accumulate_gradients([batch])["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert task.accumulate_gradients([batch])["loss"] == pytest.approx(loss.item(), rel=1e-4)
     found, wanted = (
         torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
         for parameters in ([*task.network.parameters(), *task.head.parameters()], plain.parameters)

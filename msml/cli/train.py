@@ -39,7 +39,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--config", metavar="FILE", help="a YAML file, or a recipe such as demo, lite or harden")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--occ", nargs="?", const=True, type=_truth, metavar="BOOL", help="cover the faces")
+    either("--occ", nargs="?", const=True, type=_truth, metavar="BOOL", help="occlude the faces")
     either("--no-occ", dest="occ", action="store_const", const=False, help="train on clean faces")
     add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/CONFIG)")
     add("--resume", nargs="?", const="", metavar="PATH", help="go on with a run or a checkpoint")

@@ -1,4 +1,4 @@
-"""What a recipe for new models does otherwise when it starts from a trained one."""
+"""The settings that change when a recipe for new models starts from a trained one."""
 
 import logging
 from typing import Any
@@ -24,7 +24,7 @@ FINE_TUNING_KEYS = (*_RATES, "train.freeze_batch_norm", *_UNCHANGED_FEATURES, *_
 
 
 def for_trained_model(config: Config, has_branches: bool) -> Config:
-    """`config` for its `init` model. Whoever gives `train.lr` has taken charge of all this."""
+    """`config` with the settings for fine-tuning its `init` model, unless it gives `train.lr`."""
     train = config.train
     if config.needs_init or config.hardening.enabled:
         return config

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msml.config.published import Departure, is_published, translate_published
 from msml.config.reading import parse_yaml, read_yaml
-from msml.config.run import Config, Origin
+from msml.config.run import PUBLISHED_MIX, Config, Origin
 from msml.config.section import parse_section
 from msml.errors import MSMLError, choices_hint
 
@@ -31,7 +31,16 @@ class _Layer(NamedTuple):
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file or a shipped recipe, such as `demo`, and apply `KEY=VALUE` overrides."""
+    """Read and check a config.
+
+    Args:
+        source: A YAML file, the name of a shipped recipe such as "demo", or a `config.yaml` of
+            the published trainer.
+        overrides: Changes as `--set` takes them, such as "train.lr=0.05". Values are YAML.
+
+    Raises:
+        MSMLError: The file cannot be read, or has an unknown key or a value out of range.
+    """
     path = _find(str(source), Path())
     values: dict[str, Any] = {}
     stated: dict[str, Any] = {}
@@ -117,12 +126,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
         if values.get(section) is None:
-            values[section] = _default_mix() if section == "mix" else {}
+            values[section] = dict(PUBLISHED_MIX) if section == "mix" else {}
         values = values[section]
         if not isinstance(values, dict):
             raise MSMLError(f"--set {key}: '{section}' is a value, and has no settings inside.")
     _merge(values, {name: value})
-
-
-def _default_mix() -> dict[str, float]:
-    return dict(Config().occlusion.mix)

@@ -10,20 +10,20 @@ from msml.plugins import is_plugin
 
 class SegmentationConfig(Section):
     enabled: bool = True
-    """Off, there are no masking operators either."""
+    """If this is off, the model has no segmentation branch, and so no FM operators either."""
     design: str = "published"
-    """`published` is an IResNet encoder under large-kernel modules; `lite` is a thin U-Net, and
-    `separable` a deeper one that finds more for the same compute. `features`, for hardening, reads
-    a trained backbone's own features, and brings operators of its own. `module:Class` is a branch
-    of your own, to which `width`, `blocks` and `channels` do not apply."""
+    """`published` is an IResNet encoder under large-kernel modules. `lite` is a thin U-Net, and
+    `separable` is a deeper one that finds more for the same compute. `features` is hardening's,
+    which reads the backbone's own features. `module:Class` names a branch of your own, to which
+    `width`, `blocks` and `channels` do not apply."""
     options: dict[str, Any] = {}
-    """Further arguments for a branch of your own."""
+    """These are passed as keywords to a branch of your own."""
     width: float | None = Field(default=1.0, gt=0, le=16)
-    """Multiplies the encoder's channels. `null` follows the backbone's width, from 0.25 to 1."""
+    """This multiplies the encoder's channels. `null` takes the backbone's width, from 0.25 to 1."""
     blocks: int = Field(default=2, ge=1, le=16)
-    """Blocks in each encoder stage."""
+    """Each stage of the encoder has this many blocks."""
     channels: int = Field(default=18, ge=2, le=512, multiple_of=2)
-    """`published`: channels of the maps that go to the masking operators."""
+    """In the `published` design, the maps that go to the FM operators have this many channels."""
 
     @field_validator("design")
     @classmethod
@@ -32,42 +32,44 @@ class SegmentationConfig(Section):
 
 
 class MaskingConfig(Section):
+    """The FM operators, which correct features Y by a mask M made from Y and a segmentation map."""
+
     operator: str = "published"
-    """The FM operator: `published`, or your own `module:Class`, to which only `options` and
-    `stages` apply."""
+    """The FM operator is `published`, which corrects a stage's features Y by a mask M, or a
+    `module:Class` of your own, to which only `options` and `stages` apply."""
     options: dict[str, Any] = {}
-    """Further arguments for an operator of your own."""
+    """These are passed as keywords to an operator of your own."""
     stages: list[Annotated[int, Field(ge=1, le=4)]] = [1, 2, 3, 4]
-    """The backbone stages that are followed by an operator."""
+    """An FM operator follows each of these stages of the backbone."""
     sees_features: bool = True
-    """Off, M comes from the segmentation map alone, for much less compute."""
+    """If this is off, M is made from the segmentation map alone, for much less compute."""
     sees_map: bool = True
-    """Off, M comes from the features alone."""
+    """If this is off, M is made from the features alone."""
     kernel: Literal[1, 3] = 3
-    """Side of the convolution that joins face features and segmentation map."""
+    """The convolution that joins the features and the segmentation map has this side."""
     blocks: int = Field(default=2, ge=0, le=2)
-    """Bottlenecks after that convolution."""
+    """This many bottlenecks follow that convolution."""
     activation: Literal["sigmoid", "tanh"] = "sigmoid"
-    """Turns their output into the mask M."""
+    """This function turns their output into the mask M."""
     combine: Literal["mul", "add", "sub", "div"] = "mul"
     """The operator gives Y + combine(Y, M)."""
     skip: bool = True
-    """Off, it gives combine(Y, M) alone."""
+    """If this is off, the operator gives combine(Y, M) alone."""
     guided: bool = False
-    """Also add P1(m·Y)."""
+    """The guided operator also adds P1(m·Y), with m and P1 as the next two settings say."""
     guide_mask: Literal["conv", "invert"] = "conv"
-    """m is a convolution of M, or 1 − M."""
+    """With `conv`, m is a convolution of M, and with `invert` it is 1 − M."""
     guide_projection: bool = True
-    """P1 is two convolutions, rather than the identity."""
+    """P1 is two convolutions, or the identity if this is off."""
     identity_start: bool = False
-    """Start with M = 0, which leaves a trained backbone's features as they are."""
+    """The operators start with M = 0, which leaves a trained backbone's features as they are."""
     places: list[int] | None = Field(default=None, max_length=64)
-    """`features`: the blocks that are followed by an operator. The branch reads the first. Unset,
-    up to nine from a quarter of the input's side to the end, or six in a backbone of under 1 G
-    multiply-accumulates."""
+    """In hardening, an operator follows each of these blocks, and the branch reads the first. If
+    unset, they are up to nine blocks, from the one whose maps have a quarter of the input's side to
+    the last, or six in a backbone of under 1 G multiply-accumulates."""
     width: int | None = Field(default=None, ge=4, le=512)
-    """`features`: the operators' channels. Unset, as many as keep all the added parts within a
-    fifth of the backbone's multiply-accumulates, but 48 at least."""
+    """In hardening, the operators have this many channels. If unset, they have as many as keep the
+    added parts within a fifth of the backbone's multiply-accumulates, and 48 at least."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "MaskingConfig":
@@ -82,29 +84,31 @@ class MaskingConfig(Section):
 
 
 class ModelConfig(Section):
+    """The `model` section, from which `Network` is built. docs/config.md lists its settings."""
+
     backbone: str = "iresnet18"
-    """`iresnet18`, `34`, `50`, `100` or `200`, AdaFace's `ir18`, `34`, `50` or `101`,
-    `lightcnn29`, `mobilefacenet`, `timm:NAME` or `module:Class`."""
+    """The backbone is `iresnet18`, `34`, `50`, `100` or `200`, AdaFace's `ir18`, `34`, `50` or
+    `101`, `lightcnn29`, `mobilefacenet`, `timm:NAME` or a `module:Class` of your own."""
     input_size: int | None = Field(default=None, ge=16, le=1024)
-    """Side to which faces are resized. Unset, the backbone's usual one."""
+    """Faces are resized to this side in pixels. If unset, it is the backbone's usual one."""
     width: float = Field(default=1.0, gt=0, le=16)
-    """Multiplies the backbone's channels."""
+    """This multiplies the backbone's channels."""
     blocks: list[Annotated[int, Field(ge=1, le=128)]] | None = Field(
         default=None, min_length=4, max_length=4
     )
-    """Blocks in each of the four stages. Unset, the backbone's usual ones."""
+    """The four stages have this many blocks each. If unset, they have the backbone's usual ones."""
     embedding_size: int | None = Field(default=None, ge=2, le=16384)
-    """Length of an embedding. Unset, the backbone's usual one."""
+    """An embedding has this many numbers. If unset, it has the backbone's usual length."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Dropout at the embedding layer."""
+    """This is the dropout rate at the embedding layer."""
     pretrained: bool = False
-    """Download a timm backbone's weights."""
+    """A timm backbone starts from its pretrained weights, which are downloaded."""
     options: dict[str, Any] = {}
-    """Further settings for a backbone of your own."""
+    """These are further settings for a backbone of your own."""
     realigner: bool = False
-    """Whether a re-aligner stands in front. Hardening sets this."""
+    """Hardening sets this when it puts a re-aligner in front of the model."""
     realigner_version: int = Field(default=1, ge=1, le=2)
-    """Which design that is. Hardening sets this too."""
+    """Hardening sets this to the version of that re-aligner's design."""
     segmentation: SegmentationConfig = SegmentationConfig()
     masking: MaskingConfig = MaskingConfig()
 

@@ -1,4 +1,4 @@
-"""The published trainer's `config.yaml`, in our terms."""
+"""Reading the `config.yaml` of the paper's published trainer, as settings of ours."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,11 +11,11 @@ _HEADS = {"Softmax": "softmax", "AMArcFace": "arcface", "AMCosFace": "cosface"}
 
 
 class Departure(NamedTuple):
-    """Something in a published config that a run does otherwise."""
+    """A warning about something in a published config that a run here does otherwise."""
 
     line: str
     unless_changed: tuple[str, Any] | None = None
-    """The setting of ours, and its value, under which that is so."""
+    """A setting of ours and its value. The warning holds only while it has that value."""
 
 
 _DEPARTURES = {
@@ -69,9 +69,10 @@ class Translation(NamedTuple):
     """A published config, as settings of ours."""
 
     recipe: str
-    """The one for its data set."""
+    """The shipped recipe for its data set."""
     implied: dict[str, Any]
-    """Where the published trainer differs from that recipe, in what the file does not hold."""
+    """The settings in which the published trainer differs from that recipe, whatever the file
+    says."""
     stated: dict[str, Any]
     departures: tuple[Departure, ...]
 

@@ -3,31 +3,34 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PrivateAttr, field_validator, model_validator
 
 from msml.config.model import ModelConfig
 from msml.config.section import Section
 
-# The settings of hardening.
+PUBLISHED_MIX = {
+    "rendered": 1.75,
+    **dict.fromkeys(["rectangle", "ellipse", "polygon", "glasses", "scarf", "object", "none"], 1.0),
+}
 
 
 class HardeningConfig(Section):
     retired = ("around",)
 
     enabled: bool = False
-    """Harden the `--init` model: judge on held-out faces, and hand over only a better model."""
+    """The run hardens the `--init` model, and keeps the result only if it scores better."""
     realigner: bool = False
-    """Put the ready-made re-aligner in front, and train the repairs behind it."""
+    """The ready-made re-aligner is put in front, and the repairs train behind it."""
     real: str | None = None
-    """A folder per person, with real covered photos to be judged on."""
+    """The result is also scored on these real occluded photos, in a folder per person."""
     covers: int = Field(default=4, ge=1, le=16)
-    """Covered copies of each face in a batch, which share one pass of the original."""
+    """A batch has this many occluded copies of each face, which share one pass of the original."""
     neighbour_weight: NonNegativeFloat = 0.3
-    """Weight of the term that keeps a covered face's similarities to other, bare faces."""
+    """This weights the term that keeps an occluded face's similarities to other, clean faces."""
     stranger_weight: NonNegativeFloat = 0.6
-    """Weight of the term that keeps covered strangers apart."""
+    """This weights the term that keeps occluded impostors apart."""
 
     @model_validator(mode="before")
     @classmethod
@@ -39,48 +42,40 @@ class HardeningConfig(Section):
         return values
 
 
-NonNegative = Annotated[float, Field(ge=0)]
-
-PUBLISHED_MIX = {
-    "rendered": 1.75,
-    **dict.fromkeys(["rectangle", "ellipse", "polygon", "glasses", "scarf", "object", "none"], 1.0),
-}
-
-
 class SyntheticConfig(Section):
     kind: Literal["people", "noise"] = "noise"
-    """Drawn `people`, or `noise` to measure a machine."""
+    """The images are drawn `people`, or `noise` for measuring a machine's speed."""
     images: int = Field(default=100_000, ge=2)
-    """Images in an epoch."""
+    """An epoch has this many images."""
     classes: int = Field(default=1000, ge=2)
-    """People among them."""
+    """The images are of this many people."""
     size: int = Field(default=112, ge=16, le=1024)
-    """Their side in pixels."""
+    """Each image has this side in pixels."""
 
 
 class DataConfig(Section):
     retired = ("skip_covered_input",)
 
     root: str | None = None
-    """A record set, or a folder per person."""
+    """The training set is this record set, or this folder with a folder per person."""
     synthetic: SyntheticConfig | None = None
-    """Made-up input, used when `root` is unset."""
+    """If `root` is unset, the run trains on the synthetic images that this section describes."""
     num_classes: int | None = Field(default=None, ge=2)
-    """Unset, the people are counted. Any other count takes the labels as they are stored."""
+    """If unset, the people are counted. Any other count takes the labels as they are stored."""
     people: int | float | None = Field(default=None, gt=0)
-    """Train on this many of the people, or below 1 on this share. It replaces `num_classes`."""
+    """The run trains on only this many people, or below 1 this share, and ignores `num_classes`."""
     people_seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides who they are. `seed` has no part in that."""
+    """This seed chooses those people, and `seed` does not."""
     validation: list[str] | None = None
-    """Pair files, looked for as given and then in `root`. Unset, every `.bin` in `root`."""
+    """These pair files are sought as given, then in `root`. If unset, they are its `.bin` files."""
     workers: int | None = Field(default=None, ge=0, le=256)
-    """For each process. Unset, up to 8 on a GPU and none on a CPU."""
+    """Each process has this many loader workers. If unset, a GPU gets up to 8 and a CPU none."""
     check_alignment: bool = True
-    """Refuse photos that are not aligned. `--no-align` turns it off."""
+    """Photos that are not aligned are refused. `--no-align` turns this off."""
     detector: str | None = None
-    """`--detector`: YuNet's file, for that check."""
+    """That check uses this YuNet file, which `--detector` also sets."""
     skip_damaged: bool = False
-    """Replace and count unreadable images."""
+    """An unreadable image is replaced and counted, instead of ending the run."""
     skip_covered: str | None = Field(default=None, exclude=True)
     """Read from stored configs, so that they open. Training refuses it."""
 
@@ -99,40 +94,40 @@ class DataConfig(Section):
 
 class OcclusionConfig(Section):
     enabled: bool = True
-    """`--occ` or `--no-occ`."""
-    mix: dict[str, NonNegative] = PUBLISHED_MIX
-    """Relative weights of occluders, `none` and your `module:Class`."""
+    """The training faces are occluded. `--occ` and `--no-occ` set this."""
+    mix: dict[str, NonNegativeFloat] = PUBLISHED_MIX
+    """Each occluder, `none` or your own `module:Class` is drawn with this relative weight."""
     options: dict[str, dict[str, Any]] = {}
-    """Arguments for each occluder, such as `cutouts: {folder: my/pictures}`."""
+    """These are each occluder's arguments, such as `cutouts: {folder: my/pictures}`."""
 
 
 class AugmentationConfig(Section):
     mirror: float = Field(default=0.5, ge=0, le=1)
-    """The share of faces that are mirrored."""
+    """This share of the faces is mirrored."""
     lighting: bool = True
     """A soft spot of light scales brightness by 0.7 to 1.4."""
     jitter: float = Field(default=0.0, ge=0, le=0.25)
-    """The largest shift and zoom, in sides, and turn, in radians."""
+    """Faces are shifted and zoomed by up to this share of a side, and turned by as many radians."""
     reframe: float = Field(default=0.0, ge=0, le=1)
-    """The share of faces whose margins are replaced by a reflection."""
+    """This share of the faces has its margins replaced by a reflection."""
     transforms: list[str | dict[str, dict[str, Any]]] = []
-    """Albumentations transforms, such as `[ToGray, {GaussianBlur: {p: 0.1}}]`."""
+    """These Albumentations transforms are applied, as in `[ToGray, {GaussianBlur: {p: 0.1}}]`."""
 
 
 class HeadConfig(Section):
     kind: str = "arcface"
-    """`softmax`, `arcface`, `cosface`, `sphereface`, `combined`, `curricularface`, `adacos`,
-    `cadface`, `adaface` or `module:Class`. `none` trains without labels."""
+    """The head is `softmax`, `arcface`, `cosface`, `sphereface`, `combined`, `curricularface`,
+    `adacos`, `cadface`, `adaface` or your own `module:Class`. `none` trains without labels."""
     options: dict[str, Any] = {}
-    """Constants other than the usual ones, such as `{s: 64, m: 0.5}`."""
+    """These replace the margin's usual constants, as in `{s: 64, m: 0.5}`."""
     projection: int | None = Field(default=None, ge=2)
-    """Width of a linear layer before the head."""
-    ring_weight: NonNegative = 0.0
-    """Weight of the ring loss on the embedding's length."""
+    """If set, a linear layer of this width comes between the embedding and the head."""
+    ring_weight: NonNegativeFloat = 0.0
+    """This weights the ring loss, which draws the embeddings' lengths to a learned radius."""
     partial_fc: bool = False
-    """Split the class centres across processes."""
+    """Partial FC splits the class centres among the processes."""
     sample_rate: float = Field(default=1.0, gt=0, le=1)
-    """The share of centres in a step. Below 1, implies `partial_fc`."""
+    """A step uses this share of the class centres. A value below 1 implies `partial_fc`."""
 
     @field_validator("kind")
     @classmethod
@@ -142,38 +137,39 @@ class HeadConfig(Section):
 
 class ConsensusConfig(Section):
     kind: Literal["consensus", "cross_entropy"] = "consensus"
-    """The segmentation branch's loss: `consensus`, or `cross_entropy` by pixel."""
-    weight: NonNegative = 1.0
-    """Its weight."""
-    alpha: NonNegative = 10.0
-    """`consensus`: weight of getting each region right on average."""
-    beta: NonNegative = 5.0
-    """`consensus`: weight of making a region's pixels agree."""
-    offset: NonNegative = 0.0
-    """Added to the log-odds of covered inside the loss, for tighter masks."""
+    """The segmentation branch learns by the `consensus` loss, or by `cross_entropy` per pixel."""
+    weight: NonNegativeFloat = 1.0
+    """This weights that loss in the total. It is the paper's λseg."""
+    alpha: NonNegativeFloat = 10.0
+    """In the consensus loss, α weights classifying each region correctly on average."""
+    beta: NonNegativeFloat = 5.0
+    """In the consensus loss, β weights making a region's pixels agree."""
+    offset: NonNegativeFloat = 0.0
+    """This is added to the log-odds of occlusion inside the loss, which gives tighter masks."""
 
 
 class PretrainingConfig(Section):
-    length: NonNegative = 0.0
-    """The branch first trains alone for this many times `train.epochs`, and is then frozen."""
-    lr: NonNegative = 0.24
-    """Its rate, for AdamW."""
+    length: NonNegativeFloat = 0.0
+    """The segmentation branch first trains alone for this many times `train.epochs`, and is then
+    frozen."""
+    lr: NonNegativeFloat = 0.24
+    """It does so with AdamW, at this learning rate."""
 
 
 class DistillationConfig(Section):
     retired = ("cuda_graph",)
 
     teacher: str = "ema"
-    """`ema` (the student's moving average), `clean` (a plain model, trained first), `init`, a
-    MODEL, or `none`."""
+    """The teacher for KD is `ema` (the student's moving average), `clean` (a plain model that is
+    trained first), `init` (the `--init` model), the path of a model, or `none`."""
     teacher_input: str | None = None
-    """What a MODEL that teaches is fed, as for `init_input`."""
+    """This says how a teacher's pixels are scaled, as `init_input` does for the `--init` model."""
     decay: float = Field(default=0.999, ge=0, lt=1)
-    """The moving average's decay, reached after a warm-up."""
-    embedding_weight: NonNegative = 5.0
-    """Weight of 1 − cosine to the teacher's embedding."""
-    stage_weight: NonNegative = 0.1
-    """Weight of the squared difference between their stage outputs. Keep it low for `ema`."""
+    """The EMA reaches this decay after a warm-up."""
+    embedding_weight: NonNegativeFloat = 5.0
+    """This weights 1 − cosine between the student's and the teacher's embeddings."""
+    stage_weight: NonNegativeFloat = 0.1
+    """This weights the mean squared error between their stage outputs. Keep it low for `ema`."""
 
     @property
     def teacher_file(self) -> str | None:
@@ -181,84 +177,85 @@ class DistillationConfig(Section):
 
 
 class LossConfig(Section):
-    weight: NonNegative = 1.0
-    """The term's weight in the loss."""
+    weight: NonNegativeFloat = 1.0
+    """This weights the term in the total loss."""
     options: dict[str, Any] = {}
-    """Arguments for its class."""
+    """These are passed to its class as keywords."""
 
 
 class TrainConfig(Section):
     epochs: int = Field(default=25, ge=1)
-    """Length of the schedule."""
+    """The schedule lasts this many epochs."""
     steps: int | None = Field(default=None, ge=1)
-    """The length in steps instead, over which that schedule is stretched."""
+    """If set, that schedule is stretched or shrunk to last this many steps."""
     minutes: float | None = Field(default=None, gt=0, le=1e6)
-    """Keeps setting `steps` by the clock. A teacher's stage and pretraining come on top."""
+    """If set, `steps` is adjusted so that the model's own stage lasts this many minutes."""
     max_steps: int | None = Field(default=None, ge=0)
-    """Stop and save here, leaving the schedule as it is."""
+    """The run stops and saves at this step, and its schedule stays as it is."""
     batch_size: int = Field(default=256, ge=2)
-    """Faces in each process at a time."""
+    """Each process takes this many faces at a time."""
     accumulate: int = Field(default=1, ge=1)
-    """Batches in one step."""
+    """A step adds up the gradients of this many batches."""
     optimizer: Literal["sgd", "adam", "adamw", "soap"] = "sgd"
-    """`sgd`, `adam`, `adamw`, or `soap`, which is Adam in each layer's eigenbasis."""
-    lr: NonNegative = 0.1
-    """The backbone's learning rate. Rates are for a total batch of 512, and scale in proportion,
-    except in hardening. Unless you give it, `--init` lowers that of a recipe for new models."""
-    head_lr: NonNegative | None = None
-    """Unset, `lr`, or 10 × `lr` with `--init`."""
-    masking_lr: NonNegative | None = None
-    """Unset, `lr`, or 0.1 with `--init`."""
-    segmentation_lr: NonNegative = 0.01
-    """The segmentation branch's rate."""
+    """The optimiser is `sgd`, `adam`, `adamw` or `soap`, which is Adam in a layer's eigenbasis."""
+    lr: NonNegativeFloat = 0.1
+    """This is the backbone's learning rate. Rates are for a total batch of 512, and scale in
+    proportion to it, except in hardening. `--init` lowers a recipe's rate for new models."""
+    head_lr: NonNegativeFloat | None = None
+    """This is the head's rate. If unset, it is `lr`, or 10 × `lr` with `--init`."""
+    masking_lr: NonNegativeFloat | None = None
+    """This is the FM operators' rate. If unset, it is `lr`, or 0.1 with `--init`."""
+    segmentation_lr: NonNegativeFloat = 0.01
+    """This is the segmentation branch's rate."""
     fit_lr_to_backbone: bool = False
-    """With `--init` and Adam: lower `lr` and `masking_lr` for wide layers of small weights."""
+    """For `--init` with Adam, this lowers `lr` and `masking_lr` if the layers are wide and their
+    weights small."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
-    """SGD's momentum, or Adam's first beta."""
-    weight_decay: NonNegative = 5e-4
-    """Applies to every trained weight."""
+    """This is SGD's momentum, or Adam's first beta."""
+    weight_decay: NonNegativeFloat = 5e-4
+    """This decay applies to every trained weight."""
     clip_norm: float = Field(default=5.0, gt=0)
-    """The largest gradient norm, over all branches and processes."""
+    """Gradients are clipped to this norm, taken over all branches and processes."""
     schedule: Literal["steps", "cosine", "polynomial", "exponential"] = "steps"
-    """How the rates fall."""
-    milestones: list[NonNegative] = [10, 16, 21]
-    """`steps`: the full epochs after which the rates fall."""
+    """The learning rates fall by this schedule."""
+    milestones: list[NonNegativeFloat] = [10, 16, 21]
+    """Under `steps`, the rates fall after each of these numbers of epochs."""
     gamma: float = Field(default=0.1, gt=0, le=1)
-    """The factor at each milestone, or over each epoch for `exponential`."""
+    """The rates fall by this factor at each milestone, or in each epoch under `exponential`."""
     power: float = Field(default=2.0, gt=0)
-    """The exponent for `polynomial`."""
-    warmup_epochs: NonNegative = 0.0
-    """The rates rise from zero over these."""
+    """This is the exponent of the `polynomial` schedule."""
+    warmup_epochs: NonNegativeFloat = 0.0
+    """The rates first rise from zero over this many epochs."""
     segmentation_only: bool = False
-    """Train the segmentation branch alone."""
+    """Only the segmentation branch is trained."""
     freeze_backbone: bool = False
-    """Keep the backbone's weights."""
+    """The backbone's weights stay as they are."""
     freeze_batch_norm: bool = False
-    """Keep its BN statistics."""
+    """The backbone's BatchNorm statistics stay as they are."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cpu`, `cuda`, or `auto` for a GPU if there is one."""
+    """The run trains on `cpu` or `cuda`. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is `bfloat16` where the hardware has it, else `float16` on a GPU and `float32` on a
-    CPU. A resumed run keeps its own on that kind of device."""
+    """`auto` is `bfloat16` where the hardware has it, and otherwise `float16` on a GPU and
+    `float32` on a CPU. A resumed run keeps its precision on the same kind of device."""
     compile: bool | None = None
-    """Use `torch.compile`. Unset, long runs do, after 50 steps."""
+    """The step runs through `torch.compile`. If unset, long runs compile after 50 steps."""
     deterministic: bool = False
-    """Use only kernels that give the same result each time. They may be slower."""
+    """Only kernels that give the same result each time are used. They may be slower."""
     log_every: int = Field(default=50, ge=1)
-    """Steps between log lines."""
+    """A line is logged after this many steps."""
     validate_every: int = Field(default=8000, ge=1)
-    """Steps between validations. The last step has one too."""
+    """The model is validated after this many steps, and after the last one."""
     checkpoint_every: int = Field(default=2000, ge=1)
-    """Steps between checkpoints."""
+    """A checkpoint is saved after this many steps."""
     keep_checkpoints: int = Field(default=3, ge=1)
-    """How many of the latest stay."""
+    """This many of the latest checkpoints are kept."""
     keep_best: bool = True
-    """In training with a head, keep the weights that validate best. Without them, the run's folder
-    stands for its last weights, as it must when the pair files are the test."""
+    """Training with a head keeps the weights that validate best. Turn this off when the pair files
+    are your test set, so that the run folder stands for the last weights."""
     keep_epochs: bool = False
-    """Keep each epoch's weights, as `epochs/epoch-001.safetensors` and so on."""
+    """Each epoch's weights are kept, as `epochs/epoch-001.safetensors` and so on."""
     timeout: float = Field(default=600.0, gt=0)
-    """Seconds to wait for a silent process or worker. Validating and judging may take longer."""
+    """A process or loader worker that is silent for this many seconds ends the run."""
 
 
 @dataclass(frozen=True)
@@ -274,19 +271,21 @@ class Origin:
 
 
 class Config(Section):
+    """All the settings of a run, as from `load_config`. docs/config.md lists them."""
+
     format_version: Literal[1] = 1
-    """Of this file, and the run folder around it."""
+    """This is the format version of this file, and of the run folder around it."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides every random choice, except that of `data.people`."""
+    """The seed decides every random choice, except that of `data.people`."""
     init: str | None = None
-    """`--init`: a MODEL to start from. Its architecture replaces `model`'s."""
+    """The run starts from this model, whose architecture replaces `model`. `--init` sets it."""
     init_input: str | None = None
-    """`--model-input`: what that model is fed, such as `imagenet` or `unit,bgr`."""
+    """This says how that model's pixels are scaled, as in `unit,bgr`. `--model-input` sets it."""
     needs_init: bool = False
-    """Refuse to start without `init`."""
+    """The config is made for a trained model, and is refused without `init`."""
     trusted_backbones: list[str] = []
-    """`--trust`: each `module:Class`, beside the student's, that `init` or a teacher may need:
-    a backbone, a segmentation branch or an FM operator."""
+    """`init` or a teacher may import each `module:Class` here, be it a backbone, a segmentation
+    branch or an FM operator. The student's own parts need no entry. `--trust` adds to the list."""
     data: DataConfig = DataConfig()
     occlusion: OcclusionConfig = OcclusionConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
@@ -297,13 +296,14 @@ class Config(Section):
     distillation: DistillationConfig = DistillationConfig()
     hardening: HardeningConfig = HardeningConfig()
     losses: dict[str, LossConfig] = {}
-    """Loss terms of your own, such as `{mine:CentreLoss: {weight: 0.1, options: {size: 512}}}`."""
+    """These are your own loss terms, as in `{mine:Centre: {weight: 0.1, options: {size: 512}}}`."""
     train: TrainConfig = TrainConfig()
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @property
     def origin(self) -> Origin:
+        """The recipe that the config came from, and which settings were left to it."""
         return self._origin
 
     def flat(self) -> dict[str, Any]:
@@ -322,7 +322,7 @@ class Config(Section):
         return is_set and key in self.stated_keys()
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        """A copy with these values for the keys that are not given. They still are not."""
+        """A copy with these values for the keys that the user did not give, still as not given."""
         taken = {key: value for key, value in defaults.items() if not self.is_given(key)}
         copy = self.changed(taken)
         copy._origin = replace(copy._origin, inherited=copy._origin.inherited | taken)

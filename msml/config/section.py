@@ -17,6 +17,8 @@ S = TypeVar("S", bound="Section")
 
 
 class Section(BaseModel):
+    """A group of checked settings. The docstring under each is its entry in docs/config.md."""
+
     model_config = ConfigDict(
         extra="forbid",
         allow_inf_nan=False,
@@ -27,7 +29,7 @@ class Section(BaseModel):
     )
 
     retired: ClassVar[tuple[str, ...]] = ()
-    """Keys that stored files may hold, and that decide nothing."""
+    """Keys that stored files may still hold, and that are ignored."""
 
     @model_validator(mode="before")
     @classmethod

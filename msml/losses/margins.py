@@ -1,4 +1,8 @@
-"""The margins that turn cosines into logits."""
+"""The margins of normalised heads, which turn cosines into logits.
+
+θ is the angle between an embedding and its own class centre, and each docstring gives that
+class's logit. The other classes, or rivals, keep their cosine. All logits are multiplied by s.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,14 +24,14 @@ class BatchView(NamedTuple):
     """Every sample's cosine to its own class centre."""
     rival_sum: Callable[[Tensor], Tensor]
     """For a scale s, the batch mean of Σ exp(s·c) over the rival classes."""
-    lengths: Tensor | None = None
-    """Every sample's embedding length. The heads always give it."""
+    lengths: Tensor
+    """Every sample's embedding length."""
 
 
 class Margin(nn.Module):
-    """The base of every normalised head, built as `Class(**head.options)`.
+    """The base class of margins. Override `own`, and keep any state to be saved in buffers.
 
-    Override `own` at least. State that should be saved in checkpoints goes in buffers.
+    A subclass is built as `Class(**head.options)`. `s` is the scale that multiplies all logits.
     """
 
     s: Tensor
@@ -38,22 +42,22 @@ class Margin(nn.Module):
         self.register_buffer("s", torch.tensor(float(s)))
 
     def own(self, cosine: Tensor) -> Tensor:
-        """The own-class logits (N,) before scaling, from the own-class cosines."""
+        """The own-class logits (N,) before scaling, from the own-class cosines (N,)."""
         return cosine
 
     def own_by_length(self, cosine: Tensor, lengths: Tensor) -> Tensor:
-        """Override this instead of `own` for a margin that depends on the embeddings' lengths."""
+        """Override this instead of `own` if the margin needs the embeddings' `lengths` (N,)."""
         return self.own(cosine)
 
     def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
-        """The other classes' logits (N, C) before scaling. `own` (N, 1) is what `own` gave."""
+        """The rivals' logits before scaling, from `cosines` (N, C) and the `own` logits (N, 1)."""
         return cosines
 
     def start(self, num_classes: int) -> None:
-        """Called once, before training."""
+        """Set any state that depends on the number of classes. The head calls this once."""
 
     def adapt(self, batch: BatchView) -> None:
-        """Called before each training batch's logits, if `adaptive` is set."""
+        """Update the margin's state before a training batch's logits, if `adaptive` is set."""
 
 
 def _angle(cosine: Tensor) -> Tensor:
@@ -61,6 +65,7 @@ def _angle(cosine: Tensor) -> Tensor:
 
 
 def _falling_cosine(angle: Tensor) -> Tensor:
+    """cos φ, continued as −2 − cos φ past π so that the logit keeps falling."""
     return torch.where(angle > math.pi, -2 - angle.cos(), angle.cos())
 
 
@@ -70,6 +75,8 @@ def _keep_finite(state: Tensor, value: Tensor) -> None:
 
 
 class ArcFace(Margin):
+    """cos(θ + m − k(θ − a)). With k above 0, this is the paper's adaptive margin."""
+
     def __init__(self, s: float = 64.0, m: float = 0.48, a: float = 1.2, k: float = 0.0) -> None:
         super().__init__(s)
         self.m, self.a, self.k = float(m), float(a), float(k)
@@ -80,6 +87,8 @@ class ArcFace(Margin):
 
 
 class CosFace(Margin):
+    """cos θ − m + k(θ − a)."""
+
     def __init__(self, s: float = 64.0, m: float = 0.4, a: float = 1.2, k: float = 0.0) -> None:
         super().__init__(s)
         self.m, self.a, self.k = float(m), float(a), float(k)
@@ -89,6 +98,8 @@ class CosFace(Margin):
 
 
 class Combined(Margin):
+    """cos(m1·θ + m2) − m3."""
+
     def __init__(self, s: float = 64.0, m1: float = 1.0, m2: float = 0.3, m3: float = 0.2) -> None:
         super().__init__(s)
         self.m1, self.m2, self.m3 = float(m1), float(m2), float(m3)
@@ -98,11 +109,15 @@ class Combined(Margin):
 
 
 class SphereFace(Combined):
+    """cos(mθ)."""
+
     def __init__(self, s: float = 30.0, m: float = 1.35) -> None:
         super().__init__(s, m1=m, m2=0, m3=0)
 
 
 class CurricularFace(ArcFace):
+    """cos(θ + m). A rival cosine c above that becomes c(t + c), where t follows the mean cos θ."""
+
     t: Tensor
     adaptive = True
 
@@ -131,6 +146,8 @@ def _adapt_scale(s: Tensor, batch: BatchView) -> None:
 
 
 class AdaCos(Margin):
+    """cos θ, with s = ln(B) / cos(min(π/4, median θ)), where B is the batch's `rival_sum`."""
+
     adaptive = True
 
     def __init__(self) -> None:
@@ -144,6 +161,8 @@ class AdaCos(Margin):
 
 
 class CadFace(CurricularFace):
+    """CurricularFace with AdaCos's scale."""
+
     def __init__(self, m: float = 0.5) -> None:
         super().__init__(m=m)
 
@@ -156,7 +175,7 @@ class CadFace(CurricularFace):
 
 
 class AdaFace(Margin):
-    """A margin set by the embedding's length, which stands for the image's quality."""
+    """cos(θ − m·z) − m·(1 + z), where z is the embedding's standardised length, or quality."""
 
     length_mean: Tensor
     length_std: Tensor
@@ -180,7 +199,6 @@ class AdaFace(Margin):
         return self._held(cosines)
 
     def adapt(self, batch: BatchView) -> None:
-        assert batch.lengths is not None
         held = batch.lengths.clamp(self._EPSILON, self._LONGEST)
         lengths = held.where(batch.lengths.isfinite(), torch.nan)
         _keep_finite(self.length_mean, self.length_mean.lerp(lengths.mean(), 0.01))

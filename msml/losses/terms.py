@@ -1,4 +1,4 @@
-"""Loss terms: small named objects, each with a weight. Training adds them up."""
+"""The losses as named, weighted terms, and the base class of a user's own term."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,23 +13,24 @@ from msml.losses.heads import RingLoss
 
 
 class TermInputs(NamedTuple):
-    """What one batch gives. A field is None or empty where the run has no such thing."""
+    """What a `LossTerm` is given for one batch. A field is None or empty if the run lacks it."""
 
     embedding: Tensor | None
-    """(N, D), not normalised."""
+    """The student's embeddings (N, D), not normalised."""
     stages: tuple[Tensor, ...]
-    """Each stage's features, after its FM operator."""
+    """Each stage's features (N, C, H, W), after its FM operator."""
     labels: Tensor
-    """int64 (N,), -1 for faces without a label."""
+    """The classes, int64 (N,), with -1 for a face that has no label."""
     mask_logits: Tensor | None = None
-    """(N, 2, H, W), channel 0 covered. With occlusion, if the network has the branch."""
+    """The segmentation branch's logits (N, 2, H, W), of which channel 0 is occluded."""
     covered: Tensor | None = None
-    """The true masks, bool (N, H, W), in any run with occlusion."""
+    """The true masks, bool (N, H, W), true where occluded."""
     covered_share: Tensor | None = None
-    """The share of covered pixels in the whole step, over all its batches and processes."""
+    """The share of occluded pixels in the whole step, over all its batches and processes."""
     teacher_embedding: Tensor | None = None
-    """Of the clean face."""
+    """The teacher's embeddings (N, D) of the clean faces."""
     teacher_stages: tuple[Tensor, ...] = ()
+    """The teacher's features after each stage."""
     fm_masks: Mapping[int, Tensor] = {}
     """Each FM operator's mask M, by its stage's number from 1."""
     segmentation_maps: Mapping[int, Tensor] = {}
@@ -37,14 +38,20 @@ class TermInputs(NamedTuple):
 
 
 class LossTerm(nn.Module):
-    """Give a subclass a `name` and a `forward`. Its parameters train at the head's rate."""
+    """One term of the total loss. Give a subclass a `name` and a `forward`.
+
+    It is built as `Class(**options)`, and its parameters train at the head's learning rate.
+    """
 
     name: str
-    """Its figure in `metrics.jsonl`."""
-    weight: float = 1.0
+    """The term's key in `metrics.jsonl`, which must be an identifier."""
+
+    def __init__(self, weight: float = 1.0, /) -> None:
+        super().__init__()
+        self.weight = weight
 
     def forward(self, inputs: TermInputs) -> Tensor | None:
-        """The batch's mean, unweighted. None where the run lacks what the term needs."""
+        """The batch's mean as an unweighted scalar, or None if the run lacks what it needs."""
         raise NotImplementedError
 
 
@@ -52,8 +59,8 @@ class Consensus(LossTerm):
     name = "consensus"
 
     def __init__(self, weight: float, alpha: float, beta: float, offset: float) -> None:
-        super().__init__()
-        self.weight, self.alpha, self.beta, self.offset = weight, alpha, beta, offset
+        super().__init__(weight)
+        self.alpha, self.beta, self.offset = alpha, beta, offset
 
     def forward(self, inputs: TermInputs) -> Tensor | None:
         logits = inputs.mask_logits
@@ -68,23 +75,19 @@ class PixelCrossEntropy(LossTerm):
     name = "pixel_cross_entropy"
 
     def __init__(self, weight: float, offset: float) -> None:
-        super().__init__()
-        self.weight, self.offset = weight, offset
+        super().__init__(weight)
+        self.offset = offset
 
     def forward(self, inputs: TermInputs) -> Tensor | None:
         if inputs.mask_logits is None or inputs.covered is None:
             return None
-        covered, visible = inputs.mask_logits.float().unbind(1)
-        log_odds = covered - visible + self.offset
+        occluded, visible = inputs.mask_logits.float().unbind(1)
+        log_odds = occluded - visible + self.offset
         return F.binary_cross_entropy_with_logits(log_odds, inputs.covered.float())
 
 
 class EmbeddingDistillation(LossTerm):
     name = "embedding_distillation"
-
-    def __init__(self, weight: float) -> None:
-        super().__init__()
-        self.weight = weight
 
     def forward(self, inputs: TermInputs) -> Tensor | None:
         if inputs.embedding is None or inputs.teacher_embedding is None:
@@ -94,10 +97,6 @@ class EmbeddingDistillation(LossTerm):
 
 class StageDistillation(LossTerm):
     name = "stage_distillation"
-
-    def __init__(self, weight: float) -> None:
-        super().__init__()
-        self.weight = weight
 
     def forward(self, inputs: TermInputs) -> Tensor | None:
         return stage_distillation(inputs.stages, inputs.teacher_stages)

@@ -1,4 +1,4 @@
-"""Care for BatchNorm's running statistics, which no optimiser or scaler watches."""
+"""BatchNorm's running statistics, which neither the optimiser nor the loss scaler looks after."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

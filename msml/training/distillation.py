@@ -1,4 +1,12 @@
-"""Teachers: frozen recognisers that see the clean face."""
+"""Knowledge distillation (KD) from clean faces: the teachers, and the EMA.
+
+A frozen teacher sees each face before it is occluded, and the student learns to give the same
+features for the occluded face. KD adds two terms to the loss, from `msml/losses/distillation.py`:
+
+    embedding_weight × (1 − cosine of the embeddings) + stage_weight × MSE of the stage outputs
+
+The teacher is an EMA of the student, a plain model that is trained first, or any trained model.
+"""
 
 import copy
 import logging
@@ -10,10 +18,11 @@ from msml.config import Config
 from msml.errors import MSMLError
 from msml.inference import Recognizer
 from msml.models import Network
-from msml.models.files.opened import OpenedModel
+from msml.models.files.opened import OpenedModel, open_model
 from msml.models.network import Output
 from msml.models.onnx.rebuild import CannotRebuildError
-from msml.training.start_model import open_checkpointed, open_other, open_stage_weights
+from msml.plugins import UntrustedBackboneError
+from msml.training.start_model import open_checkpointed, open_stage_weights, trusted_parts
 from msml.training.storage.checkpoints import TEACHER
 from msml.training.tasks.base import Setup
 from msml.training.validation import crop_recognizer
@@ -22,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class Teacher(nn.Module):
+    """A frozen network in eval mode, which takes uint8 faces (N, H, W, 3)."""
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network.requires_grad_(False).eval()
@@ -36,7 +47,7 @@ class Teacher(nn.Module):
 
 
 class OnnxTeacher(nn.Module):
-    """A graph that only onnxruntime can run, and so offers no stage outputs."""
+    """A teacher that only onnxruntime can run, and that so offers no stage outputs."""
 
     def __init__(self, recognizer: Recognizer) -> None:
         super().__init__()
@@ -49,8 +60,11 @@ class OnnxTeacher(nn.Module):
         return Output(embeddings.to(clean.device), None, ())
 
 
-class MovingAverage:
-    """Moves a teacher towards its student, in one fused call."""
+class EMA:
+    """Keeps a teacher at the exponential moving average of its student's weights.
+
+    Step n sets teacher = d · teacher + (1 − d) · student, with d = min(decay, (1 + n) / (10 + n)).
+    """
 
     def __init__(self, teacher: Network, student: Network, decay: float) -> None:
         self._decay = decay
@@ -63,12 +77,12 @@ class MovingAverage:
         decay = min(self._decay, (1 + step) / (10 + step))
         torch._foreach_lerp_(self._teacher, self._student, 1 - decay)
 
-    def copy(self) -> None:
+    def copy_student(self) -> None:
         torch._foreach_copy_(self._teacher, self._student)
 
 
 def teacher_in_effect(config: Config) -> str:
-    """`distillation.teacher`, as the other settings leave it."""
+    """`distillation.teacher`, or "none" or "init" where the other settings make it that."""
     settings = config.distillation
     # Without occlusion, a teacher made from the same data would see what the student sees.
     idle = settings.teacher in ("ema", "clean") and not config.occlusion.enabled
@@ -79,19 +93,28 @@ def teacher_in_effect(config: Config) -> str:
 
 
 def obtain_teacher(setup: Setup, student: Network) -> Teacher | OnnxTeacher | None:
+    """The teacher that the config names, or the one that a resumed run began with."""
     config, checkpoint, name = setup.config, setup.checkpoint, teacher_in_effect(setup.config)
     if name == "none":
         return None
     if "teacher" in setup.earlier:
         return Teacher(open_stage_weights(setup.earlier["teacher"], config))
-    if checkpoint is not None and checkpoint.record.teacher is not None:
-        return Teacher(open_checkpointed(checkpoint, checkpoint.record.teacher, TEACHER, config))
+    if checkpoint is not None and checkpoint.manifest.teacher is not None:
+        return Teacher(open_checkpointed(checkpoint, checkpoint.manifest.teacher, TEACHER, config))
     if name == "ema":
         return Teacher(copy.deepcopy(student))
     if name == "init":
         assert setup.start is not None
         return Teacher(setup.start.network)
-    opened = open_other(name, config.distillation.teacher_input, config)
+    try:
+        declared = config.distillation.teacher_input
+        opened = open_model(name, model_input=declared, trust=trusted_parts(config))
+    except UntrustedBackboneError as error:
+        needed = ",".join([*config.trusted_backbones, *error.needed])
+        raise MSMLError(
+            f"{name} needs {' and '.join(error.needed)}, and a file may not import or fetch "
+            f"anything by itself. If you trust that code, add --set trusted_backbones=[{needed}]."
+        ) from None
     teacher = _build(opened, config, setup.processes.device)
     size = student.backbone.embedding_size
     if config.distillation.embedding_weight and teacher.embedding_size != size:

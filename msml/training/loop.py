@@ -14,37 +14,41 @@ from tqdm import tqdm
 
 from msml.data.loader import Loader, Position
 from msml.data.samples import Batch
-from msml.files import write_file
-from msml.training.learner import Learner
+from msml.errors import MSMLError
 from msml.training.optim import rate_factor
 from msml.training.plan import Stage
 from msml.training.runtime.acceleration import compiler_works, first_compiled_step
-from msml.training.runtime.faults import Health, Stopped, StopRequest
-from msml.training.storage.checkpoints import Record, save_checkpoint
+from msml.training.runtime.faults import LossMonitor, StopRequest
+from msml.training.storage.checkpoints import Manifest, save_checkpoint
 from msml.training.storage.logs import Metrics
 from msml.training.storage.run_folder import MODEL_STAGE
+from msml.training.tasks.base import Task
 from msml.training.tasks.objective import own_terms
 from msml.training.timing import Clock
+from msml.training.validation import table
 
 logger = logging.getLogger(__name__)
 
-_SHORT_NAMES = {"cross_entropy": "cross-entropy", "embedding_distillation": "distillation"}
+_SHORT_NAMES = {
+    "cross_entropy": "cross-entropy",
+    "embedding_distillation": "embedding KD",
+    "stage_distillation": "stage KD",
+}
 _PATIENCE_SECONDS = 120
 
 
 class Loop:
-    """Takes a stage from where `record` says that it stands to its end or its next stop."""
+    """Trains one stage, from the step in `manifest` to its end or its next stop."""
 
-    def __init__(self, stage: Stage, learner: Learner, loader: Loader, record: Record) -> None:
+    def __init__(self, stage: Stage, task: Task, loader: Loader, manifest: Manifest) -> None:
         assert stage.steps is not None
-        self.learner, self.task, self.loader = learner, learner.task, loader
-        self.folder, self.record, self.progress = self.task.setup.folder, record, record.progress
-        self.settings, self.processes = stage.config.train, learner.processes
-        self.sampler = loader.sampler
-        self._move_to(self.sampler.next_whole_step(self.position))
+        self.task, self.loader, self.sampler = task, loader, loader.sampler
+        self.folder, self.manifest, self.progress = task.setup.folder, manifest, manifest.progress
+        self.settings, self.processes = stage.config.train, task.processes
+        self.progress.epoch, self.progress.offset = self.sampler.next_whole_step(self.position)
         self._end_at(stage.steps)
         self._compile_from = first_compiled_step(self.settings, self.final_step)
-        self._health = Health(self.processes, learner.updater.scaler.is_enabled())
+        self._losses = LossMonitor(self.processes, task.updater.scaler.is_enabled())
         self._first_step = self.progress.step
         self._skipped: list[str] = []
         self._save_due = False
@@ -53,7 +57,7 @@ class Loop:
         terms = own_terms(stage.config) if self._is_last_stage else []
         self._own_terms = [term.name for term in terms if term.weight]
         self._silent_terms = set(self._own_terms)
-        is_timed = self.settings.minutes and record.requested["train"].get("steps") is None
+        is_timed = self.settings.minutes and manifest.requested["train"].get("steps") is None
         self._clock = Clock(stage.config.train.minutes or 0, self.progress) if is_timed else None
 
     @property
@@ -69,8 +73,8 @@ class Loop:
             epochs = sys.maxsize  # The end may move.
         batches = self.loader.tensors(self.position, epochs, self.processes.device)
         with StopRequest() as stop, closing(self._metrics), closing(batches):
-            versions = self.record.provenance.model_dump(include={"versions"})
-            self._metrics.show_settings(progress.step, self.record.resolved | versions)
+            versions = self.manifest.provenance.model_dump(include={"versions"})
+            self._metrics.show_settings(progress.step, self.manifest.resolved | versions)
             self._logged = (time.perf_counter(), progress.step)
             self._first_log = True
             while progress.step < self.last_step:
@@ -91,7 +95,7 @@ class Loop:
                 if stopping or last or (self._save_due and self._is_sound()):
                     self.save()
                 if stopping and not last:
-                    raise Stopped(
+                    raise MSMLError(
                         f"{signal.Signals(stopping).name} stopped the run at step {progress.step}, "
                         "which is saved. Add --resume to msml-train, or repeat msml-harden."
                     )
@@ -100,28 +104,30 @@ class Loop:
         progress, sampler = self.progress, self.sampler
         if self._compile_from is not None and progress.step >= self._compile_from:
             self._compile_from = None
-            self._compile()
+            if not self.processes.largest(not compiler_works(self.processes.device)):
+                logger.info("Compiling the training step, which takes a minute or more.")
+                self.task.compile()
         start = time.perf_counter()
-        self._rates = self.learner.updater.set_rates(rate_factor(self.settings, *self._span()))
+        self._rates = self.task.updater.set_rates(rate_factor(self.settings, *self._span()))
         taken = list(islice(batches, sampler.accumulate))
         logs = (progress.step + 1) % self.settings.log_every == 0
-        self.task.watched = {} if logs or progress.step + 1 == self.last_step else None
-        figures = self.learner.step(taken, progress.step)
+        self.task.diagnostics = {} if logs or progress.step + 1 == self.last_step else None
+        figures = self.task.step(taken, progress.step)
         self._silent_terms.difference_update(figures)
         for name in self._own_terms:  # Every step needs the same figures, in the same order.
             figures[name] = figures.pop(name, torch.zeros_like(figures["loss"]))
         progress.step += 1
         progress.samples += sampler.total_batch
-        self._move_to(sampler.after(self.position))
+        progress.epoch, progress.offset = sampler.after(self.position)
         self._skipped += [reason for batch in taken for reason in batch.skipped]
-        self._health.add(progress.step, figures)
+        self._losses.add(progress.step, figures)
         if self.processes.device.type == "cpu":
-            self._health.check()  # Looking costs nothing here, and steps are slow.
+            self._losses.check()  # Looking costs nothing here, and steps are slow.
         self._fastest_step = min(self._fastest_step, time.perf_counter() - start)
         self._metrics.bar.update()
 
     def log(self) -> None:
-        progress, figures = self.progress, self._health.means()
+        progress, figures = self.progress, self._losses.means()
         self._count_skipped()
         (then, step_then), now = self._logged, time.perf_counter()
         self._logged = (now, progress.step)
@@ -148,61 +154,43 @@ class Loop:
         if self._first_log or progress.step == self.last_step:
             self._first_log = False
             self._report_silent_terms()
-        watched = {name: value.item() for name, value in (self.task.watched or {}).items()}
-        if all(map(math.isfinite, watched.values())):  # Or else the step was skipped.
-            figures = watched | figures
+        diagnostics = {name: value.item() for name, value in (self.task.diagnostics or {}).items()}
+        if all(map(math.isfinite, diagnostics.values())):  # Or else the step was skipped.
+            figures = diagnostics | figures
         figures |= {f"lr/{branch}": rate for branch, rate in self._rates.items()}
         figures |= {"epoch": epochs, "samples": progress.samples, "faces_per_second": speed}
         figures["skipped_records"] = progress.skipped_records
-        if self.learner.updater.scaler.is_enabled():
-            figures["loss_scale"] = self.learner.updater.scaler.get_scale()
+        if self.task.updater.scaler.is_enabled():
+            figures["loss_scale"] = self.task.updater.scaler.get_scale()
         self._metrics.write("train", progress.step, figures)
 
     def validate(self) -> None:
-        progress, task = self.progress, self.task
         if not self._is_sound():
             return
-        verdict = task.validate(progress)
-        self._metrics.show_sheet(progress.step, task.sheet)
-        if verdict is None:
-            return
-        scores, quality, progress.threshold = verdict
-        logger.info(f"Validation:\n{task.show({f'step {progress.step}': scores})}")
-        flat = {
-            f"{name}/{key}": value for name, row in scores.items() for key, value in row.items()
-        }
-        self._metrics.write("validation", progress.step, flat)
-        if quality is None:
-            return
-        matches_start = progress.start_is_best and quality == progress.best
-        if progress.best is None or quality > progress.best or matches_start:
-            progress.best, progress.best_scores, progress.start_is_best = quality, scores, False
-            progress.best_step = progress.step
-            if self.processes.writes:
-                task.save_weights(self.folder.best_weights, progress)
-        # A checkpoint from another folder comes without that file.
-        elif (
-            progress.start_is_best and self.processes.writes and self.folder.start_weights.exists()
-        ):
-            write_file(self.folder.best_weights, self.folder.start_weights.read_bytes())
+        step, scores = self.progress.step, self.task.validate(self.progress)
+        self._metrics.show_sheet(step, self.task.sheet)
+        if scores is not None:
+            logger.info(f"Validation:\n{table({f'step {step}': scores})}")
+            flat = {f"{name}/{key}": row[key] for name, row in scores.items() for key in row}
+            self._metrics.write("validation", step, flat)
 
     def save(self) -> None:
-        """The weights go first, so that a checkpoint at the last step means that all is done."""
+        """Save the weights before the checkpoint, so that a last checkpoint means all is done."""
         self._save_due = False
         self._count_skipped()
         if self.processes.writes and (self.progress.step or not self.last_step):
             self.task.save_weights(self.folder.latest_weights, self.progress)
             if self.progress.best is not None and self.progress.best_step != self.progress.step:
-                self.task.update_best(self.progress)
+                self.task.restamp_best(self.progress)
         self.processes.wait()
-        self.record.scaler = self.learner.updater.scaler.state_dict()
-        state = self.learner.state()
+        self.manifest.scaler = self.task.updater.scaler.state_dict()
+        state = self.task.state()
         # A finished earlier stage never goes on, so its optimiser's state would be dead weight.
         if self.progress.step == self.final_step and not self._is_last_stage:
             state.common = {name: t for name, t in state.common.items() if ":" not in name}
         save_checkpoint(
             self.folder.checkpoints,
-            self.record,
+            self.manifest,
             state,
             self.processes,
             sharded=self.task.shard is not None,
@@ -218,7 +206,8 @@ class Loop:
             )
 
     def _end_at(self, step: int) -> None:
-        self.task.final_step = self.final_step = self.last_step = step
+        """Set the schedule's `final_step`, and the `last_step` that `train.max_steps` allows."""
+        self.final_step = self.last_step = step
         if self.settings.max_steps is not None:
             self.last_step = min(step, self.settings.max_steps)
 
@@ -227,9 +216,9 @@ class Loop:
         end = clock.new_end(steps, max(self.processes.gather(seconds)), self.final_step)
         if end is not None and self.progress.step < self.last_step:
             self._end_at(end)
-            self._metrics.bar.total, self.record.resolved["train"]["steps"] = self.last_step, end
+            self._metrics.bar.total, self.manifest.resolved["train"]["steps"] = self.last_step, end
             if self.processes.writes:
-                self.folder.write_config(self.record.resolved)
+                self.folder.write_config(self.manifest.resolved)
 
     def _span(self) -> tuple[float, float]:
         """Where the next step starts and ends on the schedule, which is stated in epochs."""
@@ -241,25 +230,20 @@ class Loop:
         return done, done + sampler.total_batch / sampler.count
 
     def _is_sound(self) -> bool:
-        """Saving waits while steps are being skipped, so that rotation keeps a good checkpoint."""
-        self._health.check()
-        return self._health.bad_steps == 0
+        """Whether the last step was finite. Saving waits for that, to keep a good checkpoint."""
+        self._losses.check()
+        return self._losses.bad_steps == 0
 
     def _worth_validating(self) -> bool:
         """A trial of a few steps should not end in a validation many times its own length."""
         if self.progress.step == self.final_step:
             return True
         trained = self._fastest_step * (self.progress.step - self._first_step)
-        needed = self._fastest_step * self.task.validation_images / self.sampler.total_batch / 2
+        needed = self._fastest_step * self.task.validator.images / self.sampler.total_batch / 2
         if self.processes.largest(needed > max(trained, _PATIENCE_SECONDS)):
             logger.info("Validation would far outlast these few steps, so it is left to msml-eval.")
             return False
         return True
-
-    def _compile(self) -> None:
-        if not self.processes.largest(not compiler_works(self.processes.device)):
-            logger.info("Compiling the training step, which takes a minute or more.")
-            self.learner.compile()
 
     def _count_skipped(self) -> None:
         skipped = [reason for part in self.processes.gather(self._skipped) for reason in part]
@@ -268,6 +252,3 @@ class Loop:
         if skipped:
             total = self.progress.skipped_records
             logger.warning(f"Skipped {total} damaged records so far. The latest: {skipped[-1]}")
-
-    def _move_to(self, position: Position) -> None:
-        self.progress.epoch, self.progress.offset = position

@@ -1,4 +1,4 @@
-"""LR groups, schedules, `MaxClipGradScaler` and the update of the weights."""
+"""Optimisation: the LR groups, the LR schedules, `MaxClipGradScaler` and the update."""
 
 import math
 import statistics
@@ -15,11 +15,45 @@ from msml.losses import PartialFC
 from msml.losses.collectives import Group, summed
 from msml.training.soap import Soap
 
-# Learning-rate schedules, in epochs, so that they mean the same at any batch size.
+REFERENCE_BATCH = 512
+# What `rate_tolerance` finds, or a little less, in a trained model of the `small` recipe.
+_REFERENCE_TOLERANCE = 0.005
+
+
+def lr_groups(config: Config, total_batch: int) -> dict[str, float]:
+    """The peak learning rate of each LR group. There is one group for each branch.
+
+    Unless the config sets a group's own rate, these are the paper's:
+
+        group                     from scratch    from a trained backbone
+        recognition               lr              lr
+        masking (FM operators)    lr              0.1
+        segmentation              0.01            0.01
+        head                      lr              10 × lr
+
+    Each is stated for a total batch of 512, and is scaled in proportion to `total_batch`.
+    """
+    train, trained = config.train, config.init is not None
+    usual_masking, usual_head = (0.1, 10 * train.lr) if trained else (train.lr, train.lr)
+    rates = {
+        "recognition": train.lr,
+        "masking": usual_masking if train.masking_lr is None else train.masking_lr,
+        "segmentation": train.segmentation_lr,
+        "head": usual_head if train.head_lr is None else train.head_lr,
+    }
+    return {branch: rate * total_batch / REFERENCE_BATCH for branch, rate in rates.items()}
 
 
 def rate_factor(config: TrainConfig, start: float, end: float) -> float:
-    """The multiplier for a step that takes training from `start` to `end` epochs."""
+    """The LR schedule: the factor on every peak rate, for a step from `start` to `end` epochs.
+
+    It rises linearly over the warm-up. With t the share of the later epochs that is done, it is:
+
+        steps          gamma ^ (milestones passed)
+        exponential    gamma ^ (epochs since the warm-up)
+        cosine         (1 + cos πt) / 2
+        polynomial     (1 − t) ^ power
+    """
     warmup = config.warmup_epochs
     rise = min(1.0, end / warmup) if warmup else 1.0
     if config.schedule == "steps":
@@ -34,39 +68,27 @@ def rate_factor(config: TrainConfig, start: float, end: float) -> float:
     return (1 - done) ** config.power
 
 
-# Loss scaling for float16.
-
-
 class MaxClipGradScaler(torch.amp.GradScaler):
-    """Starts at the batch size, doubles after 100 clean steps, and stops at 128 times that size."""
+    """The paper's loss scaler for float16: a `torch.amp.GradScaler` whose scale has a ceiling.
+
+    The scale starts at the batch size, doubles after 100 steps without an overflow, halves at an
+    overflow, and never passes 128 × the batch size.
+
+    Args:
+        batch_size: The number of faces in one process's batch.
+        device: "cuda" or "cpu".
+        enabled: False turns scaling off, as bfloat16 and float32 need none.
+    """
 
     def __init__(self, batch_size: int, device: str = "cuda", enabled: bool = True) -> None:
         super().__init__(device, float(batch_size), growth_interval=100, enabled=enabled)
         self.max_scale = 128.0 * batch_size
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Adjust the scale after a step, or set it to `new_scale`, but not above the ceiling."""
         super().update(new_scale)
         if self.is_enabled() and self._scale is not None:
             self._scale.clamp_(max=self.max_scale)  # In place, to spare a wait for the device.
-
-
-# The update: a learning rate for each branch, clipping, and skipping what is not finite.
-
-REFERENCE_BATCH = 512
-# What `rate_tolerance` finds, or a little less, in a trained model of the `small` recipe.
-_REFERENCE_TOLERANCE = 0.005
-
-
-def branch_rates(config: Config, total_batch: int) -> dict[str, float]:
-    train, trained = config.train, config.init is not None
-    usual_masking, usual_head = (0.1, 10 * train.lr) if trained else (train.lr, train.lr)
-    rates = {
-        "recognition": train.lr,
-        "masking": usual_masking if train.masking_lr is None else train.masking_lr,
-        "segmentation": train.segmentation_lr,
-        "head": usual_head if train.head_lr is None else train.head_lr,
-    }
-    return {branch: rate * total_batch / REFERENCE_BATCH for branch, rate in rates.items()}
 
 
 def rate_tolerance(backbone: nn.Module) -> float:
@@ -81,7 +103,10 @@ def rate_tolerance(backbone: nn.Module) -> float:
 
 
 class Updater:
-    """The optimiser's step. `shard` is the head, if its centres are split across `group`."""
+    """The update of the weights: unscale the gradients, clip them, and step unless they overflow.
+
+    `shard` is the head under Partial FC, whose centres are split among the processes of `group`.
+    """
 
     def __init__(
         self,
@@ -95,8 +120,6 @@ class Updater:
         self._clip_norm, self._shard, self._group = clip_norm, shard, group
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        if not all(optimizer.state.get(parameter) for parameter in self._parameters):
-            raise TypeError("The optimiser must make its state when it is built, or it is lost.")
         self.row_state: dict[str, Tensor] = {}
         """With sampled classes, the optimiser's state for every centre and not only the step's."""
         if shard is not None and shard.sampled:
@@ -106,6 +129,7 @@ class Updater:
             }
 
     def set_rates(self, factor: float) -> dict[str, float]:
+        """Set each LR group to `factor` times its peak rate, and give the rates by name."""
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
         return {group["name"]: group["lr"] for group in self.optimizer.param_groups}
@@ -145,6 +169,7 @@ class Updater:
         }
 
     def _norm(self, gradients: list[Tensor], loss: Tensor) -> Tensor:
+        """The unscaled norm of `gradients`, counting every process's shard of the head."""
         own = None if self._shard is None else self._shard.weight.grad
         common = [gradient for gradient in gradients if gradient is not own]
         local = 0 * loss  # Lets a loss that is not finite spoil the norm.
@@ -155,6 +180,7 @@ class Updater:
 
     @contextmanager
     def _sampled_rows(self) -> Iterator[None]:
+        """Around a step with sampled classes, swap their optimiser state in and out."""
         if self._shard is None or not self._shard.sampled:
             yield
             return
@@ -168,7 +194,10 @@ class Updater:
 
 
 def build_optimizer(groups: list[Any], config: TrainConfig) -> torch.optim.Optimizer:
-    """With its state made now: a skipped first step would leave fused SGD's uninitialised."""
+    """The optimiser for these LR groups, with its state already made.
+
+    A resume copies into that state, and a skipped first step would leave fused SGD's uninitialised.
+    """
     optimizer: torch.optim.Optimizer
     if config.optimizer == "soap":
         return Soap(groups, config.momentum, config.weight_decay)

@@ -1,11 +1,10 @@
-"""From the user's config, the data and the starting model to a frozen list of stages."""
+"""The plan of a run: its stages, with each one's task, data, length and learning rates."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -18,7 +17,7 @@ from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
 from msml.training.start_model import StartModel
-from msml.training.storage.checkpoints import Checkpoint, Record
+from msml.training.storage.checkpoints import Checkpoint, Manifest
 from msml.training.storage.resume import PastRun, check_data, check_settings, keep_total_batch
 from msml.training.storage.run_folder import MODEL_STAGE
 from msml.training.tasks.base import Task
@@ -27,7 +26,7 @@ from msml.training.tasks.segmentation import Segment
 
 logger = logging.getLogger(__name__)
 
-# Beside the run's own occluders, which get the rest. These are the most like real things.
+# In pretraining, these lifelike occluders get these shares, and the run's own mix gets the rest.
 _LIFELIKE_SHARES = {"textured": 0.47, "hand": 0.07, "object": 0.04}
 # The branch's steps are about this much quicker than the model's.
 _INTERVAL_FACTOR = 20
@@ -44,6 +43,8 @@ _HARDENING_NEEDS = {
 
 
 class Stage(BaseModel):
+    """One training within a run: the teacher's, the segmentation branch's, or the model's own."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -53,12 +54,12 @@ class Stage(BaseModel):
     faces: int
     classes: int | None
     fingerprint: str
-    """Of the faces and their labels."""
+    """A digest of the faces and their labels."""
     total_batch: int
     steps: int | None
     """The schedule's length. None until `train.minutes` has been timed."""
     rates: dict[str, float]
-    """Each group's peak learning rate, at this total batch."""
+    """Each LR group's peak learning rate, at this total batch."""
     precision: str
     config: Config
     """The settings that this stage trains with."""
@@ -67,9 +68,13 @@ class Stage(BaseModel):
         config = self.config.changed({"train.steps": steps})
         return self.model_copy(update={"steps": steps, "config": config})
 
+    def describe_data(self) -> str:
+        people = "" if self.classes is None else f" of {self.classes:,} people"
+        occluded = "with" if self.config.occlusion.enabled else "without"
+        return f"{self.faces:,} faces{people}, {occluded} occlusion"
+
     def __str__(self) -> str:
         train = self.config.train
-        people = "" if self.classes is None else f" of {self.classes:,} people"
         length = f"as many steps as fit in {train.minutes or 0:g} minutes"
         if self.steps is not None:
             epochs = self.steps / (self.faces // self.total_batch)
@@ -80,8 +85,7 @@ class Stage(BaseModel):
         rates = ", ".join(f"{name} {rate:.3g}" for name, rate in self.rates.items())
         return (
             f"{self.name} ({self.task}): {self.purpose}\n"
-            f"  data   {self.faces:,} faces{people}, "
-            f"{'with' if self.config.occlusion.enabled else 'without'} occlusion\n"
+            f"  data   {self.describe_data()}\n"
             f"  steps  {length}, total batch {self.total_batch}, {self.precision}\n"
             f"  rates  {rates}; {train.schedule} schedule{warmup if train.warmup_epochs else ''}"
         )
@@ -100,6 +104,7 @@ class Plan(BaseModel):
     stages: tuple[Stage, ...]
 
     def with_stage(self, stage: Stage) -> "Plan":
+        """A copy in which `stage` replaces the stage of the same name."""
         stages = tuple(stage if other.name == stage.name else other for other in self.stages)
         return self.model_copy(update={"stages": stages})
 
@@ -108,18 +113,19 @@ class Plan(BaseModel):
 
 
 def _untimed(config: Config) -> Config:
-    """Minutes are the model's own. These stages keep their lengths in epochs."""
+    """`config` without `train.minutes`, which is only for the model's own stage."""
     if config.train.minutes is None:
         return config
     return config.changed({"train.minutes": None, "train.steps": None})
 
 
 def _teacher_settings(config: Config) -> Config:
-    """Without the user's loss terms, which may read masks or a teacher that this stage lacks."""
+    """The config of a clean teacher. The user's loss terms may read masks, so it has none."""
     return _untimed(config).changed({"occlusion.enabled": False, "losses": {}})
 
 
 def _segmentation_settings(config: Config) -> Config:
+    """The config that pretrains the segmentation branch alone."""
     config = _untimed(config)
     own, train, length = config.occlusion.mix, config.train, config.pretraining.length
     scale = (1 - sum(_LIFELIKE_SHARES.values())) / sum(own.values())
@@ -149,12 +155,6 @@ def _segmentation_settings(config: Config) -> Config:
     )
 
 
-EARLIER_STAGES: dict[str, Callable[[Config], Config]] = {
-    "teacher": _teacher_settings,
-    "segmentation": _segmentation_settings,
-}
-
-
 def make_plan(
     config: Config,
     sources: Sources,
@@ -162,10 +162,10 @@ def make_plan(
     processes: Processes,
     past: PastRun | None = None,
 ) -> Plan:
-    """`start` is the `--init` model. With `past`, a plan that disagrees with it is refused."""
-    begun: Mapping[str, Checkpoint] = {} if past is None else past.checkpoints
+    """The plan for `config` and its `--init` model. One that disagrees with `past` is refused."""
+    begun = {} if past is None else past.checkpoints
     settings = {
-        name: EARLIER_STAGES[name](config)
+        name: _teacher_settings(config) if name == "teacher" else _segmentation_settings(config)
         for name in choose_task(config).earlier_stages(config)
         # The model's checkpoint holds all that the earlier stages made, should they be gone.
         if name in begun or MODEL_STAGE not in begun
@@ -174,12 +174,15 @@ def make_plan(
         _plan_stage(name, own, sources, start, processes, begun.get(name))
         for name, own in (settings | {MODEL_STAGE: config}).items()
     )
-    if past is None or past.plan is None:
-        recipe = config.origin.recipe if past is None else None
-        stated = tuple(config.stated_keys()) if past is None else ()
-        return Plan(recipe=recipe, stated=stated, stages=stages)
-    _check_stages(stages, past.plan)
-    return Plan(recipe=past.plan["recipe"], stated=past.plan["stated"], stages=stages)
+    if past is None:
+        return Plan(recipe=config.origin.recipe, stated=tuple(config.stated_keys()), stages=stages)
+    before, now = past.plan.tasks, {stage.name: stage.task for stage in stages}
+    if before is not None and not now.items() <= before.items():
+        raise MSMLError(
+            f"Cannot resume: the run's stages were {before}, and would now be {now}. Resume with "
+            "the MSML that began it, or start a new run from it with --init."
+        )
+    return Plan(recipe=past.plan.recipe, stated=past.plan.stated, stages=stages)
 
 
 def _plan_stage(
@@ -190,7 +193,7 @@ def _plan_stage(
     processes: Processes,
     checkpoint: Checkpoint | None,
 ) -> Stage:
-    task, record = choose_task(config), None if checkpoint is None else checkpoint.record
+    task, manifest = choose_task(config), None if checkpoint is None else checkpoint.manifest
     faces = task.select_faces(sources, config).faces
     fingerprint = faces.fingerprint()
     if len(set(processes.gather(fingerprint))) > 1:
@@ -200,7 +203,14 @@ def _plan_stage(
         check_data(checkpoint, sources.num_classes, fingerprint)
         config = _as_begun(name, config, checkpoint, processes)
     elif start is not None and config.train.fit_lr_to_backbone:
-        config = _with_fitted_rates(config, start)
+        factor, masking_lr = rate_tolerance(start.network.backbone), config.train.masking_lr
+        logger.info(f"To suit this backbone, its learning rate is multiplied by {factor:g}.")
+        fitted = {
+            "train.lr": config.train.lr * factor,
+            "train.masking_lr": masking_lr and masking_lr * factor,
+            "train.fit_lr_to_backbone": False,  # These are final, should the config be used again.
+        }
+        config = config.changed(fitted)
     train = config.train
     sampler = Sampler(len(faces), train.batch_size, 0, train.accumulate, 0, processes.size)
     return Stage(
@@ -211,22 +221,22 @@ def _plan_stage(
         classes=sources.num_classes,
         fingerprint=fingerprint,
         total_batch=sampler.total_batch,
-        steps=_count_steps(config, sampler, record),
+        steps=_count_steps(config, sampler, manifest),
         rates=task.rates(config, sampler.total_batch),
-        precision=choose_precision(train, processes.device, record),
+        precision=choose_precision(train, processes.device, manifest),
         config=config,
     )
 
 
 def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Processes) -> Config:
-    """`config`, with what was decided when the stage began."""
-    record, train = checkpoint.record, config.train
-    resolved = Config.model_validate(record.resolved)
+    """`config` for a resumed stage, with the settings that were fixed when the stage began."""
+    manifest, train = checkpoint.manifest, config.train
+    resolved = Config.model_validate(manifest.resolved)
     began, decided = resolved.train, ["lr", "masking_lr", "fit_lr_to_backbone"]
     decided += ["freeze_backbone", "freeze_batch_norm"]
     if name != MODEL_STAGE:
         decided += ["warmup_epochs"]  # The branch's is a share of its first length.
-        if record.is_finished:  # Later stages build on it, so a longer run leaves it as it is.
+        if manifest.is_finished:  # Later stages build on it, so a longer run leaves it as it is.
             decided += ["epochs", "steps", "minutes"]
     changes = {f"train.{key}": getattr(began, key) for key in decided}
     is_timed = train.minutes and "steps" not in decided and train.steps in (None, began.steps)
@@ -235,10 +245,10 @@ def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Proc
     if name != MODEL_STAGE:
         changes["losses"] = resolved.losses
     changes["train.batch_size"], changes["train.accumulate"] = keep_total_batch(
-        record.total_batch, train.batch_size, processes.size
+        manifest.total_batch, train.batch_size, processes.size
     )
     config = config.changed(changes | {"model.pretrained": resolved.model.pretrained})
-    check_settings(config, checkpoint.path, record.requested, record.resolved)
+    check_settings(config, checkpoint.path, manifest.requested, manifest.resolved)
     for unit in ("epochs", "steps"):
         was, now = getattr(began, unit), getattr(config.train, unit)
         if now not in (was, None):
@@ -249,38 +259,17 @@ def _as_begun(name: str, config: Config, checkpoint: Checkpoint, processes: Proc
     return config
 
 
-def _with_fitted_rates(config: Config, start: StartModel) -> Config:
-    train, factor = config.train, rate_tolerance(start.network.backbone)
-    logger.info(f"To suit this backbone, its learning rate is multiplied by {factor:g}.")
-    return config.changed(
-        {
-            "train.lr": train.lr * factor,
-            "train.masking_lr": train.masking_lr and train.masking_lr * factor,
-            "train.fit_lr_to_backbone": False,  # These are final, should the config be used again.
-        }
-    )
-
-
-def _count_steps(config: Config, sampler: Sampler, record: Record | None) -> int | None:
+def _count_steps(config: Config, sampler: Sampler, manifest: Manifest | None) -> int | None:
     if config.train.steps is not None or config.train.minutes is not None:
         return config.train.steps
-    if record is None:
+    if manifest is None:
         return sampler.steps_left(Position(), config.train.epochs)
-    position = sampler.next_whole_step(Position(record.progress.epoch, record.progress.offset))
-    return record.progress.step + sampler.steps_left(position, config.train.epochs)
-
-
-def _check_stages(stages: tuple[Stage, ...], stored: dict[str, Any]) -> None:
-    before = {stage["name"]: stage["task"] for stage in stored["stages"]}
-    now = {stage.name: stage.task for stage in stages}
-    if not now.items() <= before.items():
-        raise MSMLError(
-            f"Cannot resume: the run's stages were {before}, and would now be {now}. Resume with "
-            "the MSML that began it, or start a new run from it with --init."
-        )
+    position = sampler.next_whole_step(Position(manifest.progress.epoch, manifest.progress.offset))
+    return manifest.progress.step + sampler.steps_left(position, config.train.epochs)
 
 
 def choose_task(config: Config) -> type[Task]:
+    """The kind of training that `config` asks for."""
     if config.train.segmentation_only:
         return Segment
     if config.hardening.enabled and config.init is not None:

@@ -26,9 +26,14 @@ from msml.inference.photos.reader import FaceReader
 from msml.terminal import track
 from msml.training.runtime.processes import Processes
 
-# The faces and pair files that a config names, opened and checked before training starts.
-
 logger = logging.getLogger(__name__)
+
+_THUMBNAIL_SIDE = 16
+# A copy's correlation stays above this when it is compressed again or resized. Another photo's
+# stays below.
+_SAME_PICTURE = 0.997
+_COMPARED_AT_ONCE = 512
+_ENOUGH_OF_A_PAIR_FILE = 1024
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,13 @@ class Sources:
 
     faces: FaceSet
     name: str = "The set of faces"
-    """For messages."""
+    """What messages call the training set."""
     num_classes: int | None = None
     pairs: list[PairSet] = field(default_factory=list)
     made_up_pairs: bool = False
     """Whether the pairs are of synthetic people, who exist in no file."""
     held_out: list[np.ndarray] = field(default_factory=list)
-    """Faces that a task keeps out of training, to be judged on."""
+    """Faces that a task keeps out of training, to score the model on."""
     occluders: dict[str, Occluder] = field(default_factory=dict)
     is_synthetic: bool = False
 
@@ -61,9 +66,10 @@ def open_sources(
     side: int,
     resumed: Config | None = None,
 ) -> Sources:
-    """`own` takes the place of `data.root`, and `side` is the model's.
+    """Open and check a run's data.
 
-    `resumed` holds the settings of a run that goes on, whose data was accepted when it began.
+    `own` takes the place of `data.root`, and `side` is the model's input size. `resumed` is the
+    config of a run that goes on, whose data was accepted when it began.
     """
     if own is not None and not isinstance(own, FaceSet):
         raise MSMLError(f"`faces` must be a msml.data.FaceSet, and is a {type(own).__name__}.")
@@ -104,7 +110,7 @@ def hold_out(sources: Sources, count: int) -> Sources:
 
 
 def _widened(face: np.ndarray) -> np.ndarray:
-    """A 112 × 96 crop is the template's middle columns, so stretching would move it off that."""
+    """A 112 × 96 crop padded to a square. Stretching it would move the face off the template."""
     return ANY_MODEL.squared(face) if shape_of(face) == ANY_MODEL.narrow else face
 
 
@@ -137,7 +143,7 @@ class _WidenedPairs(PairSet):
 
 
 def _require_crops(sets: list[FaceSet | PairSet], side: int, config: Config) -> None:
-    """Training reads each face many times, so photos are aligned once, beforehand."""
+    """Refuse photos. Training reads each face many times, so they are aligned once, beforehand."""
     reader = FaceReader(Aligner(config.data.detector))
     way_out = (
         "Cut the faces out with `msml-align PHOTOS OUT`, and train on those. If they are as your "
@@ -149,7 +155,7 @@ def _require_crops(sets: list[FaceSet | PairSet], side: int, config: Config) -> 
 
 
 def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
-    """Damaged records are passed over here, since the loader reports them."""
+    """The faces at `indices`, by index, without damaged records, which the loader reports."""
     found = {}
     for index in indices:
         with suppress(DamagedRecordError):
@@ -159,9 +165,9 @@ def readable_faces(faces: FaceSet, indices: list[int]) -> dict[int, np.ndarray]:
 
 def _open_faces(config: Config, is_resumed: bool) -> FaceSet:
     if config.data.root is not None:
-        # Folders within folders leave no doubt where labels are not used, or were settled before.
-        is_settled = is_resumed or config.head.kind == "none"
-        return open_faces(config.data.root, "top" if is_settled else None)
+        # Folders within folders leave no doubt where labels are not used, or were accepted before.
+        is_clear = is_resumed or config.head.kind == "none"
+        return open_faces(config.data.root, "top" if is_clear else None)
     if config.data.synthetic is None:
         raise MSMLError(
             "No training faces were given. Add --set data.root=FOLDER, for a folder that holds "
@@ -173,7 +179,7 @@ def _open_faces(config: Config, is_resumed: bool) -> FaceSet:
 
 
 def _some_people(faces: FaceSet, name: str, config: Config, processes: Processes) -> FaceSet:
-    """The first of a shuffled list, so that a smaller choice lies within a larger one."""
+    """The faces of `data.people` people. A smaller choice lies within a larger one."""
     own = np.array_split(np.arange(len(faces)), processes.size)[processes.rank]
     labels = np.full(len(own), UNLABELLED)
     for at, index in enumerate(track(own, "Choosing people", len(own))):
@@ -231,30 +237,23 @@ def _open_pairs(faces: FaceSet, source: str | None, names: list[str] | None) -> 
     return pairs
 
 
-# Finding training images in the pair files, where they would flatter every score.
-
-_SIDE = 16
-# A copy stays above this when it is compressed again or resized, and another photo stays below.
-_SAME_PICTURE = 0.997
-_CHUNK_OVERLAP = 512
-_ENOUGH_OF_A_PAIR_FILE = 1024
-
-
 def overlap_warnings(sources: Sources) -> list[str]:
-    """One for each pair file that holds training images, or mirrored or re-encoded copies."""
+    """A warning for each pair file that holds training images, even mirrored or re-encoded."""
     faces, warnings = sources.faces, list[str]()
     if not sources.pairs or sources.is_synthetic:
         return warnings
     rows = even_sample(len(faces))
-    trained = _thumbnails(lambda row: faces.face(row)[0], rows).reshape(-1, _SIDE * _SIDE)
+    trained = _thumbnails(lambda row: faces.face(row)[0], rows).reshape(
+        -1, _THUMBNAIL_SIDE * _THUMBNAIL_SIDE
+    )
     for pairs in sources.pairs:
         distinct = list({image: row for row, image in enumerate(pairs.images)}.values())
         # The smaller the share of the training set in view, the more it takes to meet a copy.
         most = _ENOUGH_OF_A_PAIR_FILE * len(faces) // len(rows)
         shown = _thumbnails(pairs.image, [distinct[at] for at in even_sample(len(distinct), most)])
         copies = sum(
-            _count_copies(shown[at : at + _CHUNK_OVERLAP], trained)
-            for at in range(0, len(shown), _CHUNK_OVERLAP)
+            _count_copies(shown[at : at + _COMPARED_AT_ONCE], trained)
+            for at in range(0, len(shown), _COMPARED_AT_ONCE)
         )
         if copies:
             among = "" if len(rows) == len(faces) else f" among {len(rows):,} of the faces alone"
@@ -268,13 +267,15 @@ def overlap_warnings(sources: Sources) -> list[str]:
 
 
 def _thumbnails(image: Callable[[int], np.ndarray], rows: Iterable[int]) -> np.ndarray:
-    """Grey, and scaled so that a product of two is their correlation."""
+    """Small grey copies, scaled so that the dot product of two is their correlation."""
     found = []
     for row in rows:
         with suppress(DamagedRecordError):  # Reported when it is used.
             grey = cv2.cvtColor(image(row), cv2.COLOR_RGB2GRAY)
-            found.append(cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA))
-    small = np.array(found, np.float32).reshape(-1, _SIDE, _SIDE)
+            found.append(
+                cv2.resize(grey, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
+            )
+    small = np.array(found, np.float32).reshape(-1, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
     small -= small.mean((1, 2), keepdims=True)
     return small / np.linalg.norm(small, axis=(1, 2), keepdims=True).clip(min=1)
 

@@ -1,4 +1,4 @@
-"""Opening the models that a config names, each with the permissions that the config gives."""
+"""Opening the `--init` model and the teachers, with only the code that the config trusts."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,13 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from msml.config import Config
-from msml.errors import MSMLError
 from msml.models import Network
 from msml.models.files.formats import name_in_errors
-from msml.models.files.model_input import parse_declaration
 from msml.models.files.opened import OpenedModel, open_model
 from msml.models.weights import rebuild_network
-from msml.plugins import UntrustedBackboneError
 from msml.training.storage.checkpoints import Checkpoint
 
 
@@ -43,11 +40,6 @@ def trusted_parts(config: Config) -> list[str]:
     ]
 
 
-def check_declarations(config: Config) -> None:
-    for text in (config.init_input, config.distillation.teacher_input):
-        parse_declaration(text)
-
-
 def open_init(config: Config) -> OpenedModel | None:
     if config.init is None:
         return None
@@ -56,18 +48,6 @@ def open_init(config: Config) -> OpenedModel | None:
     return open_model(
         config.init, backbone=backbone, trust=trusted_parts(config), model_input=config.init_input
     )
-
-
-def open_other(model: str, model_input: str | None, config: Config) -> OpenedModel:
-    """A model other than the student. It is built as what it is, or not at all."""
-    try:
-        return open_model(model, model_input=model_input, trust=trusted_parts(config))
-    except UntrustedBackboneError as error:
-        needed = ",".join([*config.trusted_backbones, *error.needed])
-        raise MSMLError(
-            f"{model} needs {' and '.join(error.needed)}, and a file may not import or fetch "
-            f"anything by itself. If you trust that code, add --set trusted_backbones=[{needed}]."
-        ) from None
 
 
 def open_checkpointed(

@@ -1,4 +1,4 @@
-"""Turning `train.minutes` into steps, by timing a few beforehand, and all of them later."""
+"""`train.minutes`: how many steps fit, estimated before the run and corrected during it."""
 
 import statistics
 import time
@@ -7,8 +7,8 @@ from contextlib import closing
 from itertools import islice
 
 from msml.data.loader import Loader, Position
-from msml.training.learner import Learner
-from msml.training.storage.checkpoints import Progress
+from msml.training.storage.checkpoints import StageProgress
+from msml.training.tasks.base import Task
 
 _WARM_UP_STEPS = 2
 _TIMED_STEPS = range(3, 31)
@@ -20,9 +20,9 @@ _RECENT_INTERVALS = 4
 
 
 class Clock:
-    """A stage's training time, which checkpoints keep."""
+    """Counts a stage's training time in `progress`, so that checkpoints keep it."""
 
-    def __init__(self, minutes: float, progress: Progress) -> None:
+    def __init__(self, minutes: float, progress: StageProgress) -> None:
         self._seconds, self._progress = 60 * minutes, progress
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_INTERVALS)
 
@@ -41,19 +41,19 @@ class Clock:
         return step + max(1, round(left / pace))
 
 
-def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
-    """At the pace of the slowest process. Whatever a checkpoint holds is left as it was."""
-    processes, scaler, state = learner.processes, learner.updater.scaler, learner.state()
+def steps_in(minutes: float, task: Task, loader: Loader) -> int:
+    """How many steps fit in `minutes`, by timing a few. The task is then put back as it was."""
+    processes, scaler, state = task.processes, task.updater.scaler, task.state()
     tensors = [*state.common.values(), *state.rows.values()]
     before, scale = [tensor.to("cpu", copy=True) for tensor in tensors], scaler.state_dict()
-    learner.updater.set_rates(0)
+    task.updater.set_rates(0)
     seconds: list[float] = []
     enough = max(_LEAST_SECONDS, _SHARE_TIMED * 60 * minutes)
     most = _WARM_UP_STEPS + max(_TIMED_STEPS)
     with closing(loader.tensors(Position(), most, processes.device)) as batches:
         for step in range(most):
             start = time.perf_counter()
-            figures = learner.step(list(islice(batches, loader.sampler.accumulate)), step)
+            figures = task.step(list(islice(batches, loader.sampler.accumulate)), step)
             figures["gradient_norm"].item()  # Waits for a GPU.
             seconds.append(max(processes.gather(time.perf_counter() - start)))
             timed = seconds[_WARM_UP_STEPS:]
@@ -62,6 +62,6 @@ def steps_in(minutes: float, learner: Learner, loader: Loader) -> int:
     for tensor, saved in zip(tensors, before, strict=True):
         tensor.copy_(saved)
     scaler.load_state_dict(scale)
-    learner.task.statistics.remember()
+    task.statistics.remember()
     # Of the later ones, since the loader takes a while to fill its banks of drawings.
     return max(1, round(60 * minutes / statistics.median(timed[len(timed) // 2 :])))

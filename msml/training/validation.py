@@ -1,4 +1,4 @@
-"""Scores during training, clean and covered, and the table that ends a run."""
+"""Validation during training, on clean and occluded faces, and the table of its scores."""
 
 import logging
 from pathlib import Path
@@ -31,14 +31,16 @@ _LABELS = {
 
 
 def crop_recognizer(network: Network) -> Recognizer:
-    """One that takes images as they are, as training does. They were checked when it began."""
+    """A recogniser that takes images as they are, since the run checked them when it began."""
     return Recognizer(network).for_crops()
 
 
 class Validator:
     """Scores a model on the run's pair files. A `gallery` model embeds each pair's second image."""
 
-    def __init__(self, sources: Sources, processes: Processes, gallery: Recognizer | None) -> None:
+    def __init__(
+        self, sources: Sources, processes: Processes, gallery: Recognizer | None = None
+    ) -> None:
         self._sources, self._processes, self._gallery = sources, processes, gallery
         self._occluder = masks.occluder("mix", weights=dict.fromkeys(_KINDS, 1))
         self._enrolled = [
@@ -48,7 +50,7 @@ class Validator:
         self.images = sum(len(pairs.images) for pairs in sources.pairs) + len(sources.held_out)
 
     def score(self, model: Recognizer, threshold: float | None) -> Scores:
-        """Figures for each `SET/clean` and `SET/covered`. Accepts are counted at `threshold`."""
+        """The figures for `SET/clean` and `SET/covered`, with any TAR and FAR at `threshold`."""
         scores, collapsed = {}, False
         for pairs, enrolled in zip(self._sources.pairs, self._enrolled, strict=True):
             evaluator = PairEvaluator(model, pairs, processes=self._processes)
@@ -105,7 +107,10 @@ def _write_covered(model: Recognizer, faces: list[np.ndarray], folder: Path) -> 
 
 
 def mean_quality(scores: Scores, with_covered: bool) -> float | None:
-    """The mean accuracy, or cosine to the original. A list of one kind of pair gives neither."""
+    """The score that chooses the best model: the mean accuracy, or cosine to the teacher.
+
+    It is None if the pair files have only genuine or only impostor pairs.
+    """
     rows = [row for name, row in scores.items() if with_covered or name.endswith("/clean")]
     values = [
         value for row in rows if (value := row.get("accuracy", row.get("cosine"))) is not None

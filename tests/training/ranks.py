@@ -12,7 +12,7 @@ from msml.training.batch_norm import batch_norms
 from msml.training.run import _past_run
 from msml.training.runtime.processes import join_processes
 from msml.training.storage.run_folder import RunFolder
-from tests.training.tiny import learner_and_batches
+from tests.training.tiny import task_and_batches
 
 # Dropout and BN statistics depend on how a batch is split, so they are held still.
 STILL = ("model.dropout=0", "train.freeze_batch_norm=true", "train.clip_norm=0.5")
@@ -27,17 +27,17 @@ CASES = {
 
 def one_step(settings, processes, batch_size, accumulate=1):
     sizes = (f"train.batch_size={batch_size}", f"train.accumulate={accumulate}")
-    learner, batches = learner_and_batches(*STILL, *settings, *sizes, processes=processes)
-    for layer in batch_norms(learner.task.network):
+    task, batches = task_and_batches(*STILL, *settings, *sizes, processes=processes)
+    for layer in batch_norms(task.network):
         layer.eval()
     taken = [next(batches) for _ in range(accumulate)]
-    learner.task.before_step(taken, 1)
-    learner.task.watched = {}
-    figures = learner.accumulate_gradients(taken)
-    watched = learner.task.watched | learner.updater.branch_norms()
-    parameters = [*learner.task.objective.named_parameters(), *learner.task.head.named_parameters()]
+    task.before_step(taken, 1)
+    task.diagnostics = {}
+    figures = task.accumulate_gradients(taken)
+    watched = task.diagnostics | task.updater.branch_norms()
+    parameters = [*task.objective.named_parameters(), *task.head.named_parameters()]
     gradients = {name: p.grad.clone() for name, p in parameters if p.requires_grad}
-    norm = learner.updater.update(figures["loss"])
+    norm = task.updater.update(figures["loss"])
     return {"loss": figures["loss"], "norm": norm, "gradients": gradients, "watched": watched}
 
 
@@ -53,22 +53,22 @@ def sampled_head_knows_every_centre(processes):
 
 def overflow_in_last_shard(processes, precision):
     settings = ("head.partial_fc=true", f"train.precision={precision}", "distillation.teacher=none")
-    learner, batches = learner_and_batches(*settings, processes=processes)
+    task, batches = task_and_batches(*settings, processes=processes)
     if processes.rank == processes.size - 1:
-        learner.task.head.weight.register_hook(lambda gradient: gradient + torch.inf)
-    parameters = [*learner.task.network.parameters(), learner.task.head.weight]
+        task.head.weight.register_hook(lambda gradient: gradient + torch.inf)
+    parameters = [*task.network.parameters(), task.head.weight]
     before = [parameter.clone() for parameter in parameters]
-    learner.step([next(batches)], 0)
+    task.step([next(batches)], 0)
     unchanged = all(map(torch.equal, before, parameters))
-    return unchanged, learner.updater.scaler.get_scale(), len(learner.state().classes)
+    return unchanged, task.updater.scaler.get_scale(), len(task.state().classes)
 
 
 def head_over_a_frozen_backbone(processes):
     settings = ("occlusion.enabled=false", "train.freeze_backbone=true")
-    learner, batches = learner_and_batches(*settings, processes=processes)
-    before = learner.task.head.weight.detach().clone()
-    learner.step([next(batches)], 0)
-    return learner.task.head.weight.detach() - before
+    task, batches = task_and_batches(*settings, processes=processes)
+    before = task.head.weight.detach().clone()
+    task.step([next(batches)], 0)
+    return task.head.weight.detach() - before
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from msml.data.pairs import write_pairs
 from msml.data.samples import Samples
 from msml.images import read_image, resize, write_image
 from msml.training import plan_training
-from msml.training.learner import Learner
 from msml.training.storage import checkpoints as checkpoint_files
+from msml.training.tasks.base import Task
 from tests.data.builders import encode, jpeg, noise, record_set
 from tests.training.tiny import TINY, checkpoints, metrics, people, resume, run
 
@@ -29,21 +29,21 @@ def error(capsys):
 
 
 def sabotage(monkeypatch, steps, harm):
-    """Register `harm(learner)`, a hook, during these steps, counted from 1."""
-    real = Learner.step
+    """Register `harm(task)`, a hook, during these steps, counted from 1."""
+    real = Task.step
 
-    def step(learner, batches, done):
-        hook = harm(learner) if done + 1 in steps else None
-        figures = real(learner, batches, done)
+    def step(task, batches, done):
+        hook = harm(task) if done + 1 in steps else None
+        figures = real(task, batches, done)
         if hook:
             hook.remove()
         return figures
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Task, "step", step)
 
 
-def nan_loss(learner):
-    return learner.task.head.register_forward_hook(lambda _, __, loss: loss * torch.nan)
+def nan_loss(task):
+    return task.head.register_forward_hook(lambda _, __, loss: loss * torch.nan)
 
 
 def assert_all_finite(folder):
@@ -67,8 +67,8 @@ def test_a_loss_that_stays_nan_stops_the_run_at_its_last_good_checkpoint(
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("step", [1, 10])
 def test_one_overflow_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch, precision, step):
-    def overflow(learner):
-        return learner.task.network.backbone.stem.register_forward_hook(lambda _, __, out: out / 0)
+    def overflow(task):
+        return task.network.backbone.stem.register_forward_hook(lambda _, __, out: out / 0)
 
     sabotage(monkeypatch, [step], overflow)
     assert run(tmp_path, f"train.precision={precision}", "train.max_steps=12") == 0
@@ -78,8 +78,8 @@ def test_one_overflow_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch, prec
 
 
 def test_collapsed_embeddings_are_warned_of(tmp_path, monkeypatch, capsys):
-    def collapse(learner):
-        learner.task.network.backbone.embedding.output_norm.bias.data.fill_(1000)
+    def collapse(task):
+        task.network.backbone.embedding.output_norm.bias.data.fill_(1000)
 
     sabotage(monkeypatch, [2], collapse)
     write_pairs(tmp_path / "p.bin", map(jpeg, range(40)), [True] * 10 + [False] * 10)

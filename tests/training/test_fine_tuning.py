@@ -92,10 +92,7 @@ def test_a_run_that_began_at_the_recipes_rates_goes_on_at_them(plain, tmp_path, 
 def test_the_best_model_is_the_start_until_one_is_as_good(plain, tmp_path, monkeypatch, capsys):
     start, folder = shutil.copy(plain, tmp_path / "start.safetensors"), tmp_path / "run"
     qualities = iter([0.9, 0.6, 0.9])
-    for module in ("base", "recognise"):
-        monkeypatch.setattr(
-            f"msml.training.tasks.{module}.mean_quality", lambda *_, **__: next(qualities)
-        )
+    monkeypatch.setattr("msml.training.tasks.base.mean_quality", lambda *_, **__: next(qualities))
     settings = (f"data.validation={plain.with_name('p.bin')}", "train.checkpoint_every=1")
     assert run(folder, *settings, "train.max_steps=0", flags=["--init", start]) == 0
     start.unlink()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from msml.training.runtime.processes import Processes
-from tests.training.tiny import assert_identical, learner_and_batches, metrics, resume, run
+from tests.training.tiny import assert_identical, metrics, resume, run, task_and_batches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -30,12 +30,12 @@ def test_gpu_training_follows_the_cpu_and_resumes(tmp_path, precision):
     ids=str,
 )
 def test_gpu_steps_never_wait_for_the_device(settings):
-    learner, batches = learner_and_batches(*settings, processes=Processes(torch.device("cuda", 0)))
-    learner.step([next(batches)], 0)
-    learner.task.watched = {}
+    task, batches = task_and_batches(*settings, processes=Processes(torch.device("cuda", 0)))
+    task.step([next(batches)], 0)
+    task.diagnostics = {}
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = learner.step([next(batches)], 1)
+        figures = task.step([next(batches)], 1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures["gradient_norm"] > 0
@@ -43,7 +43,7 @@ def test_gpu_steps_never_wait_for_the_device(settings):
 
 def test_gpu_compiled_steps_follow_eager_ones_while_the_teacher_moves():
     def distillation_terms(compiled):
-        learner, batches = learner_and_batches(
+        task, batches = task_and_batches(
             *("model.dropout=0", "train.precision=float32", "distillation.decay=0.5"),
             *("train.batch_size=16", "train.lr=0.1", "train.segmentation_lr=0.1"),
             processes=Processes(torch.device("cuda", 0)),
@@ -51,8 +51,8 @@ def test_gpu_compiled_steps_follow_eager_ones_while_the_teacher_moves():
         terms = []
         for step in range(8):
             if compiled and step == 1:
-                learner.compile()
-            figures = learner.step([next(batches), next(batches)], step)
+                task.compile()
+            figures = task.step([next(batches), next(batches)], step)
             terms += [figures["embedding_distillation"], figures["stage_distillation"]]
         return torch.stack(terms)
 

@@ -8,7 +8,7 @@ from msml.config import load_config
 from msml.losses import LossTerm
 from msml.models import Network
 from msml.training import plan_training
-from tests.training.tiny import learner_and_batches
+from tests.training.tiny import task_and_batches
 
 RECOGNITION = {"recognition", "masking"}
 
@@ -38,9 +38,9 @@ class Nameless(LossTerm):
 CENTRED = f"losses={{{__name__}:Centred: {{weight: 3, options: {{size: 16}}}}}}"
 
 
-def moved_by_a_step(learner, batch, parts):
+def moved_by_a_step(task, batch, parts):
     before = copy.deepcopy(parts)
-    learner.step([batch], 0)
+    task.step([batch], 0)
     return {
         name
         for name, part in parts.items()
@@ -63,23 +63,23 @@ def moved_by_a_step(learner, batch, parts):
 )
 @pytest.mark.parametrize("design", ["published", "lite", "separable"])
 def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, design):
-    learner, batches = learner_and_batches(
+    task, batches = task_and_batches(
         f"consensus.kind={'cross_entropy' if term == 'pixel_cross_entropy' else 'consensus'}",
         *("head.ring_weight=1", "head.projection=8", "train.weight_decay=0"),
         *(f"model.segmentation.design={design}", "distillation.decay=0.5", CENTRED),
     )
-    objective, network = learner.task.objective, learner.task.network
-    learner.task.weights = dict.fromkeys(learner.task.weights, 0.0) | {term: 1.0}
+    objective, network = task.objective, task.network
+    task.weights = dict.fromkeys(task.weights, 0.0) | {term: 1.0}
     parts = {
         "recognition": network.backbone,
         "masking": network.masking,
         "segmentation": network.segmentation,
-        "head": learner.task.head,
+        "head": task.head,
         "projection": objective.projection,
         "ring": objective.ring,
         "centred": objective.centred,
     }
-    assert moved_by_a_step(learner, next(batches), parts) == moved
+    assert moved_by_a_step(task, next(batches), parts) == moved
 
 
 @pytest.mark.parametrize("operator", ["published", "examples.own_parts:Gate"])
@@ -92,37 +92,37 @@ def test_each_term_moves_the_weights_it_should_and_only_those(term, moved, desig
     ],
 )
 def test_a_term_on_the_masks_or_maps_moves_only_what_makes_them(term, moved, operator):
-    learner, batches = learner_and_batches(
+    task, batches = task_and_batches(
         f"losses={{examples.own_parts:MaskSparsity: {{}}, {__name__}:MapSize: {{}}}}",
         *(f"model.masking.operator={operator}", "model.masking.stages=[1,3]"),
         *("train.weight_decay=0", "model.dropout=0"),
     )
-    network, batch = learner.task.network, next(batches)
-    learner.task.weights = dict.fromkeys(learner.task.weights, 0.0) | {term: 1.0}
+    network, batch = task.network, next(batches)
+    task.weights = dict.fromkeys(task.weights, 0.0) | {term: 1.0}
     parts = {f"stage {at}": stage for at, stage in enumerate(network.backbone.stages, 1)}
     parts |= {"stem": network.backbone.stem, "embedding": network.backbone.embedding}
     parts |= {"masking": network.masking, "segmentation": network.segmentation}
-    assert moved_by_a_step(learner, batch, parts | {"head": learner.task.head}) == moved
-    first, second = (learner.step([batch], step)[term] for step in (1, 2))
+    assert moved_by_a_step(task, batch, parts | {"head": task.head}) == moved
+    first, second = (task.step([batch], step)[term] for step in (1, 2))
     assert second < first
 
 
 def test_cross_entropy_by_pixel_takes_the_place_of_the_consensus_loss():
-    learner, batches = learner_and_batches(
+    task, batches = task_and_batches(
         "consensus.kind=cross_entropy", "augmentation.lighting=false", "model.input_size=32"
     )
-    network, batch = learner.task.network, next(batches)
+    network, batch = task.network, next(batches)
     batch = batch._replace(faces=batch.faces[:, :32, :32], covered=torch.rand(4, 32, 32) < 0.3)
     logits = network(network.preprocess(batch.faces)).mask_logits
-    terms = learner.task.terms(batch)
+    terms = task.terms(batch)
     expected = torch.nn.functional.cross_entropy(logits, (~batch.covered).long())
     torch.testing.assert_close(terms["pixel_cross_entropy"], expected)
     assert "consensus" not in terms
 
 
 def test_ones_own_term_enters_the_loss_at_its_weight():
-    learner, batches = learner_and_batches(CENTRED, "occlusion.enabled=false")
-    figures = learner.step([next(batches)], 0)
+    task, batches = task_and_batches(CENTRED, "occlusion.enabled=false")
+    figures = task.step([next(batches)], 0)
     torch.testing.assert_close(figures["loss"], figures["cross_entropy"] + 3 * figures["centred"])
 
 
@@ -142,33 +142,33 @@ def test_a_term_that_cannot_work_is_refused_before_the_data_is_opened(name, expe
 
 @pytest.mark.parametrize("offset", [0, 1.5])
 def test_an_offset_makes_a_branch_that_cannot_tell_lean_towards_visible(offset):
-    learner, batches = learner_and_batches(
+    task, batches = task_and_batches(
         *("model.segmentation.design=separable", "occlusion.mix={ellipse: 1}"),
         *(f"consensus.offset={offset}", "train.weight_decay=0", "train.momentum=0.1"),
         "train.segmentation_only=true",
     )
-    network, batch = learner.task.network, next(batches)
+    network, batch = task.network, next(batches)
     network.segmentation.requires_grad_(False)
     last = network.segmentation.logit
     last.weight.zero_()
     last.bias.requires_grad_()
-    learner.updater.set_rates(8)
+    task.updater.set_rates(8)
     for step in range(30):
-        learner.step([batch], step)
+        task.step([batch], step)
     covered, visible = network(network.preprocess(batch.faces)).mask_logits.unbind(1)
     assert (covered - visible).mean().item() == pytest.approx(-offset, abs=0.01)
 
 
 def test_the_teacher_sees_the_clean_face_and_follows_a_moving_average():
-    learner, batches = learner_and_batches("distillation.decay=0.9")
-    teacher, seen = learner.task.teacher.network, []
-    learner.step([next(batches)], 0)
+    task, batches = task_and_batches("distillation.decay=0.9")
+    teacher, seen = task.teacher.network, []
+    task.step([next(batches)], 0)
     teacher.preprocess.register_forward_pre_hook(lambda _, faces: seen.append(faces[0]))
     for step, decay in [(5, 6 / 15), (1000, 0.9)]:
         before, batch = copy.deepcopy(teacher.state_dict()), next(batches)
-        learner.step([batch], step)
+        task.step([batch], step)
         assert torch.equal(seen.pop(), batch.clean) and not torch.equal(batch.clean, batch.faces)
-        for name, student in learner.task.network.state_dict().items():
+        for name, student in task.network.state_dict().items():
             if student.is_floating_point():
                 expected = decay * before[name] + (1 - decay) * student
                 torch.testing.assert_close(teacher.state_dict()[name], expected)
@@ -176,21 +176,21 @@ def test_the_teacher_sees_the_clean_face_and_follows_a_moving_average():
 
 
 def test_the_first_step_of_a_deep_network_has_a_sane_teacher():
-    learner, batches = learner_and_batches("model.blocks=[3,4,6,3]", "model.width=0.5")
-    assert learner.step([next(batches)], 0)["stage_distillation"] < 1000
+    task, batches = task_and_batches("model.blocks=[3,4,6,3]", "model.width=0.5")
+    assert task.step([next(batches)], 0)["stage_distillation"] < 1000
 
 
 def test_a_frozen_backbone_and_a_loaded_teacher_stay_as_they_were():
-    plain, _ = learner_and_batches("occlusion.enabled=false")
-    original = Network(plain.task.network.config).eval()
+    plain, _ = task_and_batches("occlusion.enabled=false")
+    original = Network(plain.network.config).eval()
     before = copy.deepcopy(original.backbone.state_dict())
-    learner, batches = learner_and_batches(
+    task, batches = task_and_batches(
         *("init=given", "distillation.teacher=init", "head.kind=none"),
         *("train.freeze_backbone=true", "train.freeze_batch_norm=true"),
         original=original,
     )
-    operator = learner.task.network.masking["1"].join.weight.clone()
-    learner.step([next(batches)], 0)
-    for network in (learner.task.network, learner.task.teacher.network):
+    operator = task.network.masking["1"].join.weight.clone()
+    task.step([next(batches)], 0)
+    for network in (task.network, task.teacher.network):
         torch.testing.assert_close(network.backbone.state_dict(), before, rtol=0, atol=0)
-    assert not torch.equal(learner.task.network.masking["1"].join.weight, operator)
+    assert not torch.equal(task.network.masking["1"].join.weight, operator)

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 from msml.training.runtime.processes import Processes
-from tests.training.tiny import learner_and_batches
+from tests.training.tiny import task_and_batches
 
 NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -13,12 +13,12 @@ NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a 
 )
 def test_a_group_of_one_learns_as_no_group_does(backend, device):
     def losses(*groups):
-        learner, batches = learner_and_batches(
+        task, batches = task_and_batches(
             *("head.partial_fc=true", "train.precision=float32", "model.dropout=0"),
             processes=Processes(torch.device(device), 0, 1, *groups),
         )
-        assert bool(learner.task.replicas) == bool(groups)
-        return [learner.step([next(batches)], step)["loss"].item() for step in range(3)]
+        assert bool(task.replicas) == bool(groups)
+        return [task.step([next(batches)], step)["loss"].item() for step in range(3)]
 
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:

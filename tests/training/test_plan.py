@@ -13,9 +13,9 @@ from msml.config import load_config, loading
 from msml.config.run import TrainConfig
 from msml.data import samples
 from msml.training import plan_training, run, train
-from msml.training.learner import Learner
 from msml.training.optim import rate_factor
 from msml.training.runtime import acceleration
+from msml.training.tasks.base import Task
 from tests.data.builders import read_files
 from tests.training.tiny import TINY, arguments, assert_identical, metrics, resume
 from tests.training.tiny import run as run_command
@@ -111,13 +111,13 @@ def test_a_run_that_began_on_a_busy_machine_still_lasts_its_minutes(tmp_path, mo
     busy, now = iter(range(0, 1000, 30)), [0.0]
     monkeypatch.setattr("msml.training.timing.time", SimpleNamespace(perf_counter=busy.__next__))
     monkeypatch.setattr("msml.training.loop.time", SimpleNamespace(perf_counter=lambda: now[0]))
-    step = Learner.step
+    step = Task.step
 
     def in_ten_seconds(*arguments):
         now[0] += 10
         return step(*arguments)
 
-    monkeypatch.setattr(Learner, "step", in_ten_seconds)
+    monkeypatch.setattr(Task, "step", in_ten_seconds)
     assert run_command(tmp_path, *BRIEF, "train.minutes=1.5", "train.max_steps=5") == 0
     assert json.loads((tmp_path / "plan.json").read_text())["stages"][0]["steps"] == 3
     for _ in range(2):

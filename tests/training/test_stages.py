@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from msml.cli.train import main
 from msml.losses import LossTerm
-from msml.training.learner import Learner
+from msml.training.tasks.base import Task
 from tests.training.tiny import arguments, assert_identical, metrics, run, saved_tensors, torchrun
 
 PRETRAINED = ("pretraining.length=0.3", "model.segmentation.design=separable")
@@ -62,14 +62,14 @@ def test_pretraining_keeps_the_users_occluders_in_their_proportions(tmp_path):
 def test_a_run_resumes_from_any_stage(tmp_path, monkeypatch, capsys):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert run(whole, *STAGED) == 0
-    real, calls = Learner.step, itertools.count(1)
+    real, calls = Task.step, itertools.count(1)
 
     def step(*arguments):
         if next(calls) in (15, 40, 60):  # The stages have 30, 21 and 30 steps.
             signal.raise_signal(signal.SIGTERM)
         return real(*arguments)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Task, "step", step)
     assert run(broken, *STAGED) == run(broken, *STAGED) == 1
     assert f"{broken} already holds a run" in capsys.readouterr().err
     assert [main(["--resume", str(broken)]) for _ in range(3)] == [1, 1, 0]

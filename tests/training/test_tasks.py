@@ -15,9 +15,9 @@ from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.weights import save_weights
 from msml.training import distillation as teacher
 from msml.training import train
-from msml.training.tasks.base import Task, Verdict
+from msml.training.tasks.base import Task
 from tests.data.builders import jpeg, noise
-from tests.training.tiny import TINY, learner_and_batches, metrics, resume, run, saved_tensors
+from tests.training.tiny import TINY, metrics, resume, run, saved_tensors, task_and_batches
 
 BRIEF = ("data.synthetic.images=10", "train.epochs=1")
 
@@ -113,9 +113,9 @@ def test_a_teacher_is_built_as_the_backbone_that_it_needs_or_refused(tmp_path, m
     student = ("model.backbone=timm:test_resnet", "model.width=1", "model.blocks=null")
     settings = (*student, "model.input_size=32", f"distillation.teacher={file}")
     with pytest.raises(MSMLError, match=rf"trusted_backbones=\[{own}\]"):
-        learner_and_batches(*settings)
-    learner, _ = learner_and_batches(*settings, f"trusted_backbones=[{own}]")
-    assert type(learner.task.teacher.network.backbone).__name__ == "PlainConvNet"
+        task_and_batches(*settings)
+    task, _ = task_and_batches(*settings, f"trusted_backbones=[{own}]")
+    assert type(task.teacher.network.backbone).__name__ == "PlainConvNet"
 
 
 def test_a_teacher_that_cannot_be_rebuilt_says_why_and_runs_on_its_own_device(
@@ -194,23 +194,21 @@ class NeverGoodEnough(Task):
     def parameter_groups(self):
         return {"head": [self.objective.scale]}
 
-    def build_optimizer(self, groups):
-        return CountingDescent(groups)
-
     def terms(self, batch):
         return {"size": self.objective.scale * self.objective.measured}
 
     def validate(self, progress):
-        return Verdict({"faces/clean": {"cosine": 0.5}}, None, None)
+        return {"faces/clean": {"cosine": 0.5}}
 
     def conclude(self, progress, finished):
         if finished and not progress.best_scores:
             raise MSMLError("The original is better.")
 
 
-def test_a_new_task_brings_its_own_optimiser_state_and_verdict(tmp_path, monkeypatch, capsys):
+def test_a_new_task_resumes_with_its_state_and_may_refuse_its_result(tmp_path, monkeypatch, capsys):
     for module in ("plan", "run"):
         monkeypatch.setattr(f"msml.training.{module}.choose_task", lambda _: NeverGoodEnough)
+    monkeypatch.setattr("msml.training.tasks.base.build_optimizer", lambda g, _: CountingDescent(g))
     assert run(tmp_path, *BRIEF, "train.max_steps=1") == 0
     assert resume(tmp_path, *BRIEF) == 1
     assert "error: The original is better." in capsys.readouterr().err

@@ -23,7 +23,7 @@ from msml.training.runtime.acceleration import chosen_kernels
 from msml.training.runtime.processes import Processes
 from msml.training.sources import open_sources
 from tests.data.builders import jpeg
-from tests.training.tiny import TINY, learner_and_batches, metrics, people, run
+from tests.training.tiny import TINY, metrics, people, run, task_and_batches
 
 # Nine people with gaps between their labels. A key tells whose face it is.
 LABELS = [3 * (key % 9) for key in range(27)]
@@ -100,36 +100,35 @@ def test_each_epochs_weights_are_kept(watched):
 def test_accuracy_has_no_margin_and_norms_are_not_clipped(settings, monkeypatch):
     monkeypatch.setattr(heads, "_CENTRES_AT_ONCE", 7)
     common = ("train.clip_norm=1e-3", "train.accumulate=2", "data.num_classes=40")
-    learner, batches = learner_and_batches(*settings, *common, "distillation.teacher=none")
-    task, seen, squares = learner.task, [], {}
-    learner.step([next(batches)], 0)
-    assert task.watched is None
+    task, batches = task_and_batches(*settings, *common, "distillation.teacher=none")
+    seen, squares = [], {}
+    task.step([next(batches)], 0)
+    assert task.diagnostics is None
     centres = getattr(task.head, "centres", task.head.weight).detach().clone()
     bias = getattr(task.head, "bias", torch.zeros(40)).detach().clone()
     if "head.kind=softmax" not in settings:
         centres = F.normalize(centres)
-    run_objective = task.features_and_terms
 
-    def with_half_near_their_centres(batch):
-        features, terms = run_objective(batch)
-        features = features + 1e3 * centres[batch.labels] * (torch.arange(4) % 2)[:, None]
-        seen.append((features @ centres.T + bias).argmax(1) == batch.labels)
+    def with_half_near_their_centres(_, inputs, outputs):
+        labels, (features, terms) = inputs[2], outputs
+        features = features + 1e3 * centres[labels] * (torch.arange(4) % 2)[:, None]
+        seen.append((features @ centres.T + bias).argmax(1) == labels)
         return features, terms
 
-    monkeypatch.setattr(task, "features_and_terms", with_half_near_their_centres)
+    task.objective.register_forward_hook(with_half_near_their_centres)
     for name, parameters in task.parameter_groups().items():
         for at, parameter in enumerate(p for p in parameters if p.requires_grad):
             parameter.register_post_accumulate_grad_hook(
                 lambda p, key=(name, at): squares.update({key: p.grad.square().sum().item()})
             )
-    task.watched = {}
-    learner.step([next(batches), next(batches)], 1)
+    task.diagnostics = {}
+    task.step([next(batches), next(batches)], 1)
     expected = {"accuracy": torch.cat(seen).float().mean().item()}
     assert 0 < expected["accuracy"] < 1
     for branch in task.parameter_groups():
         total = sum(square for (name, _), square in squares.items() if name == branch)
         expected[f"gradient_norm/{branch}"] = total**0.5
-    assert {key: value.item() for key, value in task.watched.items()} == pytest.approx(
+    assert {key: value.item() for key, value in task.diagnostics.items()} == pytest.approx(
         expected, 1e-4
     )
 

@@ -14,7 +14,6 @@ from msml.cli.train import main
 from msml.config import load_config
 from msml.data.loader import Position
 from msml.data.synthetic import SyntheticSet
-from msml.training.learner import Learner
 from msml.training.plan import choose_task
 from msml.training.runtime.acceleration import choose_precision
 from msml.training.runtime.processes import Processes
@@ -81,14 +80,14 @@ def assert_identical(first, second):
     torch.testing.assert_close(saved_tensors(first), saved_tensors(second), rtol=0, atol=0)
 
 
-def learner_and_batches(*settings, processes=None, original=None):
+def task_and_batches(*settings, processes=None, original=None):
     config = load_config(TINY, ["data.num_classes=10", *settings])
     processes = processes or Processes(torch.device("cpu"))
     torch.manual_seed(0)
     sources = Sources(SyntheticSet(config.data.synthetic))
     precision = getattr(torch, choose_precision(config.train, processes.device, None))
     start = original and SimpleNamespace(network=original, threshold=None)
-    task = choose_task(config)(
+    task = choose_task(config).build(
         Setup(config, sources, processes, RunFolder(Path()), precision, start)
     )
-    return Learner(task), task.build_loader().tensors(Position(), 100, processes.device)
+    return task, task.build_loader().tensors(Position(), 100, processes.device)

@@ -1,4 +1,4 @@
-"""The fast paths: which precision to use, whether to compile, and how memory is reused."""
+"""How a step is computed: its precision, its kernels, compiling, and the reuse of memory."""
 
 import ctypes
 import logging
@@ -12,7 +12,7 @@ import torch
 from msml.config.run import TrainConfig
 from msml.errors import MSMLError
 from msml.inference.runners.pytorch import cpu_has_bfloat16
-from msml.training.storage.checkpoints import Record
+from msml.training.storage.checkpoints import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
-def choose_precision(config: TrainConfig, device: torch.device, resumed: Record | None) -> str:
-    """Under `auto`, a resumed run keeps its precision while it stays on its kind of device."""
+def choose_precision(config: TrainConfig, device: torch.device, resumed: Manifest | None) -> str:
+    """The name of the dtype to train in. A resumed run keeps its own on the same kind of device."""
     wanted: str = config.precision
     on_cpu = device.type == "cpu"
     if wanted == "auto" and resumed is not None and resumed.device == device.type:
@@ -45,7 +45,7 @@ def choose_precision(config: TrainConfig, device: torch.device, resumed: Record 
 
 @contextmanager
 def chosen_kernels(deterministic: bool) -> Iterator[None]:
-    """PyTorch's switches are the whole process's, so they are put back afterwards."""
+    """Apply `train.deterministic`, and afterwards put back PyTorch's process-wide switches."""
     cudnn = torch.backends.cudnn
     with ExitStack() as stack:
         for switch in ("benchmark", "deterministic"):
@@ -74,7 +74,10 @@ def chosen_kernels(deterministic: bool) -> Iterator[None]:
 
 
 def first_compiled_step(config: TrainConfig, scheduled_steps: int) -> int | None:
-    """It depends on the schedule alone, so that a resumed run computes as an unbroken one does."""
+    """The step from which training is compiled, or None for never.
+
+    It depends on the schedule alone, so that a resumed run computes as an unbroken one does.
+    """
     if config.compile is not None:
         return 0 if config.compile else None
     return _EAGER_STEPS if scheduled_steps >= _STEPS_THAT_REPAY_COMPILING else None
@@ -92,9 +95,10 @@ def compiler_works(device: torch.device) -> bool:
 
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """Or glibc hands a CPU step's maps back to the system, and faults them in for the next one.
+    """While a CPU trains, make glibc keep freed memory, and afterwards give that memory back.
 
-    Blocks above 256 MB still go back, since the gaps between them would cost gigabytes.
+    Otherwise every step returns its feature maps to the system, and faults them in again. Blocks
+    above 256 MB still go back, since the gaps between them would cost gigabytes.
     """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield

@@ -16,7 +16,10 @@ from msml.errors import MSMLError
 from msml.losses.collectives import summed
 from msml.training.runtime.processes import Processes
 
-# Signals and failures, each turned into a clean stop with its cause.
+logger = logging.getLogger(__name__)
+
+_BAD_STEPS_ALLOWED = 5
+_BAD_STEPS_ALLOWED_WHEN_SCALING = 20  # A loss scale may need this many halvings.
 
 _SHARED_MEMORY = (
     "The loader workers ran out of shared memory. Lower data.workers (0 needs none), or give the "
@@ -50,13 +53,9 @@ _EXPLANATIONS = {
 }
 
 
-class Stopped(MSMLError):
-    """A signal ended the run, after it was saved."""
-
-
 @contextmanager
 def explaining_failures(log: Path | None) -> Iterator[None]:
-    """Add the way out to a failure that we know. Its traceback goes to the file `log`."""
+    """Turn a known failure into an MSMLError with advice. Its traceback goes to the file `log`."""
     try:
         yield
     except MSMLError:
@@ -110,17 +109,11 @@ class StopRequest:
         self.signal_number = number
 
 
-# The figures of the steps since the last look, and whether training is still sound.
+class LossMonitor:
+    """Collects each step's losses, and ends a run whose steps keep overflowing.
 
-logger = logging.getLogger(__name__)
-
-_BAD_STEPS_ALLOWED = 5
-# A loss scale may need this many halvings.
-_BAD_STEPS_ALLOWED_WHEN_SCALING = 20
-
-
-class Health:
-    """The steps' figures, kept on the device. Only `check` and `means` wait for it."""
+    The figures stay on the device until `check` or `means` reads them, so that no step waits.
+    """
 
     def __init__(self, processes: Processes, scaling: bool) -> None:
         self._processes = processes
@@ -135,7 +128,7 @@ class Health:
         self._unread.append((step, figures))
 
     def check(self) -> None:
-        """Every process calls this at the same step, and all of them reach the same verdict."""
+        """Read the figures so far. All processes call this at the same step, and so stop alike."""
         unread, self._unread = self._unread, []
         if not unread:
             return

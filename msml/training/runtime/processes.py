@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_CALLS = 0.5
 _LEAVING = -1
 
 
-class RollCall:
+class _HeartbeatBarrier:
     """A barrier that waits however long the others work, but not for one that is dead or silent.
 
     A thread in each process keeps answering with how many barriers that process has reached, so
@@ -76,14 +76,16 @@ class RollCall:
 
 @dataclass(frozen=True)
 class Processes:
+    """The processes that train together, as one of them sees them. Only the first writes files."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     group: Group = None
-    """For tensors on `device`. None in a single process."""
+    """The process group for tensors on `device`, or None in a single process."""
     host_group: Group = None
-    """For small talk between the hosts, which must not wait for a GPU."""
-    roll_call: RollCall | None = None
+    """A gloo group for small messages, which must not wait for a GPU."""
+    barrier: _HeartbeatBarrier | None = None
 
     @property
     def writes(self) -> bool:
@@ -96,9 +98,9 @@ class Processes:
         return min(_MOST_WORKERS, cores) if self.device.type == "cuda" else 0
 
     def wait(self) -> None:
-        """Until all are here. Call it after work that one does alone, and that may take long."""
-        if self.roll_call is not None:
-            self.roll_call.wait()
+        """Wait for all processes. Call it after any long work that one of them does alone."""
+        if self.barrier is not None:
+            self.barrier.wait()
 
     def gather(self, value: Any, /) -> list[Any]:
         """Every process's value, in order of rank, however long one of them works on its own."""
@@ -134,6 +136,7 @@ def was_restarted() -> bool:
 
 @contextmanager
 def join_processes(config: TrainConfig) -> Iterator[Processes]:
+    """Choose the device, and join the other processes if `torchrun` started several."""
     device = _choose_device(config.device)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Processes(device)
@@ -147,14 +150,14 @@ def join_processes(config: TrainConfig) -> Iterator[Processes]:
         "nccl" if on_gpu else "gloo", store=attempt, rank=rank, world_size=size, timeout=timeout
     )
     host_group = dist.new_group(backend="gloo", timeout=timeout) if on_gpu else dist.group.WORLD
-    with closing(RollCall(timeout)) as roll_call:
-        yield Processes(device, rank, size, dist.group.WORLD, host_group, roll_call)
+    with closing(_HeartbeatBarrier(timeout)) as barrier:
+        yield Processes(device, rank, size, dist.group.WORLD, host_group, barrier)
     # Not after an error: shutting down would wait for the other processes.
     dist.destroy_process_group()
 
 
 def name_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
-    """A name that is new, and the same in all processes, whatever earlier ones left in `store`.
+    """A new name for this start of the job, which all its processes agree on through `store`.
 
     The restart count will not do, since each host keeps its own. So every process asks under a
     random key, which no dead process can have answered, and the first answers until all have heard.

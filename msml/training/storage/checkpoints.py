@@ -1,4 +1,11 @@
-"""Checkpoints: a folder each, which appears whole or not at all."""
+"""Checkpoints. Each is a folder that appears whole or not at all, and holds no pickle.
+
+    checkpoint.json         the manifest: format version, settings, progress and loss scale
+    state.safetensors       the student, the teacher, and the optimiser's state as `WEIGHT:KEY`
+    head-NNN.safetensors    one process's class centres, with their optimiser's state
+
+Randomness follows from the seed and the step, so none is stored.
+"""
 
 import os
 import re
@@ -22,13 +29,22 @@ from msml.provenance import Provenance, Versions
 from msml.training.optim import Updater
 from msml.training.runtime.processes import Processes
 
-# A task's tensors by name, as checkpoints store them. They are live: copying in restores.
+# The prefixes of the student's and the teacher's tensors.
+NETWORK = "objective.network."
+TEACHER = "teacher.network."
+_MANIFEST = "checkpoint.json"
+_COMMON = "state.safetensors"
+
+Scores = dict[str, dict[str, float | None]]
+"""Validation figures, as in `scores["lfw/clean"]["accuracy"]`."""
 
 
 @dataclass
 class State:
+    """A task's own tensors, under their names in a checkpoint. Copying into them restores it."""
+
     common: dict[str, Tensor]
-    """The same in every process."""
+    """The tensors that are the same in every process."""
     rows: dict[str, Tensor]
     """One row for each of `classes`: the centres, and the optimiser's state for them."""
     classes: range
@@ -54,42 +70,37 @@ def live_state(modules: nn.ModuleDict, updater: Updater, shard: PartialFC | None
     return State(common, rows, shard.classes)
 
 
-NETWORK = "objective.network."
-TEACHER = "teacher.network."
-_RECORD = "checkpoint.json"
-_COMMON = "state.safetensors"
+class StageProgress(BaseModel):
+    """How far a stage has come, and its best model so far."""
 
-Scores = dict[str, dict[str, float | None]]
-
-
-class Progress(BaseModel):
     step: int = 0
     epoch: int = 0
     offset: int = 0
-    """Samples of this epoch already used."""
+    """The samples of this epoch that are already used."""
     samples: int = 0
     skipped_records: int = 0
     threshold: float | None = None
     threshold_is_stated: bool = False
-    """Whether it is kept from an `--init` model whose maker or user chose it."""
+    """Whether the threshold is that of an `--init` model whose maker or user chose it."""
     threshold_step: int | None = None
-    """The step to whose weights it was fitted. None if it holds for the whole run."""
+    """The step to whose weights the threshold was fitted, or None if it holds for the whole run."""
     best: float | None = None
+    """The mean validation score of the best model."""
     best_step: int | None = None
     best_scores: Scores = {}
     start_is_best: bool = False
-    """Whether those are the `--init` model's, which no validation has matched yet."""
+    """Whether the best is still the `--init` model, which no validation has matched."""
     original_scores: Scores = {}
-    """Those of the `--init` model."""
+    """The scores of the `--init` model."""
     notes: dict[str, Any] = {}
     """JSON values that the task keeps for itself."""
 
 
-class Record(BaseModel):
-    """All of a checkpoint but its tensors."""
+class Manifest(BaseModel):
+    """The contents of `checkpoint.json`, which is all of a checkpoint but its tensors."""
 
     format_version: Literal[1] = 1
-    progress: Progress
+    progress: StageProgress
     requested: dict[str, Any]
     """The config as the user gave it."""
     resolved: dict[str, Any]
@@ -115,7 +126,7 @@ class Record(BaseModel):
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The checkpoints in `folder`, oldest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=checkpoint_step)
 
@@ -125,13 +136,16 @@ def checkpoint_step(path: Path) -> int:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / _RECORD).exists() or (path / _COMMON).exists()
+    return (path / _MANIFEST).exists() or (path / _COMMON).exists()
 
 
 def save_checkpoint(
-    folder: Path, record: Record, state: State, processes: Processes, sharded: bool, keep: int
+    folder: Path, manifest: Manifest, state: State, processes: Processes, sharded: bool, keep: int
 ) -> None:
-    """Every process calls this. The first one writes, taking the others' shards one at a time."""
+    """Write a checkpoint, and remove all but the latest `keep`.
+
+    Every process calls this. The first one writes, taking the others' shards one at a time.
+    """
     spans = [(state.classes.start, state.classes.stop)] if state.rows else []
     if sharded:
         spans = processes.gather(spans[0])
@@ -139,7 +153,7 @@ def save_checkpoint(
         for name in sorted(state.rows) if sharded else []:
             dist.send(state.rows[name].cpu(), 0, processes.host_group)
         return
-    path = folder / f"step-{record.progress.step:08d}"
+    path = folder / f"step-{manifest.progress.step:08d}"
     partial = folder / ".partial"
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -148,11 +162,12 @@ def save_checkpoint(
         for rank, span in enumerate(spans):
             rows = _receive(state.rows, span, rank, processes) if rank else state.rows
             _write_tensors(partial / _shard_name(rank), rows)
-        text = record.model_copy(update={"shards": spans}).model_dump_json(indent=1)
-        (partial / _RECORD).write_text(text, encoding="utf-8")
+        text = manifest.model_copy(update={"shards": spans}).model_dump_json(indent=1)
+        (partial / _MANIFEST).write_text(text, encoding="utf-8")
         for file in partial.iterdir():
-            shutil.copymode(partial / _RECORD, file)  # safetensors ignores the umask.
-            _flush(file)
+            shutil.copymode(partial / _MANIFEST, file)  # safetensors ignores the umask.
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
         if path.exists():
             _remove(path)
         partial.rename(path)
@@ -171,14 +186,16 @@ def save_checkpoint(
 
 
 class Checkpoint:
+    """A stored checkpoint. A fault in reading it is an MSMLError that names an earlier one."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._reading(_RECORD) as file:
-            self.record = Record.model_validate_json(file.read_bytes())
+        with self._reading(_MANIFEST) as file:
+            self.manifest = Manifest.model_validate_json(file.read_bytes())
 
     def check_whole(self) -> None:
         """Refuse a missing or truncated file, without reading its tensors."""
-        for name in [_COMMON, *map(_shard_name, range(len(self.record.shards)))]:
+        for name in [_COMMON, *map(_shard_name, range(len(self.manifest.shards)))]:
             with self._reading(name) as path, safe_open(path, "pt"):
                 pass
 
@@ -188,13 +205,19 @@ class Checkpoint:
             names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
             return {n.removeprefix(prefix): file.get_tensor(n) for n in names if ":" not in n}
 
-    def restore(self, state: State) -> None:
-        """Copy into `state`, whose classes may be split otherwise than when they were saved."""
+    def restore(self, state: State, scaler: torch.amp.GradScaler, skip: tuple[str, ...]) -> None:
+        """Fill `scaler`, and `state` but for the names that start with one of `skip`.
+
+        The classes may be split among the processes otherwise than when they were saved.
+        """
+        if self.manifest.scaler:
+            scaler.load_state_dict(self.manifest.scaler)
         with self._reading(_COMMON) as path, safe_open(path, "pt") as file:
             for name, tensor in state.common.items():
-                _copy(tensor, file.get_tensor(name))
+                if not name.startswith(skip):
+                    _copy(tensor, file.get_tensor(name))
         own = state.classes
-        for index, (start, stop) in enumerate(self.record.shards):
+        for index, (start, stop) in enumerate(self.manifest.shards):
             low, high = max(start, own.start), min(stop, own.stop)
             with self._reading(_shard_name(index)) as path, safe_open(path, "pt") as file:
                 for name, rows in state.rows.items() if low < high else ():
@@ -259,13 +282,11 @@ def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     save_file(plain, path)
 
 
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
-
-
 def _remove(checkpoint: Path) -> None:
     """Renamed first, so that a kill cannot leave half a checkpoint under a real name."""
     doomed = checkpoint.with_name(".removing")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(checkpoint.rename(doomed))
+
+
+Progress = StageProgress  # Until hardening/task.py takes the new name.

@@ -34,47 +34,38 @@ class _FileLog(logging.FileHandler):
         """A full disk is reported once, by the next write that matters."""
 
 
-class Log:
-    """A run's log. It silences the processes that do not write, and keeps the writer's lines."""
+@contextmanager
+def holding_log(writes: bool) -> Iterator[MemoryHandler]:
+    """Keep a run's log lines until it has a folder, and silence a process that does not write."""
+    held = MemoryHandler(capacity=1)  # It keeps every line while it has no target.
+    _PACKAGE_LOGGER.addHandler(held)
+    try:
+        with at_level(logging.INFO if writes else logging.ERROR, _PACKAGE_LOGGER):
+            yield held
+    finally:
+        _PACKAGE_LOGGER.removeHandler(held)
 
-    def __init__(self, writes: bool) -> None:
-        self._writes = writes
-        self._held = MemoryHandler(capacity=1)  # It keeps every line until it has a target.
-        self._stack = ExitStack()
 
-    def __enter__(self) -> "Log":
-        level = logging.INFO if self._writes else logging.ERROR
-        self._stack.enter_context(at_level(level, _PACKAGE_LOGGER))
-        _PACKAGE_LOGGER.addHandler(self._held)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _PACKAGE_LOGGER.removeHandler(self._held)
-        self._stack.close()
-
-    @contextmanager
-    def into(self, path: Path) -> Iterator[None]:
-        """The file also gets the lines from before, and the error that ends the run."""
-        if not self._writes:
-            yield
-            return
-        file = _FileLog(path, encoding="utf-8", errors="backslashreplace")
-        file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        self._held.setTarget(file)
-        try:
-            yield
-        except MSMLError as error:
-            self._held.handle(logging.makeLogRecord({"msg": str(error), "levelno": logging.ERROR}))
-            raise
-        finally:
-            self._held.flush()
-            self._held.setTarget(None)
-            with suppress(OSError):
-                file.close()
+@contextmanager
+def writing_log(held: MemoryHandler, path: Path) -> Iterator[None]:
+    """Write the lines so far to `path`, then the later ones, and the error that ends the run."""
+    file = _FileLog(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    held.setTarget(file)
+    try:
+        yield
+    except MSMLError as error:
+        held.handle(logging.makeLogRecord({"msg": str(error), "levelno": logging.ERROR}))
+        raise
+    finally:
+        held.flush()
+        held.setTarget(None)
+        with suppress(OSError):
+            file.close()
 
 
 class Metrics:
-    """Figures for machines and plots, and a progress bar where there is a terminal."""
+    """`metrics.jsonl`, TensorBoard's events and the progress bar. No `folder` silences it."""
 
     def __init__(self, folder: Path | None, first_step: int, last_step: int) -> None:
         self._stack = ExitStack()

@@ -1,4 +1,4 @@
-"""Whether a run may go on under the settings given, and at what batch size."""
+"""Resuming: finding a stopped run, which settings may change, and a run's provenance."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
@@ -22,7 +22,7 @@ from msml.files import read_text
 from msml.models.files.formats import find_model_file
 from msml.plugins import is_plugin
 from msml.provenance import Provenance
-from msml.training.storage.checkpoints import Checkpoint, Record
+from msml.training.storage.checkpoints import Checkpoint, Manifest
 from msml.training.storage.run_folder import MODEL_STAGE, RunFolder, find_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -49,6 +49,14 @@ _INCIDENTAL = {
 }
 
 
+class _StoredPlan(NamedTuple):
+    """What a resume reads from `plan.json`. The defaults are for a checkpoint that has none."""
+
+    recipe: str | None = None
+    stated: tuple[str, ...] = ()
+    tasks: dict[str, str] | None = None
+
+
 @dataclass(frozen=True)
 class PastRun:
     """What a stopped run has left."""
@@ -61,19 +69,19 @@ class PastRun:
     """The config as the user gave it."""
     resolved: dict[str, Any]
     """The same, as the model's own stage last trained with it."""
-    plan: dict[str, Any] | None
-    """None for a checkpoint away from its run folder, or a run from before plans were stored."""
+    plan: _StoredPlan
 
     @property
     def settings(self) -> Config:
-        """With the number of classes that its stages began with."""
-        begun = next(iter(self.checkpoints.values())).record.resolved["data"]
+        """The run's config, with the number of classes that its stages began with."""
+        begun = next(iter(self.checkpoints.values())).manifest.resolved["data"]
         settings = parse_section(Config, self.resolved, str(self.path))
         return settings.changed({"data.num_classes": begun.get("num_classes")})
 
 
 def find_past_run(resume: Path, output: RunFolder) -> PastRun:
-    checkpoints, plan = {}, None
+    """The run that `resume` names. If that lies outside `output`, `output` must be unused."""
+    checkpoints, plan = {}, _StoredPlan()
     in_place = resume.resolve() == output.path.resolve()
     if not (in_place and output.has_begun and not output.has_checkpoint):
         checkpoints[MODEL_STAGE] = own = Checkpoint(find_checkpoint(resume))
@@ -88,20 +96,20 @@ def find_past_run(resume: Path, output: RunFolder) -> PastRun:
     for checkpoint in checkpoints.values():
         checkpoint.check_whole()
     if MODEL_STAGE in checkpoints:
-        return PastRun(own.path, checkpoints, own.record.requested, own.record.resolved, plan)
+        return PastRun(own.path, checkpoints, own.manifest.requested, own.manifest.resolved, plan)
     given = read_yaml(output.config)
     return PastRun([*checkpoints.values()][-1].path, checkpoints, given, given, plan)
 
 
-def _read_plan(path: Path) -> dict[str, Any] | None:
+def _read_plan(path: Path) -> _StoredPlan:
     if not path.exists():
-        return None
+        return _StoredPlan()
     try:
         plan = json.loads(read_text(path))
         if plan["format_version"] != 1:
             raise MSMLError(f"{path} is in a newer plan format. Upgrade MSML.")
-        stages = [{"name": stage["name"], "task": stage["task"]} for stage in plan["stages"]]
-        return {"recipe": plan["recipe"], "stated": tuple(plan["stated"]), "stages": stages}
+        tasks = {stage["name"]: stage["task"] for stage in plan["stages"]}
+        return _StoredPlan(plan["recipe"], tuple(plan["stated"]), tasks)
     except (ValueError, KeyError, TypeError):
         raise MSMLError(
             f"Cannot resume: {path} is damaged. Delete it, and the checkpoints alone are used."
@@ -121,13 +129,12 @@ def settings_to_resume_with(config: Config, past: PastRun) -> Config:
 
 
 def _with_own_design(config: Config, past: PastRun) -> Config:
-    """A shipped recipe may change between releases. What a run took from it stays as it was."""
-    plan = past.plan or {"recipe": None, "stated": ()}
-    if config.origin.recipe is None or plan["recipe"] not in (None, config.origin.recipe):
+    """`config` with the values that the run took from its recipe, which may have changed since."""
+    if config.origin.recipe is None or past.plan.recipe not in (None, config.origin.recipe):
         return config
     first, used = _flat(past.requested, past.path), _flat(past.resolved, past.path)
     first |= {key: used[key] for key in _LENGTH}
-    stated = {*config.stated_keys(), *plan["stated"], "init", *(_MAY_CHANGE - _SHAPE_THE_RUN)}
+    stated = {*config.stated_keys(), *past.plan.stated, "init", *(_MAY_CHANGE - _SHAPE_THE_RUN)}
     if _LENGTH & stated:
         stated |= _LENGTH - {"train.epochs"}
     own = {
@@ -144,7 +151,7 @@ def _with_own_design(config: Config, past: PastRun) -> Config:
 
 
 def _imports(value: Any) -> bool:
-    """A checkpoint never causes an import by itself."""
+    """Whether a setting names a user's code, which a checkpoint may never import by itself."""
     names = value if isinstance(value, dict) else [value]
     return any(isinstance(name, str) and is_plugin(name) for name in names)
 
@@ -176,9 +183,9 @@ def _same(key: str, one: Any, other: Any) -> bool:
     return one == other and (key != "occlusion.mix" or list(one) == list(other))
 
 
-def trace_run(record: Record, pairs: Sequence[PairSet], begun: Provenance | None) -> Provenance:
-    """What a stage's weights say of their run. It names no path, since weights get passed on."""
-    config, past = Config.model_validate(record.resolved), begun or Provenance()
+def trace_run(manifest: Manifest, pairs: Sequence[PairSet], begun: Provenance | None) -> Provenance:
+    """The provenance of a stage's weights. It names no path, since weights get passed on."""
+    config, past = Config.model_validate(manifest.resolved), begun or Provenance()
     settings = {key: value for key, value in config.flat().items() if key not in _INCIDENTAL}
     models = {"init": config.init, "distillation.teacher": config.distillation.teacher_file}
     for key, model in models.items():
@@ -196,29 +203,29 @@ def trace_run(record: Record, pairs: Sequence[PairSet], begun: Provenance | None
         for each in pairs
     ]
     settings |= {
-        "data": _digest(record.fingerprint),
+        "data": _digest(manifest.fingerprint),
         "data.validation": sorted(_digest(flags + b"".join(images)) for flags, images in samples),
-        "train.precision": record.precision,
-        "total_batch": record.total_batch,
+        "train.precision": manifest.precision,
+        "total_batch": manifest.total_batch,
     }
     plain = to_jsonable_python(settings)
-    return past.model_copy(update={"seed": config.seed}).continued(record.progress.step, plain)
+    return past.model_copy(update={"seed": config.seed}).continued(manifest.progress.step, plain)
 
 
 def _digest(content: str | bytes) -> str:
-    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[
-        :12
-    ]
+    data = content.encode() if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def check_data(checkpoint: Checkpoint, num_classes: int | None, fingerprint: str) -> None:
-    shards = checkpoint.record.shards
+    """Refuse data that differs from what `checkpoint` was trained on."""
+    shards = checkpoint.manifest.shards
     if shards and shards[-1][1] != num_classes:
         raise MSMLError(
             f"{checkpoint.path} has {shards[-1][1]} class centres, and this run {num_classes} "
             "classes. To fine-tune on other people, use --init instead of --resume."
         )
-    if fingerprint != checkpoint.record.fingerprint:
+    if fingerprint != checkpoint.manifest.fingerprint:
         raise MSMLError(
             f"The data changed since {checkpoint.path} was saved: its images or labels differ. "
             "Resume on the same set, or fine-tune on this one with --init."

@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,41 +27,21 @@ _WRITTEN = ("config.yaml", "plan.json", "pairs.bin", "metrics.jsonl", "snapshots
 _SNAPSHOTS_OF_FACES = ("*_face.png", "*_overlay.png", "sheet.png")
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """The paths in the folder of a run, or of one of its earlier stages."""
 
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def latest_weights(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def best_weights(self) -> Path:
-        return self.path / "best.safetensors"
-
-    @property
-    def start_weights(self) -> Path:
-        """The `--init` model, which is the best until a validation does as well."""
-        return self.checkpoints / "start.safetensors"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def plan(self) -> Path:
-        return self.path / "plan.json"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "train.log"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.plan = path / "plan.json"
+        self.log = path / "train.log"
+        self.checkpoints = path / "checkpoints"
+        self.latest_weights = path / "model.safetensors"
+        self.best_weights = path / "best.safetensors"
+        # The `--init` model, which is the best until a validation does as well.
+        self.start_weights = self.checkpoints / "start.safetensors"
 
     def epoch_weights(self, epoch: int) -> Path:
-        """Those after so many epochs."""
         return self.path / f"epochs/epoch-{epoch:03d}.safetensors"
 
     def snapshots(self, step: int) -> Path:
@@ -85,7 +64,7 @@ class RunFolder:
         return any(folder.has_checkpoint for folder in self.stages.values())
 
     def check_unused(self) -> None:
-        """A run that ended before it saved any step may be replaced: nothing is lost with it."""
+        """Refuse a folder in which a new run would overwrite a saved step or a user's files."""
         if self.path.exists() and not self.path.is_dir():
             raise MSMLError(f"{self.path} is a file. Give --output a folder.")
         weights = [folder.latest_weights for folder in self.stages.values()]
@@ -130,7 +109,7 @@ class RunFolder:
         write_file(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     def set_aside_after(self, step: int, epoch: int) -> None:
-        """Keep what a resume from an earlier checkpoint would write over."""
+        """Rename what a resume from the earlier checkpoint at `step` would write over."""
         later = [
             path for path in list_checkpoints(self.checkpoints) if checkpoint_step(path) > step
         ]

@@ -9,15 +9,13 @@ from msml.config import Config
 from msml.data.samples import Batch
 from msml.errors import MSMLError
 from msml.training.sources import Sources
-from msml.training.storage.checkpoints import Progress
-from msml.training.tasks.base import Setup, Task, Verdict
+from msml.training.tasks.base import Setup, Task
 from msml.training.tasks.objective import MaskObjective, consensus_term, covered_share
 from msml.training.tasks.student import has_masks_to_learn, obtain_student
-from msml.training.validation import Validator, crop_recognizer, fitted_threshold, mean_quality
 
 
 class Segment(Task):
-    """Training of the branch alone. As an earlier stage, only its snapshots show how it does."""
+    """Trains the segmentation branch by the consensus loss, and freezes all else."""
 
     name = "segment"
     purpose = "the segmentation branch alone"
@@ -43,8 +41,6 @@ class Segment(Task):
         term = consensus_term(self.config)
         self.weights = {term.name: term.weight}
         self._run_objective = self.add("objective", MaskObjective(network, [term], segments=True))
-        self._validator = Validator(setup.sources, self.processes, None)
-        self.validation_images = self._validator.images
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"segmentation": list(self.network.parameters())}
@@ -57,15 +53,3 @@ class Segment(Task):
             return self._run_objective(
                 batch.faces, batch.spots, batch.labels, batch.covered, self._covered_share
             )
-
-    def begin(self, progress: Progress) -> None:
-        self.enter_start(progress, self._validator)
-
-    def validate(self, progress: Progress) -> Verdict | None:
-        model = crop_recognizer(self.network)
-        self.sheet = self._validator.snapshot(model, self.setup.folder.snapshots(progress.step))
-        if not self.validation_images:
-            return None
-        scores = self._validator.score(model, None)
-        progress.threshold_step = progress.step
-        return Verdict(scores, mean_quality(scores, with_covered=True), fitted_threshold(scores))

@@ -1,4 +1,4 @@
-"""The network to train: new, or built around the `--init` model."""
+"""The student, which is the network to train: new, resumed, or built around the `--init` model."""
 
 import copy
 import logging
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from msml.config import Config, ModelConfig
-from msml.data.faces import FaceSet, spread
+from msml.data.faces import spread
 from msml.errors import MSMLError
 from msml.images import resize
 from msml.models import Network
@@ -29,11 +29,16 @@ _PARTS = ("model.masking.operator", "model.segmentation.design")
 
 def obtain_student(setup: Setup) -> Network:
     if (checkpoint := setup.checkpoint) is not None:
-        return open_checkpointed(checkpoint, checkpoint.record.network, NETWORK, setup.config)
+        return open_checkpointed(checkpoint, checkpoint.manifest.network, NETWORK, setup.config)
     original = None if setup.start is None else setup.start.network
     student = build_student(setup.config, original)
     if original is not None and original.segmentation is None and student.is_hardened:
-        images = _sample_of(setup.sources.faces, student)
+        faces = setup.sources.faces
+        sample = readable_faces(faces, spread(len(faces), _FACES_TO_MEASURE)).values()
+        if not sample:
+            raise MSMLError("Most of the faces cannot be read. Copy them again.")
+        pixels = np.stack([resize(face, student.backbone.input.size) for face in sample])
+        images = student.cpu().preprocess(torch.from_numpy(pixels))
         measure_features(student.backbone.eval(), student.segmentation, student.masking, images)
     elif student.config.parts_to_trust():
         # A part that breaks its contract is refused here, before anything is written.
@@ -43,16 +48,8 @@ def obtain_student(setup: Setup) -> Network:
     return student
 
 
-def _sample_of(faces: FaceSet, network: Network) -> torch.Tensor:
-    sample = readable_faces(faces, spread(len(faces), _FACES_TO_MEASURE)).values()
-    if not sample:
-        raise MSMLError("Most of the faces cannot be read. Copy them again.")
-    pixels = np.stack([resize(face, network.backbone.input.size) for face in sample])
-    return network.cpu().preprocess(torch.from_numpy(pixels))
-
-
 def build_student(config: Config, original: Network | None) -> Network:
-    """`original` is left untouched."""
+    """A new network, or a copy of the `--init` model `original` with any branches that it lacks."""
     segmentation = config.model.segmentation
     if not config.occlusion.enabled:
         segmentation = segmentation.model_copy(update={"enabled": False})
@@ -71,7 +68,7 @@ def build_student(config: Config, original: Network | None) -> Network:
     loaded = "backbone"
     if student.segmentation is not None:
         _check_own_branches(config, student)
-        loaded = "backbone, segmentation branch and masking operators"
+        loaded = "backbone, segmentation branch and FM operators"
     elif segmentation.enabled:
         branches = {"segmentation": segmentation, "masking": config.model.masking}
         student = Network(student.config.model_copy(update=branches), student.backbone)
@@ -81,7 +78,7 @@ def build_student(config: Config, original: Network | None) -> Network:
 
 
 def _check_own_branches(config: Config, student: Network) -> None:
-    """Or an ablation would quietly train the design that the `--init` model brings."""
+    """Refuse settings for branches that the `--init` model brings, since they would be ignored."""
     asked, own = config.flat(), config.changed({"model": student.config}).flat()
     # Without a recipe, every setting counts as stated. A part of the user's own is meant for sure.
     stated = config.stated_keys() if config.origin.recipe else []
