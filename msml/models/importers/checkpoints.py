@@ -117,7 +117,7 @@ def import_checkpoint(file: Path, tensors: Mapping[str, Tensor]) -> Network:
 
 
 def _import_backbone(
-    name: str, rules: Rules, tensors: Mapping[str, Tensor], last_layer: str | None = None
+    name: str, rules: Rules, tensors: Mapping[str, Tensor], last_layer: str = ""
 ) -> Network:
     """A plain recogniser. The weights of `last_layer` give the size of its embedding."""
     settings: dict[str, Any] = {"backbone": name, "segmentation": {"enabled": False}}
