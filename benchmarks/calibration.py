@@ -30,10 +30,11 @@ from benchmarks.timing import Row
 from msml import Gallery, Recognizer
 from msml.data import open_inputs
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examination import Examined, unit_length
+from msml.inference.examination import Examined
 from msml.inference.runners import open_runner
 from msml.matching import Match, calibrate
 from msml.metrics.roc import fit_threshold
+from msml.metrics.similarity import unit_length
 from msml.models.files.opened import open_model
 from tools.faces_of_nobody import aligned_faces
 
@@ -78,7 +79,7 @@ class People(NamedTuple):
 
     def centres(self) -> np.ndarray:
         own = np.unique(self.names)[:, None] == self.names
-        return unit_length(own @ self.faces.embeddings)[0]
+        return unit_length(own @ self.faces.embeddings)
 
 
 Read = Callable[[str], People]

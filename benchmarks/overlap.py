@@ -20,9 +20,9 @@ import numpy as np
 from msml import Recognizer
 from msml.data.formats import RecordSet, find_records
 from msml.files import write_file
-from msml.inference.examination import unit_length
 from msml.matching import find_shared_people
 from msml.matching import shared_people as overlap
+from msml.metrics.similarity import unit_length
 
 
 def accuracy(model: Recognizer, records: Path, test: Path) -> dict[str, int]:
@@ -47,7 +47,7 @@ def accuracy(model: Recognizer, records: Path, test: Path) -> dict[str, int]:
 def cost(people: int) -> dict[str, int]:
     """Of comparing two sets of random embeddings, on Linux."""
     rng = np.random.default_rng(0)
-    sets = [unit_length(rng.standard_normal((people, 512), np.float32))[0] for _ in range(2)]
+    sets = [unit_length(rng.standard_normal((people, 512), np.float32)) for _ in range(2)]
     start = time.process_time()
     overlap._matches(sets[0], sets[1], None, adapts=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msml.cli._common import Parser, positive_int
 from msml.errors import MSMLError
@@ -65,7 +65,7 @@ def declared_input(model: str | Path, args: argparse.Namespace) -> str | None:
 
 
 def add_model_flags(parser: Parser, bfloat16: bool = True) -> None:
-    """`bfloat16` is for a command that calls `load_recognizer`."""
+    """Add the flags that `open_from_flags` and, with `bfloat16`, `load_recognizer` read."""
     add_model_input_flag(parser)
     add_backbone_flag(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -105,16 +105,15 @@ def open_from_flags(
 def load_recognizer(
     model: Model, args: argparse.Namespace, images: int | None = None
 ) -> Recognizer:
-    """`images` is `open_model`'s."""
+    """The model as the flags ask for it. `images`, the size of the job, guides its tuning."""
     from msml.inference import Recognizer
-    from msml.inference.runners import open_runner
 
     opened = open_from_flags(model, args, None if args.bfloat16 else images)
-    return Recognizer(open_runner(opened, device=args.device, bfloat16=args.bfloat16))
+    return Recognizer.load(opened, device=args.device, bfloat16=args.bfloat16)
 
 
 def add_alignment_flags(parser: Parser, every_face: bool = False) -> None:
-    """`every_face` is for a command that can use several faces from one photo."""
+    """Add the flags that `load_reader` reads. With `every_face`, `--face` offers `all`."""
     parser.group(_PHOTOS).add_argument(
         "--align",
         "--no-align",
@@ -183,19 +182,25 @@ def load_reader(args: argparse.Namespace, default: str = "largest") -> FaceReade
     align = getattr(args, "align", None)
     if align is False:
         refuse_search_flags(args, "with --no-align")
-    aligner = Aligner(
-        args.detector,
-        getattr(args, "face", None) or default,
-        smallest_face=getattr(args, "smallest_face", None),
-        detector_score=getattr(args, "detector_score", None),
-        template=getattr(args, "template", None) or "scaled",
-        realign=getattr(args, "realign", None) is not False,
-    )
+    aligner = Aligner(**aligner_settings(args, default))
     return FaceReader(aligner, align, getattr(args, "ignore", ()))
 
 
+def aligner_settings(args: argparse.Namespace, default: str = "largest") -> dict[str, Any]:
+    """The keywords of `Aligner`, from whichever of their flags the command has."""
+    flag = vars(args).get
+    return {
+        "detector": args.detector,
+        "choose": flag("face") or default,
+        "smallest_face": flag("smallest_face"),
+        "detector_score": flag("detector_score"),
+        "template": flag("template") or "scaled",
+        "realign": flag("realign") is not False,
+    }
+
+
 def refuse_search_flags(args: argparse.Namespace, when: str, but: str = "") -> None:
-    """For a use of the command that looks for no faces."""
+    """Refuse the detector's flags, `but` one, in a use of the command that looks for no faces."""
     for flag in _SEARCH_FLAGS:
         if flag != but and getattr(args, flag, None) not in (None, False):
             raise MSMLError(f"--{flag.replace('_', '-')} has no effect {when}. Leave it out.")

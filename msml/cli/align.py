@@ -18,7 +18,7 @@ from msml.cli._common import (
     print_json,
     run_command,
 )
-from msml.cli._flags import add_search_flags, refuse_search_flags
+from msml.cli._flags import add_search_flags, aligner_settings, refuse_search_flags
 from msml.errors import MSMLError
 from msml.terminal import printable
 
@@ -59,16 +59,11 @@ def _align(args: argparse.Namespace) -> None:
     report = align_folder(
         args.photos,
         args.out,
-        detector=args.detector,
         landmarks=args.landmarks,
-        choose=args.face or "largest",
         size=args.size,
-        template=args.template or "scaled",
-        smallest_face=args.smallest_face,
-        detector_score=args.detector_score,
-        realign=args.realign is not False,
         ignore=args.ignore,
         overwrite=args.overwrite,
+        **aligner_settings(args),
     )
     if args.json:
         print_json(asdict(report))

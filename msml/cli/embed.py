@@ -24,8 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(
         prog="msml-embed",
         usage="%(prog)s MODEL INPUT... --output FILE.npz [options]",
-        description="Write unit-length embeddings, as the arrays `embeddings` and `names`, with "
-        "each face's path and person.",
+        description="Write each face's unit-length embedding, name, path and person to one file.",
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help=INPUT_HELP)

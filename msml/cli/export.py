@@ -46,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--int8",
         type=Path,
         metavar="FACES",
-        help="store the weights in 8 bits, for a quarter of the size, rounded to suit these "
-        "faces: a folder, a record set or a .bin",
+        help="store the weights in 8 bits, for a quarter of the size, and check the result on "
+        "these faces: a folder, a record set or a .bin",
     )
     add_threshold_flag(parser)
     add_alignment_flags(parser)

@@ -31,9 +31,10 @@ def in_steps(
     faces: Iterable[Face],
     callers: int,
 ) -> Iterator[tuple[list[Face], T]]:
-    """A few hundred faces at a time, with what `work` makes of them. A photo's stay together.
+    """The faces in steps of a few hundred, each with `work`'s result. A photo's stay together.
 
-    For a model that needs several `callers`, each works on a piece, and `join` puts them together.
+    For a model that needs several `callers` to use the cores, each thread works on a piece of a
+    step, and `join` puts their results together.
     """
     if callers == 1:
         yield from ((step, work(step)) for step in _cut(faces, _FACES_PER_STEP))
@@ -74,16 +75,23 @@ def embed_inputs(
     flip: bool = False,
     skipped: dict[str, str] | None = None,
 ) -> Embeddings:
-    """Embed crops and photos. With an `Aligner`, all are photos. `flip` adds each mirror image.
+    """Embed every face of some crops and photos, as `msml-embed` does.
 
-    An image that is unreadable or shows no face is an error. If `skipped` is given, the image's
-    name and the cause go into it instead, and so do videos.
+    Args:
+        model: The recogniser.
+        inputs: One or more paths, as the command takes, or the result of `open_inputs`.
+        aligner: An `Aligner` aligns every image. By default the model's own settings hold.
+        flip: Whether each mirror image's embedding is added.
+        skipped: If given, it gets the name and the cause of each file that gave no face.
+
+    Raises:
+        MSMLError: No image gives a face or, without `skipped`, one is unreadable or shows none.
     """
-    reader = FaceReader.of(aligner or FaceReader(model.aligner, model.align))
-    reading = reader.read(inputs, model.crop_sizes, description="Embedding")
+    reader = FaceReader.of(aligner or model.reader)
+    stream = reader.read(inputs, model.crop_sizes, description="Embedding")
     way_out = "--skip-failed lists such images and goes on."
-    faces = reading.strictly(way_out) if skipped is None else reading
-    embeddings = np.empty((len(reading.rows), model.embedding_size), np.float32)
+    faces = stream.strictly(way_out) if skipped is None else stream
+    embeddings = np.empty((len(stream.rows), model.embedding_size), np.float32)
     names: list[str] = []
     worn: list[str] = []
     paths, people, boxes, cover, quality = [], [], [], [], []
@@ -93,7 +101,7 @@ def embed_inputs(
             names.append(face.name)
             paths.append(face.path)
             # The folder does not say which of several faces is its person.
-            people.append(face.person if face.name == reading.inputs.names[face.row] else "")
+            people.append(face.person if face.name == stream.inputs.names[face.row] else "")
             boxes.append(face.box or _NO_BOX)
         if len(names) > len(embeddings):  # Photos with several faces.
             embeddings = np.resize(embeddings, (2 * len(names), model.embedding_size))
@@ -104,8 +112,8 @@ def embed_inputs(
         if seen.cover is not None:
             cover.append(seen.cover)
     if skipped is not None:
-        for each in reading.left_out:
-            name = each.path if each.row is None else reading.inputs.names[each.row]
+        for each in stream.left_out:
+            name = each.path if each.row is None else stream.inputs.names[each.row]
             skipped[name] = each.reason
     if not names:
         raise MSMLError(f"No image could be used. {next(iter((skipped or {}).values()), '')}")

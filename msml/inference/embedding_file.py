@@ -18,7 +18,13 @@ _OPTIONAL_COLUMNS = ("boxes", "cover", "quality", "worn")
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    """A row for each face. Each field is an array of that name in the file, and none is pickled."""
+    """The embeddings of N faces, and what is known of each. `msml-embed` writes this as a file.
+
+    Each field is an array of that name in the file, and none is pickled.
+
+    Raises:
+        MSMLError: The embeddings are not finite floats (N, D), or a field has another length.
+    """
 
     embeddings: np.ndarray
     """(N, D) float32, of unit length."""
@@ -37,7 +43,7 @@ class Embeddings:
     cover: np.ndarray | None = None
     """(N, 196) float32: the covered share of each cell of a 14×14 grid, where that is known."""
     quality: np.ndarray | None = None
-    """(N,) float32: how well each face can be judged, where that is known."""
+    """(N,) float32: from 0 to 1, where that is known."""
     worn: Sequence[str] | np.ndarray | None = None
     """What each face wears: "bare", "sunglasses", "mask" or "other"; "" if unknown."""
 
@@ -62,7 +68,7 @@ class Embeddings:
             raise MSMLError("Some embeddings are NaN, infinite or too large for float32.")
 
     def save(self, path: str | Path) -> None:
-        """A new file is readable by its owner alone, since embeddings identify people."""
+        """Write a `.npz` file. A new one is private to its owner, since it identifies people."""
         arrays = {
             "format_version": FORMAT_VERSION,
             "embeddings": self.embeddings.astype(np.float32, copy=False),
@@ -77,7 +83,7 @@ class Embeddings:
 
     @classmethod
     def load(cls, path: str | Path) -> "Embeddings":
-        """Read a file of any version. In version 1, a face's person is the folder in its name."""
+        """Read a file of any version. Raises `MSMLError` for a damaged or a foreign one."""
         try:
             with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                 return cls._from_arrays(arrays)
@@ -97,7 +103,7 @@ class Embeddings:
             raise MSMLError(f"Its format, version {version}, is newer than ours. Upgrade MSML.")
         names = _texts(arrays["names"])
         if version == 1:
-            # `train/17` is a record's key, and its folder is no person.
+            # A face's person is the folder in its name, unless that is a record's key: `train/17`.
             people = [name.rpartition("/")[0] if Path(name).suffix else "" for name in names]
             return cls(arrays["embeddings"], names, [""] * len(names), people, None, None)
         return cls(

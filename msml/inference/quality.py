@@ -1,7 +1,7 @@
 """A face's quality: how far its picture can be trusted to tell its owner from a stranger.
 
 Quality runs from 0 to 1, and is that of the face's worst fault. Each fault has a measure, a value
-up to which it is harmless, and a limit at which the face is too poor to judge.
+up to which it is harmless, and a limit at which the face is too poor to use.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _BLURRED = "blurred or too small"
 
 
 class _Measure(NamedTuple):
-    """Between its two values, quality falls with the measure's logarithm."""
+    """A sign of one fault. From `harmless` to `limit`, quality falls with its logarithm."""
 
     fault: str
     harmless: float
@@ -94,7 +94,7 @@ class QualityGauge:
 
     @cached_property
     def _tells_faces_from_blanks(self) -> bool:
-        """A weak model puts clear faces in that corner too, and is not asked."""
+        """False for a weak model, which puts clear faces in that corner too, and is not asked."""
         clear = self._embed([draw_face(person, 0) for person in range(3)])
         return bool((clear @ self._blanks.T).max() <= _BLANK_LIMIT)
 

@@ -6,24 +6,26 @@ import copy
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
-from itertools import groupby, islice
-from pathlib import Path
+from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
 
+from msml.data.inputs import Inputs
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
 from msml.inference.estimate import remembered_estimate
-from msml.inference.examination import Examined, Examiner, Pass, unit_length
-from msml.inference.photos.aligner import Aligner, NoDetectorError
-from msml.inference.photos.framing import SAMPLE, CropSizes, Framing
+from msml.inference.examination import Examined, examine_batch
+from msml.inference.photos.aligner import Aligner
+from msml.inference.photos.framing import CropSizes
+from msml.inference.photos.reader import FaceReader
+from msml.inference.quality import QualityGauge
 from msml.inference.runners import Runner, open_runner
 from msml.inference.runners.base import ByStage
+from msml.metrics.similarity import unit_length
 from msml.models.files.calibration import Calibration
 from msml.models.files.facts import check_threshold
 from msml.parallel import map_in_threads
@@ -39,13 +41,29 @@ _ESTIMATING = threading.Lock()
 
 
 class Recognizer:
-    """A model that takes uint8 RGB (N, H, W, 3), or a list of arrays, paths, bytes or images.
+    """A face recogniser that is ready to use. `Recognizer.load` reads one from a file.
 
-    Crops are taken as they are, and photos go through `aligner`. Set `align` to True or False to
-    have that done for every image, or for none.
+    Its methods take `faces` as a uint8 RGB array (N, H, W, 3), or as a list of arrays, paths,
+    files' bytes or Pillow images. Crops are taken as they are, and photos are aligned. They raise
+    `NoFaceError` for a photo without a face, and `MSMLError` for any other bad input.
 
-    `Recognizer.load` reads a file. `Recognizer(network)` follows a network that is still in
-    training, on its own device, and never changes it.
+    Args:
+        network: A network, which is followed through its training and never changed.
+        threshold: The cosine above which two faces are one person.
+        calibration: Thresholds that were fitted to keep a FAR.
+        is_stated: Whether a person chose `threshold`, and not a run's validation.
+
+    Attributes:
+        aligner: The `Aligner` for photos.
+        align: True aligns every image, False none, and None only those that are photos.
+        input_size: The side in pixels that the network sees.
+        face_size: The side to which crops are resized.
+        embedding_size: D, the length of an embedding's row.
+        has_segmentation: Whether it predicts occlusion masks.
+        callers: How many threads must call it at once to use all the cores.
+        file: The file that it was read from, if any.
+        provenance: The run and the versions that made that file.
+        guessed_space: Its `space` in the releases that guessed its pixel scaling wrongly.
     """
 
     def __init__(
@@ -67,11 +85,8 @@ class Recognizer:
             self.threshold = threshold
         self._is_stated = is_stated
         self.guessed_space = facts.guessed_space if facts else None
-        """Its space in releases that guessed its pixel scaling, where they guessed wrongly."""
         self.provenance = facts.provenance if facts else None
-        """The run and the versions that made its file."""
         self.file = self._runner.file
-        """The one that it was read from, if any."""
         self.callers = self._runner.callers
         self.input_size = self._runner.input_size
         self.face_size = self._runner.sides[0]
@@ -83,7 +98,7 @@ class Recognizer:
         self.aligner = Aligner()
         self.align: bool | None = None
         self._estimates: dict[str, Calibration | None] = {}
-        self._examiner = Examiner(self._embed_crops, self.embedding_size, self.has_segmentation)
+        self._gauge = QualityGauge(self._embed_crops)
 
     @classmethod
     def load(
@@ -97,12 +112,19 @@ class Recognizer:
         bfloat16: bool = False,
         model_input: str | None = None,
     ) -> Recognizer:
-        """Load a run folder, a weight file, a checkpoint, ONNX, or an `hf://` name for one.
+        """Load a model.
 
-        `device` defaults to the GPU where there is one. A GPU works in half precision unless
-        `exact` asks for float32. A CPU works in float32 unless `bfloat16` allows that, and the CPU
-        has it. `trust` permits each `module:Class` that the file needs, and `backbone` a backbone.
-        `model_input` declares what the model is fed, such as `imagenet` or `unit,bgr`.
+        Args:
+            path: A run folder, a weight file, a checkpoint, an ONNX file, or an `hf://` name.
+            device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
+            backbone: The `module:Class` of your own backbone, which the file may then import.
+            trust: The same for any parts of your own.
+            exact: Whether a GPU works in float32, and not in half precision.
+            bfloat16: Whether a CPU that has bfloat16 works in it, and not in float32.
+            model_input: What the model is fed, such as "imagenet" or "unit,bgr".
+
+        Raises:
+            MSMLError: The file is no model or needs an untrusted part, or the device is absent.
         """
         from msml.models.files.opened import open_model
 
@@ -110,11 +132,14 @@ class Recognizer:
         return cls(open_runner(model, device=device, exact=exact, bfloat16=bfloat16))
 
     def settled(self, faces: Any, people: Any = None) -> Recognizer:
-        """This model, whose pixel scaling was settled when it was loaded."""
+        """This model itself. `load` has already tested its pixel scaling, so no call is needed."""
         return self
 
     def as_guessed(self) -> Recognizer:
-        """This model, fed for its `guessed_space`. A copy stays as it is, like a calibrated one."""
+        """This model in its `guessed_space`, for a gallery that was enrolled in that.
+
+        A model that was exported or calibrated since then is returned unchanged.
+        """
         if self._runner.as_guessed is None or self.calibration:
             return self
         other = Recognizer(self._runner.as_guessed())
@@ -129,8 +154,13 @@ class Recognizer:
         return other
 
     @property
+    def reader(self) -> FaceReader:
+        """What turns its inputs into crops, by `aligner` and `align`."""
+        return FaceReader(self.aligner, self.align)
+
+    @property
     def space(self) -> str:
-        """Embeddings can be compared only between models that have the same `space`."""
+        """The identifier of its embedding space. Only embeddings of one space can be compared."""
         return self._runner.space
 
     @property
@@ -152,7 +182,7 @@ class Recognizer:
         return choose_rule(given, *stored, self.has_segmentation)
 
     def estimated_rule(self) -> Rule | None:
-        """What the faces of nobody say of this model's strangers, if they say anything.
+        """Thresholds estimated from synthetic impostors, or None for too weak a model.
 
         It takes some seconds, once for each model file.
         """
@@ -176,12 +206,16 @@ class Recognizer:
 
         They have unit length, or without `normalize` the length that the model gives them.
         """
-        rows = [each.embeddings for each in self._passes(faces, flip, with_mask=False)]
+        rows = [self._run(batch, flip, with_mask=False)[0] for batch in self._batches(faces)]
         embeddings = np.concatenate([np.empty((0, self.embedding_size), np.float32), *rows])
-        return unit_length(embeddings)[0] if normalize else embeddings
+        return unit_length(embeddings) if normalize else embeddings
 
     def segment(self, faces: Faces) -> np.ndarray:
-        """The probability (N, H, W) that each pixel is covered, for faces of one size."""
+        """The float32 probability (N, H, W) that each pixel is occluded.
+
+        Raises:
+            MSMLError: The model has no segmentation branch, or these are not crops of one size.
+        """
         if not self.has_segmentation:
             raise MSMLError(
                 "This model gives no masks. Add a segmentation branch with `msml-harden`. "
@@ -197,7 +231,7 @@ class Recognizer:
                 "Call it once for each size."
             )
         is_other_size = images and not self.crop_sizes.is_surely_crop(sizes[0])
-        if is_other_size and self.align is not False and self._are_photos(images):
+        if is_other_size and self.align is not False and self._has_photos(images):
             raise MSMLError(
                 "segment gives masks of aligned crops, and these are photos. Pass it the crops "
                 "from Aligner().face(photo), or set model.align = False."
@@ -205,17 +239,19 @@ class Recognizer:
         height, width = sizes[0] if sizes else (self.input_size, self.input_size)
         result = np.empty((len(images), height, width), np.float32)
         left, right = self.crop_sizes.missing_columns(height, width)
-        passes = self.for_crops()._passes(images, flip=False, with_mask=True)
-        for index, mask in enumerate(mask for each in passes for mask in each.masks):  # type: ignore[union-attr]
+        batches = self.for_crops()._batches(images)
+        masks: Any = (self._run(batch, flip=False, with_mask=True)[1] for batch in batches)
+        for index, mask in enumerate(chain.from_iterable(masks)):
             result[index] = cv2.resize(mask, (left + width + right, height))[:, left : left + width]
         return result.clip(0, 1, out=result)
 
     def by_stage(self, faces: Faces) -> tuple[ByStage, ByStage]:
         """The segmentation maps and the FM masks: arrays (N, C, h, w) by stage number, from 1.
 
-        Raises MSMLError for an ONNX file, and for a plain or a hardened model.
+        Raises:
+            MSMLError: The model is an ONNX file, or is plain or hardened.
         """
-        parts = [self._runner.by_stage(batch) for batch in self._batches_of(faces)]
+        parts = [self._runner.by_stage(batch) for batch in self._batches(faces)]
         maps, masks = (
             {stage: np.concatenate([part[stage] for part in kind]) for stage in kind[0]}
             for kind in zip(*parts or [({}, {})], strict=True)
@@ -223,12 +259,18 @@ class Recognizer:
         return maps, masks
 
     def examine(self, faces: Faces, flip: bool = True) -> Examined:
-        """Embeddings and what is covered, from one pass. Thresholds expect `flip`."""
-        passes = self._passes(faces, flip, self.has_segmentation)
-        return self._examiner.examine(passes, mirrored=flip)
+        """Each face's embedding, occlusion and quality. Thresholds expect `flip`."""
+        parts = [
+            examine_batch(batch, *self._run(batch, flip, self.has_segmentation), flip, self._gauge)
+            for batch in self._batches(faces)
+        ]
+        if parts:
+            return Examined.join(parts)
+        none = np.empty((0, self.embedding_size), np.float32)
+        return examine_batch(none, none, none if self.has_segmentation else None, flip, self._gauge)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
-        """Every face against every other. `threshold`, a cosine, replaces the model's own."""
+        """Compare each of N faces with each of M others. `threshold` replaces the model's own."""
         rule, first = self.deciding_rule(threshold), self.examine(faces)
         return rule.compare(first, first if others is faces else self.examine(others))
 
@@ -245,17 +287,14 @@ class Recognizer:
         embed = partial(self.for_crops().embed, flip=flip)
         return np.concatenate(list(map_in_threads(embed, pieces, self.callers)))
 
-    def _passes(self, faces: Faces, flip: bool, with_mask: bool) -> Iterator[Pass]:
-        return (self._run(batch, flip, with_mask) for batch in self._batches_of(faces))
-
-    def _run(self, batch: np.ndarray, flip: bool, with_mask: bool) -> Pass:
+    def _run(
+        self, batch: np.ndarray, flip: bool, with_mask: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """A batch's embeddings at their own length, and perhaps its masks."""
         count, run = len(batch), self._runner.run
         if flip and 2 * count <= self._runner.batch_size:
             both, masks = run(np.concatenate([batch, _mirrored(batch)]), with_mask)
-            embeddings, masks = (
-                both[:count] + both[count:],
-                masks if masks is None else masks[:count],
-            )
+            embeddings = both[:count] + both[count:]
         else:
             embeddings, masks = run(batch, with_mask)
             if flip:
@@ -265,45 +304,16 @@ class Recognizer:
                 "The model gives embeddings that are NaN or infinite. Its weights are damaged, "
                 "or its training diverged: use another copy or an earlier checkpoint."
             )
-        return Pass(batch, embeddings, masks)
+        return embeddings, None if masks is None else masks[:count]
 
-    def _batches_of(self, faces: Faces) -> Iterator[np.ndarray]:
-        if self.align is False:
-            return self._batches(map(as_rgb, check_faces(faces)))
-        if isinstance(check_faces(faces), np.ndarray | Sequence):
-            return self._batches(self._crops_of(faces))  # type: ignore[arg-type]
-        stream = iter(faces)  # Its photos may not all fit in memory.
-        parts = iter(lambda: list(islice(stream, SAMPLE)), [])
-        return self._batches(crop for part in parts for crop in self._crops_of(part))
+    def _has_photos(self, images: list[np.ndarray]) -> bool:
+        reader = FaceReader(self.aligner)
+        return reader.read(Inputs.of_pictures(images), self.crop_sizes).has_photos()
 
-    def _crops_of(self, faces: Sequence[Picture]) -> Iterator[np.ndarray]:
-        aligner = self.aligner.for_model(self.face_size)
-        with self._detector_explained():
-            framing = None if self.align else self._framing_of(faces)
-            for face in faces:
-                image, name = as_rgb(face), str(face) if isinstance(face, str | Path) else None
-                is_photo = framing is None or framing.is_photo(image)
-                yield aligner.face(image, name) if is_photo else image
-
-    def _are_photos(self, images: Sequence[np.ndarray]) -> bool:
-        with self._detector_explained():
-            return any(map(self._framing_of(images).is_photo, images))
-
-    def _framing_of(self, faces: Sequence[Picture]) -> Framing:
-        in_memory = not (len(faces) and isinstance(faces[0], str | Path))
-        framing = Framing(self.crop_sizes, self.aligner, in_memory)
-        return framing.of_loose(range(len(faces)), lambda at: as_rgb(faces[at]))
-
-    @contextmanager
-    def _detector_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except NoDetectorError as error:
-            way_out = "If these images are aligned already, set model.align = False."
-            raise NoDetectorError(f"{way_out} {error}") from None
-
-    def _batches(self, crops: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def _batches(self, faces: Faces) -> Iterator[np.ndarray]:
+        """The faces as uint8 batches of aligned crops, in sizes that the runner takes."""
         sides = self._runner.sides
+        crops = self.reader.crops(check_faces(faces), self.crop_sizes)
         squares = map(self.crop_sizes.squared, crops)
         fitted = (image if len(image) in sides else resize(image, sides[0]) for image in squares)
         for _, alike in groupby(fitted, key=len):
@@ -312,6 +322,7 @@ class Recognizer:
 
 
 def check_faces(faces: Faces) -> Faces:
+    """`faces`, unless they are a single face or no faces at all."""
     if isinstance(faces, np.ndarray):
         if len(faces.shape) == 0 or (len(faces) and (faces.ndim != 4 or faces.shape[3] > 4)):
             raise MSMLError(

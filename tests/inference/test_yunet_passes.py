@@ -1,11 +1,12 @@
 """Our decoding of YuNet's maps, against OpenCV's."""
 
+import cv2
 import numpy as np
 import pytest
 
 from msml.image_files import find_images
 from msml.images import read_image, resize
-from msml.inference.photos.yunet import OnnxRuntimePass, OpenCvPass
+from msml.inference.photos.yunet import LOWEST_SCORE, View, YuNet
 
 
 @pytest.fixture
@@ -18,10 +19,17 @@ def group(faces):
     return photo
 
 
-def test_both_give_the_same_rows(detector, group):
-    ours, theirs = (kind(detector.read_bytes()) for kind in (OnnxRuntimePass, OpenCvPass))
-    pixels = group
-    assert len(theirs(pixels)) >= 3
-    np.testing.assert_allclose(ours(pixels), theirs(pixels), atol=2e-3)
-    np.testing.assert_array_equal(OnnxRuntimePass(detector.read_bytes(), 2)(pixels), ours(pixels))
-    assert ours(0 * pixels).shape == theirs(0 * pixels).shape == (0, 15)
+def test_both_give_the_same_rows(detector, group, monkeypatch):
+    network = YuNet(detector)
+    opencv = cv2.FaceDetectorYN.create(str(detector), "", group.shape[1::-1], LOWEST_SCORE)
+
+    def ours(pixels, threads=1):
+        monkeypatch.setattr(cv2, "getNumThreads", lambda: threads)
+        faces = network.scan(View(pixels, np.eye(3)))
+        return [[*face.box, *face.points.ravel(), face.score] for face in faces]
+
+    theirs = opencv.detect(group[..., ::-1].copy())[1]
+    assert len(theirs) >= 3
+    np.testing.assert_allclose(ours(group), theirs, atol=2e-3)
+    np.testing.assert_array_equal(ours(group, 2), ours(group))
+    assert ours(0 * group) == [] and opencv.detect(0 * group)[1] is None

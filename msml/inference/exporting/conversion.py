@@ -24,124 +24,9 @@ from msml.models.onnx.session import INNER_MASK_KEY, MASK_OUTPUT, OnnxFile
 from msml.models.preprocessing import standardise
 from msml.terminal import at_level
 
-# Rewriting the forms that PyTorch exports and OpenCV cannot read.
-
+INNER_MASK = "msml_covered"
 _RESIZE_ATTRIBUTES = {"mode", "coordinate_transformation_mode", "nearest_mode"}
 _BACKWARDS = [-1, -(2**63), -1]  # Start, end and step.
-
-
-def make_portable(model: Any) -> None:
-    """Change `model`, which is in onnxscript's form, and keep its results."""
-    rules = [
-        RewriteRule(_slice, _mirror_by_product, _is_mirroring),
-        RewriteRule(_clip_from_below, _clip_on_both_sides),
-        RewriteRule(_halved_first, _halved_last),
-        _PlainResize.rule(),
-    ]
-    rewriter.rewrite(model, rules)
-
-
-def _constant(op: Any, array: np.ndarray) -> Any:
-    return op.Constant(value=ir.tensor(array))
-
-
-def _number(value: Any) -> Any:
-    tensor = ir.convenience.get_const_tensor(value)
-    return tensor.numpy().item() if tensor is not None and tensor.size == 1 else None
-
-
-def _slice(op: Any, x: Any, start: Any, end: Any, axis: Any, step: Any) -> Any:
-    return op.Slice(x, start, end, axis, step)
-
-
-def _is_mirroring(_: Any, x: Any, start: Any, end: Any, axis: Any, step: Any) -> bool:
-    return [*map(_number, (start, end, step))] == _BACKWARDS and _number(axis) == 3
-
-
-def _mirror_by_product(op: Any, x: Any, **_: Any) -> Any:
-    """OpenCV 4 misreads a Slice that runs backwards, and onnxruntime gathers columns slowly."""
-    mirror = np.eye(x.shape[3], dtype=np.float32)[::-1].copy()
-    return op.MatMul(x, _constant(op, mirror))
-
-
-def _clip_from_below(op: Any, x: Any, low: Any) -> Any:
-    return op.Clip(x, low)
-
-
-def _clip_on_both_sides(op: Any, x: Any, low: Any) -> Any:
-    """OpenCV crashes on a Clip that leaves out its upper bound."""
-    return op.Clip(x, low, _constant(op, np.array(np.finfo(np.float32).max)))
-
-
-def _halved_first(op: Any, x: Any, curve: Any) -> Any:
-    return op.Mul(x, op.Mul(0.5, curve))
-
-
-def _halved_last(op: Any, x: Any, curve: Any) -> Any:
-    """OpenCV crashes on a GELU whose factors are in PyTorch's new order."""
-    return op.Mul(op.Mul(x, curve), _constant(op, np.array(0.5, np.float32)))
-
-
-class _PlainResize(RewriteRuleClassBase):
-    """OpenCV 4 knows Resize only with constant scales and its oldest attributes."""
-
-    def pattern(self, op: Any, x: Any) -> Any:
-        return op.Resize(x, _allow_other_inputs=True, _outputs=["resized"])
-
-    def check(self, _: Any, x: Any, resized: Any) -> Any:
-        node = resized.producer()
-        return len(node.inputs) > 3 or not node.attributes.keys() <= _RESIZE_ATTRIBUTES
-
-    def rewrite(self, op: Any, x: Any, resized: Any) -> Any:
-        before, after = x.shape[2:], resized.shape[2:]
-        ratios = np.divide(after, before).astype(np.float32)
-        # Sizes are rounded down, so a ratio must not be rounded down too.
-        ratios = np.where(ratios.astype(float) * before < after, np.nextafter(ratios, 1e9), ratios)
-        given = resized.producer().attributes
-        kept = {name: given[name] for name in given if name in _RESIZE_ATTRIBUTES}
-        return op.Resize(x, None, _constant(op, np.array([1, 1, *ratios], np.float32)), **kept)
-
-
-# The mask of an exported graph: kept inside it, or given as an output.
-
-INNER_MASK = "msml_covered"
-
-
-def keep_mask_inside(model: Any) -> None:
-    """Turn the last output, the probability (N, 1, H, W) of cover, into a value that MSML finds."""
-    graph = model.graph
-    name = graph.output.pop().name
-    model.metadata_props.add(key=INNER_MASK_KEY, value=name)
-    # A runtime may take the last node's result for the output.
-    early = {node.output[0] for node in nodes_behind(model, [name])}
-    graph.node.sort(key=lambda node: node.output[0] not in early)
-
-
-def add_mask_output(model: Any, opened: OnnxFile) -> None:
-    """Give the mask inside `model`, a copy of `opened`'s graph, as an output (N, H, W)."""
-    graph, fed, port = model.graph, opened.model_input, opened.interface.input
-    if any(output.name == MASK_OUTPUT for output in graph.output):
-        return
-    inner, size = opened.metadata[INNER_MASK_KEY], [fed.height, fed.width]
-    batch = port.shape[0] if port.shape else None
-    faces = np.zeros((batch if isinstance(batch, int) else 1, fed.height, fed.height, 3), np.uint8)
-    graph.output.add(name=inner)
-    [found] = open_session(model).run([inner], {port.name: fed.feed(faces).astype(port.type)})
-    constants = {"msml_mask_shape": np.array([-1, *size], np.int64)}
-    if list(found.shape[2:]) != size:
-        # A little over, since sizes are rounded down.
-        scales = np.array([1, 1, *np.divide(size, found.shape[2:]) + 1e-6], np.float32)
-        constants |= {"msml_mask_region": np.empty(0, np.float32), "msml_mask_scales": scales}
-        inputs, inner = [inner, "msml_mask_region", "msml_mask_scales"], "msml_mask_resized"
-        graph.node.append(helper.make_node("Resize", inputs, [inner], mode="linear"))
-    graph.node.append(helper.make_node("Reshape", [inner, "msml_mask_shape"], [MASK_OUTPUT]))
-    graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in constants.items())
-    output = helper.make_tensor_value_info(MASK_OUTPUT, TensorProto.FLOAT, [batch, *size])
-    graph.output[-1].CopyFrom(output)
-
-
-# From a PyTorch module to an ONNX graph that takes the pixels its caller will feed.
-
 _OPSET, _OLDEST_IR_FOR_OUR_OPSET = 18, 8
 # Older PyTorch cannot trace a slice for a batch without a bound. The file does not keep it.
 _LARGEST_BATCH = 1 << 30
@@ -160,6 +45,7 @@ class NetworkWithInput(nn.Module):
                 "This model needs the pixels themselves, which an input that is scaled for each "
                 "image has lost. Leave out --like."
             )
+        # The file's pixels become the network's by one affine map: `gain` and `offset`.
         self.standardises = spec.per_image and not model_input.per_image
         mean, std = torch.tensor(model_input.mean), torch.tensor(model_input.std)
         mixing = own.luma.view(1, 3) if spec.channels == 1 else torch.eye(3)
@@ -173,14 +59,14 @@ class NetworkWithInput(nn.Module):
         self.offset = ((mixing @ mean).view(1, -1, 1, 1) - own_mean) / own_std
         self.rescales = bool((self.gain != 1).any() or self.offset.any())
 
-    def forward(self, faces: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The embeddings and, if it segments, the probability (N, 1, H, W) of cover."""
+    def forward(self, faces: Tensor) -> tuple[Tensor, ...]:
+        """The embeddings and then, if it segments, the probability (N, 1, H, W) of occlusion."""
         images, fed = faces.float(), self.model_input
         if fed.layout == "NHWC":
             images = images.permute(0, 3, 1, 2)
         left = (fed.height - fed.width) // 2
         if self.network.realigner is not None:
-            images = with_edges_repeated(images)  # It may move them into view.
+            images = _with_edges_repeated(images)  # It may move them into view.
         elif fed.width < fed.height:
             images = F.pad(images, (left, fed.height - fed.width - left))
         images = _resized(images, self.network.backbone.input.size)
@@ -193,12 +79,12 @@ class NetworkWithInput(nn.Module):
             images = (standardise(images) - own.mean) / own.std
         output = self.network(images, self.network.segmentation is not None)
         if output.mask_logits is None:
-            return output.embedding, None
+            return (output.embedding,)
         covered = (output.mask_logits[:, :1] - output.mask_logits[:, 1:]).sigmoid()
         return output.embedding, _resized(covered, fed.height)[..., left : left + fed.width]
 
 
-def with_edges_repeated(images: Tensor) -> Tensor:
+def _with_edges_repeated(images: Tensor) -> Tensor:
     """Narrow images (N, C, H, W) as square ones."""
     height, width = images.shape[2:]
     if width == height:
@@ -232,7 +118,7 @@ def convert(
                 f"{error.__cause__ or error!s:.300}\nExport to .safetensors instead."
             ) from error
         assert program is not None
-        make_portable(program.model)
+        _make_portable(program.model)
     _rename(program.model.graph, [input_name, *output_names])
     model = program.model_proto
     model.ir_version, graph = _OLDEST_IR_FOR_OUR_OPSET, model.graph
@@ -269,3 +155,103 @@ def _quiet_exporter() -> Iterator[None]:
     with warnings.catch_warnings(), at_level(logging.ERROR, *map(logging.getLogger, names)):
         warnings.simplefilter("ignore")
         yield
+
+
+def keep_mask_inside(model: Any) -> None:
+    """Turn the last output, the mask (N, 1, H, W), into an inner value that the metadata names."""
+    graph = model.graph
+    name = graph.output.pop().name
+    model.metadata_props.add(key=INNER_MASK_KEY, value=name)
+    # A runtime may take the last node's result for the output.
+    early = {node.output[0] for node in nodes_behind(model, [name])}
+    graph.node.sort(key=lambda node: node.output[0] not in early)
+
+
+def add_mask_output(model: Any, opened: OnnxFile) -> None:
+    """Give the mask inside `model`, a copy of `opened`'s graph, as an output (N, H, W)."""
+    graph, fed, port = model.graph, opened.model_input, opened.interface.input
+    if any(output.name == MASK_OUTPUT for output in graph.output):
+        return
+    inner, size = opened.metadata[INNER_MASK_KEY], [fed.height, fed.width]
+    batch = port.shape[0] if port.shape else None
+    faces = np.zeros((batch if isinstance(batch, int) else 1, fed.height, fed.height, 3), np.uint8)
+    graph.output.add(name=inner)
+    [found] = open_session(model).run([inner], {port.name: fed.feed(faces).astype(port.type)})
+    constants = {"msml_mask_shape": np.array([-1, *size], np.int64)}
+    if list(found.shape[2:]) != size:
+        # A little over, since sizes are rounded down.
+        scales = np.array([1, 1, *np.divide(size, found.shape[2:]) + 1e-6], np.float32)
+        constants |= {"msml_mask_region": np.empty(0, np.float32), "msml_mask_scales": scales}
+        inputs, inner = [inner, "msml_mask_region", "msml_mask_scales"], "msml_mask_resized"
+        graph.node.append(helper.make_node("Resize", inputs, [inner], mode="linear"))
+    graph.node.append(helper.make_node("Reshape", [inner, "msml_mask_shape"], [MASK_OUTPUT]))
+    graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in constants.items())
+    output = helper.make_tensor_value_info(MASK_OUTPUT, TensorProto.FLOAT, [batch, *size])
+    graph.output[-1].CopyFrom(output)
+
+
+# Rewriting the forms that PyTorch exports and OpenCV cannot read.
+
+
+def _make_portable(model: Any) -> None:
+    """Change `model`, which is in onnxscript's form, and keep its results."""
+    rules = [
+        RewriteRule(_slice, _mirror_by_product, _is_mirroring),
+        RewriteRule(lambda op, x, low: op.Clip(x, low), _clip_on_both_sides),
+        RewriteRule(lambda op, x, curve: op.Mul(x, op.Mul(0.5, curve)), _halved_last),
+        _PlainResize.rule(),
+    ]
+    rewriter.rewrite(model, rules)
+
+
+def _constant(op: Any, array: np.ndarray) -> Any:
+    return op.Constant(value=ir.tensor(array))
+
+
+def _number(value: Any) -> Any:
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor.numpy().item() if tensor is not None and tensor.size == 1 else None
+
+
+def _slice(op: Any, x: Any, start: Any, end: Any, axis: Any, step: Any) -> Any:
+    return op.Slice(x, start, end, axis, step)
+
+
+def _is_mirroring(_: Any, x: Any, start: Any, end: Any, axis: Any, step: Any) -> bool:
+    return [*map(_number, (start, end, step))] == _BACKWARDS and _number(axis) == 3
+
+
+def _mirror_by_product(op: Any, x: Any, **_: Any) -> Any:
+    """OpenCV 4 misreads a Slice that runs backwards, and onnxruntime gathers columns slowly."""
+    mirror = np.eye(x.shape[3], dtype=np.float32)[::-1].copy()
+    return op.MatMul(x, _constant(op, mirror))
+
+
+def _clip_on_both_sides(op: Any, x: Any, low: Any) -> Any:
+    """OpenCV crashes on a Clip that leaves out its upper bound."""
+    return op.Clip(x, low, _constant(op, np.array(np.finfo(np.float32).max)))
+
+
+def _halved_last(op: Any, x: Any, curve: Any) -> Any:
+    """OpenCV crashes on a GELU whose factors are in PyTorch's new order."""
+    return op.Mul(op.Mul(x, curve), _constant(op, np.array(0.5, np.float32)))
+
+
+class _PlainResize(RewriteRuleClassBase):
+    """OpenCV 4 knows Resize only with constant scales and its oldest attributes."""
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        return op.Resize(x, _allow_other_inputs=True, _outputs=["resized"])
+
+    def check(self, _: Any, x: Any, resized: Any) -> Any:
+        node = resized.producer()
+        return len(node.inputs) > 3 or not node.attributes.keys() <= _RESIZE_ATTRIBUTES
+
+    def rewrite(self, op: Any, x: Any, resized: Any) -> Any:
+        before, after = x.shape[2:], resized.shape[2:]
+        ratios = np.divide(after, before).astype(np.float32)
+        # Sizes are rounded down, so a ratio must not be rounded down too.
+        ratios = np.where(ratios.astype(float) * before < after, np.nextafter(ratios, 1e9), ratios)
+        given = resized.producer().attributes
+        kept = {name: given[name] for name in given if name in _RESIZE_ATTRIBUTES}
+        return op.Resize(x, None, _constant(op, np.array([1, 1, *ratios], np.float32)), **kept)

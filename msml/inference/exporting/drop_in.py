@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 def open_original(like: Model, declared: str | None, network: Network) -> OpenedGraph:
-    """The file that `network` is to replace. What was known when it was rebuilt still holds."""
+    """Open the file that `network` is to replace, with the `declared` input if there is one.
+
+    If `network` was rebuilt from that file, it knows the file's input, and that is used.
+    """
     source = network.backbone.interface
     original = open_model(like, model_input=declared)
     if not isinstance(original, OpenedGraph):
@@ -101,6 +104,8 @@ def convert_like(network: Network, original: OpenedGraph) -> Any:
 
 
 class _WithOutputs(nn.Module):
+    """Gives the original's outputs, each by its role, and then any mask."""
+
     def __init__(
         self, inner: NetworkWithInput, ports: list[Port], roles: dict[str, Role], is_unit: bool
     ) -> None:
@@ -108,14 +113,14 @@ class _WithOutputs(nn.Module):
         self.inner, self._ports, self._roles, self._is_unit = inner, ports, roles, is_unit
 
     def forward(self, faces: Tensor) -> tuple[Tensor, ...]:
-        embedding, covered = self.inner(faces)
+        embedding, *mask = self.inner(faces)
         length = (embedding * embedding).sum(1, keepdim=True).sqrt()
         rows = {"embedding": embedding / length if self._is_unit else embedding, "length": length}
         outputs = [
-            covered[:, 0] if role == "mask" else _shaped(rows[str(role)], port)
+            mask[0][:, 0] if role == "mask" else _shaped(rows[str(role)], port)
             for port, role in zip(self._ports, self._roles.values(), strict=True)
         ]
-        return tuple(outputs) if covered is None else (*outputs, covered)
+        return (*outputs, *mask)
 
 
 def _take_off_normalising(backbone: GraphBackbone) -> None:
@@ -134,7 +139,7 @@ def _shaped(rows: Tensor, port: Port) -> Tensor:
 
 
 def _copy_outside(theirs: Any, model: Any) -> None:
-    """Everything that a caller can see."""
+    """Copy all that a caller can see of the original: its ports, metadata and names."""
     graph = model.graph
     graph.input[0].CopyFrom(theirs.graph.input[0])
     for ours, output in zip(graph.output, theirs.graph.output, strict=True):

@@ -22,11 +22,13 @@ from msml.models.weights import write_weights
 
 
 class Export(NamedTuple):
+    """What `export` wrote."""
+
     output: Path
     threshold: float | None
     """The cosine that the file holds."""
     difference: float | None
-    """For a conversion to ONNX, the largest between its unit embeddings and PyTorch's."""
+    """For a conversion to ONNX, the largest difference of its unit embeddings from PyTorch's."""
     int8: Agreement | None = None
 
 
@@ -45,11 +47,21 @@ def export(
     overwrite: bool = False,
     command: str = "msml-export",
 ) -> Export:
-    """`like` is an ONNX file that `output` is to replace, and `like_input` what that is fed.
+    """Write a model as ONNX or as a weight file, as `msml-export` does.
 
-    `threshold` takes the place of the model's own, and of its calibration. `int8` are aligned
-    faces, on which the weights are rounded to 8 bits. Without `overwrite`, only an earlier output
-    of the same `command` is replaced.
+    Args:
+        model: Whatever `Recognizer.load` takes, as are `model_input`, `backbone` and `trust`.
+        output: A file that ends in `.onnx` or `.safetensors`.
+        like: An ONNX file whose inputs and outputs `output` takes on, in order to replace it.
+        mask: Whether the occlusion mask (N, H, W) becomes a further output.
+        int8: Eight or more aligned faces. The weights are stored in 8 bits, and checked on them.
+        threshold: A cosine that replaces the model's own threshold and its calibration.
+        like_input: What `like` is fed, where its file does not say.
+        overwrite: Whether any file is replaced, and not only an earlier output of `command`.
+        command: The writer that the file names.
+
+    Raises:
+        MSMLError: The model cannot be written so, or its ONNX form differs from PyTorch's.
     """
     output = Path(output)
     is_onnx = output.suffix.lower() == ".onnx"
@@ -84,7 +96,7 @@ def _as_onnx(
     mask: bool,
     is_int8: bool,
 ) -> OnnxModel:
-    """A graph that cannot be rebuilt is kept as it is, where that serves."""
+    """The model converted from PyTorch or, if it cannot be rebuilt there, its own graph."""
     opened = source.onnx
     try:
         network = source.network()
@@ -100,20 +112,20 @@ def _as_onnx(
             raise
         exported = OnnxModel(copy.deepcopy(opened.graph), facts)
     else:
-        if not like:
-            return to_onnx(network, facts, None, mask)
-        exported = to_onnx(network, facts, open_original(like, like_input, network))
+        original = open_original(like, like_input, network) if like else None
+        exported = to_onnx(network, facts, original)
     if mask:
         add_mask_output(exported.graph, exported.opened())
     return exported
 
 
 def _is_called_like(source: OpenedModel, original: OpenedModel, declared: str | None) -> bool:
-    """A file that was made from `original` knows its scaling, where that one does not say it."""
+    """Whether the two files have the same inputs, outputs and pixel scaling."""
     if source.onnx is None or original.onnx is None:
         return False
     own, theirs = source.onnx.interface, original.onnx.interface
     if (own.input, own.outputs) != (theirs.input, theirs.outputs):
         return False
+    # A file that was made from `original` knows its scaling, where that one does not say it.
     is_its_copy = original.onnx.fed(own.model_input).space == source.facts.space
     return own.model_input.has_pixels_of(theirs.model_input) or (is_its_copy and not declared)

@@ -1,6 +1,6 @@
 """Storing an ONNX file's weights as 8-bit integers, and checking it on the user's faces.
 
-The arithmetic stays in float32. With 8-bit maps too, MobileFaceNet's covered faces keep a cosine
+The arithmetic stays in float32. With 8-bit maps too, MobileFaceNet's occluded faces keep a cosine
 of only 0.96 to 0.99, and onnxruntime has no 8-bit PReLU for the other usual recognisers.
 """
 
@@ -8,6 +8,7 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import masks
+from msml.data.faces import even_sample
 from msml.errors import MSMLError
 from msml.images import as_rgb, resize
 from msml.inference.exporting.onnx_file import OnnxModel
@@ -23,7 +25,7 @@ from msml.models.onnx.session import OnnxFile
 
 logger = logging.getLogger(__name__)
 
-FEWEST_FACES, MOST_FACES = 8, 64
+_FEWEST_FACES, MOST_FACES = 8, 64
 _OCCLUDERS = ("surgical_mask", "block", "glasses", "scarf", "hand", "object")
 # Smaller weights, such as the first convolution's, save little and matter much.
 _FEWEST_NUMBERS = 1024
@@ -31,7 +33,7 @@ _LEAST_COSINE_FOR_THRESHOLDS = 0.995
 
 
 class Agreement(NamedTuple):
-    """Cosines between the int8 file and the float file."""
+    """Cosines between the int8 and the float file: two means, the lowest, and the faces counted."""
 
     clean: float
     covered: float
@@ -40,21 +42,21 @@ class Agreement(NamedTuple):
 
 
 def choose_faces(faces: Sequence[Any] | np.ndarray) -> list[np.ndarray]:
-    """As many as are needed, spread over all of them."""
-    if isinstance(faces, str | Path) or len(faces) < FEWEST_FACES:
+    """The faces to check the file on, spread over all that are given."""
+    if isinstance(faces, str | Path) or len(faces) < _FEWEST_FACES:
         raise MSMLError(
-            f"--int8 needs {FEWEST_FACES} or more aligned faces to check the file on. "
+            f"--int8 needs {_FEWEST_FACES} or more aligned faces to check the file on. "
             "In Python, give a list of them."
         )
-    places = np.linspace(0, len(faces) - 1, min(len(faces), MOST_FACES))
-    return [as_rgb(faces[round(place)]) for place in places]
+    return [as_rgb(faces[at]) for at in even_sample(len(faces), MOST_FACES)]
 
 
 def quantise(exported: OnnxModel, faces: list[np.ndarray]) -> tuple[OnnxModel, Agreement]:
-    """`exported` in 8 bits. It is checked on every face, both as it is and covered."""
+    """`exported` in 8 bits. It is checked on every face, both clean and occluded."""
     original, model = exported.opened(), copy.deepcopy(exported.graph)
-    clean = np.stack([resize(face, original.model_input.height) for face in faces])
-    checked = np.concatenate(np.stack([clean, _covered(clean)], axis=1))
+    clean = [resize(face, original.model_input.height) for face in faces]
+    rng, occluders = np.random.default_rng(0), cycle(map(masks.occluder, _OCCLUDERS))
+    checked = [each for face in clean for each in (face, next(occluders)(face, rng)[0])]
 
     graph = model.graph
     tensors = {tensor.name: tensor for tensor in graph.initializer}
@@ -64,18 +66,18 @@ def quantise(exported: OnnxModel, faces: list[np.ndarray]) -> tuple[OnnxModel, A
             "This model has no large float32 weights to store in 8 bits. If it is quantised or "
             "float16 already, give the float32 file that it was made from, or leave out --int8."
         )
-    restoring: list[Any] = []
-    for name, axis in axes.items():
+    for number, (name, axis) in enumerate(axes.items()):
         rounded = round_weights(numpy_helper.to_array(tensors[name]).swapaxes(0, axis))
         steps, scales = (each.swapaxes(0, axis) for each in rounded)
         # Short names, since they add up in a small file.
-        stored, scale, cast = (f"{part}{len(restoring)}" for part in ("stored_", "step_", "steps_"))
+        stored, scale, cast = (f"{part}{number}" for part in ("stored_", "step_", "steps_"))
         tensors[name].CopyFrom(numpy_helper.from_array(steps, stored))
         graph.initializer.append(numpy_helper.from_array(scales, scale))
+        # Just before their use, since InsightFace looks at the names of the first nodes.
+        place = next(n for n, node in enumerate(graph.node) if name in node.input)
         # onnxruntime folds these as it loads, whereas it runs DequantizeLinear at every call.
-        restoring.append(helper.make_node("Cast", [stored], [cast], to=TensorProto.FLOAT))
-        restoring.append(helper.make_node("Mul", [cast, scale], [name]))
-    _insert_before_use(graph, restoring)
+        graph.node.insert(place, helper.make_node("Cast", [stored], [cast], to=TensorProto.FLOAT))
+        graph.node.insert(place + 1, helper.make_node("Mul", [cast, scale], [name]))
     graph.ClearField("value_info")
     made = exported.facts.provenance.after("--int8")
     facts = replace(exported.facts, provenance=made)
@@ -101,11 +103,6 @@ def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (weights / scales).round().astype(kind), scales
 
 
-def _covered(faces: np.ndarray) -> np.ndarray:
-    rng, occluders = np.random.default_rng(0), [masks.occluder(kind) for kind in _OCCLUDERS]
-    return np.stack([occluders[n % len(occluders)](f, rng)[0] for n, f in enumerate(faces)])
-
-
 def _output_axes(graph: Any, tensors: dict[str, Any]) -> dict[str, int]:
     """For each large weight, by name, the axis along which its outputs lie."""
     axes = {}
@@ -122,16 +119,8 @@ def _output_axes(graph: Any, tensors: dict[str, Any]) -> dict[str, int]:
     return axes
 
 
-def _insert_before_use(graph: Any, restoring: list[Any]) -> None:
-    """Not at the start, where InsightFace looks at the names of the nodes."""
-    for cast, multiply in zip(restoring[::2], restoring[1::2], strict=True):
-        place = next(n for n, node in enumerate(graph.node) if multiply.output[0] in node.input)
-        graph.node.insert(place, multiply)
-        graph.node.insert(place, cast)
-
-
-def _agreement(original: OnnxFile, quantised: OnnxFile, faces: np.ndarray) -> Agreement:
-    """`faces` are clean and covered in turn."""
+def _agreement(original: OnnxFile, quantised: OnnxFile, faces: list[np.ndarray]) -> Agreement:
+    """How well the two files agree on `faces`, which are clean and occluded in turn."""
     cosines = np.empty(len(faces))
     for index, face in enumerate(faces):
         a, b = (each.run(face[None])[0][0].astype(np.float64) for each in (original, quantised))

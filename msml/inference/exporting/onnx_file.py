@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from onnx.helper import set_model_props
-from torch import Tensor, nn
 from torch.nn import functional as F
 
 import masks
@@ -26,11 +25,12 @@ from msml.inference.exporting.conversion import (
 from msml.inference.exporting.drop_in import convert_like, facts_like
 from msml.inference.runners.base import export_size
 from msml.inference.runners.pytorch import forward
+from msml.metrics.similarity import unit_length
 from msml.models import Network
 from msml.models.files.facts import FORMAT_KEY, FORMAT_VERSION, ModelFacts, stamp
 from msml.models.files.model_input import ModelInput
 from msml.models.files.opened import OpenedGraph
-from msml.models.onnx.session import MASK_OUTPUT, MASKING_KEY, OnnxFile, noise_faces
+from msml.models.onnx.session import MASKING_KEY, OnnxFile, noise_faces
 
 logger = logging.getLogger(__name__)
 
@@ -46,31 +46,28 @@ class OnnxModel(NamedTuple):
     graph: Any
     facts: ModelFacts
     difference: float | None = None
-    """The largest between its unit embeddings and PyTorch's, if it was converted."""
+    """The largest difference between its unit embeddings and PyTorch's, if it was converted."""
 
     def write(self, path: str | Path, written_by: str | None = None) -> None:
         stamp(self.graph, self.facts, written_by)
         write_file(path, self.graph.SerializeToString())
 
     def opened(self) -> OnnxFile:
-        """As whoever opens the written file gets it."""
+        """The model as it is read back from a written file."""
         with TemporaryDirectory() as folder:
             self.write(file := Path(folder, "export.onnx"))
             return OnnxFile(file)
 
 
-def to_onnx(
-    network: Network, facts: ModelFacts, like: OpenedGraph | None = None, mask: bool = False
-) -> OnnxModel:
+def to_onnx(network: Network, facts: ModelFacts, like: OpenedGraph | None = None) -> OnnxModel:
     """`network`, which has `facts`, converted and checked. Any mask stays inside the graph.
 
-    `like` is the file whose inputs and outputs it takes on. `mask` adds an output to a plain
-    export: the probability (N, H, W) that each pixel is covered.
+    `like` is the file whose inputs and outputs it takes on.
     """
     network = copy.deepcopy(network).cpu().eval()
     if like is None:
         facts = facts.moved_to(_plain_input(network), facts.space, "The model")
-        graph = _convert_plainly(copy.deepcopy(network), facts.model_input, mask)
+        graph = _convert_plainly(copy.deepcopy(network), facts.model_input)
     else:
         graph = convert_like(copy.deepcopy(network), like)
         facts = facts_like(like, facts)
@@ -82,7 +79,7 @@ def to_onnx(
 
 
 def _plain_input(network: Network) -> ModelInput:
-    """InsightFace's. It is right only if the network's own is, so a guess stays a guess."""
+    """A plain export's input, which is InsightFace's. It is a guess if the network's own is one."""
     own, side = network.backbone.model_input, export_size(network.backbone.input.size)
     is_colour_guessed = own.order_source == "assumed" and len(own.mean) == 3
     fed = ModelInput(
@@ -109,46 +106,30 @@ def _plain_input(network: Network) -> ModelInput:
     return fed
 
 
-class _PlainOutputs(nn.Module):
-    def __init__(self, inner: NetworkWithInput, mask: bool) -> None:
-        super().__init__()
-        self.inner, self._mask = inner, mask
-
-    def forward(self, faces: Tensor) -> tuple[Tensor, ...]:
-        embedding, covered = self.inner(faces)
-        if covered is None:
-            return (embedding,)
-        return embedding, covered[:, 0] if self._mask else covered
-
-
-def _convert_plainly(network: Network, fed: ModelInput, mask: bool) -> Any:
+def _convert_plainly(network: Network, fed: ModelInput) -> Any:
     segments = network.segmentation is not None
-    names = [_OUTPUT, *[MASK_OUTPUT if mask else INNER_MASK] * segments]
-    module = _PlainOutputs(NetworkWithInput(network, fed), mask)
-    example = torch.zeros(2, 3, fed.height, fed.width)
-    model = convert(module, example, _INPUT, names, network.config.backbone)
+    names, example = [_OUTPUT, *[INNER_MASK] * segments], torch.zeros(2, 3, fed.height, fed.width)
+    model = convert(NetworkWithInput(network, fed), example, _INPUT, names, network.config.backbone)
     explanations = {
         "backbone": network.config.backbone,
         "input_size": str(fed.height),
         "pixel_scaling": "(pixel - pixel_mean) / pixel_std, on pixels of 0 to 255",
         "embedding": "not normalised; compare by cosine",
     }
-    if mask:
-        explanations[MASK_OUTPUT] = "the probability that each input pixel is covered"
     set_model_props(model, explanations)
-    if segments and not mask:
+    if segments:
         keep_mask_inside(model)
     return model
 
 
 def check_faces(side: int) -> np.ndarray:
-    """Three faces to compare a file on. Operators may be off for a bare face, so one is covered."""
+    """Three faces to compare a file on. One is occluded, so that the FM operators act."""
     covered, _ = masks.occluder("block")(resize(draw_face(0, 0), side), np.random.default_rng(0))
     return np.stack([covered, *noise_faces(2, side)])
 
 
 def _difference(exported: OnnxFile, network: Network) -> float:
-    """The largest between the unit embeddings of the two. Too large a one is an error."""
+    """The largest difference between the two's unit embeddings. Too large a one is an error."""
     fed = exported.model_input
     faces = check_faces(fed.height)
     pixels, segments = _as_seen(faces, fed, network), network.segmentation is not None
@@ -156,7 +137,9 @@ def _difference(exported: OnnxFile, network: Network) -> float:
         embeddings, expected_masks = forward(network, torch.from_numpy(pixels), segments)
     results = exported.run(faces, segments)
     found = np.concatenate([results[0], exported.run(faces[:1])[0]])
-    difference = float(np.abs(_unit(found) - _unit(embeddings.numpy()[[0, 1, 2, 0]])).max())
+    difference = float(
+        np.abs(unit_length(found) - unit_length(embeddings.numpy()[[0, 1, 2, 0]])).max()
+    )
     ports = (exported.interface.input, *exported.interface.outputs)
     is_half = any(port.type == "float16" for port in ports)
     require_within("embeddings", difference, _FLOAT16_TOLERANCE if is_half else _TOLERANCE)
@@ -173,7 +156,7 @@ def _columns_of(fed: ModelInput) -> slice:
 
 
 def _as_seen(faces: np.ndarray, fed: ModelInput, network: Network) -> np.ndarray:
-    """With the outer columns that a narrow file does not get, and makes up."""
+    """The faces as a narrow file sees them, with made-up columns at the left and right."""
     seen = _columns_of(fed)
     pixels = faces[:, :, seen].astype(np.float32)
     margins = [(0, 0), (0, 0), (seen.start, fed.height - seen.stop), (0, 0)]
@@ -185,12 +168,9 @@ def _as_seen(faces: np.ndarray, fed: ModelInput, network: Network) -> np.ndarray
 
 
 def require_within(what: str, largest: float, tolerance: float) -> None:
+    """Refuse an export whose `largest` difference from PyTorch exceeds the `tolerance`."""
     if not largest <= tolerance:
         raise MSMLError(
             f"No file was written, because in ONNX the {what} differ from PyTorch's by "
             f"{largest:.1e}, and the limit is {tolerance:.0e}. Export to .safetensors instead."
         )
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True).clip(1e-30)

@@ -2,11 +2,10 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
-from typing import TypeVar, cast
 
 import numpy as np
 
@@ -20,15 +19,13 @@ from msml.inference.photos.alignment import (
     template_points,
 )
 from msml.inference.photos.detector import MIN_SCORE, Detection, FaceDetector, check_search
-from msml.inference.photos.yunet import NoDetectorError as NoDetectorError
-from msml.inference.photos.yunet import cached_model
+from msml.inference.photos.yunet import NoDetectorError, cached_model
 from msml.models.onnx.realigner import STILL
 from msml.parallel import map_in_threads
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-CHOICES = ("largest", "central", "all")
+_CHOICES = ("largest", "central", "all")
 _LOADING = Lock()
 
 
@@ -54,17 +51,25 @@ class _Shared:
 
     detector: FaceDetector | None
     absence: str = ""
+    """Why the download failed."""
     warnings: set[str] = field(default_factory=set)
 
 
 class Aligner:
-    """Finds and aligns the `largest` face, the most `central` one or `all`. Threads may share one.
+    """Finds faces in photos and cuts them out on the template. Threads may share one.
 
-    `detector` is a `FaceDetector` or its file; without one, it is fetched when it is first needed.
-    `smallest_face` and `detector_score` are `FaceDetector`'s `smallest_face` and `score`.
-    The `insightface` `template` differs from the `scaled` one at 128 pixels and its multiples.
-    A cover misleads the detector, so a covered face is cut again where the re-aligner says that it
-    belongs, unless `realign` is off. Its `points` stay the detector's.
+    Args:
+        detector: A `FaceDetector` or its file. By default it is fetched when first needed.
+        choose: Which faces of a photo to take: "largest", "central" or "all".
+        size: The crops' side in pixels.
+        smallest_face: The width in pixels of the smallest face to look for.
+        detector_score: The lowest score of a face, from 0.3 to 1. The default is 0.6.
+        template: "scaled", or "insightface", which differs at 128 pixels and its multiples.
+        realign: Whether an occluded face, which misleads the detector, is cut again where the
+            re-aligner says that it belongs. Its `points` stay the detector's.
+
+    Raises:
+        MSMLError: A setting is out of range, or the detector's file cannot be used.
     """
 
     def __init__(
@@ -91,7 +96,7 @@ class Aligner:
 
     @property
     def detector(self) -> FaceDetector:
-        """Downloaded if need be, or else `NoDetectorError`."""
+        """The detector, which is downloaded if need be. Raises `NoDetectorError` if that fails."""
         shared = self._shared
         with _LOADING:
             if shared.detector is None:
@@ -105,7 +110,7 @@ class Aligner:
         return shared.detector
 
     def detector_at_hand(self) -> FaceDetector | None:
-        """None where it would have to be downloaded."""
+        """The detector, or None where it would have to be downloaded."""
         return self.detector if self._shared.detector or cached_model() else None
 
     def warn_once(self, message: str) -> None:
@@ -115,32 +120,39 @@ class Aligner:
 
     def choosing(self, choose: str) -> "Aligner":
         """An aligner like this one that takes another choice of faces."""
-        other = copy.copy(self)
-        other.choose = _checked(choose)
-        return other
+        return self._with(choose=_checked(choose))
 
     def without_realigning(self) -> "Aligner":
         """An aligner like this one that cuts every face by the detector's points."""
-        other = copy.copy(self)
-        other.realign = False
-        return other
+        return self._with(realign=False)
 
     def for_model(self, side: int) -> "Aligner":
         """An aligner like this one for a model of this size, which InsightFace's template needs."""
         if self.template == "scaled" or self.size != TEMPLATE_SIZE:
             return self
         template_points(side, self.template)
+        return self._with(size=side)
+
+    def _with(self, **changes: object) -> "Aligner":
         other = copy.copy(self)
-        other.size = side
+        vars(other).update(changes)
         return other
 
     def faces(self, photo: Picture, name: str | None = None) -> list[AlignedFace]:
-        """The chosen faces, largest first, or NoFaceError. `name` is for messages."""
+        """The chosen faces of a photo, the largest first.
+
+        Args:
+            photo: A path, a file's bytes, a uint8 RGB array or a Pillow image.
+            name: What messages call the photo.
+
+        Raises:
+            NoFaceError: The photo shows no face.
+        """
         pixels = as_rgb(photo)
         chosen = found = self.detector.detect(pixels, wanted=self.choose)
         if not found:
             raise NoFaceError(
-                f"No face found in {name or _name_of(photo)}. Leave it out, or give its landmarks "
+                f"No face found in {name or name_of(photo)}. Leave it out, or give its landmarks "
                 "to msml-align."
             )
         if self.choose == "largest":
@@ -161,9 +173,9 @@ class Aligner:
         return faces
 
     def face(self, photo: Picture, name: str | None = None) -> np.ndarray:
-        """One crop, or NoFaceError. Whatever needs a look is logged as a warning."""
+        """The crop of the first of `faces`. A doubt about the choice is logged as a warning."""
         face = self.faces(photo, name)[0]
-        if note := self.note_on(face, name or _name_of(photo)):
+        if note := self.note_on(face, name or name_of(photo)):
             logger.warning("%s", note)
         return face.image
 
@@ -175,22 +187,15 @@ class Aligner:
             notes.insert(0, f"{name} shows {face.faces_in_photo} faces; using the {which}.")
         return " ".join(notes) or None
 
-    def each(
-        self,
-        items: Iterable[T],
-        read: Callable[[T], Picture] | None = None,
-        name: Callable[[T], str] | None = None,
-    ) -> Iterator[list[AlignedFace] | MSMLError]:
+    def each(self, items: Iterable[Picture]) -> Iterator[list[AlignedFace] | MSMLError]:
         """`faces` for many photos, in order, on all cores and in bounded memory.
 
-        The items are photos, or whatever `read` turns into one; it is called from several
-        threads. A photo that is unreadable or shows no face gives its error instead of raising it.
+        A photo that is unreadable or shows no face gives its error instead of raising it.
         """
 
-        def work(item: T) -> list[AlignedFace] | MSMLError:
+        def work(photo: Picture) -> list[AlignedFace] | MSMLError:
             try:
-                photo = read(item) if read else cast(Picture, item)
-                return self.faces(photo, name(item) if name else None)
+                return self.faces(photo)
             except NoDetectorError:
                 raise
             except MSMLError as error:
@@ -200,10 +205,11 @@ class Aligner:
 
 
 def _checked(choose: str) -> str:
-    if choose not in CHOICES:
-        raise MSMLError(f"Cannot choose the face {choose!r}. {choices_hint(choose, CHOICES)}")
+    if choose not in _CHOICES:
+        raise MSMLError(f"Cannot choose the face {choose!r}. {choices_hint(choose, _CHOICES)}")
     return choose
 
 
-def _name_of(photo: Picture) -> str:
+def name_of(photo: Picture) -> str:
+    """What a message calls a photo."""
     return str(photo) if isinstance(photo, str | Path) else "the photo"

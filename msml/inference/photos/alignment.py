@@ -22,22 +22,22 @@ from msml.models.onnx.realigner import (
 )
 from msml.models.onnx.runtime import open_session
 
-# Warping a face onto the five-point template.
-
 TEMPLATE_SIZE = 112
-TEMPLATES = ("scaled", "insightface")
-MAX_SIZE = 4096
+_TEMPLATES = ("scaled", "insightface")
+_MAX_SIZE = 4096
 # Root mean square, in template pixels. A full profile is about 15 off, and unrelated points 23.
 _WORST_FIT = 20
 _OUT_OF_ORDER = 5  # A profile's points may cross by a few pixels.
+_THUMBNAILS = ModelInput(height=SIDE, width=SIDE, mean=(0, 0, 0), std=(1, 1, 1))
+_AT_ONCE = 64
 
 
 def template_points(size: int, template: str = "scaled") -> np.ndarray:
     """Where the five points lie in a crop of this size."""
-    if not 1 <= size <= MAX_SIZE:
-        raise MSMLError(f"A crop's size must be from 1 to the limit of {MAX_SIZE}, not {size}.")
-    if template not in TEMPLATES:
-        raise MSMLError(f"There is no template '{template}'. {choices_hint(template, TEMPLATES)}")
+    if not 1 <= size <= _MAX_SIZE:
+        raise MSMLError(f"A crop's size must be from 1 to the limit of {_MAX_SIZE}, not {size}.")
+    if template not in _TEMPLATES:
+        raise MSMLError(f"There is no template '{template}'. {choices_hint(template, _TEMPLATES)}")
     if template == "scaled" or size % TEMPLATE_SIZE == 0:
         return TEMPLATE * (size / TEMPLATE_SIZE)
     if size % 128:
@@ -48,7 +48,17 @@ def template_points(size: int, template: str = "scaled") -> np.ndarray:
 def align_face(
     photo: np.ndarray, landmarks: np.ndarray, size: int = TEMPLATE_SIZE, template: str = "scaled"
 ) -> np.ndarray:
-    """The face at five (x, y) `landmarks`, as a square crop. Beyond the photo it is black."""
+    """The face at five landmarks, as a uint8 RGB crop (size, size, 3), black beyond the photo.
+
+    Args:
+        photo: A uint8 RGB array (H, W, 3).
+        landmarks: (5, 2) pixels, as x and y: the eyes, the nose tip and the mouth's corners.
+        size: The crop's side in pixels.
+        template: "scaled", or "insightface", which differs at 128 pixels and its multiples.
+
+    Raises:
+        MSMLError: The landmarks are not five finite points, or there is no such size or template.
+    """
     landmarks = np.asarray(landmarks, np.float64)
     matrix = similarity_transform(landmarks, size, template)
     shrink = int(1 / np.hypot(*matrix[0, :2]))
@@ -93,19 +103,19 @@ def similarity_transform(
     )
 
 
-def on_template(landmarks: np.ndarray) -> np.ndarray:
+def _on_template(landmarks: np.ndarray) -> np.ndarray:
     matrix = similarity_transform(landmarks)
     return landmarks @ matrix[:, :2].T + matrix[:, 2]
 
 
 def misfit(landmarks: np.ndarray) -> float:
     """How far the aligned points lie from the template's: the root mean square, in its pixels."""
-    return float(np.sqrt(((on_template(landmarks) - TEMPLATE) ** 2).sum(axis=1).mean()))
+    return float(np.sqrt(((_on_template(landmarks) - TEMPLATE) ** 2).sum(axis=1).mean()))
 
 
 def check_landmarks(photo: np.ndarray, landmarks: np.ndarray) -> None:
     """Refuse points that are in the wrong order, or belong to another picture."""
-    placed = on_template(landmarks)
+    placed = _on_template(landmarks)
     centre = landmarks.mean(axis=0)
     height, width = photo.shape[:2]
     if not (0 <= centre[0] < width and 0 <= centre[1] < height):
@@ -120,14 +130,11 @@ def check_landmarks(photo: np.ndarray, landmarks: np.ndarray) -> None:
         )
 
 
-# The ready-made re-aligner on aligned crops: what a face wears, and how far its crop is off.
-
-_THUMBNAILS = ModelInput(height=SIDE, width=SIDE, mean=(0, 0, 0), std=(1, 1, 1))
-_AT_ONCE = 64
-
-
 class Placement(NamedTuple):
-    """What the re-aligner makes of N crops."""
+    """What the re-aligner says of N crops: what each face wears, and how far its crop is off.
+
+    A move (a, b, x, y) scales and turns by the complex factor a + bi, and shifts by half-sides.
+    """
 
     worn: np.ndarray
     """(N,) strings from `COVER_KINDS`."""
@@ -138,7 +145,7 @@ class Placement(NamedTuple):
 
 
 def place_faces(crops: Sequence[np.ndarray] | np.ndarray) -> Placement:
-    """For uint8 RGB squares of any size, on the five-point template or near it."""
+    """Run the re-aligner on uint8 RGB squares of any size, on the template or near it."""
     parts = [[np.empty((0, 4), np.float32)] * 3]
     for start in range(0, len(crops), _AT_ONCE):
         small = np.stack([resize(crop, SIDE) for crop in crops[start : start + _AT_ONCE]])
@@ -163,7 +170,7 @@ def corrected_points(landmarks: np.ndarray, move: np.ndarray) -> np.ndarray:
 
 @cache
 def _session() -> Any:
-    """On one thread, since a face takes less time than waking another."""
+    """The re-aligner, on one thread, since a face takes less time than waking another."""
     model = types.ModelProto(ir_version=6, opset_import=[{"version": OLDEST_OPSET}])
     graph, writer = model.graph, RealignerWriter(model.graph, _THUMBNAILS, framing=None)
     steering = writer.steer("faces")

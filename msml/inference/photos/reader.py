@@ -1,74 +1,26 @@
 """The one reader of faces: any INPUT as a stream of aligned faces, and what was left out."""
 
-import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from msml.data.inputs import AnyInput, Inputs, Source, open_inputs
 from msml.errors import MSMLError
-from msml.files import write_file
 from msml.image_files import is_video_name, why_not_read
-from msml.images import encode_jpeg, read_image
-from msml.inference.photos.aligner import Aligner, NoDetectorError, NoFaceError
-from msml.inference.photos.framing import CropSizes, Framing
+from msml.images import Picture, as_rgb
+from msml.inference.photos.aligner import Aligner, NoFaceError, name_of
+from msml.inference.photos.folders import read_stamp
+from msml.inference.photos.framing import SAMPLE, CropSizes, Framing
+from msml.inference.photos.yunet import NoDetectorError
 from msml.parallel import map_in_threads
 from msml.terminal import track
-
-# The JPEGs of `msml-align`. A comment in each says what it was made from, so a run can resume.
-
-_VERSION_KEY, _VERSION = "msml_align", 1
-_JPEG_NOISE = 6  # Mean grey levels. Two faces differ by tens.
-
-
-class Stamp(NamedTuple):
-    source: str
-    """A digest of the photo's file and the settings."""
-    faces: int
-    turned: bool
-    doubtful: bool
-    worn: tuple[str, ...] = ()
-    """What each chosen face wears. Earlier releases left this out."""
-
-
-def write_crop(path: Path, crop: np.ndarray, stamp: Stamp, overwrite: bool) -> None:
-    """Write a crop. Another picture of that name is an error, unless `overwrite`."""
-    if path.exists() and not overwrite:
-        if not _holds(path, crop):
-            raise MSMLError(
-                f"{path} already exists, and is another picture. Choose another folder, or add "
-                "--overwrite."
-            )
-        if read_stamp(path) is None:
-            return
-    comment = json.dumps({_VERSION_KEY: _VERSION, **stamp._asdict()})
-    write_file(path, encode_jpeg(crop, comment=comment))
-
-
-def read_stamp(path: Path) -> Stamp | None:
-    """None for a file that is missing or no crop of ours."""
-    with suppress(Exception), Image.open(path, formats=["JPEG"]) as image:
-        fields = json.loads(image.info["comment"])
-        if fields.pop(_VERSION_KEY) == _VERSION:
-            image.load()  # A copy may be cut short.
-            return Stamp(**fields | {"worn": tuple(fields.get("worn", ()))})
-    return None
-
-
-def _holds(path: Path, crop: np.ndarray) -> bool:
-    try:
-        found = read_image(path)
-    except MSMLError:
-        return False
-    return found.shape == crop.shape and np.abs(found - crop.astype(int)).mean() < _JPEG_NOISE
-
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +28,7 @@ Box = tuple[float, float, float, float]
 """Left, top, width and height in the upright photo."""
 _TEMPLATE_CROPS = CropSizes()
 _MOST_NOTES = 5
+_IF_ALIGNED = "If it is aligned already, say so with --no-align, or model.align = False."
 
 
 class Face(NamedTuple):
@@ -113,9 +66,12 @@ class LeftOut(NamedTuple):
 
 @dataclass(frozen=True)
 class FaceReader:
-    """The choices of how to get faces: photos are aligned and crops are not, unless `align` says.
+    """Says which images are aligned, and how. Every `aligner=` keyword takes one.
 
-    `ignore` holds patterns for the files and folders to pass over.
+    Args:
+        aligner: What finds and cuts out the faces of photos.
+        align: True aligns every image, False none, and None only those that are photos.
+        ignore: Patterns for the files and folders to pass over.
     """
 
     aligner: Aligner = field(default_factory=Aligner)
@@ -134,6 +90,7 @@ class FaceReader:
         return replace(self, aligner=self.aligner.choosing(choose))
 
     def open(self, inputs: AnyInput) -> Inputs:
+        """The images of any INPUT, without those that `ignore` names."""
         return open_inputs(inputs, self.ignore)
 
     def read(
@@ -142,24 +99,42 @@ class FaceReader:
         sizes: CropSizes = _TEMPLATE_CROPS,
         rows: Sequence[int] | None = None,
         description: str = "Reading",
-    ) -> "Reading":
+    ) -> "FaceStream":
         """The faces of `inputs`, or of these `rows` of them, for a model with these crop `sizes`.
 
-        Folders and packed sets are judged at once, and a packed set of photos is refused.
+        `description` labels the progress bar. Raises `MSMLError` for a packed set of photos.
         """
-        return Reading(self, self.open(inputs), sizes, rows, description)
+        return FaceStream(self, self.open(inputs), sizes, rows, description)
+
+    def crops(self, pictures: Iterable[Picture], sizes: CropSizes) -> Iterator[np.ndarray]:
+        """One crop for each picture, made in the caller's thread. One that gives none raises."""
+        if self.align is False:
+            yield from map(as_rgb, pictures)
+            return
+        # A generator's photos may not all fit in memory.
+        size = len(pictures) if isinstance(pictures, np.ndarray | Sequence) else SAMPLE
+        rest = iter(pictures)
+        while part := list(islice(rest, size)):
+            stream = self.read(Inputs.of_pictures(part), sizes)
+            for row, picture in enumerate(part):
+                outcome, note = stream._read(row, name_of(picture))
+                if isinstance(outcome, LeftOut):
+                    raise outcome.error()
+                if note:
+                    logger.warning("%s", note)
+                yield outcome[0].image
 
     def require_crops(self, inputs: AnyInput, sizes: CropSizes, way_out: str) -> None:
         """Refuse photos, for a job that cannot align them. `way_out` ends the message."""
         opened = self.open(inputs)
         for source, rows in opened.by_source() if self.align is not False else ():
             with _detector_needed_for(source.label, way_out):
-                evidence = _judge_set(opened, rows, sizes, self.aligner).evidence
+                evidence = _framing_of_set(opened, rows, sizes, self.aligner).evidence
             if evidence:
                 raise MSMLError(f"{source.label} is not aligned: {evidence}. {way_out}")
 
 
-class Reading:
+class FaceStream:
     """Faces in the order of their images, read on all cores and in bounded memory."""
 
     def __init__(
@@ -173,10 +148,10 @@ class Reading:
         self.inputs = inputs
         self.rows = range(len(inputs)) if rows is None else rows
         self.left_out: list[LeftOut] = []
-        """Whole once the faces have been read."""
+        """The files that gave no face, complete once the faces have been read."""
         self._aligner, self._align = reader.aligner.for_model(sizes.sides[0]), reader.align
         self._sizes, self._description = sizes, description
-        self._framings = self._judge_sets() if reader.align is None else {}
+        self._framings = self._framings_by_source() if reader.align is None else {}
         if reader.align:
             _ = self._aligner.detector  # Its absence should show before any long work.
 
@@ -184,6 +159,10 @@ class Reading:
     def holds_only_crops(self) -> bool:
         """Whether the inputs are known to need no aligning, and so can be used where they lie."""
         return all(self._is_among_crops(rows[0]) for _, rows in self.inputs.by_source())
+
+    def has_photos(self) -> bool:
+        """Whether any of the images would be aligned. This reads them."""
+        return any(self._is_photo(row, self.inputs.image(row)) for row in self.rows)
 
     def __iter__(self) -> Iterator[Face]:
         for outcome in self.by_image():
@@ -213,7 +192,7 @@ class Reading:
                 raise outcome.error(way_out)
             yield from outcome
 
-    def _judge_sets(self) -> dict[Source, Framing]:
+    def _framings_by_source(self) -> dict[Source, Framing]:
         framings = {}
         loose: dict[Source, range] = {}
         for source, rows in self.inputs.by_source():
@@ -221,7 +200,7 @@ class Reading:
                 loose[source] = rows
             else:
                 with _detector_needed_for(source.label):
-                    framing = _judge_set(self.inputs, rows, self._sizes, self._aligner)
+                    framing = _framing_of_set(self.inputs, rows, self._sizes, self._aligner)
                 framings[source] = framing
                 if framing.evidence and source.kind == "packed":
                     raise MSMLError(
@@ -231,8 +210,9 @@ class Reading:
         if loose:
             all_rows = [row for rows in loose.values() for row in rows]
             first = self.inputs.paths[all_rows[0]]
+            is_file = os.path.isfile(first)  # noqa: PTH113  # Path's raises for too long a name.
             with _detector_needed_for(first):
-                framing = Framing(self._sizes, self._aligner, in_memory=not Path(first).is_file())
+                framing = Framing(self._sizes, self._aligner, in_memory=not is_file)
                 framings |= dict.fromkeys(loose, framing.of_loose(all_rows, self.inputs.image))
         return framings
 
@@ -245,21 +225,23 @@ class Reading:
         framing = self._framings.get(self.inputs.source_of(row))
         return self._align is False or bool(framing and framing.holds_only_crops)
 
-    def _is_photo(self, image: np.ndarray, source: Source) -> bool:
+    def _is_photo(self, row: int, image: np.ndarray) -> bool:
+        source = self.inputs.source_of(row)
         if self._align is not None or source.kind == "packed":
             return bool(self._align)
-        return self._framings[source].is_photo(image)
+        with _detector_needed_for(self.inputs.paths[row]):
+            return self._framings[source].is_photo(image)
 
-    def _read(self, row: int) -> tuple[list[Face] | LeftOut, str | None]:
-        """The image's faces, and a note if they need a look."""
+    def _read(self, row: int, label: str = "") -> tuple[list[Face] | LeftOut, str | None]:
+        """The image's faces, and a note if they need a look. Messages name `label` or its path."""
         inputs = self.inputs
         name, path, person = inputs.names[row], inputs.paths[row], inputs.people[row]
         try:
             image = inputs.image(row)
+            if not self._is_photo(row, image):
+                return [Face(self._sizes.squared(image), row, name, path, person)], None
             with _detector_needed_for(path):
-                if not self._is_photo(image, inputs.source_of(row)):
-                    return [Face(self._sizes.squared(image), row, name, path, person)], None
-                found = self._aligner.faces(image, path)
+                found = self._aligner.faces(image, label or path)
         except NoDetectorError:
             raise
         except MSMLError as error:
@@ -277,21 +259,22 @@ class Reading:
             )
             for number, face in enumerate(found, 1)
         ]
-        return faces, self._aligner.note_on(found[0], path)
+        return faces, self._aligner.note_on(found[0], label or path)
 
 
-def _judge_set(inputs: Inputs, rows: range, sizes: CropSizes, aligner: Aligner) -> Framing:
-    """The crops of `msml-align` say what they are, so their size needs no detector."""
+def _framing_of_set(inputs: Inputs, rows: range, sizes: CropSizes, aligner: Aligner) -> Framing:
+    # The crops of `msml-align` say what they are, so their size needs no detector.
     if inputs.source_of(rows[0]).kind == "folder" and read_stamp(Path(inputs.paths[rows[0]])):
         sizes = replace(sizes, sides=(*sizes.sides, len(inputs.image(rows[0]))))
     return Framing(sizes, aligner).of_set(rows, inputs.image)
 
 
 @contextmanager
-def _detector_needed_for(
-    label: str, way_out: str = "If it is aligned already, add --no-align."
-) -> Iterator[None]:
+def _detector_needed_for(label: str, way_out: str = _IF_ALIGNED) -> Iterator[None]:
     try:
         yield
     except NoDetectorError as error:
         raise NoDetectorError(f"{label} does not seem to be aligned. {way_out} {error}") from None
+
+
+Reading = FaceStream

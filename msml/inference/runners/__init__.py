@@ -1,4 +1,4 @@
-"""The ways to run a model: onnxruntime, PyTorch, bfloat16 and CUDA."""
+"""The runners, which compute a model's outputs: onnxruntime, PyTorch, bfloat16 and CUDA."""
 
 from __future__ import annotations
 
@@ -36,7 +36,14 @@ def open_runner(
         insists = isinstance(device, str) and name != "auto"
         runner = OnnxRunner(model.onnx, name, exact, insists)
     else:
-        runner = _in_pytorch(model, name, exact)
+        from msml.inference.runners.cuda import CudaRunner
+        from msml.inference.runners.pytorch import FoldedRunner, choose_device
+
+        place = choose_device(name)
+        if place.type == "cuda":
+            runner = CudaRunner(model.network(), place, exact)
+        else:
+            runner = FoldedRunner(model.network(), place)
     if bfloat16 and runner.is_on_cpu:
         with needs_full_install("bfloat16"):
             from msml.inference.runners.pytorch import in_bfloat16
@@ -49,13 +56,3 @@ def open_runner(
             open_runner, model.as_guessed, device=device, exact=exact, bfloat16=bfloat16
         )
     return runner
-
-
-def _in_pytorch(model: OpenedModel, name: str, exact: bool) -> Runner:
-    from msml.inference.runners.cuda import CudaRunner
-    from msml.inference.runners.pytorch import FoldedRunner, choose_device
-
-    device = choose_device(name)
-    if device.type == "cuda":
-        return CudaRunner(model.network(), device, exact)
-    return FoldedRunner(model.network(), device)

@@ -18,6 +18,7 @@ ByStage = dict[int, np.ndarray]
 
 
 def choose_batch_size(is_on_cpu: bool, input_size: int) -> int:
+    """How many faces of that side to run at once."""
     pixels = _PIXELS_IN_A_CPU_BATCH * (1 if is_on_cpu else 32)
     return min(max(pixels // input_size**2, 1), _LARGEST_BATCH)
 
@@ -58,7 +59,7 @@ class Runner(ABC):
         """Contiguous uint8 RGB faces (N, side, side, 3) to float32 results.
 
         These are the embeddings (N, D), not normalised, and with `with_mask` the probability
-        (N, H, W) that each pixel is covered, at a size of the runner's choosing.
+        (N, H, W) that each pixel is occluded, at a size of the runner's choosing.
         """
 
     def by_stage(self, faces: np.ndarray) -> tuple[ByStage, ByStage]:

@@ -34,7 +34,7 @@ class _Recording(NamedTuple):
 
 
 class CudaRunner(FoldedRunner):
-    """Falls back to float32, or to plain launches, for a network that needs it."""
+    """Runs in float16 and replays CUDA graphs. It drops either for a network that fails in it."""
 
     def __init__(self, network: Network, device: torch.device, exact: bool) -> None:
         super().__init__(network, device)

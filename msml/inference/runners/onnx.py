@@ -17,10 +17,12 @@ _FACES_IN_A_LOOP = 32
 
 
 class OnnxRunner(Runner):
-    """A graph on a GPU or in its fastest form on the CPU."""
+    """Runs a graph on a GPU, or in its fastest form on the CPU.
+
+    Unless it `insists` on its device, the CPU stands in for a GPU that does not start.
+    """
 
     def __init__(self, file: OnnxFile, device: str, exact: bool, insists: bool) -> None:
-        """Unless it `insists` on its device, the CPU stands in for a GPU that does not start."""
         on_gpu = _on_gpu(file, device, exact, insists)
         self.is_on_cpu = on_gpu is None
         self._file = copy.copy(on_gpu or file.tuned())

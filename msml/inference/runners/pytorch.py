@@ -18,7 +18,15 @@ from msml.models.files.opened import OpenedModel
 from msml.models.layers import in_float32
 from msml.models.weights import embedding_space, keep_space
 
-# Choosing where a model runs.
+logger = logging.getLogger(__name__)
+
+LEAST_COSINE_TO_FLOAT32 = 0.999
+Results = tuple[Tensor, Tensor | None]
+_FACES_TO_CHECK = 8
+# The first filters subtract nearly equal pixels. In real recognisers, rounding them causes most of
+# the error on a flat cover. They stay in float32 as long as they are small, and so cheap.
+_EXACT_CONVOLUTIONS = 3
+_LARGEST_EXACT_FILTER = 64
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -36,17 +44,12 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Instructions of its own. Without them, bfloat16 convolutions are many times slower."""
+    """Whether the CPU has bfloat16 instructions, without which bfloat16 is many times slower."""
     return torch.cpu._is_avx512_bf16_supported()
 
 
-# Running a network in PyTorch: as it is, or prepared for speed.
-
-LEAST_COSINE_TO_FLOAT32 = 0.999
-Results = tuple[Tensor, Tensor | None]
-
-
 def forward(network: Network, faces: Tensor, with_mask: bool) -> Results:
+    """`Runner.run` on tensors: uint8 faces to embeddings and, perhaps, occlusion masks."""
     output = network(network.preprocess(faces), with_mask)
     covered = output.mask_logits.float().softmax(1)[:, 0] if with_mask else None
     return output.embedding.float(), covered
@@ -65,7 +68,9 @@ def with_convolutions_in(network: Network, dtype: torch.dtype) -> Network:
     return network
 
 
-class TorchRunner(Runner):
+class _TorchRunner(Runner):
+    """Runs a network in float32, on the device where it lies."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
         self.input_size = network.backbone.input.size
@@ -101,7 +106,7 @@ class TorchRunner(Runner):
         return maps, masks
 
 
-class LiveRunner(TorchRunner):
+class LiveRunner(_TorchRunner):
     """Runs the caller's network as it is at each call, and leaves it as it was."""
 
     def run(self, faces: np.ndarray, with_mask: bool) -> tuple[np.ndarray, np.ndarray | None]:
@@ -117,7 +122,7 @@ class LiveRunner(TorchRunner):
                 layer.training = training
 
 
-class FoldedRunner(TorchRunner):
+class FoldedRunner(_TorchRunner):
     """Takes the network over, and runs it in float32 with BN folded and channels last."""
 
     def __init__(self, network: Network, device: torch.device) -> None:
@@ -131,30 +136,19 @@ class FoldedRunner(TorchRunner):
             return to_arrays(*forward(self.network, batch, with_mask))
 
 
-# Running a network in bfloat16, on a CPU that has instructions for it.
-
-logger = logging.getLogger(__name__)
-
-_FACES_TO_CHECK = 8
-# The first filters subtract nearly equal pixels. In real recognisers, rounding them causes most of
-# the error on a flat cover. They stay in float32 as long as they are small, and so cheap.
-_EXACT_CONVOLUTIONS = 3
-_LARGEST_EXACT_FILTER = 64
-
-
 def in_bfloat16(exact: Runner, model: OpenedModel) -> Runner:
     """A faster runner for the same `model`, or else `exact` and a line that says why."""
     if not cpu_has_bfloat16():
         logger.warning("Running in float32, since this CPU has no bfloat16.")
         return exact
     if isinstance(exact, FoldedRunner):
-        return Bfloat16Runner(exact, exact)
+        return _Bfloat16Runner(exact, exact)
     try:
         network = model.network()
     except MSMLError as error:
         logger.warning("Running in float32, since bfloat16 needs PyTorch. %s", error)
         return exact
-    return Bfloat16Runner(exact, FoldedRunner(network, torch.device("cpu")))
+    return _Bfloat16Runner(exact, FoldedRunner(network, torch.device("cpu")))
 
 
 def _in_float32(layer: nn.Module, features: Tensor) -> Tensor:
@@ -162,7 +156,8 @@ def _in_float32(layer: nn.Module, features: Tensor) -> Tensor:
         return layer(features.float())
 
 
-def _reduced(network: Network) -> Network:
+def _bfloat16_copy(network: Network) -> Network:
+    """A copy with its convolutions in bfloat16, except for the first few."""
     reduced = with_convolutions_in(network, torch.bfloat16)
     use_quick_layers(reduced)
     convolutions = 0
@@ -177,13 +172,13 @@ def _reduced(network: Network) -> Network:
     return reduced
 
 
-class Bfloat16Runner(Runner):
+class _Bfloat16Runner(Runner):
     """Checks its first faces against `exact`, and hands over to that if they differ."""
 
     def __init__(self, exact: Runner, folded: FoldedRunner) -> None:
         self._exact = exact
         self.by_stage = exact.by_stage  # type: ignore[method-assign]
-        self._network = _reduced(folded.network)
+        self._network = _bfloat16_copy(folded.network)
         self._left_to_check, self._has_failed = _FACES_TO_CHECK, False
         self.input_size, self.sides = exact.input_size, exact.sides
         self.embedding_size, self.has_segmentation = exact.embedding_size, exact.has_segmentation
