@@ -30,7 +30,7 @@ from benchmarks.timing import Row
 from msml import Gallery, Recognizer
 from msml.data import open_inputs
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.runners import open_runner
 from msml.matching import Match, calibrate
 from msml.metrics.roc import fit_threshold
@@ -58,9 +58,9 @@ _COVERS = ("under a 30% block", "under a cut-out", "in a drawn mask")
 
 
 class People(NamedTuple):
-    """Examined faces, and whose they are."""
+    """Examination faces, and whose they are."""
 
-    faces: Examined
+    faces: Examination
     names: np.ndarray
 
     def take(self, rows: np.ndarray) -> "People":
@@ -156,7 +156,7 @@ def _read(model: Recognizer, faces: Path, name: str) -> People:
 
 @contextmanager
 def _enrolled(model: Recognizer, *parts: People) -> Iterator[Gallery]:
-    seen = Examined.join(each.faces for each in parts)
+    seen = Examination.join(each.faces for each in parts)
     names = np.concatenate([each.names for each in parts]).tolist()
     known: dict = {"cover": seen.cover, "quality": seen.quality, "worn": seen.worn}
     with tempfile.TemporaryDirectory() as folder, Gallery(Path(folder, "g.db"), model) as gallery:
@@ -257,7 +257,7 @@ def _other_people(model: Recognizer, read: Read) -> Iterator[Row]:
 def _adults(read: Read) -> People:
     """150 of CFP's people, who are not in ROF too."""
     cfp, sets = read("cfp/gallery"), (read("rof/gallery"), read("rof/bare"))
-    rof = People(Examined.join(s.faces for s in sets), np.concatenate([s.names for s in sets]))
+    rof = People(Examination.join(s.faces for s in sets), np.concatenate([s.names for s in sets]))
     once_only = cfp.take(~_come_twice(cfp, rof.centres(), read))
     return once_only.take(np.arange(150))
 

@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.timing import Row, at_most, report, row, side_by_side
 from msml import Gallery, Recognizer
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.runners.base import Runner
 from msml.models.files.calibration import GRID, CoverRise, ImpostorModel, ImpostorTail
 from msml.models.files.model_input import ModelInput
@@ -92,13 +92,13 @@ def _model() -> Recognizer:
     return Recognizer(_Unused(), calibration=strangers.as_calibration(0, 1e-6, people=2500))
 
 
-def _faces(count: int, seed: int) -> Examined:
+def _faces(count: int, seed: int) -> Examination:
     """ImpostorModel, which is the slow case. Every other one wears a mask."""
     embeddings = np.random.default_rng(seed).standard_normal((count, _SIZE), np.float32)
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     cover = np.zeros((count, GRID**2), np.float32)
     cover[::2, GRID * 8 :] = 1
-    return Examined(embeddings, cover, worn=(["mask", "bare"] * count)[:count])
+    return Examination(embeddings, cover, worn=(["mask", "bare"] * count)[:count])
 
 
 def _enroll(path: Path, count: int) -> None:

@@ -39,7 +39,7 @@ from msml.terminal import printable
 
 if TYPE_CHECKING:
     from msml.evaluation import VisitorScores
-    from msml.inference.photos.reader import Reading
+    from msml.inference.photos.reader import FaceStream
     from msml.matching import Gallery, Match
 
 logger = logging.getLogger("msml.cli.identify")
@@ -174,7 +174,9 @@ class _Answer(NamedTuple):
     drawn: list[tuple[int, list[Match]]]
 
 
-def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
+def _one_by_one(
+    gallery: Gallery, reading: FaceStream, args: argparse.Namespace
+) -> Iterator[_Answer]:
     """An answer for each image that shows any faces."""
     from msml.inference.embedding import examine_faces
 
@@ -186,15 +188,15 @@ def _one_by_one(gallery: Gallery, reading: Reading, args: argparse.Namespace) ->
             yield _Answer(objects, [_describe(file, each) for each in matches], [(row, matches)])
 
 
-def _together(gallery: Gallery, reading: Reading, args: argparse.Namespace) -> Iterator[_Answer]:
+def _together(gallery: Gallery, reading: FaceStream, args: argparse.Namespace) -> Iterator[_Answer]:
     """One answer for all the faces, if there are any."""
     from msml.inference.embedding import examine_faces
-    from msml.inference.examination import Examined
+    from msml.inference.examination import Examination
 
     if not (steps := list(examine_faces(gallery.model, reading))):
         return
     faces = [face for step, _ in steps for face in step]
-    frames = Examined.join(seen for _, seen in steps)
+    frames = Examination.join(seen for _, seen in steps)
     match = gallery.identify_together(frames, args.threshold)
     files = [face.path for place, face in enumerate(faces) if place not in match.left_out]
     lines, left_out = [_describe(f"{counted(len(files), 'image')} together", match)], []

@@ -11,7 +11,7 @@ from msml.errors import MSMLError
 from msml.evaluation.conditions import Occlusion
 from msml.inference.decisions import Rule
 from msml.inference.embedding import in_steps
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.photos.framing import CropSizes
 from msml.inference.photos.reader import Face
 from msml.inference.recognizer import Recognizer
@@ -55,13 +55,13 @@ class ModelOutput(NamedTuple):
     embeddings: np.ndarray
     overlaps: np.ndarray
     """Of the predicted and the true occlusion, from `count_overlap`."""
-    examined: Examined | None = None
+    examined: Examination | None = None
     """What a calibration decides by, where one is scored."""
 
     @classmethod
     def join(cls, parts: Iterable["ModelOutput"]) -> "ModelOutput":
         embeddings, overlaps, examined = zip(*parts, strict=True)
-        joined = examined[0] and Examined.join(examined)
+        joined = examined[0] and Examination.join(examined)
         return cls(np.concatenate(embeddings), np.concatenate(overlaps), joined)
 
     def take(self, rows: np.ndarray | slice) -> "ModelOutput":

@@ -13,7 +13,7 @@ from msml.data.inputs import AnyInput
 from msml.errors import MSMLError
 from msml.files import check_replaceable, write_file
 from msml.inference.embedding import examine_faces
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import FaceReader
 from msml.matching.gallery.gallery import Gallery
@@ -128,7 +128,7 @@ def score_visitors(
     """
     model = gallery.model
     gallery.identify([], threshold)  # A missing threshold shows before the long part.
-    reader = FaceReader.of(aligner or FaceReader(model.aligner, model.align))
+    reader = FaceReader.of(aligner or model.reader)
     if reader.aligner.choose == "all":
         raise MSMLError("A visit is of one person: choose the largest or the central face.")
     reading = reader.read(visitors, model.crop_sizes, description="Scoring")
@@ -141,7 +141,7 @@ def score_visitors(
         logger.warning("%s", each.reason)
         if each.kind == "no_face" and each.row is not None and not together:
             faceless.append(reading.inputs.people[each.row])
-    faces = Examined.join(parts)
+    faces = Examination.join(parts)
     keys, worn = list(map(name_key, people)), faces.worn or ["bare"] * len(faces)
     visits = list(_visits(keys, worn)) if together else [[row] for row in range(len(faces))]
     if not visits:

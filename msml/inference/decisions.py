@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from msml.inference.examination import Examined, Parts, is_mostly_hidden
+from msml.inference.examination import Examination, Parts, is_mostly_hidden
 from msml.models.files.calibration import (
     COVERS,
     GRID,
@@ -149,7 +149,7 @@ class Rule:
         assert self.calibration is not None
         return self.calibration.quality_curve()
 
-    def traits(self, faces: Examined) -> Traits:
+    def traits(self, faces: Examination) -> Traits:
         """The faces' `Traits`. What is not known of a face is taken for bare and good."""
         cover = faces.cover
         if cover is None:
@@ -188,7 +188,7 @@ class Rule:
             rise += children.rise_when_young(_as_rows(a, paired), b)
         return rise
 
-    def too_covered(self, faces: Examined) -> np.ndarray | None:
+    def too_covered(self, faces: Examination) -> np.ndarray | None:
         """Which faces are too occluded to decide on; None without masks."""
         if faces.cover is None:
             return None
@@ -197,17 +197,17 @@ class Rule:
             return is_mostly_hidden(faces.cover)
         return curves.hidden(faces.cover) > curves.too_covered
 
-    def too_poor(self, faces: Examined) -> np.ndarray:
+    def too_poor(self, faces: Examination) -> np.ndarray:
         if faces.quality is None:
             return np.zeros(len(faces), bool)
         return faces.quality < LEAST_QUALITY
 
-    def usable(self, faces: Examined) -> np.ndarray:
+    def usable(self, faces: Examination) -> np.ndarray:
         """Which faces are refused neither as too covered nor as too poor."""
         too_covered, too_poor = self.too_covered(faces), self.too_poor(faces)
         return ~(too_poor if too_covered is None else too_poor | too_covered)
 
-    def reasons(self, faces: Examined) -> list[str | None]:
+    def reasons(self, faces: Examination) -> list[str | None]:
         """For each face, why it is refused, or None."""
         reasons: list[str | None] = [None] * len(faces)
         for row in np.flatnonzero(self.too_poor(faces)).tolist():
@@ -217,7 +217,7 @@ class Rule:
                 reasons[row] = "too covered to tell"
         return reasons
 
-    def accepts(self, faces: Examined, others: Examined, paired: bool = False) -> np.ndarray:
+    def accepts(self, faces: Examination, others: Examination, paired: bool = False) -> np.ndarray:
         """Which pairs are one person: (N, M), or (N,) for `paired` rows."""
         a, b = faces.embeddings, others.embeddings
         similarity = np.einsum("ij,ij->i", a, b) if paired else a @ b.T
@@ -225,7 +225,7 @@ class Rule:
         usable = _as_rows(self.usable(faces), paired) & self.usable(others)
         return usable & (similarity.clip(-1, 1) > threshold)
 
-    def compare(self, faces: Examined, others: Examined) -> Comparison:
+    def compare(self, faces: Examination, others: Examination) -> Comparison:
         similarity = (faces.embeddings @ others.embeddings.T).clip(-1, 1)
         traits = self.traits(faces), self.traits(others)
         threshold = same = None
@@ -274,7 +274,7 @@ def choose_rule(
     return Rule(threshold, "calibrated", calibration)
 
 
-def wear_of(faces: Examined) -> np.ndarray:
+def wear_of(faces: Examination) -> np.ndarray:
     """`Traits.wear`. A cover that only the model's own mask shows counts as "other"."""
     worn = np.full(len(faces), "bare") if faces.worn is None else np.asarray(faces.worn, str)
     wear = (worn[:, None] == COVERS).astype(np.float32)

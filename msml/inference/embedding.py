@@ -10,7 +10,7 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.photos.reader import Face, FaceReader
 from msml.parallel import map_in_threads
 
@@ -57,14 +57,14 @@ def _cut(faces: Iterable[Face], size: int) -> Iterator[list[Face]]:
 
 def examine_faces(
     model: Recognizer, faces: Iterable[Face], flip: bool = True
-) -> Iterator[tuple[list[Face], Examined]]:
+) -> Iterator[tuple[list[Face], Examination]]:
     """`in_steps`, with all that a decision needs to know of each face."""
     on_crops = model.for_crops()
 
-    def examine(step: list[Face]) -> Examined:
+    def examine(step: list[Face]) -> Examination:
         return on_crops.examine([face.image for face in step], flip)
 
-    return in_steps(examine, Examined.join, faces, model.callers)
+    return in_steps(examine, Examination.join, faces, model.callers)
 
 
 def embed_inputs(

@@ -27,7 +27,7 @@ Parts = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Examined:
+class Examination:
     """N faces, as a decision sees them. None stands for what is not known."""
 
     embeddings: np.ndarray
@@ -50,7 +50,7 @@ class Examined:
     def __len__(self) -> int:
         return len(self.embeddings)
 
-    def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Examined":
+    def take(self, rows: np.ndarray | slice | Sequence[int]) -> "Examination":
         """Some of the faces, by their indices, a slice or a boolean mask."""
         indices = rows if isinstance(rows, slice | np.ndarray) else np.array(rows, int)
 
@@ -59,10 +59,10 @@ class Examined:
                 return None if column is None else column[indices]
             return [column[row] for row in np.arange(len(self))[indices]]
 
-        return Examined(*map(some, vars(self).values()))
+        return Examination(*map(some, vars(self).values()))
 
     @staticmethod
-    def join(parts: Iterable["Examined"]) -> "Examined":
+    def join(parts: Iterable["Examination"]) -> "Examination":
         """The faces of one or more parts, which one model examined."""
 
         def joined(columns: Any) -> Any:
@@ -70,12 +70,12 @@ class Examined:
                 return None if columns[0] is None else np.concatenate(columns)
             return [value for column in columns for value in column]
 
-        return Examined(*map(joined, zip(*(vars(part).values() for part in parts), strict=True)))
+        return Examination(*map(joined, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def examine_batch(
     faces: np.ndarray, raw: np.ndarray, masks: np.ndarray | None, flip: bool, gauge: QualityGauge
-) -> Examined:
+) -> Examination:
     """Examine uint8 crops (N, H, W, 3), given a model's embeddings and masks for them.
 
     The `raw` embeddings have their own length, and with `flip` their mirror images' added.
@@ -88,7 +88,7 @@ def examine_batch(
         shares = np.array([covered_share(mask) for mask in masks])
         parts = [covered_parts(mask) for mask in masks]
     worn = place_faces(faces).worn.tolist()
-    return Examined(embeddings, cells, shares, parts, quality, faults, lengths, worn)
+    return Examination(embeddings, cells, shares, parts, quality, faults, lengths, worn)
 
 
 def covered_share(probability: np.ndarray) -> float:

@@ -18,7 +18,7 @@ from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
 from msml.inference.estimate import remembered_estimate
-from msml.inference.examination import Examined, examine_batch
+from msml.inference.examination import Examination, examine_batch
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.framing import CropSizes
 from msml.inference.photos.reader import FaceReader
@@ -221,7 +221,7 @@ class Recognizer:
                 "This model gives no masks. Add a segmentation branch with `msml-harden`. "
                 "An ONNX export needs `msml-export --mask`."
             )
-        images = list(map(as_rgb, check_faces(faces)))
+        images = list(map(as_rgb, check_batch(faces)))
         sizes = sorted({image.shape[:2] for image in images})
         if isinstance(faces, np.ndarray) and faces.ndim == 4:
             sizes = [faces.shape[1:3]]  # An empty array has a size too.
@@ -258,14 +258,14 @@ class Recognizer:
         )
         return maps, masks
 
-    def examine(self, faces: Faces, flip: bool = True) -> Examined:
+    def examine(self, faces: Faces, flip: bool = True) -> Examination:
         """Each face's embedding, occlusion and quality. Thresholds expect `flip`."""
         parts = [
             examine_batch(batch, *self._run(batch, flip, self.has_segmentation), flip, self._gauge)
             for batch in self._batches(faces)
         ]
         if parts:
-            return Examined.join(parts)
+            return Examination.join(parts)
         none = np.empty((0, self.embedding_size), np.float32)
         return examine_batch(none, none, none if self.has_segmentation else None, flip, self._gauge)
 
@@ -313,7 +313,7 @@ class Recognizer:
     def _batches(self, faces: Faces) -> Iterator[np.ndarray]:
         """The faces as uint8 batches of aligned crops, in sizes that the runner takes."""
         sides = self._runner.sides
-        crops = self.reader.crops(check_faces(faces), self.crop_sizes)
+        crops = self.reader.crops(check_batch(faces), self.crop_sizes)
         squares = map(self.crop_sizes.squared, crops)
         fitted = (image if len(image) in sides else resize(image, sides[0]) for image in squares)
         for _, alike in groupby(fitted, key=len):
@@ -321,7 +321,7 @@ class Recognizer:
                 yield np.stack(batch)
 
 
-def check_faces(faces: Faces) -> Faces:
+def check_batch(faces: Faces) -> Faces:
     """`faces`, unless they are a single face or no faces at all."""
     if isinstance(faces, np.ndarray):
         if len(faces.shape) == 0 or (len(faces) and (faces.ndim != 4 or faces.shape[3] > 4)):

@@ -21,7 +21,7 @@ from msml.errors import MSMLError
 from msml.files import Paths, as_paths
 from msml.images import decode_image, encode_jpeg, resize, write_image
 from msml.inference.embedding import in_steps
-from msml.inference.photos.reader import Face, FaceReader
+from msml.inference.photos.reader import Face
 from msml.inference.recognizer import Recognizer
 from msml.metrics.roc import deviations_of
 from msml.metrics.similarity import row_blocks, unit_length
@@ -145,8 +145,7 @@ class _People:
         if self._stream is None:
             wanted = ((name, rows) for name, rows in self._rows.items() if name in names)
             owners = {rows[at]: name for name, rows in wanted for at in spread(len(rows), most)}
-            reader = FaceReader(self._model.aligner, self._model.align)
-            for face in reader.read(self._inputs, sizes, sorted(owners), activity):
+            for face in self._model.reader.read(self._inputs, sizes, sorted(owners), activity):
                 yield face._replace(person=owners[face.row])
             return
         seen: Counter[int] = Counter()

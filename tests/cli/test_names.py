@@ -14,7 +14,7 @@ from msml import Gallery, Recognizer
 from msml.cli import calibrate, embed, enroll, identify, verify
 from msml.images import encode_jpeg, read_image, write_image
 from msml.inference import Aligner
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.matching import save_calibrated
 from tests.matching.test_search import STRANGERS
 from tests.matching.toys import blurred, face, toy_model, write_people
@@ -196,7 +196,7 @@ def test_the_manuals_lines_apply_an_onnx_files_calibration(models):
     lines = page.split("## In your own runtime")[1].split("```python")[1].split("```")[0]
     names = {"session": onnxruntime.InferenceSession("m.onnx"), "a": a, "b": b, "json": json}
     exec(lines, names)
-    verdict = Recognizer.load("m.onnx").rule().compare(Examined(a[None]), Examined(b[None]))
+    verdict = Recognizer.load("m.onnx").rule().compare(Examination(a[None]), Examination(b[None]))
     assert names["threshold"] == pytest.approx(verdict.threshold.item(), abs=1e-6)
 
 

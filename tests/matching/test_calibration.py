@@ -10,7 +10,7 @@ import pytest
 import masks
 from msml import MSMLError, Recognizer
 from msml.images import write_image
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.matching import calibrate, save_calibrated
 from msml.matching.calibration.fit import LabelledFaces, error_rates
 from msml.matching.calibration.run import people_needed
@@ -171,7 +171,7 @@ def test_people_filed_twice_are_merged_and_bad_photos_left_out(tmp_path, report)
 
 
 def test_intervals_widen_when_errors_come_from_few_people():
-    people = LabelledFaces(Examined(np.ones((400, 1))), np.arange(400) // 4, np.arange(400))
+    people = LabelledFaces(Examination(np.ones((400, 1))), np.arange(400) // 4, np.arange(400))
 
     def false_accepts(first, second):
         return error_rates(np.array([first, second]), people, people)[0]

@@ -14,7 +14,7 @@ import pytest
 
 from msml import Gallery, MSMLError
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.matching.gallery import store
 from msml.matching.gallery.store import address_of
 from tests.matching.toys import face, toy_model, write_people
@@ -124,7 +124,7 @@ def test_a_bad_embedding_file_adds_nothing(tmp_path, change, cause):
 def test_search_takes_embeddings_of_any_length_and_refuses_other_arrays(gallery):
     embeddings = gallery.model.embed([face(3, 5)], flip=True)
     assert gallery.search(7 * embeddings)[0].similarity == pytest.approx(
-        gallery.search(Examined(embeddings))[0].similarity
+        gallery.search(Examination(embeddings))[0].similarity
     )
     for bad in (
         embeddings[0],

@@ -7,7 +7,7 @@ import pytest
 
 from msml import Gallery, MSMLError, Recognizer
 from msml.inference import Embeddings
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.models.files.calibration import CoverRise, ImpostorModel, ImpostorTail
 from tests.matching.toys import CALIBRATION, PixelRunner, blurred, face, toy_model
 
@@ -91,7 +91,7 @@ def test_a_cover_raises_the_threshold_only_if_the_enrolled_face_may_wear_it_too(
     with Gallery(tmp_path / "g.db", toy_model(NEWEST)) as gallery:
         gallery.import_embeddings(given)
         bare, masked = (
-            np.array([m.threshold for m in gallery.search(Examined(rows, worn=[kind] * 3))])
+            np.array([m.threshold for m in gallery.search(Examination(rows, worn=[kind] * 3))])
             for kind in ("bare", "mask")
         )
         gallery.export_embeddings(tmp_path / "out.npz")
@@ -111,7 +111,7 @@ def test_more_photos_on_either_side_halve_the_misses(tmp_path):
     alone = misses(one.search(visits[:, 0]))
     assert alone > 20
     assert misses(three.search(visits[:, 0])) < alone / 4
-    assert misses(one.identify_together(Examined(frames)) for frames in visits) < alone / 4
+    assert misses(one.identify_together(Examination(frames)) for frames in visits) < alone / 4
 
 
 def test_together_weighs_by_quality_and_names_no_mixture(tmp_path):
@@ -156,7 +156,7 @@ def test_together_keeps_most_frames_in_real_covers_and_drops_a_strangers(tmp_pat
     for number, (person, visit) in enumerate(zip(people, visits, strict=False)):
         with Gallery(tmp_path / f"{number}.db", model) as gallery:
             gallery.add("own", sorted((faces / "rof/gallery" / person.name).iterdir()))
-            frames = Examined.join([visit, visits[number - 1].take([0])])
+            frames = Examination.join([visit, visits[number - 1].take([0])])
             match = gallery.identify_together(frames, threshold=0.363)
         if match.name:
             assert 3 in match.left_out

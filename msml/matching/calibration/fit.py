@@ -16,7 +16,7 @@ import masks
 from msml.errors import MSMLError, choices_hint
 from msml.inference.decisions import Rule, wear_of
 from msml.inference.estimate import RISE_WHEN_OCCLUDED, usual_tail
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.metrics.intervals import Rate, resampled_rate
 from msml.metrics.roc import ImpostorScores
 from msml.metrics.similarity import similarity_blocks
@@ -51,7 +51,7 @@ _PAIRS_AT_ONCE, _RESAMPLES = 1 << 21, 400
 class LabelledFaces(NamedTuple):
     """Faces under one condition, with the number of each one's person and source photo."""
 
-    faces: Examined
+    faces: Examination
     people: np.ndarray
     photos: np.ndarray
 

@@ -16,7 +16,7 @@ from msml.files import check_replaceable, check_writable, fold_name
 from msml.images import resize
 from msml.inference.decisions import Rule, wear_of
 from msml.inference.embedding import examine_faces
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import Face, FaceReader
 from msml.inference.recognizer import Recognizer
@@ -136,7 +136,7 @@ def calibrate(
         rngs = ((faces[row], np.random.default_rng([row, *name.encode()])) for row in photos)
         changed = (face._replace(image=conditions[name](face.image, rng)) for face, rng in rngs)
         parts = (part for _, part in examine_faces(model, changed))
-        sets[name] = some._replace(faces=Examined.join(parts))
+        sets[name] = some._replace(faces=Examination.join(parts))
     if has_real_covers:
         sets[fit.REAL_COVER] = given.take(is_covered)
 
@@ -216,7 +216,7 @@ def save_calibrated(
 
 def _read(
     model: Recognizer, people: AnyInput, reader: FaceReader, far: float, limit: int | None
-) -> tuple[list[Face], Examined, list[str]]:
+) -> tuple[list[Face], Examination, list[str]]:
     """A draw of the faces that are usable, and why the others are not.
 
     If there are fewer folders than the FAR needs people, they are not taken for labels.
@@ -244,7 +244,7 @@ def _read(
     left_out += [each.reason for each in reading.left_out]
     which = f" with a usable photo. {left_out[0].removesuffix('.')}" if left_out else ""
     _require_people(len({face.person or face.name for face in faces}), far, which, slack=_SLACK)
-    return faces, Examined.join(parts), left_out
+    return faces, Examination.join(parts), left_out
 
 
 def _few_of_each(faces: fit.LabelledFaces, photos: int) -> fit.LabelledFaces:

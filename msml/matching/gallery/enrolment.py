@@ -14,8 +14,8 @@ from msml.data.inputs import Inputs
 from msml.errors import MSMLError, choices_hint
 from msml.inference.decisions import Rule, worn_of
 from msml.inference.embedding import examine_faces
-from msml.inference.examination import Examined
-from msml.inference.photos.reader import Face, FaceReader, LeftOut, Reading
+from msml.inference.examination import Examination
+from msml.inference.photos.reader import Face, FaceReader, FaceStream, LeftOut
 from msml.inference.quality import NO_FACE
 from msml.inference.recognizer import Recognizer
 from msml.matching.gallery.index import GalleryIndex, centroid_of
@@ -62,7 +62,7 @@ class Enroller:
         rows = sorted(range(len(inputs)), key=keys.__getitem__)
         reading = reader.read(inputs, model.crop_sizes, rows, "Enrolling")
         faces: list[NewFace] = []
-        parts: list[Examined] = []
+        parts: list[Examination] = []
         for step, seen in examine_faces(model, self._unknown_faces(reading, name, keys)):
             for face in step:
                 in_group = reader.aligner.choose == "all" and face.faces_in_photo > 1
@@ -73,11 +73,11 @@ class Enroller:
             last = name_key(faces[-1].name)
             if name_key(faces[0].name) != last:
                 done = [name_key(face.name) for face in faces].index(last)
-                seen = Examined.join(parts)
+                seen = Examination.join(parts)
                 self.add(faces[:done], seen.take(slice(done)))
                 faces, parts = faces[done:], [seen.take(slice(done, None))]
         if faces:
-            self.add(faces, Examined.join(parts))
+            self.add(faces, Examination.join(parts))
         for each in reading.left_out[: len(inputs.unread)]:
             self._leave_out(Rejection(each.path, "", each.kind, each.reason))
         return self.report
@@ -85,7 +85,7 @@ class Enroller:
     def add(
         self,
         faces: Sequence[NewFace],
-        seen: Examined,
+        seen: Examination,
         mirrored: bool | None = True,
         trusts_labels: bool = False,
     ) -> Enrolment:
@@ -125,7 +125,9 @@ class Enroller:
         self.report.left_out.append(rejection)
         _warn(f"Left out: {rejection.reason}", len(self.report.left_out))
 
-    def _unknown_faces(self, reading: Reading, name: str | None, keys: list[str]) -> Iterator[Face]:
+    def _unknown_faces(
+        self, reading: FaceStream, name: str | None, keys: list[str]
+    ) -> Iterator[Face]:
         """The faces of the images that are not enrolled yet, each with its person's clean name."""
         outcomes = zip(reading.rows, reading.by_image(), strict=True)
         for key, own in groupby(outcomes, lambda each: keys[each[0]]):
@@ -158,7 +160,7 @@ class Checks:
     def __init__(
         self,
         faces: Sequence[NewFace],
-        seen: Examined,
+        seen: Examination,
         rule: Rule,
         store: Store | None = None,
         keep: Collection[str] = (),

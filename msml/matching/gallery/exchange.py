@@ -8,13 +8,13 @@ from msml.errors import MSMLError
 from msml.files import UnusedNames
 from msml.inference.decisions import worn_of
 from msml.inference.embedding_file import Embeddings
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.matching.gallery.index import COVER_LEVELS
 from msml.matching.gallery.store import NewFace, Store, clean_name
 from msml.models.files.calibration import COVERS, GRID
 
 
-def read_embeddings(given: Embeddings, label: str) -> tuple[list[NewFace], Examined]:
+def read_embeddings(given: Embeddings, label: str) -> tuple[list[NewFace], Examination]:
     """The checked rows of `given`. A row of NaN in `cover` or `quality` says that it is unknown."""
     if not all(given.people):
         raise MSMLError(
@@ -37,7 +37,7 @@ def read_embeddings(given: Embeddings, label: str) -> tuple[list[NewFace], Exami
     cover, quality = (
         None if each is None else np.asarray(each) for each in (given.cover, given.quality)
     )
-    return faces, Examined(unit_rows(given.embeddings, label), cover, quality=quality, worn=worn)
+    return faces, Examination(unit_rows(given.embeddings, label), cover, quality=quality, worn=worn)
 
 
 def unit_rows(embeddings: np.ndarray, label: str) -> np.ndarray:

@@ -18,10 +18,10 @@ from msml.images import Picture, as_rgb
 from msml.inference.decisions import Rule, ThresholdSource
 from msml.inference.embedding import examine_faces
 from msml.inference.embedding_file import Embeddings, is_embedding_file
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.inference.photos.aligner import Aligner, NoFaceError
 from msml.inference.photos.reader import FaceReader
-from msml.inference.recognizer import Faces, Recognizer, check_faces
+from msml.inference.recognizer import Faces, Recognizer, check_batch
 from msml.matching.gallery.enrolment import Checks, Enroller, OnAdded
 from msml.matching.gallery.exchange import read_embeddings, stored_embeddings, unit_rows
 from msml.matching.gallery.results import Enrolment, JointMatch, Match, Photo, Rejection
@@ -189,7 +189,7 @@ class Gallery:
         return [replace(match, box=face.box) for match, face in zip(matches, found, strict=True)]
 
     def identify_together(
-        self, frames: Faces | Examined, threshold: float | None = None
+        self, frames: Faces | Examination, threshold: float | None = None
     ) -> JointMatch:
         """One answer for several crops or photos of one visitor. Better frames count more.
 
@@ -199,14 +199,14 @@ class Gallery:
             NoFaceError: No frame shows a face.
         """
         matcher = self._matcher(threshold)
-        if isinstance(frames, Examined):
+        if isinstance(frames, Examination):
             rows = list(range(count := len(frames)))
         else:
             count = len(inputs := _in_memory(frames))
             reading = self._reader(None).read(inputs, self.model.crop_sizes)
             steps = list(examine_faces(self.model, reading))
             rows = [face.row for step, _ in steps for face in step]
-            frames = Examined.join([seen for _, seen in steps] or [self.model.examine([])])
+            frames = Examination.join([seen for _, seen in steps] or [self.model.examine([])])
         if not rows:
             raise NoFaceError("None of the frames shows a face.")
         match = matcher.together(self._checked(frames))
@@ -216,7 +216,7 @@ class Gallery:
 
     def search(
         self,
-        faces: Examined | np.ndarray,
+        faces: Examination | np.ndarray,
         threshold: float | None = None,
         *,
         photos: Sequence[Hashable] | None = None,
@@ -225,7 +225,9 @@ class Gallery:
 
         `photos` says which photo each face is from, so that no name is given twice in one.
         """
-        faces = self._checked(faces if isinstance(faces, Examined) else Examined(np.asarray(faces)))
+        faces = self._checked(
+            faces if isinstance(faces, Examination) else Examination(np.asarray(faces))
+        )
         if photos is not None and len(photos) != len(faces):
             raise MSMLError(f"There are {len(faces)} faces, but {len(photos)} entries in `photos`.")
         return self._matcher(threshold).each(faces, photos)
@@ -319,7 +321,7 @@ class Gallery:
         return rule
 
     def _reader(self, aligner: Aligner | FaceReader | None) -> FaceReader:
-        return FaceReader.of(aligner or FaceReader(self.model.aligner, self.model.align))
+        return FaceReader.of(aligner or self.model.reader)
 
     def _matcher(self, threshold: float | None) -> Matcher:
         rule = self._rule(threshold)
@@ -339,7 +341,7 @@ class Gallery:
             )
         return Matcher(self._store.index(), rule, self._stranger_rate or STRANGER_RATE)
 
-    def _checked(self, faces: Examined) -> Examined:
+    def _checked(self, faces: Examination) -> Examination:
         embeddings, size = np.asarray(faces.embeddings), self.model.embedding_size
         if embeddings.dtype.kind != "f" or embeddings.shape[1:] != (size,):
             raise MSMLError(
@@ -373,7 +375,7 @@ class Gallery:
 
 def _in_memory(faces: Faces) -> Inputs:
     """A program's own pictures. One that is no picture is its mistake, and so an error."""
-    pictures = list(check_faces(faces))
+    pictures = list(check_batch(faces))
     for picture in pictures:
         as_rgb(picture)
     return Inputs.of_pictures(pictures)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msml.inference.decisions import Rule, Traits
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.matching.gallery.index import (
     COVER_LEVELS,
     LEAST_COHORT,
@@ -105,7 +105,7 @@ class Matcher:
             room = max(rule.threshold - self._tail.threshold(rule.far), 0)
             self._excess = max(index.three_sigma - self._tail.reach - room, 0)
 
-    def each(self, faces: Examined, photos: Sequence[Hashable] | None = None) -> list[Match]:
+    def each(self, faces: Examination, photos: Sequence[Hashable] | None = None) -> list[Match]:
         """A match for each face. Among those of one entry in `photos`, no name is given twice."""
         matches, best = self._match(faces)
         if photos is None:
@@ -119,7 +119,7 @@ class Matcher:
             taken.add((photos[row], name))
         return matches
 
-    def together(self, frames: Examined) -> JointMatch:
+    def together(self, frames: Examination) -> JointMatch:
         """One match for the usable frames, with the quality and occlusion of the best of them.
 
         A name is for the frames that show that person, and those must be most of them.
@@ -236,7 +236,7 @@ class Matcher:
 
     # From the best candidates to names.
 
-    def _match(self, faces: Examined) -> tuple[list[Match], _Best]:
+    def _match(self, faces: Examination) -> tuple[list[Match], _Best]:
         rule, traits = self._rule, self._rule.traits(faces)
         too_covered, too_poor = rule.too_covered(faces), rule.too_poor(faces)
         best = self._search(traits, np.ones(len(faces)))
@@ -256,7 +256,7 @@ class Matcher:
         return matches, best
 
     def _match_mean(
-        self, frames: Examined, alone: Sequence[Match], chosen: np.ndarray
+        self, frames: Examination, alone: Sequence[Match], chosen: np.ndarray
     ) -> tuple[Match, int]:
         """The match of the chosen frames' mean, and the id of the person who fits it best."""
         traits = self._rule.traits(frames)
@@ -279,7 +279,7 @@ class Matcher:
             yield {"name": name, "similarity": cosine, "threshold": bar, "reason": reason}
 
     def _showing(
-        self, person: int, frames: Examined, usable: np.ndarray, is_named: np.ndarray
+        self, person: int, frames: Examination, usable: np.ndarray, is_named: np.ndarray
     ) -> np.ndarray:
         """Which frames are like an enrolled person, or like them as other frames show them.
 

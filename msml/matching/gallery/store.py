@@ -16,7 +16,7 @@ import numpy as np
 
 from msml.errors import MSMLError, choices_hint
 from msml.files import clear_abandoned, fold_name
-from msml.inference.examination import Examined
+from msml.inference.examination import Examination
 from msml.matching.gallery.index import BLOCK_SIZE, COVER_LEVELS, Block, GalleryIndex
 from msml.matching.gallery.results import Photo
 from msml.models.files.calibration import COVERS, GRID
@@ -200,7 +200,11 @@ class Store:
         return self._matrix(self.column_of(people, "embedding"), "<f4", self.embedding_size)
 
     def add(
-        self, faces: Sequence[NewFace], seen: Examined, rows: Sequence[int], mirrored: bool | None
+        self,
+        faces: Sequence[NewFace],
+        seen: Examination,
+        rows: Sequence[int],
+        mirrored: bool | None,
     ) -> list[str]:
         """Store these rows of `faces`, and give each one's name as the gallery spells it."""
         with self.transaction(write=True) as db:
@@ -441,7 +445,7 @@ class Store:
             raise self._damaged(str(error)) from None
 
 
-def _as_row(face: NewFace, seen: Examined, row: int, mirrored: bool | None) -> tuple:
+def _as_row(face: NewFace, seen: Examination, row: int, mirrored: bool | None) -> tuple:
     """The columns of `faces` from `source` on. NULL stands for what is not known."""
     cover = None
     if seen.cover is not None and not np.isnan(seen.cover[row, 0]):
