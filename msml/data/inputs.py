@@ -41,7 +41,7 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class OpenedInput:
     """One INPUT, with its path as `label`. Its functions take an image's index within it."""
 
     kind: Literal["file", "folder", "packed", "memory"]
@@ -63,7 +63,7 @@ class Inputs:
     what is no image, such as videos, raw photos and empty folders.
     """
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[OpenedInput]) -> None:
         self._sources = sources
         self._starts = [0, *itertools.accumulate(source.size for source in sources)]
         self.names, self.paths, self.people = map(self._column, ("name", "path", "person"))
@@ -77,7 +77,7 @@ class Inputs:
         def path(i: int) -> str:
             return str(given[i]) if isinstance(given[i], str | Path) else f"face {i}"
 
-        return cls([Source("memory", "", len(given), lambda i: as_rgb(given[i]), str, path)])
+        return cls([OpenedInput("memory", "", len(given), lambda i: as_rgb(given[i]), str, path)])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -86,10 +86,10 @@ class Inputs:
         source, within = self._locate(index)
         return source.image(within)
 
-    def source_of(self, index: int) -> Source:
+    def source_of(self, index: int) -> OpenedInput:
         return self._locate(index)[0]
 
-    def by_source(self) -> Iterator[tuple[Source, range]]:
+    def by_source(self) -> Iterator[tuple[OpenedInput, range]]:
         """Each INPUT that has images, and their indices."""
         for source, start in zip(self._sources, self._starts, strict=False):
             if source.size:
@@ -102,7 +102,7 @@ class Inputs:
 
         return LazyList(cell, range(len(self)))  # A record set may have millions.
 
-    def _locate(self, index: int) -> tuple[Source, int]:
+    def _locate(self, index: int) -> tuple[OpenedInput, int]:
         index = range(len(self))[index]
         number = bisect.bisect_right(self._starts, index) - 1
         return self._sources[number], index - self._starts[number]
@@ -137,7 +137,7 @@ def open_inputs(paths: AnyInput, ignore: Sequence[str] = ()) -> Inputs:
     return inputs
 
 
-def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) -> Source:
+def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) -> OpenedInput:
     of_files = partial(_of_files, path, None if alone else names)
     if is_selection(path):
         return of_files(*(_listed(path) if path.is_file() else _matching(path, ignore)))
@@ -162,7 +162,7 @@ def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) ->
     top = _claim(names, path.stem)
     if path.suffix.lower() == ".bin":
         return _of_pairs(load_pairs(path), top)
-    return Source(
+    return OpenedInput(
         "file",
         str(path),
         1,
@@ -173,13 +173,15 @@ def _open(path: Path, names: UnusedNames, alone: bool, ignore: Sequence[str]) ->
     )
 
 
-def _of_files(given: Path, names: UnusedNames | None, folder: Path, listed: list[str]) -> Source:
+def _of_files(
+    given: Path, names: UnusedNames | None, folder: Path, listed: list[str]
+) -> OpenedInput:
     files = list(filter(is_image_name, listed))
     if files or names:
         warn_of_unread(folder, listed)
     own_name = folder.resolve().name if names else ""
     prefix = f"{_claim(names, own_name)}/" if names else ""
-    return Source(
+    return OpenedInput(
         "folder",
         str(given),
         len(files),
@@ -191,9 +193,9 @@ def _of_files(given: Path, names: UnusedNames | None, folder: Path, listed: list
     )
 
 
-def _of_pairs(pairs: PairSet, top: str) -> Source:
+def _of_pairs(pairs: PairSet, top: str) -> OpenedInput:
     files = pairs.files
-    return Source(
+    return OpenedInput(
         "folder" if files else "packed",
         str(pairs.path),
         len(pairs.images),
@@ -203,7 +205,7 @@ def _of_pairs(pairs: PairSet, top: str) -> Source:
     )
 
 
-def _of_records(records: RecordSet, names: UnusedNames) -> Source:
+def _of_records(records: RecordSet, names: UnusedNames) -> OpenedInput:
     top = _claim(names, records.path.stem)
     return replace(
         _of_face_set(records),
@@ -212,7 +214,7 @@ def _of_records(records: RecordSet, names: UnusedNames) -> Source:
     )
 
 
-def _of_face_set(faces: FaceSet) -> Source:
+def _of_face_set(faces: FaceSet) -> OpenedInput:
     label_of = faces.label if isinstance(faces, RecordSet) else faces.class_of
 
     def person(index: int) -> str:
@@ -221,7 +223,7 @@ def _of_face_set(faces: FaceSet) -> Source:
                 return person_name(faces, label)
         return ""
 
-    return Source(
+    return OpenedInput(
         "folder" if isinstance(faces, FolderSet) else "packed",
         str(getattr(faces, "path", "The set of faces")),
         len(faces),

@@ -185,7 +185,7 @@ def _checked_chunks(sets: Sequence[StoredSet], any_size: bool) -> Iterator[tuple
     first: tuple[str, str] | None = None
     for number, each in enumerate(sets):
         is_loose = isinstance(each.faces, FolderSet)
-        for count, chunk in enumerate(each.batches("Packing", with_rendered=True)):
+        for count, chunk in enumerate(each.chunks("Packing", with_rendered=True)):
             for at in range(len(chunk.images) if is_loose else int(count == 0)):
                 where = chunk.describe(at)
                 try:

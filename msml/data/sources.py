@@ -73,10 +73,10 @@ class StoredSet:
         if isinstance(self.faces, FolderSet):
             found = Counter(map(self.faces.class_of, range(len(self.faces))))
         else:
-            found = Counter(label for chunk in self.batches("Counting") for label in chunk.labels)
+            found = Counter(label for chunk in self.chunks("Counting") for label in chunk.labels)
         return dict(sorted(found.items()))
 
-    def batches(self, activity: str, with_rendered: bool = False) -> Iterator[Chunk]:
+    def chunks(self, activity: str, with_rendered: bool = False) -> Iterator[Chunk]:
         """Every image as it is encoded, with `activity` as the name of the progress bar."""
         if isinstance(faces := self.faces, FaceStream):
             return faces.chunks(activity)

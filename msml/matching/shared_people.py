@@ -150,12 +150,12 @@ class _People:
             return
         seen: Counter[int] = Counter()
         row = 0
-        for batch in self._stream.batches(activity):
-            for at, label in enumerate(batch.labels):
+        for chunk in self._stream.chunks(activity):
+            for at, label in enumerate(chunk.labels):
                 if str(label) in names and seen[label] in spread(self._stream.counts[label], most):
                     with suppress(MSMLError):
-                        image, row = sizes.squared(decode_image(batch.images[at])), row + 1
-                        yield Face(image, row, "", batch.describe(at), str(label))
+                        image, row = sizes.squared(decode_image(chunk.images[at])), row + 1
+                        yield Face(image, row, "", chunk.describe(at), str(label))
                 seen[label] += 1
 
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from msml.data.inputs import AnyInput, Inputs, Source, open_inputs
+from msml.data.inputs import AnyInput, Inputs, OpenedInput, open_inputs
 from msml.errors import MSMLError
 from msml.image_files import is_video_name, why_not_read
 from msml.images import Picture, as_rgb
@@ -192,9 +192,9 @@ class FaceStream:
                 raise outcome.error(way_out)
             yield from outcome
 
-    def _framings_by_source(self) -> dict[Source, Framing]:
+    def _framings_by_source(self) -> dict[OpenedInput, Framing]:
         framings = {}
-        loose: dict[Source, range] = {}
+        loose: dict[OpenedInput, range] = {}
         for source, rows in self.inputs.by_source():
             if source.kind in ("file", "memory"):
                 loose[source] = rows
