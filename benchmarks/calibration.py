@@ -327,7 +327,7 @@ def _pairs(model: Recognizer, read: Read) -> Iterator[Row]:
             true_accepts=100 * accepts[same].mean(),
             at_the_best_threshold=100
             * (cosines > fit_threshold(cosines[strangers], FAR))[same].mean(),
-            refused=100 * (~rule.can_judge(seen)).mean(),
+            refused=100 * (~rule.usable(seen)).mean(),
         )
 
 
