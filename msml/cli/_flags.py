@@ -118,7 +118,7 @@ def add_alignment_flags(parser: Parser, every_face: bool = False) -> None:
         "--align",
         "--no-align",
         nargs=0,
-        help="align every image, or none (default: photos, but not crops of the model's size)",
+        help="align every image, or none (default: photos, and not crops)",
     )
     add_search_flags(parser, every_face)
 
