@@ -52,14 +52,14 @@ def fit_threshold(impostors: ArrayLike, rate: float) -> float:
     return scores.threshold(rate)
 
 
-def strangers_needed(rate: float) -> int:
+def impostors_needed(rate: float) -> int:
     """The fewest impostor pairs that can show such a FAR."""
     return math.ceil(round(_FALSE_ACCEPTS_NEEDED / rate, 6))
 
 
 def is_measurable(rate: float, impostors: int) -> bool:
     """Whether this many impostor pairs can show such a FAR."""
-    return rate > 0 and impostors >= strangers_needed(rate)
+    return rate > 0 and impostors >= impostors_needed(rate)
 
 
 def deviations_of(places: np.ndarray, count: int) -> float:

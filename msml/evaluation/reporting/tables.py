@@ -11,7 +11,7 @@ from tabulate import tabulate
 from msml.evaluation.reporting.labels import Labels, headline_label, listed, rate_label, uncertainty
 from msml.evaluation.reporting.verdict import verdict
 from msml.evaluation.scoreboard import Case, Scoreboard
-from msml.metrics.roc import rate_key, strangers_needed
+from msml.metrics.roc import impostors_needed, rate_key
 from msml.tables import as_csv
 from msml.terminal import format_table, printable
 
@@ -166,7 +166,7 @@ def _cell(pattern: str, value: Any, deviation: Any) -> str:
 def _note(rates: set[float]) -> str | None:
     if not rates:
         return None
-    needs = [f"{rate_label(r)} needs {strangers_needed(r):,}" for r in sorted(rates, reverse=True)]
+    needs = [f"{rate_label(r)} needs {impostors_needed(r):,}" for r in sorted(rates, reverse=True)]
     return f"* Too few impostors to measure this rate. A rate of {listed(needs)}."
 
 

@@ -137,8 +137,10 @@ class _Writer:
 
     def _where(self, cases: Collection[Case]) -> str:
         board, places = self._board, []
+        what = "sets and conditions" if len(board.tasks) > 1 else "conditions"
+        if len(cases) == len(board.cases) > 2:
+            return f"in all {len(cases)} {what}"
         if len(cases) > _MOST_CASES:
-            what = "sets and conditions" if len(board.tasks) > 1 else "conditions"
             return f"in {len(cases)} of the {len(board.cases)} {what}"
         for task, condition in cases:
             on_set = f"on {self._labels.sets[task.set_name]}"

@@ -190,7 +190,8 @@ class AllPairs(GalleryTask):
 
         The last shows whether the model takes two occluded impostors for one person.
         """
-        occluded = occlusion and self._embed(self._gallery, name, _redrawn(occlusion), mirrored)
+        redrawn = occlusion and _redrawn(occlusion)
+        occluded = self._embed(self._gallery, name, redrawn, mirrored) if redrawn else None
         return *self._embed_sides(name, occlusion, mirrored), occluded
 
     def _accepts(
