@@ -1,7 +1,6 @@
 """msml-harden: make a drop-in replacement for a recogniser that copes with covered faces."""
 
 import argparse
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,11 +19,7 @@ _REALIGNER = (
     "It has a re-aligner in front, which puts right the crop of a face in a mask or sunglasses. "
     "Bare faces pass unchanged, so your gallery and threshold stay valid."
 )
-# As in docs/hardening.md.
-_MEASURED = (
-    "On the four models that we measured, that added 4 to 14 points of true accepts in real "
-    "masks, and 2 to 5 in sunglasses. --real FOLDER measures it on your own photos."
-)
+_UNMEASURED = "--real FOLDER measures what it gains on your own photos."
 _FRAMING = (
     "It expects crops on the five-point template. If your program crops otherwise, as Frigate "
     "does, it gains little or nothing until you add --framing CROPS."
@@ -57,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--real",
         type=Path,
         metavar="PEOPLE",
-        help="a folder per person, with bare and really covered photos, to be judged on",
+        help="a folder per person, with bare and really covered photos, to test the result on",
     )
     add(
         "--framing",
@@ -83,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _harden(args: argparse.Namespace) -> None:
-    from msml.training.hardening.command import harden
+    from msml.training.hardening.command import harden, is_first_process
 
     result = harden(
         args.model,
@@ -101,7 +96,7 @@ def _harden(args: argparse.Namespace) -> None:
         device=args.device,
         settings=args.set,
     )
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_process():
         return
     if args.json:
         print_json({key: str(v) if isinstance(v, Path) else v for key, v in vars(result).items()})
@@ -113,7 +108,7 @@ def _harden(args: argparse.Namespace) -> None:
         is_instant = "repairs" not in result.added
         notes = {
             _REALIGNER: is_instant,
-            _MEASURED: is_instant and not (args.real or args.framing),
+            _UNMEASURED: is_instant and not (args.real or args.framing),
             _WITH_FACES: not (args.inputs or args.framing),
             _FRAMING: "realigner" in result.added and not args.framing,
             _RUNTIMES: result.output.suffix.lower() == ".onnx",

@@ -233,14 +233,14 @@ def test_a_stopped_run_of_a_removed_kind_opens_and_says_how_to_go_on(
     assert run(tmp_path / "new", *common, *way_on, config="webface", flags=["--init", start]) == 0
 
 
-def test_a_trial_is_unjudged_and_resumes_exactly(original, drawn, tmp_path, capsys):
+def test_a_trial_is_untested_and_resumes_exactly(original, drawn, tmp_path, capsys):
     def trial(name, stop):
         settings = ["train.steps=10", f"train.max_steps={stop}"]
         assert main(command(original, drawn, tmp_path / name, *settings, flags=["--json"])) == 0
         return capsys.readouterr()
 
     printed = trial("broken.onnx", 3)
-    assert "unjudged" in printed.err and json.loads(printed.out)["output"] is None
+    assert "untested" in printed.err and json.loads(printed.out)["output"] is None
     assert not (tmp_path / "broken.onnx").exists()
     assert not (tmp_path / "broken-run/best.safetensors").exists()
     assert Recognizer.load(tmp_path / "broken-run").has_segmentation
@@ -351,7 +351,7 @@ def test_bfloat16_takes_the_same_first_steps(original, drawn, tmp_path):
     assert losses("bfloat16") == pytest.approx(losses("float32"), rel=0.05)
 
 
-def test_the_finder_meets_again_the_faces_it_doubts_but_not_the_plainly_covered(tmp_path):
+def test_the_branch_meets_again_the_faces_it_doubts_but_not_the_plainly_covered(tmp_path):
     for place in range(8):
         write_image(tmp_path / f"{place}.png", np.full((12, 12, 3), 255 * (place == 2), np.uint8))
     doubtful = HardNegatives()

@@ -13,7 +13,7 @@ from msml.inference.photos.reader import FaceReader
 from msml.training.hardening.acceptance import (
     DRAWN,
     REPAIRED,
-    Judge,
+    AcceptanceTest,
     Switches,
     closing_tables,
     drawn_cover,
@@ -69,7 +69,7 @@ def verdict(repaired, instant=None, real=None, threshold=None, **options):
     def hardened(switches):
         return repaired if switches.repairs else instant or Toy()
 
-    return Judge(Toy(), hardened, threshold, HELD_OUT, real).judge(REPAIRED, **options)
+    return AcceptanceTest(Toy(), hardened, threshold, HELD_OUT, real).run(REPAIRED, **options)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_the_fitted_threshold_is_not_raised_by_pictures_of_one_person():
 @pytest.mark.parametrize("threshold", [None, 0.7])
 def test_a_stored_threshold_counts_and_is_met_with_mirror_images(threshold):
     model = Toy(0.9)
-    judgement = verdict(model, threshold=threshold)
-    before, after = (each["held-out faces/mask"] for each in judgement[:2])
+    outcome = verdict(model, threshold=threshold)
+    before, after = (each["held-out faces/mask"] for each in outcome[:2])
     assert model.flips == {threshold is not None}
-    Judge(stated := Toy(), lambda _: stated, threshold, real=PHOTOS, is_stated=True).judge()
+    AcceptanceTest(stated := Toy(), lambda _: stated, threshold, real=PHOTOS, is_stated=True).run()
     assert stated.flips == {False}
     assert (before["true_accepts"] == 0) == (threshold is not None)
     assert after["true_accepts"] == 1 and after["false_accepts"] < 0.003
@@ -120,10 +120,10 @@ def test_a_stored_threshold_counts_and_is_met_with_mirror_images(threshold):
     ],
 )
 def test_a_part_stays_on_for_a_kind_only_if_it_earns_its_place(repaired, instant, real, switches):
-    judgement = verdict(repaired, instant, real)
-    assert judgement.switches == switches
-    assert bool(judgement.faults) == (not switches.repairs)
-    assert len(judgement.notes) == 5 - sum(map(len, switches))
+    outcome = verdict(repaired, instant, real)
+    assert outcome.switches == switches
+    assert bool(outcome.faults) == (not switches.repairs)
+    assert len(outcome.notes) == 5 - sum(map(len, switches))
 
 
 def test_the_scores_are_those_of_the_model_with_the_switches_that_it_ends_with():
@@ -132,10 +132,10 @@ def test_the_scores_are_those_of_the_model_with_the_switches_that_it_ends_with()
             real_mask=0.6, real_sunglasses=0.1 if "sunglasses" in switches.realigns else 0.35
         )
 
-    judgement = Judge(Toy(), hardened, 0.3, real=PHOTOS).judge()
-    assert judgement.switches.realigns == ("mask", "other") and not judgement.faults
+    outcome = AcceptanceTest(Toy(), hardened, 0.3, real=PHOTOS).run()
+    assert outcome.switches.realigns == ("mask", "other") and not outcome.faults
     for kind, gains in {"sunglasses": False, "mask": True}.items():
-        before, after = (each[f"real photos/{kind}"]["true_accepts"] for each in judgement[:2])
+        before, after = (each[f"real photos/{kind}"]["true_accepts"] for each in outcome[:2])
         assert after > before if gains else after == before
 
 
@@ -143,8 +143,8 @@ def test_covers_that_are_taken_for_bare_faces_do_not_escape_the_check():
     kinds = np.where(np.arange(160) % 4 == 0, "gallery", "bare")
     kinds[3] = "sunglasses"
     model = Toy(real_mask=0.1)
-    judgement = Judge(Toy(), lambda _: model, 0.3, real=PHOTOS._replace(kinds=kinds)).judge()
-    assert judgement.faults == ["it accepts fewer of your real photos"]
+    outcome = AcceptanceTest(Toy(), lambda _: model, 0.3, real=PHOTOS._replace(kinds=kinds)).run()
+    assert outcome.faults == ["it accepts fewer of your real photos"]
 
 
 def test_real_photos_meet_their_persons_bare_ones_and_never_themselves():
@@ -155,8 +155,8 @@ def test_real_photos_meet_their_persons_bare_ones_and_never_themselves():
     # Ann has a bare photo and two covered ones. Bob has two covered ones only.
     people, kinds = np.array(["ann"] * 3 + ["bob"] * 2), np.array(["bare"] + ["mask"] * 4)
     real = RealPhotos([None] * 5, people, kinds)
-    judge = Judge(Table([0, 1, 1, 2, 3]), lambda _: Table([0, 0, 2, 3, 3]), 0.5, real=real)
-    before, after, *_ = judge.judge()
+    test = AcceptanceTest(Table([0, 1, 1, 2, 3]), lambda _: Table([0, 0, 2, 3, 3]), 0.5, real=real)
+    before, after, *_ = test.run()
     assert before["real photos/mask"]["true_accepts"] == 0 and "real photos/bare" not in after
     figures = after["real photos/mask"]
     assert (figures["true_accepts"], figures["false_accepts"]) == (2 / 4, 1 / 6)

@@ -26,7 +26,7 @@ def write_around(
 ) -> None:
     """Write a drop-in for the ONNX file `original`.
 
-    It moves faces under the kinds of cover in `realigns`, to where `framing` takes the template.
+    It is the re-aligner, on for the kinds of occlusion in `realigns`, and then the same nodes.
     """
     theirs = original.onnx
     assert theirs is not None

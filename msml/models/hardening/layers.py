@@ -8,14 +8,15 @@ from torch.nn import functional as F
 from msml.models.layers import in_float32
 from msml.models.onnx.realigner import pixel_centres
 
-# Convolutions that work in units of a backbone's own spread, so that one rate suits any model.
-
 # A nearly dead channel is not blown up to the size of the others.
 _SHARE_OF_MEAN_VARIANCE = 0.05
 
 
 class ScaledConvolution(nn.Conv2d):
-    """A 1×1 convolution whose weights are made from its parameters."""
+    """A 1×1 convolution whose weights are made from its parameters.
+
+    Its subclasses work in units of each channel's spread, so that one rate suits any backbone.
+    """
 
     def plain_weights(self) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
@@ -32,7 +33,7 @@ class ScaledConvolution(nn.Conv2d):
         return plain
 
 
-class Reading(ScaledConvolution):
+class InputConvolution(ScaledConvolution):
     """Reads standardised features. The standardising is done on its weights."""
 
     mean: Tensor
@@ -54,7 +55,7 @@ class Reading(ScaledConvolution):
         return weight, self.bias - (weight.flatten(1) * self.mean).sum(1)
 
 
-class Writing(ScaledConvolution):
+class OutputConvolution(ScaledConvolution):
     """What is added to the backbone's features, which starts as nothing."""
 
     spread: Tensor
@@ -89,13 +90,11 @@ def resized(maps: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(maps, size, mode="bilinear")
 
 
-# Zooming, shifting and turning images, in operators that every ONNX runner has.
-#
-# `models/onnx/realigner.py` says what a *move* is.
-
-
 class Warp(nn.Module):
-    """Resamples square images, to show at each point what lies where a move takes it."""
+    """Zooms, turns and shifts square images, in operators that every ONNX runner has.
+
+    Each point then shows what lay where a move takes it. `models/onnx/realigner.py` defines a move.
+    """
 
     centres: Tensor
 
@@ -131,6 +130,7 @@ def keep_constants(module: nn.Module, **constants: object) -> None:
 
 
 def columns(rows: Tensor) -> list[Tensor]:
+    """Each column, as (N, 1)."""
     return [rows[:, index : index + 1] for index in range(rows.shape[1])]
 
 

@@ -41,6 +41,8 @@ _WIDTHS = {1: 64, 2: 96}
 
 
 class Placing(NamedTuple):
+    """What the re-aligner estimates for each crop."""
+
     moves: Tensor
     """(N, 4): from the right crop to the given one."""
     kind_logits: Tensor
@@ -55,6 +57,8 @@ class Placing(NamedTuple):
 
 
 class Realigned(NamedTuple):
+    """Corrected crops."""
+
     images: Tensor
     moves: Tensor
     """(N, 4): from these images to the given ones."""
@@ -68,7 +72,10 @@ def raw_pixels(side: int) -> InputSpec:
 
 
 class Realigner(nn.Module):
-    """Takes images as `spec` scales them. Its weights suit any recogniser."""
+    """Estimates a crop's misalignment and what the face wears, and corrects an occluded one.
+
+    It takes images (N, C, H, W) as `spec` scales them. Its weights suit any recogniser.
+    """
 
     realigns: Tensor
     """For each of `COVER_KINDS`, 1 if such a face is re-aligned."""
@@ -102,7 +109,6 @@ class Realigner(nn.Module):
             nn.init.kaiming_uniform_(layer.weight)
         nn.init.zeros_(self.vote.weight)
         self.register_buffer("realigns", torch.tensor([0.0, 1, 1, 1]))
-        # Recognisers know real sunglasses, so repairs that were learnt on drawn ones do harm.
         self.register_buffer("repairs", torch.tensor([1.0, 0, 1, 1]))
         self.warp, self.thumbnails = Warp(spec.size), _Thumbnails(spec)
         x, y = pixel_centres(GRID)

@@ -1,14 +1,12 @@
-"""In which way a model can be hardened."""
+"""What hardening can add to a model: repairs, only the re-aligner, or nothing."""
 
 from typing import Literal, NamedTuple
 
 from msml.models.files.opened import OpenedModel
-from msml.models.hardening.adapters import block_shapes
-from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.onnx.session import MASKING_KEY, output_roles
 
 
-class Way(NamedTuple):
+class Support(NamedTuple):
     kind: Literal["inside", "around", None]
     """With repairs between its layers, around its untouched graph, or not at all."""
     reason: str | None = None
@@ -17,18 +15,26 @@ class Way(NamedTuple):
     """The ONNX operator that forced it, if one did."""
 
 
-def hardening_way(model: OpenedModel) -> Way:
-    """The best way for `model`. An ONNX file is rebuilt to find out."""
+def has_hardening_parts(model: OpenedModel) -> bool:
+    """Whether it has a segmentation branch, FM operators or a re-aligner already."""
+    return model.has_segmentation or bool(model.onnx and model.onnx.metadata.get(MASKING_KEY))
+
+
+def hardening_way(model: OpenedModel) -> Support:
+    """How far `model` can be hardened. An ONNX file is rebuilt in PyTorch to find out."""
+    from msml.models.hardening.adapters import block_shapes
+    from msml.models.onnx.rebuild import CannotRebuildError
+
     graph = model.onnx
-    if model.has_segmentation or (graph and graph.metadata.get(MASKING_KEY)):
-        return Way(None, "it is hardened, or has a segmentation branch, already")
+    if has_hardening_parts(model):
+        return Support(None, "it is hardened, or has a segmentation branch, already")
     try:
         places = block_shapes(model.network().backbone)
     except CannotRebuildError as error:
-        return Way("around", error.reason, error.operator)
+        return Support("around", error.reason, error.operator)
     if len(places) < 2:
-        return Way("around" if graph else None, "it has fewer than two feature maps to repair")
+        return Support("around" if graph else None, "it has fewer than two feature maps to repair")
     for name, role in output_roles(graph).items() if graph else ():
         if role is None:
-            return Way("around", f"only its own graph can give its output '{name}'")
-    return Way("inside")
+            return Support("around", f"only its own graph can give its output '{name}'")
+    return Support("inside")

@@ -1,11 +1,12 @@
 """The ready-made re-aligner as ONNX nodes, for any recogniser's input and without PyTorch.
 
-A cover misleads the face detector, so a covered face's crop is zoomed, turned and shifted. The
-re-aligner estimates that error, tells what is worn, and undoes the error on covered faces only.
+An occlusion misleads the face detector, so the crop comes out zoomed, turned and shifted. The
+re-aligner estimates that error, tells what is worn, and undoes the error on occluded faces only.
 `models/hardening/realigner.py` is the same network in PyTorch, and a test holds the two together.
 
 A *move* is a row (a, b, x, y). It takes the point p to (a + ib)·p + (x + iy), as complex numbers
-that run from -1 to 1 across the image.
+that run from -1 to 1 across the image. A *framing* is the move from the five-point template to the
+place where a caller's own crops have the face.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -27,12 +28,14 @@ STILL = (1.0, 0.0, 0.0, 0.0)
 SIDE, GRID = 56, 7
 DILATIONS = (1, 2, 1)
 VOTE_SCALE = 0.2
-#: Chances of a cover. Below the first, a face is left exactly as it is.
+#: Each ramp holds the value at which a factor is 0, and that at which it is 1.
+#: Probabilities of occlusion. Below the first, a face is left exactly as it is.
 COVER_RAMP = (0.2, 0.5)
 #: Squared lengths of a move. A hand or an object need not mislead the detector, and under one the
 #: re-aligner's own error reaches the second.
 DOUBT_RAMP = (0.13**2, 0.1**2)
-#: Framings differ in zoom and height. In a near one, the turn and sideways shift are put right.
+#: The parts of a move in which framings differ: zoom and height.
+#: In a near one, the turn and sideways shift are put right.
 OF_THE_FRAMING = np.array([1.0, 0, 0, 1])
 #: A detector's errors lie within these limits around this change. A crop beyond them is framed
 #: otherwise on purpose, as its caller's bare faces are, and moving it would part it from those.
@@ -43,7 +46,7 @@ _LIMITS_IF_MEASURED = (0.3, 1.0, 1.0, 0.19)
 FRAMING_RAMP, NEAR_FRAMING_RAMP = (1.0, 0.8), (2.0, 1.6)
 #: Resampling blurs by a sixth of a square pixel, which costs a recogniser about a point.
 SHARPENING = 0.15 * np.array([[0, -1, 0], [-1, 4, -1], [0, -1, 0]])
-#: The first that has GatherElements.
+#: The first opset that has GatherElements.
 OLDEST_OPSET = 11
 _BARE_IF_OVER = 0.3
 
@@ -97,7 +100,7 @@ def _shrinking(size: int, side: int, zoom: float, shift: float) -> np.ndarray:
 
 
 class Steering(NamedTuple):
-    """The names of values in a graph."""
+    """What is to be done with each crop, as the names of values in a graph."""
 
     moves: str
     """(N, 4): from the right crop to the given one, as estimated."""
@@ -123,9 +126,9 @@ class RealignerWriter(NodeWriter):
         realigns: Collection[str] = COVERS,
         framing: Move | None = STILL,
     ) -> None:
-        """It moves the kinds in `realigns`, to where `framing`, without a turn, takes the template.
+        """Faces under the kinds of occlusion in `realigns` are moved into `framing`.
 
-        None is for crops that are surely meant for the template, however far off they are.
+        That has no turn. None is for crops that are surely meant for the template, however far off.
         """
         super().__init__(graph, "realigner")
         self._weights, self._fed = ready_made(), fed

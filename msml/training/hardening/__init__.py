@@ -1,1 +1,1 @@
-"""Teaching a trained recogniser to cope with covered faces, and never making it worse."""
+"""Making a trained recogniser cope with occlusion. `command.py` is where it starts."""

@@ -1,7 +1,7 @@
-"""Whether a hardened model beats its original, and which of its parts earn their place.
+"""The acceptance test: whether a hardened model beats its original, and which parts stay on.
 
-The scoring is that of `msml-eval --all-pairs`: the original embeds the gallery, as it did for a
-system that is already deployed, and each model embeds the probes.
+The pairs are scored by `AllAgainstAll`, as in `msml-eval --all-pairs`. The original embeds the
+gallery, as it did in a system that is deployed already, and each model embeds the probes.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,11 +16,11 @@ from msml.metrics.intervals import paired_interval
 from msml.metrics.similarity import HEADLINE_RATE, AllAgainstAll
 from msml.models.onnx.realigner import COVER_KINDS, COVERS
 from msml.terminal import format_table
-from msml.training.hardening.real_photos import GALLERY, RealPhotos
+from msml.training.hardening.real_photos import RealPhotos
 from msml.training.hardening.samples import draw_error, misplaced
 
 HELD_OUT, REAL = "held-out faces", "real photos"
-#: The drawn covers, each with its kind.
+#: The occlusions that are drawn on held-out faces, each with its kind among `COVERS`.
 DRAWN: dict[str, tuple[str, masks.Occluder]] = {
     "mask": ("mask", Outfit(["worn_mask"])),
     "mask_and_cap": ("mask", Outfit(["worn_mask", "cap"])),
@@ -37,9 +37,11 @@ _LEAST_BARE_COSINE, _LEAST_GAIN = 0.98, 0.005
 # In standard deviations from the usual cosine of two faces. Beyond it, they may be one person.
 _SAME_PERSON = 4.5
 _COVER_NAMES = {"mask": "masks", "sunglasses": "sunglasses", "other": "other covers"}
+_LABELS = {"covered": "all covered", "other": "other cover", "clean": "bare"}
 
 Figures = dict[str, float]
 Scores = dict[str, Figures]
+_Columns = dict[str, tuple[str, Callable[[float], str]]]
 
 
 class Embedder(Protocol):
@@ -53,7 +55,9 @@ class Switches(NamedTuple):
     repairs: tuple[str, ...] = ()
 
 
-class Judgement(NamedTuple):
+class Outcome(NamedTuple):
+    """The result of an `AcceptanceTest`. Scores are keyed as in `real photos/mask`."""
+
     original: Scores
     hardened: Scores
     """Of the model with `switches`."""
@@ -61,7 +65,7 @@ class Judgement(NamedTuple):
     faults: list[str]
     """Why that model is not to be handed over. Empty if it is."""
     notes: list[str]
-    """Sentences on the parts that did not earn their place."""
+    """A sentence for each part that was switched off."""
     threshold: float
 
 
@@ -73,8 +77,13 @@ def drawn_cover(face: np.ndarray, name: str, seed: int) -> Occluded:
     return misplaced(image, error), misplaced(covered.view(np.uint8), error).view(bool)
 
 
-class Accepts(NamedTuple):
-    """How probes fare against a gallery."""
+class _Matches(NamedTuple):
+    """How one model's probes match a gallery.
+
+    Among the `figures`, `true_accepts` and `false_accepts` are the TAR and FAR at the fixed
+    threshold, and `true_accepts_refitted` is the TAR at a FAR of 1e-3. `cosine` is the genuine
+    pairs' mean, and `lead` is how far that lies above the impostors' 99th percentile.
+    """
 
     figures: Figures
     cosines: np.ndarray
@@ -85,7 +94,7 @@ class Accepts(NamedTuple):
     """Whose each is."""
 
     @classmethod
-    def of(cls, pairs: AllAgainstAll, people: np.ndarray, threshold: float) -> "Accepts | None":
+    def of(cls, pairs: AllAgainstAll, people: np.ndarray, threshold: float) -> "_Matches | None":
         """None without pairs of both kinds."""
         scores = pairs.scores([HEADLINE_RATE], HEADLINE_RATE)
         if scores.tar is None or scores.threshold is None:
@@ -101,33 +110,37 @@ class Accepts(NamedTuple):
         }
         return cls(figures, own, own > scores.threshold, people[scores.same_probe])
 
-    def accepts_fewer(self, than: "Accepts") -> bool:
+    def accepts_fewer(self, than: "_Matches") -> bool:
         """At the fixed threshold, or by more than chance at a refitted one, which is noisier."""
         if self.figures["true_accepts"] < than.figures["true_accepts"]:
             return True
         return len(self.people) > 1 and paired_interval(self.refitted, than.refitted).high < 0
 
-    def accepts_more(self, than: "Accepts") -> bool:
+    def accepts_more(self, than: "_Matches") -> bool:
         keys = ("true_accepts", "true_accepts_refitted")
         gain = sum(self.figures[key] - than.figures[key] for key in keys)
         return gain > 0 and not self.accepts_fewer(than)
 
-    def is_closer(self, than: "Accepts") -> bool:
+    def is_closer(self, than: "_Matches") -> bool:
         """Whether genuine pairs come closer, beyond chance."""
         gain = paired_interval(self.cosines, than.cosines, self.people)
         return gain.low > 0 and gain.difference > _LEAST_GAIN
 
-    def beats(self, other: "Accepts") -> bool:
+    def beats(self, other: "_Matches") -> bool:
         """Whether genuine pairs come closer, and by more than impostors do."""
         return self.is_closer(other) and self.figures["lead"] > other.figures["lead"]
 
 
-class Judge:
-    """Sets a hardened model beside its original, on held-out faces, real photos or both.
+class AcceptanceTest:
+    """Compares a hardened model with its original, on held-out faces, real photos or both.
 
-    `hardened` gives the model with some switches; without repairs, that is the instant result.
-    `threshold` is the original's, and `is_stated` if its maker or a user chose it. Without one, it
-    is fitted to 1 bare impostor in 1,000.
+    Args:
+        original: The recogniser before hardening.
+        hardened: Gives the hardened model with some switches.
+        threshold: The original's. Without one, it is fitted to a FAR of 1e-3 on clean faces.
+        held_out: Clean crops without labels, on which each of `DRAWN` is drawn.
+        real: The user's photos of real occlusions.
+        is_stated: Whether the model's maker or a user chose the threshold, and not MSML.
     """
 
     def __init__(
@@ -148,10 +161,8 @@ class Judge:
         if held_out:
             bare = original.embed(held_out, flip=self._flip)
             rows = one_of_each_person(bare)
-            self._faces["clean"], self._embedded[None, "clean"] = (
-                [held_out[r] for r in rows],
-                bare[rows],
-            )
+            self._faces["clean"] = [held_out[row] for row in rows]
+            self._embedded[None, "clean"] = bare[rows]
             for name in DRAWN:
                 shown = enumerate(self._faces["clean"][:_MOST_COVERED])
                 self._faces[name] = [drawn_cover(face, name, seed)[0] for seed, face in shown]
@@ -160,14 +171,15 @@ class Judge:
                 gallery = self._embed(None, "clean"), np.arange(len(self._faces["clean"]))
             else:
                 gallery = self._embed(None, REAL)[real.enrolled], real.people[real.enrolled]
-            impostors, _ = AllAgainstAll(*gallery * 2).impostors(HEADLINE_RATE)
+            impostors, _ = AllAgainstAll(*gallery, *gallery).impostors(HEADLINE_RATE)
             threshold = impostors.threshold(HEADLINE_RATE)
         self._threshold = threshold
 
-    def judge(self, repairs: tuple[str, ...] = (), can_switch: bool = True) -> Judgement:
-        """`repairs` are the kinds for which trained repairs are on offer.
+    def run(self, repairs: tuple[str, ...] = (), can_switch: bool = True) -> Outcome:
+        """Choose the switches, and then test the model that has them.
 
-        Unless the model `can_switch` its parts, it is taken whole or not at all.
+        `repairs` are the kinds of occlusion for which it has trained repairs. Unless it
+        `can_switch` its parts, it is taken whole or not at all.
         """
         instant = Switches(tuple(filter(self._keeps_realigning, COVERS)))
         switches = instant._replace(repairs=repairs)
@@ -179,10 +191,10 @@ class Judge:
             faults.append("its repairs gain nothing beyond the re-aligner alone")
         notes = self._notes if can_switch else []
         scores = self._scores(None), self._scores(switches)
-        return Judgement(*scores, switches, faults, notes, self._threshold)
+        return Outcome(*scores, switches, faults, notes, self._threshold)
 
     def _keeps_realigning(self, kind: str) -> bool:
-        """It has gained on real covers with every model, so only real covers can overrule it."""
+        """It gains on real occlusions with every model measured, so only real ones overrule it."""
         before, after = (self._on_many_real(each, kind) for each in (None, Switches()))
         if before and after and after.accepts_fewer(before):
             self._notes.append(
@@ -192,6 +204,7 @@ class Judge:
         return True
 
     def _keeps_repairs(self, kind: str, repaired: Switches, instant: Switches) -> bool:
+        """Whether they beat the re-aligner alone: on real photos if there are enough, or drawn."""
         names = [name for name in DRAWN if DRAWN[name][0] == kind]
         before, after = (self._on_many_real(each, kind) for each in (instant, repaired))
         if before and after:
@@ -255,13 +268,13 @@ class Judge:
             scores[f"{HELD_OUT}/clean"] = {"cosine": scores[f"{HELD_OUT}/clean"]["cosine"]}
         return scores
 
-    def _on_drawn(self, switches: Switches | None, names: list[str]) -> Accepts:
-        """Each probe's mate is the very photo that it was drawn on."""
+    def _on_drawn(self, switches: Switches | None, names: list[str]) -> _Matches:
+        """Under these of `DRAWN`. A probe's genuine pair is with the photo that it is drawn on."""
         gallery, draws = self._embed(None, "clean"), [self._embed(switches, name) for name in names]
         own = np.arange(len(draws[0]))
         people = np.tile(own, len(draws))
         pairs = AllAgainstAll(np.concatenate(draws), people, gallery, np.arange(len(gallery)))
-        accepts = Accepts.of(pairs, people, self._threshold)
+        accepts = _Matches.of(pairs, people, self._threshold)
         assert accepts is not None
         false = [
             AllAgainstAll(draw, own, draw, own).accepts(lambda _, c: c > self._threshold)[1].mean()
@@ -270,28 +283,25 @@ class Judge:
         accepts.figures["false_accepts_both_covered"] = float(np.mean(false) / (len(own) - 1))
         return accepts
 
-    def _on_real(self, switches: Switches | None, kinds: Sequence[str]) -> Accepts | None:
-        real = self._real
-        if (
-            real is None
-            or not (asked := np.isin(real.kinds, kinds) & (real.kinds != GALLERY)).any()
-        ):
+    def _on_real(self, switches: Switches | None, kinds: Sequence[str]) -> _Matches | None:
+        """With the real photos of these kinds as probes. None if they make no pairs."""
+        if (real := self._real) is None or not (asked := np.isin(real.kinds, kinds)).any():
             return None
         enrolled, people = real.enrolled, real.people[asked]
         itself = np.where(enrolled, np.cumsum(enrolled) - 1, -1)[asked]
         probes, gallery = self._embed(switches, REAL)[asked], self._embed(None, REAL)[enrolled]
         pairs = AllAgainstAll(probes, people, gallery, real.people[enrolled], itself)
-        if accepts := Accepts.of(pairs, people, self._threshold):
+        if accepts := _Matches.of(pairs, people, self._threshold):
             accepts.figures["photos"] = len(people)
         return accepts
 
-    def _on_many_real(self, switches: Switches | None, kind: str) -> Accepts | None:
+    def _on_many_real(self, switches: Switches | None, kind: str) -> _Matches | None:
         if self._real is None or (self._real.kinds == kind).sum() < _FEWEST_PHOTOS_TO_SWITCH:
             return None
         return self._on_real(switches, [kind])
 
     def _embed(self, switches: Switches | None, name: str) -> np.ndarray:
-        """Without `switches`, through the original."""
+        """The embeddings of the faces called `name`. Without `switches`, by the original."""
         if (switches, name) not in self._embedded:
             model = self._original if switches is None else self._hardened(switches)
             self._embedded[switches, name] = model.embed(self._faces[name], flip=self._flip)
@@ -312,45 +322,39 @@ def one_of_each_person(embeddings: np.ndarray) -> np.ndarray:
     return np.flatnonzero(~is_repeat)
 
 
-_COSINE, _PERCENT = "{:.3f}".format, "{:.1%}".format
-_Columns = dict[str, tuple[str, Callable[[float], str]]]
-_LABELS = {"covered": "all covered", "other": "other cover", "clean": "bare"}
-
-
-def closing_tables(judgement: Judgement, is_original_threshold: bool) -> str:
+def closing_tables(outcome: Outcome, is_original_threshold: bool) -> str:
     """The original beside the hardened model, for each kind of cover."""
 
     def in_a_thousand(share: float) -> str:
         return f"{1000 * share:.1f}"
 
     accepts: _Columns = {
-        "true_accepts": ("accepted", _PERCENT),
+        "true_accepts": ("accepted", "{:.1%}".format),
         "false_accepts": ("strangers in 1,000", in_a_thousand),
     }
-    refitted: _Columns = {"true_accepts_refitted": ("accepted, refitted to 1 in 1,000", _PERCENT)}
+    refitted: _Columns = {
+        "true_accepts_refitted": ("accepted, refitted to 1 in 1,000", "{:.1%}".format)
+    }
     both: _Columns = {"false_accepts_both_covered": ("if both covered", in_a_thousand)}
+    cosine: _Columns = {"cosine": ("cosine to own face", "{:.3f}".format)}
     whose = "the original's" if is_original_threshold else "fitted to 1 bare stranger in 1,000"
-    parts = [
-        f"Original → hardened, with matches at a cosine of {judgement.threshold:.3f} ({whose})."
-    ]
-    if real := _table(judgement, REAL, accepts | refitted):
+    parts = [f"Original → hardened, with matches at a cosine of {outcome.threshold:.3f} ({whose})."]
+    if real := _table(outcome, REAL, accepts | refitted):
         parts.append(f"Your real photos, against those that the original enrolled:\n{real}")
-    if drawn := _table(
-        judgement, HELD_OUT, {"cosine": ("cosine to own face", _COSINE), **accepts, **both}
-    ):
+    if drawn := _table(outcome, HELD_OUT, cosine | accepts | both):
         parts += [
             f"Drawn covers on held-out faces, with a detector's errors simulated:\n{drawn}",
             "Those covers are drawn, and each face is matched to its own photo, so real covers "
             + ("gain less." if real else "gain less. --real FOLDER measures them on your photos."),
         ]
-    return "\n".join([*parts, *judgement.notes])
+    return "\n".join([*parts, *outcome.notes])
 
 
-def _table(judgement: Judgement, source: str, columns: _Columns) -> str:
+def _table(outcome: Outcome, source: str, columns: _Columns) -> str:
     rows = []
-    for name, after in judgement.hardened.items():
+    for name, after in outcome.hardened.items():
         if name.startswith(f"{source}/"):
-            kind, before = name.partition("/")[2], judgement.original[name]
+            kind, before = name.partition("/")[2], outcome.original[name]
             label = _LABELS.get(kind, kind.replace("_", " "))
             cells = [
                 f"{show(before[key])} → {show(after[key])}" if key in after else None

@@ -1,4 +1,4 @@
-"""The loss terms of hardening, beside the cosine to the original's embedding."""
+"""The loss terms of hardening, beside the KD of the embedding itself."""
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +10,16 @@ from msml.losses.terms import LossTerm, PixelCrossEntropy, TermInputs
 _SHARPNESS = 16
 _REMEMBERED_BARE, _REMEMBERED_COVERED = 4096, 1024
 # Without labels, the nearest faces are taken for the same person.
-_SHARE_NOT_STRANGERS = 0.01
+_SHARE_TAKEN_AS_GENUINE = 0.01
 
 
 class RecentFaces(nn.Module):
     """Unit embeddings from the latest steps, newest first. Rows not yet filled are zero."""
 
     bare: Tensor
-    """By the original."""
+    """Of clean faces, by the original."""
     covered: Tensor
-    """Of the first of those faces, covered, by the model in training."""
+    """Of the first of those faces, occluded, by the model in training."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class MaskCrossEntropy(PixelCrossEntropy):
 
 
 class FeatureDistillation(LossTerm):
-    """The squared difference from the bare face's features, as a share of their variance."""
+    """KD of features: the squared difference from the clean face's, over their variance."""
 
     name = "features"
 
@@ -46,16 +46,14 @@ class FeatureDistillation(LossTerm):
         super().__init__()
         self.weight = weight
 
-    def forward(self, inputs: TermInputs) -> Tensor | None:
+    def forward(self, inputs: TermInputs) -> Tensor:
         errors = []
-        for pair in zip(inputs.stages, inputs.teacher_stages, strict=False):
-            if pair[0].shape == pair[1].shape:
-                # As rows of channels, in which order the gradient then comes back.
-                ours, theirs = (maps.permute(0, 2, 3, 1).flatten(0, 2).float() for maps in pair)
-                theirs = theirs.detach()
-                variance = F.mse_loss(theirs, theirs.mean(0).expand_as(theirs))
-                errors.append(F.mse_loss(ours, theirs) / (variance + 1e-12))
-        return torch.stack(errors).mean() if errors else None
+        for pair in zip(inputs.stages, inputs.teacher_stages, strict=True):
+            # As rows of channels, in which order the gradient then comes back.
+            ours, theirs = (maps.permute(0, 2, 3, 1).flatten(0, 2).float() for maps in pair)
+            variance = F.mse_loss(theirs, theirs.mean(0).expand_as(theirs))
+            errors.append(F.mse_loss(ours, theirs) / (variance + 1e-12))
+        return torch.stack(errors).mean()
 
 
 class _AgainstRecentFaces(LossTerm):
@@ -64,19 +62,21 @@ class _AgainstRecentFaces(LossTerm):
         self.weight = weight
         self._recent = (recent,)  # In a tuple, so that checkpoints hold it only once.
 
-    def forward(self, inputs: TermInputs) -> Tensor | None:
-        if inputs.embedding is None or inputs.teacher_embedding is None:
-            return None
+    def forward(self, inputs: TermInputs) -> Tensor:
+        assert inputs.embedding is not None and inputs.teacher_embedding is not None
         with torch.autocast(inputs.embedding.device.type, enabled=False):
-            ours, theirs = inputs.embedding.float(), inputs.teacher_embedding.detach().float()
+            ours, theirs = inputs.embedding.float(), inputs.teacher_embedding.float()
             return self.compare(F.normalize(ours), F.normalize(theirs), *self._recent)
 
     def compare(self, covered: Tensor, bare: Tensor, recent: RecentFaces) -> Tensor:
         raise NotImplementedError
 
 
-class Neighbours(_AgainstRecentFaces):
-    """A covered face should resemble the same people as it does when bare, and no others."""
+class NeighbourLoss(_AgainstRecentFaces):
+    """An occluded face should resemble the same people as it does when clean, and no others.
+
+    This is the KL divergence between the softmaxes of its cosines to the recent clean faces.
+    """
 
     name = "neighbours"
 
@@ -85,16 +85,17 @@ class Neighbours(_AgainstRecentFaces):
         return F.kl_div(found.log_softmax(1), wanted.softmax(1), reduction="batchmean")
 
 
-class Strangers(_AgainstRecentFaces):
-    """The soft maximum of a covered face's cosines to covered strangers.
+class ImpostorLoss(_AgainstRecentFaces):
+    """The soft maximum of an occluded face's cosines to the recent occluded impostors.
 
-    The other terms pull every hidden face towards the average one, and so towards each other.
+    The other terms pull every occluded face towards the average one, and so towards each other.
     """
 
     name = "strangers"
 
     def compare(self, covered: Tensor, bare: Tensor, recent: RecentFaces) -> Tensor:
         count = len(recent.covered)
-        nearest = (bare @ recent.bare[:count].T).topk(round(_SHARE_NOT_STRANGERS * count)).indices
+        genuine = round(_SHARE_TAKEN_AS_GENUINE * count)
+        nearest = (bare @ recent.bare[:count].T).topk(genuine).indices
         logits = (_SHARPNESS * covered @ recent.covered.T).scatter(1, nearest, -torch.inf)
         return logits.logsumexp(1).mean() / _SHARPNESS

@@ -1,4 +1,4 @@
-"""The user's own photos: those of real covers to be judged on, and crops that show a framing."""
+"""The user's own photos: real occlusions to test on, and crops that show a framing."""
 
 import logging
 from collections import Counter
@@ -59,12 +59,13 @@ class RealPhotos(NamedTuple):
 
 
 def crop_sizes(fed: ModelInput) -> CropSizes:
+    """The image sizes that count as crops for a model with this input."""
     narrow = (fed.height, fed.width) if fed.width < fed.height else None
     return CropSizes((export_size(fed.height),), narrow)
 
 
 def read_real_photos(folder: str | Path, reader: FaceReader, sizes: CropSizes) -> RealPhotos:
-    """A folder per person, with or without a level of folders for sets such as `masks`.
+    """Read a folder per person, which may have a level of folders for sets such as `masks`.
 
     Photos are cropped by the detector alone, as the caller of a hardened file crops them. Where no
     folder says what they wear, the ready-made re-aligner does, which no run can change.

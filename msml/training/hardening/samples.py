@@ -20,34 +20,8 @@ from msml.data.samples import Batch, Samples
 from msml.inference.photos.alignment import move_matrix
 from msml.models.onnx.realigner import Move
 
-# What happens between a covered face and its crop: the camera and the detector.
-
 # About the spread of YuNet's errors under a cover: zoom, turn, and shifts in half sides.
 _ERRORS = np.array([0.11, 0.13, 0.08, 0.09])
-
-
-def draw_error(rng: np.random.Generator, severity: float) -> Move:
-    """A detector's error, as the move from the right crop to the one that it makes."""
-    zoom, turn, x, y = (rng.normal(0, severity, 4) * _ERRORS).tolist()
-    return math.exp(zoom) * math.cos(turn), math.exp(zoom) * math.sin(turn), x, y
-
-
-def misplaced(image: np.ndarray, error: Move) -> np.ndarray:
-    matrix, size = move_matrix(error, len(image)), image.shape[1::-1]
-    return cv2.warpAffine(image, matrix, size, borderMode=cv2.BORDER_REPLICATE)
-
-
-def with_cover_softened(
-    image: np.ndarray, covered: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """A drawing is sharper and brighter than most photos, and would be known by that alone."""
-    blurred = cv2.GaussianBlur(image, (3, 3), rng.uniform(0.2, 1.2))
-    dimmed = cv2.convertScaleAbs(blurred, alpha=rng.uniform(0.7, 1.05))
-    return cv2.copyTo(dimmed, covered.view(np.uint8), image.copy())
-
-
-# Samples for hardening, which show each face several times and differently covered.
-
 _BLACK_MARGINS, _PLAIN_COVERS, _SECOND_COVERS, _WELL_PLACED = 0.25, 0.3, 0.12, 0.4
 # A small cover, or one at the edge, costs a recogniser little, and so teaches little. Most copies
 # get the heaviest of a few draws.
@@ -56,9 +30,10 @@ _WORN = ("worn", *GARMENTS)
 
 
 class CoveredCopies(Samples):
-    """`faces` and `covered` have `hardening.covers` rows for each row of `clean`.
+    """Batches with each face once clean and `hardening.covers` times occluded.
 
-    `labels` are the places in the set of the faces in `clean`.
+    `faces` and `covered` have that many rows for each row of `clean`, and most of those copies are
+    cropped badly, as by a detector. `labels` are the clean faces' places in the set.
     """
 
     def __getitem__(self, key: tuple[int, np.ndarray]) -> Batch:
@@ -107,7 +82,7 @@ class CoveredCopies(Samples):
         kind = self._kinds[self._pick(rng)]
         if kind in _WORN:
             image, covered = self._cover(kind, face, index, movement, rng)
-            return with_cover_softened(image, covered, rng), covered
+            return _softened(image, covered, rng), covered
         draws = [self._cover(kind, face, index, movement, rng) for _ in range(rng.choice(_DRAWS))]
         middle = middle_of_face(self._side, self._side)
         image, covered = max(draws, key=lambda draw: 2 * draw[1].mean() + draw[1][middle].mean())
@@ -118,3 +93,22 @@ class CoveredCopies(Samples):
             image, more = self._cover(second, image, index, movement, rng)
             covered = covered | more
         return image, covered
+
+
+def draw_error(rng: np.random.Generator, severity: float) -> Move:
+    """A detector's error, as the move from the right crop to the one that it makes."""
+    zoom, turn, x, y = (rng.normal(0, severity, 4) * _ERRORS).tolist()
+    return math.exp(zoom) * math.cos(turn), math.exp(zoom) * math.sin(turn), x, y
+
+
+def misplaced(image: np.ndarray, error: Move) -> np.ndarray:
+    """The crop as a detector with this error would have cut it."""
+    matrix, size = move_matrix(error, len(image)), image.shape[1::-1]
+    return cv2.warpAffine(image, matrix, size, borderMode=cv2.BORDER_REPLICATE)
+
+
+def _softened(image: np.ndarray, covered: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """With the occluder blurred and dimmed, or a drawing would be known by its sharpness."""
+    blurred = cv2.GaussianBlur(image, (3, 3), rng.uniform(0.2, 1.2))
+    dimmed = cv2.convertScaleAbs(blurred, alpha=rng.uniform(0.7, 1.05))
+    return cv2.copyTo(dimmed, covered.view(np.uint8), image.copy())

@@ -33,9 +33,9 @@ from msml.training.hardening.acceptance import (
     DRAWN,
     HELD_OUT,
     REPAIRED,
+    AcceptanceTest,
     Embedder,
-    Judge,
-    Judgement,
+    Outcome,
     Switches,
     closing_tables,
     drawn_cover,
@@ -43,10 +43,10 @@ from msml.training.hardening.acceptance import (
 )
 from msml.training.hardening.losses import (
     FeatureDistillation,
+    ImpostorLoss,
     MaskCrossEntropy,
-    Neighbours,
+    NeighbourLoss,
     RecentFaces,
-    Strangers,
 )
 from msml.training.hardening.objective import HardeningObjective
 from msml.training.hardening.real_photos import RealPhotos, crop_sizes, read_real_photos
@@ -95,6 +95,7 @@ class Harden(Recognise):
 
     @classmethod
     def rates(cls, config: Config, total_batch: int) -> dict[str, float]:
+        """These scale with the square root of the batch, as suits an optimiser like Adam."""
         train = config.train
         rates = {
             "masking": train.lr if train.masking_lr is None else train.masking_lr,
@@ -144,14 +145,15 @@ class Harden(Recognise):
             MaskCrossEntropy(config.consensus.weight, 0),
             EmbeddingDistillation(config.distillation.embedding_weight),
             FeatureDistillation(config.distillation.stage_weight),
-            Neighbours(config.hardening.neighbour_weight, recent),
-            Strangers(config.hardening.stranger_weight, recent),
+            NeighbourLoss(config.hardening.neighbour_weight, recent),
+            ImpostorLoss(config.hardening.stranger_weight, recent),
             *own_terms(config),
         ]
         terms, device = [term for term in terms if term.weight], self.processes.device
         return HardeningObjective(self.network, terms, self._segments, recent, device)
 
     def build_loader(self, config: Config | None = None) -> Loader:
+        """On a CPU, a step's batch comes in small pieces, whose gradients add up."""
         train = self.config.train
         pieces, rest = divmod(train.batch_size, _FACES_AT_ONCE_ON_A_CPU)
         if rest or self.processes.device.type != "cpu":
@@ -191,6 +193,7 @@ class Harden(Recognise):
             )
 
     def begin(self, progress: Progress) -> None:
+        """Check the faces, and keep the original's threshold, or fit one to the pair files."""
         start, faces = self.setup.start, self.setup.sources.faces
         assert start is not None
         original = self._original(progress)
@@ -208,7 +211,7 @@ class Harden(Recognise):
             )
 
     def _check_faces(self, original: Recognizer) -> None:
-        """Refuse, before any training, faces by which no model could be judged."""
+        """Refuse, before any training, faces on which no model could be tested."""
         faces = self._faces
         if len(faces) < _FEWEST_HELD_OUT // 2:
             raise MSMLError(f"Most of {self.setup.sources.name} cannot be read. Copy it again.")
@@ -232,7 +235,7 @@ class Harden(Recognise):
         return read_real_photos(self.config.hardening.real, reader, sizes)
 
     def validate(self, progress: Progress) -> None:
-        """Only the last weights are judged, since the rate falls to zero.
+        """Draw the sheet of masks. Only the last weights are scored, since the rate falls to zero.
 
         The sheet shows faces of nobody, so that the run folder keeps no picture of anyone.
         """
@@ -250,69 +253,68 @@ class Harden(Recognise):
             )
 
     def conclude(self, progress: Progress, finished: bool) -> None:
+        """Run the acceptance test, and keep the weights or set them aside."""
         if not finished:
             logger.warning(
                 f"This trial stopped before its end, so {self.setup.folder.latest_weights} is "
-                "unjudged, and may be worse than the original. Resume to finish."
+                "untested, and may be worse than the original. Resume to finish."
             )
             return
         original, model = self._original(progress), crop_recognizer(self.network)
-        own = self._judge(original, model, progress) if self.processes.writes else None
-        judgement: Judgement = self.processes.gather(own)[0]
-        self._set(judgement.switches)
+        own = self._test(original, model, progress) if self.processes.writes else None
+        outcome: Outcome = self.processes.gather(own)[0]
+        self._set_switches(outcome.switches)
         if self.processes.writes:
-            self._hand_over(judgement, progress)
-        if judgement.faults:
+            self._hand_over(outcome, progress)
+        if outcome.faults:
             raise NotImprovedError(
-                f"The model that was trained is set aside: {' and '.join(judgement.faults)}. Try a "
+                f"The model that was trained is set aside: {' and '.join(outcome.faults)}. Try a "
                 "longer run, more faces of more people (bare and aligned), or the recipe's own "
                 "settings if you changed them."
             )
         on_pairs = [self.validator.score(each, progress.threshold) for each in (original, model)]
         progress.original_scores, progress.best_scores = (
             {name: {**row} for name, row in (own | pairs).items()}
-            for own, pairs in zip(judgement[:2], on_pairs, strict=True)
+            for own, pairs in zip(outcome[:2], on_pairs, strict=True)
         )
-        parts = [closing_tables(judgement, progress.threshold is not None)]
-        called = judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"]
+        parts = [closing_tables(outcome, progress.threshold is not None)]
+        called = outcome.hardened[f"{HELD_OUT}/clean"]["called_covered"]
         parts.append(f"{called:.1%} of the held-out faces are called covered as they are.")
         if all(on_pairs):
             parts.append(table({"original": on_pairs[0], "hardened": on_pairs[1]}))
         logger.info("\n".join(parts))
 
-    def _judge(self, original: Recognizer, model: Recognizer, progress: Progress) -> Judgement:
-        logger.info("Judging the model beside its original.")
+    def _test(self, original: Recognizer, model: Recognizer, progress: Progress) -> Outcome:
+        logger.info("Comparing the model with its original.")
 
         def hardened(chosen: Switches) -> Embedder:
             if not chosen.repairs:
-                return _Realigned(original, chosen.realigns)
-            self._set(chosen)
+                return _RealignerAlone(original, chosen.realigns)
+            self._set_switches(chosen)
             return model
 
         real, is_stated = self._real_photos(), progress.threshold_is_stated
-        judge = Judge(original, hardened, progress.threshold, self._faces, real, is_stated)
-        judgement = judge.judge(REPAIRED, can_switch=self.network.realigner is not None)
+        test = AcceptanceTest(original, hardened, progress.threshold, self._faces, real, is_stated)
+        outcome = test.run(REPAIRED, can_switch=self.network.realigner is not None)
         called = np.mean([is_called_covered(mask) for mask in model.segment(self._faces)])
-        judgement.hardened[f"{HELD_OUT}/clean"]["called_covered"] = float(called)
-        return judgement
+        outcome.hardened[f"{HELD_OUT}/clean"]["called_covered"] = float(called)
+        return outcome
 
-    def _set(self, chosen: Switches) -> None:
+    def _set_switches(self, chosen: Switches) -> None:
         if (realigner := self.network.realigner) is not None:
-            # A cover that only the finder notices counts among the other covers.
+            # An occlusion that only the segmentation branch finds is of the kind "other".
             repairs = [*chosen.repairs, *["bare"] * ("other" in chosen.repairs)]
             realigner.realigns.copy_(torch.from_numpy(switches(chosen.realigns)))
             realigner.repairs.copy_(torch.from_numpy(switches(repairs)))
 
-    def _hand_over(self, judgement: Judgement, progress: Progress) -> None:
+    def _hand_over(self, outcome: Outcome, progress: Progress) -> None:
         folder = self.setup.folder
         rejected = folder.path / _REJECTED_WEIGHTS
         # Under a usual name, every command would take rejected weights for the run's model.
-        self.save_weights(rejected if judgement.faults else folder.best_weights, progress)
-        if not judgement.faults:
+        self.save_weights(rejected if outcome.faults else folder.best_weights, progress)
+        if not outcome.faults:
             self.save_weights(folder.latest_weights, progress)  # With the same switches.
-        for stale in (
-            (folder.latest_weights, folder.best_weights) if judgement.faults else [rejected]
-        ):
+        for stale in (folder.latest_weights, folder.best_weights) if outcome.faults else [rejected]:
             stale.unlink(missing_ok=True)
 
     def _original(self, progress: Progress) -> Recognizer:
@@ -337,8 +339,8 @@ def check_face_count(count: int, fewest: int) -> None:
         )
 
 
-class _Realigned:
-    """The instant result, which the repairs have to beat: the re-aligner, and then `original`."""
+class _RealignerAlone:
+    """What the repairs have to beat: the re-aligner, and then `original`."""
 
     def __init__(self, original: Recognizer, kinds: Sequence[str]) -> None:
         self._original = original
