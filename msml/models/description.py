@@ -64,10 +64,10 @@ def describe_network_of(model: OpenedModel) -> dict[str, Any]:
     try:
         with needs_full_install("Finding that out"):
             from msml.models.cost import count_cost
-            from msml.models.hardening.ways import hardening_way
+            from msml.models.hardening.support import hardening_support
     except MSMLError as error:
         return {"hardening": "unknown", "hardening_reason": str(error)}
-    kind, reason, operator = hardening_way(model)
+    kind, reason, operator = hardening_support(model)
     found = {"hardening": kind or "no", "hardening_reason": reason, "hardening_operator": operator}
     description: dict[str, Any] = {key: value for key, value in found.items() if value}
     if model.onnx is not None and kind != "inside":

@@ -14,7 +14,7 @@ from msml.assets import faces_of_nobody
 from msml.models.files.opened import open_model
 from msml.models.hardening.layers import Warp
 from msml.models.hardening.realigner import Realigner, raw_pixels
-from msml.models.hardening.ways import hardening_way
+from msml.models.hardening.support import hardening_support
 from msml.training.hardening.samples import misplaced
 from tests.inference.test_drop_in import ports
 from tests.matching.toys import CALIBRATION
@@ -87,4 +87,4 @@ def test_the_original_gets_the_realigned_faces(tmp_path, caplog):
     assert [node.name[:3] for node in written.graph.node[:2]] == ["Sub", "Mul"]
     assert (hardened.facts.space, hardened.facts.threshold) == (plain.facts.space, 0.4)
     assert hardened.facts.calibration is None and "msml-calibrate" in caplog.text
-    assert hardening_way(hardened).kind is None
+    assert hardening_support(hardened).kind is None

@@ -11,7 +11,7 @@ from torch import nn
 
 from msml.models.files.opened import open_model
 from msml.models.hardening.adapters import block_shapes, run_blocks
-from msml.models.hardening.ways import hardening_way
+from msml.models.hardening.support import hardening_support
 from msml.models.onnx.rebuild import CannotRebuildError
 from msml.models.weights import save_weights
 from tests.conftest import ROOT
@@ -126,7 +126,7 @@ def test_files_from_converters(name):
     file, is_half = CONVERTED / f"{name}.onnx", name == "float16"
     network = assert_rebuilt(file, *[CONVERTED / "keras.onnx", 2e-3] * is_half)
     assert {shape[0] for shape in block_shapes(network.backbone).values()} == {8}
-    assert hardening_way(opened(file)).kind == "inside"
+    assert hardening_support(opened(file)).kind == "inside"
 
 
 def test_float16_with_its_nodes_out_of_order(tmp_path):
@@ -135,7 +135,7 @@ def test_float16_with_its_nodes_out_of_order(tmp_path):
         onnx.checker.check_model(model)
     onnx.save(model, tmp_path / "m.onnx")
     assert_rebuilt(tmp_path / "m.onnx", CONVERTED / "keras.onnx", 2e-3)
-    assert hardening_way(opened(tmp_path / "m.onnx")).kind == "inside"
+    assert hardening_support(opened(tmp_path / "m.onnx")).kind == "inside"
 
 
 def test_a_branch_on_a_shape(tmp_path):
@@ -236,5 +236,5 @@ def test_the_operator_that_forces_hardening_around_is_named(middle, operator, tm
     model = opened(graph_around(tmp_path / "m.onnx", *middle, k=1.1))
     with pytest.raises(CannotRebuildError, match=rf"m\.onnx.*operator {operator}"):
         model.network()
-    way = hardening_way(model)
-    assert (way.kind, way.operator) == ("around", operator)
+    support = hardening_support(model)
+    assert (support.kind, support.operator) == ("around", operator)

@@ -140,9 +140,9 @@ def test_a_model_that_is_no_better_is_not_handed_over(settings, original, drawn,
 
 
 def test_repairs_that_gain_nothing_give_way_to_the_instant_result(original, drawn, tmp_path):
-    result = harden(
-        original, drawn, tmp_path / "o.onnx", settings=[*QUICK, "train.steps=2", "train.lr=0"]
-    )
+    # With max_steps, there is no export before the training.
+    settings = [*QUICK, "train.steps=2", "train.max_steps=2", "train.lr=0"]
+    result = harden(original, drawn, tmp_path / "o.onnx", settings=settings)
     assert (result.added, result.run, result.scores) == (("realigner",), None, {})
     instant = harden(original, output=tmp_path / "instant.onnx")
     assert result.output.read_bytes() == instant.output.read_bytes()
@@ -469,5 +469,5 @@ def test_an_export_that_would_fail_does_so_before_any_training(
 ):
     monkeypatch.setattr("msml.inference.exporting.onnx_file._TOLERANCE", -1)
     with pytest.raises(MSMLError, match="differ from PyTorch's"):
-        harden(original, drawn, tmp_path / "o.onnx", settings=[*QUICK, "train.steps=9"])
+        harden(original, drawn, tmp_path / "o.onnx", settings=[*QUICK, ALONE, "train.steps=9"])
     assert not list(tmp_path.iterdir())

@@ -17,7 +17,7 @@ from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.reader import FaceReader
 from msml.inference.recognizer import Recognizer
 from msml.models.files.opened import OpenedModel, check_output, open_model, written_by
-from msml.models.hardening.ways import has_hardening_parts
+from msml.models.hardening.support import has_hardening_parts
 from msml.models.onnx.graph import read_metadata
 from msml.models.onnx.realigner import STILL, Move
 from msml.models.onnx.session import MASKING_KEY

@@ -24,7 +24,7 @@ from msml.inference.photos.reader import FaceReader, Reading
 from msml.inference.runners.pytorch import choose_device
 from msml.models.description import describe_model
 from msml.models.files.opened import OpenedGraph, OpenedModel, open_model
-from msml.models.hardening.ways import hardening_way
+from msml.models.hardening.support import hardening_support
 from msml.terminal import at_level
 from msml.training.hardening.real_photos import RealPhotos, crop_sizes
 from msml.training.hardening.task import check_face_count
@@ -91,7 +91,7 @@ class RepairRun:
     def can_repair(self) -> bool:
         """Whether a model with repairs can end in the output. It is exported untrained to see."""
         original, is_onnx = self.original, self.output.suffix.lower() == ".onnx"
-        reason = None if original.onnx is None else hardening_way(original).reason
+        reason = None if original.onnx is None else hardening_support(original).reason
         if reason is None and is_onnx and self.config.train.max_steps is None:
             reason = None if self.folder.has_checkpoint else _export_fault(original, self.config)
         if reason is not None:

@@ -20,7 +20,7 @@ def has_hardening_parts(model: OpenedModel) -> bool:
     return model.has_segmentation or bool(model.onnx and model.onnx.metadata.get(MASKING_KEY))
 
 
-def hardening_way(model: OpenedModel) -> Support:
+def hardening_support(model: OpenedModel) -> Support:
     """How far `model` can be hardened. An ONNX file is rebuilt in PyTorch to find out."""
     from msml.models.hardening.adapters import block_shapes
     from msml.models.onnx.rebuild import CannotRebuildError
