@@ -155,7 +155,7 @@ class _Run:
             refuse_removed(config)
         else:
             resumed = past.settings
-            refuse_removed(resumed, past.path)
+            refuse_removed(resumed, past.path.parent.parent)
             config = settings_to_resume_with(config, past)
         choose_task(config).check(config)
         for declared in config.init_input, config.distillation.teacher_input:
