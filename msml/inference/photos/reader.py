@@ -275,6 +275,3 @@ def _detector_needed_for(label: str, way_out: str = _IF_ALIGNED) -> Iterator[Non
         yield
     except NoDetectorError as error:
         raise NoDetectorError(f"{label} does not seem to be aligned. {way_out} {error}") from None
-
-
-Reading = FaceStream
