@@ -131,6 +131,10 @@ class Recognizer:
         model = open_model(path, model_input=model_input, backbone=backbone, trust=trust)
         return cls(open_runner(model, device=device, exact=exact, bfloat16=bfloat16))
 
+    def settled(self, faces: Any, people: Any = None) -> Recognizer:
+        """This model. Its pixel scaling was found when it was loaded, so no faces are needed."""
+        return self
+
     def as_guessed(self) -> Recognizer:
         """This model in its `guessed_space`, for a gallery that was enrolled in that.
 
