@@ -31,7 +31,6 @@ from msml.training.hardening.acceptance import DRAWN, drawn_cover
 from msml.training.hardening.objective import HardNegatives, split_copies
 from msml.training.hardening.repairs import InputFaces
 from msml.training.hardening.samples import CoveredCopies
-from msml.training.learner import Learner
 from msml.training.plan import choose_task
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
@@ -373,7 +372,7 @@ def hardening_task(original, drawn, folder, *settings):
     kind, processes = choose_task(config), Processes(torch.device("cpu"))
     sources = kind.select_faces(Sources(InputFaces([drawn])), config)
     start = StartModel(open_model(original))
-    task = kind(Setup(config, sources, processes, RunFolder(folder), torch.float32, start))
+    task = kind.build(Setup(config, sources, processes, RunFolder(folder), torch.float32, start))
     stirred(task.network)
     return task
 
@@ -381,9 +380,8 @@ def hardening_task(original, drawn, folder, *settings):
 def test_each_term_moves_the_weights_it_should_and_only_those(original, drawn, tmp_path):
     task = hardening_task(original, drawn, tmp_path)
     batches = task.build_loader().tensors(Position(), 1, torch.device("cpu"))
-    learner = Learner(task)
     for step in range(8):  # To fill the recent faces beyond those that count as the same person.
-        learner.step([next(batches)], step)
+        task.step([next(batches)], step)
     stirred(task.network)
     repairs = ["embedding_distillation", "neighbours", "strangers", "features"]
     expected = {"mask": {"segmentation"}} | {name: {"masking"} for name in repairs}

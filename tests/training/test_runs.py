@@ -99,7 +99,9 @@ def test_fine_tuning_keeps_the_backbone_and_starts_a_new_head(tmp_path):
     assert resume(second, data, "train.max_steps=2") == 0
 
 
-def test_fine_tuning_ends_with_a_before_and_after_table(tmp_path, capsys):
+def test_fine_tuning_ends_with_a_before_and_after_table(tmp_path, capsys, monkeypatch):
+    rising = iter(range(3))  # At this size, which of the two models is better is down to chance.
+    monkeypatch.setattr("msml.training.tasks.base.mean_quality", lambda *_, **__: next(rising))
     synthetic = "data.synthetic={kind: people, classes: 10, images: 40, size: 32}"
     assert run(tmp_path / "plain", synthetic, "train.epochs=1", flags=["--no-occ"]) == 0
     assert (

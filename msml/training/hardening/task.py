@@ -54,10 +54,10 @@ from msml.training.hardening.samples import CoveredCopies
 from msml.training.optim import REFERENCE_BATCH
 from msml.training.sources import Sources, hold_out, readable_faces
 from msml.training.start_model import open_init
-from msml.training.storage.checkpoints import Progress
+from msml.training.storage.checkpoints import StageProgress
 from msml.training.tasks.base import Setup
 from msml.training.tasks.objective import own_terms
-from msml.training.tasks.recognition import Recognise
+from msml.training.tasks.recognition import RecognitionTask
 from msml.training.validation import crop_recognizer, fitted_threshold, table
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ _FACES_AT_ONCE_ON_A_CPU = 2
 _HARD_NEGATIVES = "objective.doubtful."
 
 
-class Harden(Recognise):
+class Harden(RecognitionTask):
     """Teaches the repairs to give, for an occluded face, the original's embedding of the clean one.
 
     The result stands in for the `--init` model, and is kept only if it is better.
@@ -192,7 +192,7 @@ class Harden(Recognise):
                 "more. Stop now, and raise --minutes."
             )
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: StageProgress) -> None:
         """Check the faces, and keep the original's threshold, or fit one to the pair files."""
         start, faces = self.setup.start, self.setup.sources.faces
         assert start is not None
@@ -234,7 +234,7 @@ class Harden(Recognise):
         sizes = crop_sizes(self.network.backbone.model_input)
         return read_real_photos(self.config.hardening.real, reader, sizes)
 
-    def validate(self, progress: Progress) -> None:
+    def validate(self, progress: StageProgress) -> None:
         """Draw the sheet of masks. Only the last weights are scored, since the rate falls to zero.
 
         The sheet shows faces of nobody, so that the run folder keeps no picture of anyone.
@@ -252,7 +252,7 @@ class Harden(Recognise):
                 crop_recognizer(self.network), faces, labels, folder, truth, overwrite=True
             )
 
-    def conclude(self, progress: Progress, finished: bool) -> None:
+    def conclude(self, progress: StageProgress, finished: bool) -> None:
         """Run the acceptance test, and keep the weights or set them aside."""
         if not finished:
             logger.warning(
@@ -284,7 +284,7 @@ class Harden(Recognise):
             parts.append(table({"original": on_pairs[0], "hardened": on_pairs[1]}))
         logger.info("\n".join(parts))
 
-    def _test(self, original: Recognizer, model: Recognizer, progress: Progress) -> Outcome:
+    def _test(self, original: Recognizer, model: Recognizer, progress: StageProgress) -> Outcome:
         logger.info("Comparing the model with its original.")
 
         def hardened(chosen: Switches) -> Embedder:
@@ -307,7 +307,7 @@ class Harden(Recognise):
             realigner.realigns.copy_(torch.from_numpy(switches(chosen.realigns)))
             realigner.repairs.copy_(torch.from_numpy(switches(repairs)))
 
-    def _hand_over(self, outcome: Outcome, progress: Progress) -> None:
+    def _hand_over(self, outcome: Outcome, progress: StageProgress) -> None:
         folder = self.setup.folder
         rejected = folder.path / _REJECTED_WEIGHTS
         # Under a usual name, every command would take rejected weights for the run's model.
@@ -317,7 +317,7 @@ class Harden(Recognise):
         for stale in (folder.latest_weights, folder.best_weights) if outcome.faults else [rejected]:
             stale.unlink(missing_ok=True)
 
-    def _original(self, progress: Progress) -> Recognizer:
+    def _original(self, progress: StageProgress) -> Recognizer:
         """The `--init` model. A resumed run needs its file only if that was hardened already."""
         if self.setup.start is not None:
             opened = self.setup.start.opened

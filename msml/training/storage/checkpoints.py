@@ -287,6 +287,3 @@ def _remove(checkpoint: Path) -> None:
     doomed = checkpoint.with_name(".removing")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(checkpoint.rename(doomed))
-
-
-Progress = StageProgress  # Until hardening/task.py takes the new name.

@@ -233,6 +233,3 @@ def _trains_segmentation(config: Config) -> bool:
 def _pretrains_segmentation(config: Config) -> bool:
     wanted = config.pretraining.length > 0 and config.model.segmentation.enabled
     return wanted and has_masks_to_learn(config)
-
-
-Recognise = RecognitionTask  # Until hardening/task.py takes the new name.
