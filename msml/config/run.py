@@ -200,7 +200,7 @@ class TrainConfig(Section):
     """The optimiser is `sgd`, `adam`, `adamw` or `soap`, which is Adam in a layer's eigenbasis."""
     lr: NonNegativeFloat = 0.1
     """This is the backbone's learning rate. Rates are for a total batch of 512, and scale in
-    proportion to it, except in hardening. `--init` lowers a recipe's rate for new models."""
+    proportion to it, except in hardening. `--init` lowers it in a from-scratch recipe."""
     head_lr: NonNegativeFloat | None = None
     """This is the head's rate. If unset, it is `lr`, or 10 × `lr` with `--init`."""
     masking_lr: NonNegativeFloat | None = None
