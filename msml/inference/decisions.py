@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,22 +14,21 @@ from msml.models.files.calibration import (
     Calibration,
     CoverCurves,
     ImpostorModel,
-    QualityCurve,
 )
 
 ThresholdSource = Literal["given", "calibrated", "estimated", "stated", "saved"]
-# The occluded share from which a face wears "other", and from which that rise grows with it.
-_SHARE_OF_A_COVER, _SHARE_OF_A_LARGE_COVER = 0.1, 0.3
+# The occluded share from which a face's type is "other", and from which its threshold grows too.
+_LEAST_OCCLUSION, _LARGE_OCCLUSION = 0.1, 0.3
 
 
 class Traits(NamedTuple):
-    """What the thresholds of N faces depend on."""
+    """The inputs of the threshold formula, for N faces."""
 
     embeddings: np.ndarray
     cover: np.ndarray
-    """(N, GRID²): the occluded share of each cell."""
-    wear: np.ndarray
-    """(N, 3): 1 for the one of COVERS that it wears. For a mean of faces, their shares."""
+    """(N, GRID²): the occlusion map, as the occluded share of each cell."""
+    occlusion_type: np.ndarray
+    """(N, 3): one-hot over COVERS, and zeros for a bare face. For a centroid, the mean."""
     quality: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Traits":
@@ -116,11 +114,9 @@ class Rule:
         rise(a, b)      = max(occluded(a, b), min(poor(a), poor(b))) + young(a, b)
 
     μ is a face's cohort mean: its mean impostor score. `margin` is the point of the impostor
-    distribution, above μ, that a share FAR of good, bare adults pass. `rise` is how far that
-    distribution moves up when both faces are occluded, poor or young. `ImpostorModel` holds all
-    the terms, and `matching/gallery/search.py` extends the formula to a 1:N search.
-
-    Calibrations of formats 1 and 2 have no cohort, and add a rise from their curves to `threshold`.
+    distribution, above μ, that a share FAR of good, bare adults pass. `rise` is a threshold offset:
+    how far that distribution moves up when both faces are occluded, poor or young. `ImpostorModel`
+    holds all the terms, and `matching/gallery/search.py` extends the formula to a 1:N search.
     """
 
     threshold: float | None
@@ -130,7 +126,7 @@ class Rule:
     """The model's, even where a given threshold overrules it, or else the estimate."""
     curves: CoverCurves | None = None
     """Formats 1 and 2: the rise for occlusion, if the model gives masks."""
-    children: ImpostorModel | None = None
+    youth_model: ImpostorModel | None = None
     """Formats 1 and 2: the estimate, which lends them the rise for young faces."""
 
     @property
@@ -144,11 +140,6 @@ class Rule:
         """The terms of the formula; None for a fixed threshold, and in formats 1 and 2."""
         return self.calibration.strangers if self.calibration and self.far else None
 
-    @cached_property
-    def _quality_curve(self) -> QualityCurve:
-        assert self.calibration is not None
-        return self.calibration.quality_curve()
-
     def traits(self, faces: Examination) -> Traits:
         """The faces' `Traits`. What is not known of a face is taken for bare and good."""
         cover = faces.cover
@@ -157,7 +148,7 @@ class Rule:
         quality = np.ones(len(faces)) if faces.quality is None else faces.quality
         if self.calibration and self.calibration.quality and faces.lengths is not None:
             quality = np.minimum(quality, self.calibration.quality.quality_of(faces.lengths))
-        return Traits(faces.embeddings, cover, wear_of(faces), quality)
+        return Traits(faces.embeddings, cover, occlusion_types(faces), quality)
 
     def thresholds(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
         """threshold(a, b): (N, M) for every pair, or (N,) for `paired` rows."""
@@ -173,19 +164,14 @@ class Rule:
 
     def rise(self, faces: Traits, others: Traits, paired: bool = False) -> np.ndarray:
         """rise(a, b), shaped as `thresholds` is. Only a rule with a FAR has one."""
-        impostors, both = self.impostors, (faces, others)
-        when_poor = impostors.rise_when_poor if impostors else self._quality_curve.rise_at
-        a, b = (when_poor(each.quality) for each in both)
-        rise = np.minimum(_as_rows(a, paired), b).astype(float)
-        if impostors:
-            a, b = (impostors.occlusion_factors(each.embeddings, _by_size(each)) for each in both)
-            # An occlusion passes for poor quality too, which should not count twice.
-            rise = np.maximum(rise, (a * b).sum(1) if paired else a @ b.T)
-        elif self.curves is not None:
-            rise += self.curves.rise(faces.cover, others.cover, paired)
-        if children := impostors or self.children:
-            a, b = (children.youth(each.embeddings, each.wear) for each in both)
-            rise += children.rise_when_young(_as_rows(a, paired), b)
+        if (impostors := self.impostors) is None:
+            return self._legacy_rise(faces, others, paired)
+        a, b = (impostors.rise_when_poor(each.quality) for each in (faces, others))
+        poor = np.minimum(_as_rows(a, paired), b).astype(float)
+        a, b = (impostors.occlusion_factors(f.embeddings, _by_size(f)) for f in (faces, others))
+        # An occlusion passes for poor quality too, which should not count twice.
+        rise = np.maximum(poor, (a * b).sum(1) if paired else a @ b.T)
+        rise += _rise_when_young(impostors, faces, others, paired)
         return rise
 
     def too_covered(self, faces: Examination) -> np.ndarray | None:
@@ -250,6 +236,27 @@ class Rule:
             worn=_both(faces.worn, others.worn),
         )
 
+    # Calibrations of formats 1 and 2 have no cohort. They add a rise from curves to `threshold`.
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.far is not None and self.impostors is None
+
+    def least_rise(self, faces: Traits) -> np.ndarray:
+        """A lower bound (N,) on each face's rise. Only these curves go below 0."""
+        least = np.zeros(len(faces.quality))
+        return least if self.curves is None else least + self.curves.least_rise(faces.cover)
+
+    def _legacy_rise(self, faces: Traits, others: Traits, paired: bool) -> np.ndarray:
+        assert self.calibration is not None
+        a, b = map(self.calibration.quality_curve().rise_at, (faces.quality, others.quality))
+        rise = np.minimum(_as_rows(a, paired), b).astype(float)
+        if self.curves is not None:
+            rise += self.curves.rise(faces.cover, others.cover, paired)
+        if self.youth_model:
+            rise += _rise_when_young(self.youth_model, faces, others, paired)
+        return rise
+
 
 def choose_rule(
     given: float | None,
@@ -274,25 +281,30 @@ def choose_rule(
     return Rule(threshold, "calibrated", calibration)
 
 
-def wear_of(faces: Examination) -> np.ndarray:
-    """`Traits.wear`. A cover that only the model's own mask shows counts as "other"."""
+def occlusion_types(faces: Examination) -> np.ndarray:
+    """`Traits.occlusion_type`. What only the model's own mask shows counts as "other"."""
     worn = np.full(len(faces), "bare") if faces.worn is None else np.asarray(faces.worn, str)
-    wear = (worn[:, None] == COVERS).astype(np.float32)
+    types = (worn[:, None] == COVERS).astype(np.float32)
     if faces.cover is not None:
-        wear[~wear.any(1) & (faces.cover.mean(1) > _SHARE_OF_A_COVER), -1] = 1
-    return wear
+        types[~types.any(1) & (faces.cover.mean(1) > _LEAST_OCCLUSION), -1] = 1
+    return types
 
 
-def worn_of(wear: np.ndarray, is_unknown: np.ndarray | bool) -> list[str]:
-    """`Traits.wear` in words, which are empty for a face of which it is not known."""
-    covers = np.array(COVERS)[wear.argmax(1)]
-    return np.where(is_unknown, "", np.where(wear.any(1), covers, "bare")).tolist()
+def type_names(types: np.ndarray, is_unknown: np.ndarray | bool) -> list[str]:
+    """`Traits.occlusion_type` in the words of `worn`, with "" where it is unknown."""
+    names = np.array(COVERS)[types.argmax(1)]
+    return np.where(is_unknown, "", np.where(types.any(1), names, "bare")).tolist()
 
 
 def _by_size(faces: Traits) -> np.ndarray:
-    """Their wear, in which "other" counts for more where a mask shows it to be large."""
-    size = (faces.cover.mean(1) / _SHARE_OF_A_LARGE_COVER).clip(1)
-    return np.column_stack([faces.wear[:, :-1], faces.wear[:, -1] * size])
+    """Their `occlusion_type`, with "other" scaled up where the mask shows it to be large."""
+    size = (faces.cover.mean(1) / _LARGE_OCCLUSION).clip(1)
+    return np.column_stack([faces.occlusion_type[:, :-1], faces.occlusion_type[:, -1] * size])
+
+
+def _rise_when_young(model: ImpostorModel, a: Traits, b: Traits, paired: bool) -> np.ndarray:
+    first, second = (model.youth(each.embeddings, each.occlusion_type) for each in (a, b))
+    return model.rise_when_young(_as_rows(first, paired), second)
 
 
 def _as_rows(values: np.ndarray, paired: bool) -> np.ndarray:

@@ -22,7 +22,7 @@ from msml.models.files.calibration import (
     parse_calibration,
 )
 
-# The terms of the formula, in units of σ.
+# The terms of the formula, in units of σ. A rise is an offset to the threshold.
 _MARGIN = 3.15  # For USUAL_FAR.
 _TAIL_START, _TAIL_SLOPE = 2.1, 0.38
 _RISE_WHEN_POOR = 2.4
@@ -31,7 +31,7 @@ _SYNTHETIC_EXCESS = 1.0  # How much higher the faces of nobody score than real i
 
 # Real recognisers have a σ of 0.07 to 0.11. Far outside that, the terms above are no guide.
 _LEAST_SPREAD, _MOST_SPREAD = 0.02, 0.15
-_ADULTS, _TRIED, _MOST_DIMENSIONS = 120, 12, 512
+_ADULTS, _PROBES, _MOST_DIMENSIONS = 120, 12, 512
 _CACHE_FOLDER = "estimates-2"  # Count it up with any change to the estimate or the faces.
 
 Embed = Callable[[Any, bool], np.ndarray]
@@ -55,23 +55,24 @@ def estimate(embed: Embed) -> Calibration | None:
         return None
     usual, margin = float(pairs.mean()) - _SYNTHETIC_EXCESS * spread, _MARGIN * spread
     # The same faces, mirrored, shifted and dimmed, must still match themselves.
-    moved = np.roll(faces[:_TRIED, :, ::-1], 2, axis=1) // 2 + 32
-    if np.median((embed(moved, False) * adults[:_TRIED]).sum(1)) < pairs.mean() + margin:
+    moved = np.roll(faces[:_PROBES, :, ::-1], 2, axis=1) // 2 + 32
+    if np.median((embed(moved, False) * adults[:_PROBES]).sum(1)) < pairs.mean() + margin:
         return None
 
     mean = adults.mean(0)
     # The direction from adults to children, in units of the adults' scatter along it.
-    young = _apart_from(embed(children_of_nobody(), False).mean(0), mean)
-    # Adults scatter along it by about the geometric mean of the spread and of chance.
+    young = _orthogonal(embed(children_of_nobody(), False).mean(0), mean)
+    # That scatter is about the geometric mean of σ and a random direction's 1 / √D.
     young /= (spread / min(len(mean), _MOST_DIMENSIONS) ** 0.5) ** 0.5
     covers: dict = {kind: CoverRise(level=k * spread) for kind, k in RISE_WHEN_OCCLUDED.items()}
-    # What else is worn may hide little or much, so that rise follows the likeness to a blank.
-    blocked = faces[:_TRIED].copy()
+    # Other occlusions vary in size, so their rise grows along the direction in which a large
+    # black block moves an embedding.
+    blocked = faces[:_PROBES].copy()
     for number, face in enumerate(blocked):
         top, left = 8 * (number % 4) + 8, 12 * (number % 3) + 6
         face[top : top + 76, left : left + 76] = 0
-    blank = as_numbers(_apart_from(embed(blocked, False).mean(0), mean))
-    covers["other"] = CoverRise(level=covers["other"].level, direction=blank)
+    direction = as_numbers(_orthogonal(embed(blocked, False).mean(0), mean))
+    covers["other"] = CoverRise(level=covers["other"].level, direction=direction)
     impostors = ImpostorModel(
         mean=as_numbers(mean),
         spread=spread,
@@ -89,7 +90,7 @@ def usual_tail(spread: float) -> ImpostorTail:
     return ImpostorTail(start=min(_TAIL_START * spread, 1), slope=_TAIL_SLOPE * spread)
 
 
-def _apart_from(vector: np.ndarray, common: np.ndarray) -> np.ndarray:
-    """The unit direction of `vector`, without what all faces share."""
-    own = vector - common * (vector @ common) / max(common @ common, 1e-9)
-    return own / max(float(np.linalg.norm(own)), 1e-9)
+def _orthogonal(vector: np.ndarray, common: np.ndarray) -> np.ndarray:
+    """The unit part of `vector` that is orthogonal to `common`, the mean face."""
+    rest = vector - common * (vector @ common) / max(common @ common, 1e-9)
+    return rest / max(float(np.linalg.norm(rest)), 1e-9)

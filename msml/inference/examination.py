@@ -33,9 +33,9 @@ class Examination:
     embeddings: np.ndarray
     """(N, D) float32, of unit length."""
     cover: np.ndarray | None = None
-    """(N, 196) float32: the covered share of each cell of a 14×14 grid."""
+    """(N, 196) float32: the occlusion map, as the occluded share of each cell of a 14×14 grid."""
     covered: np.ndarray | None = None
-    """(N,): the covered share of each image."""
+    """(N,): the occluded share of each image."""
     covered_parts: Sequence[Parts] | None = None
     """For each face, which of "eyes", "nose" and "mouth" are occluded."""
     quality: np.ndarray | None = None
@@ -43,9 +43,9 @@ class Examination:
     faults: Sequence[str] | None = None
     """The worst fault of each face, however slight."""
     lengths: np.ndarray | None = None
-    """(N,): the length that the model gave each embedding."""
+    """(N,): each embedding's norm before L2 normalisation."""
     worn: Sequence[str] | None = None
-    """What each face wears: "bare", "sunglasses", "mask" or "other"."""
+    """Each face's type of occlusion: "bare", "sunglasses", "mask" or "other"."""
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -78,7 +78,7 @@ def examine_batch(
 ) -> Examination:
     """Examine uint8 crops (N, H, W, 3), given a model's embeddings and masks for them.
 
-    The `raw` embeddings have their own length, and with `flip` their mirror images' added.
+    The `raw` embeddings are not normalised. With `flip`, each is a sum with the mirror image's.
     """
     embeddings, lengths = unit_length(raw), row_lengths(raw) / (1 + flip)
     quality, faults = gauge.rate(faces, embeddings) if len(faces) else (np.empty(0, np.float32), [])
@@ -97,7 +97,7 @@ def covered_share(probability: np.ndarray) -> float:
 
 
 def covered_parts(probability: np.ndarray) -> tuple[str, ...]:
-    """The parts hidden in a map (H, W) of the probability that each pixel is covered."""
+    """The parts hidden in a map (H, W) of the probability that each pixel is occluded."""
     scale = np.array(probability.shape[::-1]) / _TEMPLATE_SIDE
     parts = []
     for name, (indices, *margin) in _PARTS.items():
@@ -110,13 +110,13 @@ def covered_parts(probability: np.ndarray) -> tuple[str, ...]:
 
 
 def is_called_covered(probability: np.ndarray) -> bool:
-    """Whether over a tenth of the box from eyes to mouth is covered, in a map (H, W)."""
+    """Whether over a tenth of the box from eyes to mouth is occluded, in a map (H, W)."""
     rows, columns = middle_of_face(*probability.shape)
     return covered_share(probability[rows, columns]) > _SHARE_OF_A_COVERED_FACE
 
 
 def _cover_cells(probability: np.ndarray) -> np.ndarray:
-    """The covered share of each cell of the grid, in one row, for a map (H, W)."""
+    """The occluded share of each cell of the grid, in one row, for a map (H, W)."""
     hidden = (probability > 0.5).astype(np.float32)
     return cv2.resize(hidden, (GRID, GRID), interpolation=cv2.INTER_AREA).ravel().clip(0, 1)
 

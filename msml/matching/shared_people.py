@@ -23,7 +23,7 @@ from msml.images import decode_image, encode_jpeg, resize, write_image
 from msml.inference.embedding import in_steps
 from msml.inference.photos.reader import Face
 from msml.inference.recognizer import Recognizer
-from msml.metrics.roc import deviations_of
+from msml.metrics.roc import expected_z_score
 from msml.metrics.similarity import row_blocks, unit_length
 from msml.models.files.calibration import USUAL_FAR, ImpostorTail
 from msml.models.files.facts import check_threshold
@@ -91,7 +91,7 @@ def find_shared_people(
     ]
     shared.sort(key=lambda row: -row.similarity)
     if pictures is not None:
-        _draw(shared, sets, Path(pictures))
+        _write_pictures(shared, sets, Path(pictures))
     return Overlap(shared, {each.path: len(each.names) for each in sets})
 
 
@@ -186,7 +186,7 @@ def _matches(
     """Pairs with a cosine above `least`. If it `adapts`, they must also stand out in the cohort."""
     most, first, second = max(len(own), len(others)), own, others
     if adapts := adapts and most >= _LEAST_COHORT:
-        mean = (own.sum(0) + others.sum(0)) / (len(own) + len(others))  # It tells nobody apart.
+        mean = (own.sum(0) + others.sum(0)) / (len(own) + len(others))  # Common to all faces.
         first, second = unit_length(own - mean), unit_length(others - mean)
     elif least is None:
         raise MSMLError(
@@ -221,7 +221,7 @@ def _search(
         # since a model finds some kinds of people more alike than others.
         ranked = -np.sort(-scores)
         near, far = (ranked[:, at].mean(1, keepdims=True) for at in (_NEAR_RANKS, _FAR_RANKS))
-        to_near, to_far = (deviations_of(at, count) for at in (_NEAR_RANKS, _FAR_RANKS))
+        to_near, to_far = (expected_z_score(at, count) for at in (_NEAR_RANKS, _FAR_RANKS))
         usual = probes.mean(0) @ gallery.mean(0)
         scale = max((near - far).mean() / (to_near - to_far), (far.mean() - usual) / to_far)
         beyond = -NormalDist().inv_cdf(_FPIR / most) - (to_near + to_far) / 2
@@ -230,7 +230,7 @@ def _search(
     return list(zip(found.nonzero()[0].tolist(), nearest[found].tolist(), strict=True))
 
 
-def _draw(shared: list[SharedPerson], sets: list[_People], folder: Path) -> None:
+def _write_pictures(shared: list[SharedPerson], sets: list[_People], folder: Path) -> None:
     """A picture for each match, with a row for each of its two people. It is named by its line."""
     shown: dict[tuple[str, str], list[bytes]] = defaultdict(list)
     sides = [((row.set, row.person), (row.other_set, row.other_person)) for row in shared]

@@ -62,9 +62,9 @@ def is_measurable(rate: float, impostors: int) -> bool:
     return rate > 0 and impostors >= impostors_needed(rate)
 
 
-def deviations_of(places: np.ndarray, count: int) -> float:
-    """The mean expected z-score of these places among `count` normal draws. 0 is the highest."""
-    return -float(np.mean([NormalDist().inv_cdf((at + 0.625) / (count + 0.25)) for at in places]))
+def expected_z_score(ranks: np.ndarray, count: int) -> float:
+    """The mean of these normal order statistics of `count` samples (Blom). Rank 0 is the top."""
+    return -float(np.mean([NormalDist().inv_cdf((at + 0.625) / (count + 0.25)) for at in ranks]))
 
 
 def _accepts_allowed(rate: float, impostors: int) -> int:

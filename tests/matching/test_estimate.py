@@ -75,5 +75,5 @@ def test_a_mask_does_not_make_an_adult_count_as_younger(model, faces):
     rule, youth = model.estimated_rule(), []
     for folder in ("bare", "masked"):
         traits = rule.traits(model.examine(sorted((faces / "mfr2" / folder).iterdir())[:48], False))
-        youth.append(rule.impostors.youth(traits.embeddings, traits.wear).mean())
+        youth.append(rule.impostors.youth(traits.embeddings, traits.occlusion_type).mean())
     assert abs(youth[1] - youth[0]) < 0.5  # Its embedding alone moves by about 1.

@@ -14,7 +14,7 @@ import numpy as np
 
 import masks
 from msml.errors import MSMLError, choices_hint
-from msml.inference.decisions import Rule, wear_of
+from msml.inference.decisions import Rule, occlusion_types
 from msml.inference.estimate import RISE_WHEN_OCCLUDED, usual_tail
 from msml.inference.examination import Examination
 from msml.metrics.intervals import Rate, resampled_rate
@@ -38,13 +38,13 @@ _KINDS = ("surgical_mask", "glasses", "scarf", "hand", "object", "worn_mask", "s
 _PAIRS_IN_A_TAIL, _WIDEST_TAIL, _SPAN_OF_A_SLOPE, _FACES_FOR_THE_SPREAD = 100, 0.3, 5, 2000
 # A normal distribution has this share of its values so many σ above its mean.
 _HIGH_SHARE, _HIGH_SIGMAS = 0.02, 2.054
-# What is tried: in σ for poor faces, and as factors for the likeness of two occlusions.
+# The grids to search: the rise for poor faces in σ, and the squared norm of `CoverRise.direction`.
 _RISES_WHEN_POOR, _GAINS = (1.5, 2, 2.5, 3, 3.5), (0, 0.5, 1, 1.5, 2, 3)
-# The worst of many conditions is over the FAR by chance alone, so it may be by the first factor.
-# Beyond the second, every threshold rises.
+# Multiples of the FAR. A condition may reach the first, as the worst of many does by chance.
+# Beyond the second, every threshold is raised.
 _SLACK, _WORST = 1.5, 2
-# In σ: as much of a heavy tail as a search makes up for, from the gallery itself.
-_MADE_UP_FOR = 0.5
+# In σ: the part of a heavy tail that a search corrects itself, by its cohort normalisation.
+_TAIL_LEFT_TO_SEARCH = 0.5
 _PAIRS_AT_ONCE, _RESAMPLES = 1 << 21, 400
 
 
@@ -93,21 +93,21 @@ def fit_calibration(
             break
 
     # 3. More margin if a condition is still far over the FAR, and the tail for a search.
-    needs = (_needed(a, b, rule, _WORST * far) for name, _, a, b in pairings if name != LARGE_BLOCK)
+    needs = (_offset(a, b, rule, _WORST * far) for name, _, a, b in pairings if name != LARGE_BLOCK)
     lacking, tail = max(0, *needs), model.tail
-    if estimate:  # The model is of the kind whose tail in a search we know.
+    if estimate:  # It behaves like the recognisers that `usual_tail` was measured on.
         known = usual_tail(spread)
-        start = max(known.start, tail.start - _MADE_UP_FOR * spread)
+        start = max(known.start, tail.start - _TAIL_LEFT_TO_SEARCH * spread)
         tail = ImpostorTail(start=start, slope=known.slope)
     # These faces are part of the mean, and so closer to it than new ones will be.
-    own_part = max(float(mean @ mean) - usual, 0)
-    model.margin = model.margin + lacking + own_part
-    model.tail = ImpostorTail(start=min(tail.start + own_part, 1), slope=tail.slope)
+    self_bias = max(float(mean @ mean) - usual, 0)
+    model.margin = model.margin + lacking + self_bias
+    model.tail = ImpostorTail(start=min(tail.start + self_bias, 1), slope=tail.slope)
 
     # 4. Plain thresholds, for programs that take one cosine.
     calibration = model.as_calibration(usual, far, len(np.unique(bare.people)))
     alike = (a for name, count, a, _ in pairings if count == 2 and is_occlusion(name))
-    under_cover = [_needed(each, each, Rule(0, "given"), far) for each in alike]
+    under_cover = [_offset(each, each, Rule(0, "given"), far) for each in alike]
     plain = Rule(calibration.threshold, "given")
     calibration.threshold_under_cover = min(max([calibration.threshold, *under_cover]), 1)
     calibration.far_under_cover = max(_false_accepts(a, b, plain) for *_, a, b in pairings)
@@ -127,7 +127,7 @@ def _fit_tail(faces: LabelledFaces, rule: Rule) -> ImpostorTail:
     assert rule.far is not None
     enough = 2 * _PAIRS_IN_A_TAIL / _count_impostors(faces, faces)
     far = max(min(max(10 * rule.far, enough), _WIDEST_TAIL), rule.far)
-    low, high = (_needed(faces, faces, rule, each) for each in (far, far / _SPAN_OF_A_SLOPE))
+    low, high = (_offset(faces, faces, rule, each) for each in (far, far / _SPAN_OF_A_SLOPE))
     slope = min((high - low) / math.log(_SPAN_OF_A_SLOPE), 1)
     start = low + slope * math.log(far / TAIL_FAR)
     return ImpostorTail(start=min(max(start, -1), 1), slope=slope)
@@ -140,7 +140,7 @@ def _fit_cover(
     # Real masks and sunglasses are more alike than the drawn ones, which so get no slack.
     rule, groups, rate = _rule_of(model, far), [], far * (_SLACK if kind == "other" else 1)
     for each in occluded:
-        wearing = wear_of(each.faces)[:, COVERS.index(kind)] > 0
+        wearing = occlusion_types(each.faces)[:, COVERS.index(kind)] > 0
         group = each.take(wearing & rule.usable(each.faces))
         if len(set(group.people)) >= PEOPLE_FOR_A_RISE:
             groups.append(group)
@@ -155,7 +155,7 @@ def _fit_cover(
         rise = CoverRise(level=0, direction=as_numbers(direction * gain**0.5) if gain else ())
         rule = _rule_of(model.model_copy(update={"covers": {kind: rise}}), far)
         needs = [_fit_tail(each, rule).threshold(rate) for each in groups]
-        needs += [_needed(each, each, rule, _WORST * far) for each in groups]
+        needs += [_offset(each, each, rule, _WORST * far) for each in groups]
         rise.level = float(np.clip(max(needs), 0, 2))
         tried.append((rise.level + gain * typical, rise))
     return min(tried, key=lambda each: each[0])[1]
@@ -185,8 +185,8 @@ def error_rates(
 ) -> tuple[Rate, Rate | None]:
     """The FAR and the TAR of `accepted_pairs`; the TAR is None if nobody has two photos.
 
-    Pairs share faces, and look-alikes match in all their photos, so the intervals draw people
-    anew and not pairs.
+    Pairs share faces, and look-alikes match in all their photos, so the intervals are
+    bootstrapped over people and not pairs.
     """
     in_a, in_b = _photos_of_each(a, b)
     count = len(in_a)
@@ -201,11 +201,11 @@ def error_rates(
     impostors = (times @ in_a) * (times @ in_b) - times**2 @ (in_a * in_b)
     people_pairs = np.count_nonzero(in_a) * (np.count_nonzero(in_b) - 1) // 2
     far = resampled_rate(false, impostors, max(int(people_pairs), 1))
-    own = in_a * in_b - np.bincount(a.people[np.isin(a.photos, b.photos)], minlength=count)
-    if not own.any():
+    genuine = in_a * in_b - np.bincount(a.people[np.isin(a.photos, b.photos)], minlength=count)
+    if not genuine.any():
         return far, None
     true = times @ np.bincount(first[same], minlength=count)
-    return far, resampled_rate(true, times @ own, int(np.count_nonzero(own)))
+    return far, resampled_rate(true, times @ genuine, int(np.count_nonzero(genuine)))
 
 
 def _false_accepts(a: LabelledFaces, b: LabelledFaces, rule: Rule) -> float:
@@ -213,7 +213,7 @@ def _false_accepts(a: LabelledFaces, b: LabelledFaces, rule: Rule) -> float:
     return int((a.people[first] != b.people[second]).sum()) / max(_count_impostors(a, b), 1)
 
 
-def _needed(a: LabelledFaces, b: LabelledFaces, rule: Rule, far: float) -> float:
+def _offset(a: LabelledFaces, b: LabelledFaces, rule: Rule, far: float) -> float:
     """What to add to all of `rule`'s thresholds, so that these pairs have that FAR."""
     scores = ImpostorScores(far, _count_impostors(a, b))
     for rows, above in _above(a, b, rule):
@@ -245,7 +245,7 @@ def _photos_of_each(a: LabelledFaces, b: LabelledFaces) -> tuple[np.ndarray, np.
 
 
 def choose_conditions(without: Iterable[str], cutouts: str | Path | None) -> dict[str, Treatment]:
-    """The occlusions and degradations to draw, by name."""
+    """The occlusions and degradations to apply, by name."""
     optional = {kind: _occlusion(kind) for kind in _KINDS}
     optional["shapes"] = _occlusion("mix", weights={"rectangle": 1, "ellipse": 1, "polygon": 1})
     optional["block"] = partial(_block, 0.2, 0.4)

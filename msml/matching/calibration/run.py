@@ -14,7 +14,7 @@ from msml.data.inputs import AnyInput, Inputs
 from msml.errors import MSMLError
 from msml.files import check_replaceable, check_writable, fold_name
 from msml.images import resize
-from msml.inference.decisions import Rule, wear_of
+from msml.inference.decisions import Rule, occlusion_types
 from msml.inference.embedding import examine_faces
 from msml.inference.examination import Examination
 from msml.inference.photos.aligner import Aligner
@@ -36,7 +36,7 @@ _LEAST_EXPECTED_ACCEPTS = 3
 _PHOTOS_READ, _PHOTOS_KEPT, _PHOTOS_CHANGED = 8, 4, 2
 _ACCEPTS_IN_A_CONDITION, _FACES_IN_A_CONDITION = 30, 100
 _USUAL_PEOPLE, _USUAL_PHOTOS, _LARGEST_KEPT = 300, 1000, 112
-# Of the people that a FAR needs, the share that our own leaving out may cost.
+# Of the people that a FAR needs, the share that may be lost to unusable or misfiled photos.
 _SLACK = 0.1
 _MOST_PAIRS, _ROWS_AT_ONCE = 20_000, 1024
 _WRITER = "msml-calibrate"
@@ -86,7 +86,7 @@ def calibrate(
         without: The occluders to leave out.
         cutouts: A folder of RGBA pictures to draw as one more occlusion.
         aligner: How photos are aligned.
-        limit: The most people to draw.
+        limit: The most people to sample.
 
     Raises:
         MSMLError: There are too few usable people to show that FAR.
@@ -100,8 +100,8 @@ def calibrate(
     is_labelled = bool(faces[0].person)
     labels = [face.person or str(row) for row, face in enumerate(faces)]
     names, filed = np.unique(labels, return_inverse=True)
-    is_covered = wear_of(seen).sum(1) > 0
-    # Cover that is found on most faces is likelier a mistake than real.
+    is_covered = occlusion_types(seen).sum(1) > 0
+    # Occlusion that is found on most faces is likelier a mistake than real.
     if len(set(filed[~is_covered])) < (1 - _SLACK) * needed:
         is_covered[:] = False
     evidence = ~is_covered if is_labelled else np.ones_like(is_covered)
@@ -122,7 +122,7 @@ def calibrate(
     if left_out:
         logger.warning("Leaving out %d file(s). The first: %s", len(left_out), left_out[0])
 
-    # The bare faces, and a draw of them under each condition.
+    # The bare faces, and a sample of them under each condition.
     given = fit.LabelledFaces(seen, owners, np.arange(len(faces)))
     bare = _few_of_each(given.take(~is_covered & ~misfiled), _PHOTOS_KEPT)
     _require_people(len(set(bare.people)), far, " different ones with a usable photo", slack=_SLACK)
@@ -132,7 +132,7 @@ def calibrate(
     some = some.take(np.argsort(drawn, kind="stable")[: wanted * (1 + is_labelled)])
     sets, photos = {fit.BARE: bare}, some.photos.tolist()
     for name in track(conditions, "Covering and embedding", len(conditions)):
-        # What a condition draws follows from its name and the photo's number.
+        # A condition's random numbers follow from its name and the photo's number.
         rngs = ((faces[row], np.random.default_rng([row, *name.encode()])) for row in photos)
         changed = (face._replace(image=conditions[name](face.image, rng)) for face, rng in rngs)
         parts = (part for _, part in examine_faces(model, changed))
@@ -217,12 +217,12 @@ def save_calibrated(
 def _read(
     model: Recognizer, people: AnyInput, reader: FaceReader, far: float, limit: int | None
 ) -> tuple[list[Face], Examination, list[str]]:
-    """A draw of the faces that are usable, and why the others are not.
+    """A sample of the faces that are usable, and why the others are not.
 
     If there are fewer folders than the FAR needs people, they are not taken for labels.
     """
     inputs, needed = reader.open(people), people_needed(far)
-    drawn = _draw_rows(inputs, limit or max(_USUAL_PEOPLE, 2 * needed))
+    drawn = _sample_rows(inputs, limit or max(_USUAL_PEOPLE, 2 * needed))
     rows = [row for own in drawn for row in own]
     if not (is_labelled := len(drawn) >= needed):
         _require_people(len(inputs), far, " photos")
@@ -281,7 +281,7 @@ def _require_people(count: int, far: float, which: str = "", slack: float = 0) -
     )
 
 
-def _draw_rows(inputs: Inputs, people: int) -> list[list[int]]:
+def _sample_rows(inputs: Inputs, people: int) -> list[list[int]]:
     """Up to so many named people, and for each the rows of some of their photos."""
     rows_of = defaultdict(list)
     for row in track(range(len(inputs)), "Listing", len(inputs)):
@@ -305,7 +305,7 @@ def _clean_labels(
     np.add.at(sums, people[is_bare], embeddings[is_bare])
     centroids = sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-9)
     rest = sums[people] - embeddings
-    to_own = (embeddings * rest).sum(1) / np.linalg.norm(rest, axis=1).clip(1e-3)
+    genuine = (embeddings * rest).sum(1) / np.linalg.norm(rest, axis=1).clip(1e-3)
     has_others = is_bare & (np.bincount(people, is_bare)[people] > 1)
 
     first, second = np.random.default_rng(0).choice(people[is_bare], (2, _MOST_PAIRS))
@@ -313,15 +313,15 @@ def _clean_labels(
         (centroids[first] * centroids[second]).sum(1)[first != second], [0.16, 0.5, 0.84]
     )
     spread = (high - low) / 2
-    # Far beyond impostors, and as alike as most photos of one person.
-    as_own = np.quantile(to_own[has_others], 0.1) if has_others.any() else 1
-    plain = np.clip(as_own, usual + 4 * spread, usual + 5 * spread)
+    # The cosine that proves one person: far beyond impostors, and as high as most genuine scores.
+    low_genuine = np.quantile(genuine[has_others], 0.1) if has_others.any() else 1
+    sure = np.clip(low_genuine, usual + 4 * spread, usual + 5 * spread)
     # `frontal/ana` and `profile/ana` need less proof.
     last_names = np.unique([name.rpartition("/")[2] for name in names], return_inverse=True)[1]
 
     links = []
     for rows, similarity in similarity_blocks(centroids, centroids, _ROWS_AT_ONCE):
-        needed = np.where(last_names[rows, None] == last_names, usual + 2 * spread, plain)
+        needed = np.where(last_names[rows, None] == last_names, usual + 2 * spread, sure)
         links.append(np.argwhere(similarity > needed) + np.array([rows.start, 0]))
     one, other = np.concatenate(links).T
     merged = np.arange(len(names))
@@ -331,6 +331,6 @@ def _clean_labels(
     misfiled = []
     for rows, similarity in similarity_blocks(embeddings, centroids, _ROWS_AT_ONCE):
         nearest = np.where(merged[people[rows], None] != merged, similarity, -1).max(1)
-        misfiled.append(nearest > np.maximum(plain, to_own[rows]))
+        misfiled.append(nearest > np.maximum(sure, genuine[rows]))
     doubles = [(names[a], names[b]) for a, b in zip(one, other, strict=True) if a < b]
     return merged[people], np.concatenate(misfiled) & is_bare, doubles

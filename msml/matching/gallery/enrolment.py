@@ -12,7 +12,7 @@ import numpy as np
 
 from msml.data.inputs import Inputs
 from msml.errors import MSMLError, choices_hint
-from msml.inference.decisions import Rule, worn_of
+from msml.inference.decisions import Rule, type_names
 from msml.inference.embedding import examine_faces
 from msml.inference.examination import Examination
 from msml.inference.photos.reader import Face, FaceReader, FaceStream, LeftOut
@@ -98,7 +98,7 @@ class Enroller:
         with store.transaction(write=True):
             pass  # Brings an old file up to date, which the checks need to be quick.
         traits = self._rule.traits(seen)
-        worn = worn_of(traits.wear, seen.worn is None or np.equal(seen.worn, ""))
+        worn = type_names(traits.occlusion_type, seen.worn is None or np.equal(seen.worn, ""))
         stored = replace(seen, worn=worn, quality=None if seen.quality is None else traits.quality)
         with store.transaction(write=True) if len(faces) <= _FACES_PER_COMMIT else nullcontext():
             checks = Checks(faces, seen, self._rule, store, self._keep, trusts_labels)
@@ -173,11 +173,11 @@ class Checks:
         self.repeated: set[int] = set()
         self._bystanders: set[int] = set()  # The other faces in a group photo.
         if rule.calibration:
-            self._own_tail = self._tail = rule.calibration.impostor_tail()
+            self._lenient_tail = self._tail = rule.calibration.impostor_tail()
         else:
-            # Each errs towards enrolling: being unlike oneself starts low, and being another high.
+            # Both favour enrolling: a low threshold to match oneself, a high one to match another.
             threshold = _USUAL_THRESHOLD if rule.threshold is None else rule.threshold
-            self._own_tail = ImpostorTail.guess(min(threshold, _USUAL_THRESHOLD))
+            self._lenient_tail = ImpostorTail.guess(min(threshold, _USUAL_THRESHOLD))
             self._tail = ImpostorTail.guess(max(threshold, _USUAL_THRESHOLD))
 
         self._rows_of = defaultdict(list)
@@ -240,7 +240,7 @@ class Checks:
                 alone.append(row)
         agrees = np.ones(len(alone), bool)
         if len(alone) + len(known) > 1:
-            agrees = _agreeing(known, embeddings[alone], self._own_tail.threshold(_FAR_ALONE))
+            agrees = _agreeing(known, embeddings[alone], self._lenient_tail.threshold(_FAR_ALONE))
         has_majority = len(known) or 2 * agrees.sum() > len(alone)
         if has_majority or not self._trusts_labels:
             name = self._faces[rows[0]].name
@@ -253,7 +253,7 @@ class Checks:
 
     def _check_group(self, rows: list[int], similarity: np.ndarray) -> None:
         """Of a photo's faces, keep the only one that is like the person's other photos."""
-        matching = np.flatnonzero(similarity > self._own_tail.threshold(_FAR_IN_A_GROUP))
+        matching = np.flatnonzero(similarity > self._lenient_tail.threshold(_FAR_IN_A_GROUP))
         chosen = rows[matching[0] if len(matching) == 1 else 0]
         for row in set(rows) - {chosen}:
             self.rejections.pop(row, None)
@@ -264,7 +264,7 @@ class Checks:
             self._reject(chosen, "several_faces", f"{what}. Crop it, or choose with --face")
 
     def _check_against_others(self) -> None:
-        """Note the faces that resemble an earlier one of another person. Reject the plainest."""
+        """Note the faces that resemble an earlier one of another person. Reject the closest."""
         rows = np.fromiter(filter(self.passes, range(len(self._faces))), int)
         if not len(rows):
             return
@@ -277,7 +277,7 @@ class Checks:
         owners = np.concatenate([np.empty(0, int), *(block.people for block in index.blocks)])
 
         people = 10 + len(self._rows_of) + index.people
-        noted, plain = (self._tail.threshold(f / people) for f in (_FPIR_NOTED, _FPIR_REJECTED))
+        noted, sure = (self._tail.threshold(f / people) for f in (_FPIR_NOTED, _FPIR_REJECTED))
         if self._rule.source == "given" and self._rule.threshold is not None:
             noted = self._rule.threshold
         for place in np.flatnonzero(similarity > min(noted, _SAME_PICTURE)).tolist():
@@ -292,7 +292,7 @@ class Checks:
             if cosine <= min(noted + rise, _SAME_PICTURE) or name_key(name) == key:
                 continue
             self.look_alikes[row] = LookAlike(face.source, face.name, source, name, cosine)
-            if cosine > min(plain + rise, _SAME_PICTURE):
+            if cosine > min(sure + rise, _SAME_PICTURE):
                 own = [r for r in self._rows_of[key][:_MOST_OWN] if r < row and self.passes(r)]
                 genuine = np.concatenate([self._known_of(row), embeddings[own]]) @ embeddings[row]
                 if cosine >= genuine.max(initial=-1):
@@ -368,7 +368,7 @@ def _nearest_of_others(
     """For each row, the nearest earlier face of another person: its number, and the cosine.
 
     `earlier` holds blocks of embeddings and people. Their faces are numbered first, then the rows.
-    Of many rows, each is compared only within its cell of several random cuts of the space.
+    Of many rows, each is compared only within its cell of several random partitions (LSH).
     """
     offset = sum(len(owners) for _, owners in earlier)
     nearest, highest = np.full(len(people), -1), np.full(len(people), -2, np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 
 from msml.errors import MSMLError
 from msml.files import UnusedNames
-from msml.inference.decisions import worn_of
+from msml.inference.decisions import type_names
 from msml.inference.embedding_file import Embeddings
 from msml.inference.examination import Examination
 from msml.matching.gallery.index import COVER_LEVELS
@@ -63,16 +63,16 @@ def stored_embeddings(store: Store) -> Embeddings | None:
         blocks, photos, mirrored = store.index().blocks, store.photos(), store.are_mirrored()
     if not photos:
         return None
-    cover, unseen = None, np.concatenate([block.unseen for block in blocks]) > 0
-    if not unseen.all():
+    cover, unknown = None, np.concatenate([block.cover_unknown for block in blocks]) > 0
+    if not unknown.all():
         cells = [
             np.zeros((len(b.ids), GRID**2), np.uint8) if b.cover is None else b.cover
             for b in blocks
         ]
         cover = np.concatenate(cells) / np.float32(COVER_LEVELS)
-        cover[unseen] = np.nan
+        cover[unknown] = np.nan
     quality = np.array([photo.quality for photo in photos], np.float32)
-    wear = np.concatenate([block.wear for block in blocks])
+    types = np.concatenate([block.occlusion_type for block in blocks])
     sources = [_without_root(photo.source) for photo in photos]
     return Embeddings(
         np.concatenate([block.embeddings for block in blocks]),
@@ -83,7 +83,7 @@ def stored_embeddings(store: Store) -> Embeddings | None:
         mirrored=mirrored,
         cover=cover,
         quality=None if np.isnan(quality).all() else quality,
-        worn=worn_of(wear[:, :-1], wear[:, -1] > 0),
+        worn=type_names(types[:, :-1], types[:, -1] > 0),
     )
 
 

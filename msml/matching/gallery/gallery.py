@@ -25,7 +25,7 @@ from msml.inference.recognizer import Faces, Recognizer, check_batch
 from msml.matching.gallery.enrolment import Checks, Enroller, OnAdded
 from msml.matching.gallery.exchange import read_embeddings, stored_embeddings, unit_rows
 from msml.matching.gallery.results import Enrolment, JointMatch, Match, Photo, Rejection
-from msml.matching.gallery.search import NOBODY_PASSES, Matcher
+from msml.matching.gallery.search import NOBODY_PASSES, LegacyMatcher, Matcher
 from msml.matching.gallery.store import Store, clean_name
 
 logger = logging.getLogger(__name__)
@@ -312,12 +312,17 @@ class Gallery:
         return self._rule(threshold).source
 
     def _rule(self, threshold: float | None) -> Rule:
-        """The model's rule, or the estimate in place of a threshold that suits no search."""
+        """The model's rule, or the estimate in place of a threshold that suits no search.
+
+        A "given" threshold is this call's, and always holds.
+        A "stated" one is the model maker's or a user's, and holds unless an FPIR is asked for.
+        A "saved" one is from training's 1:1 validation, and would name many strangers.
+        """
         rule = self.model.rule(threshold)
         if rule.source in (None, "saved") or (rule.source == "stated" and self._stranger_rate):
             return self.model.estimated_rule() or rule
-        if rule.far and not rule.impostors and (estimate := self.model.estimated_rule()):
-            return replace(rule, children=estimate.impostors)
+        if rule.is_legacy and (estimate := self.model.estimated_rule()):
+            return replace(rule, youth_model=estimate.impostors)
         return rule
 
     def _reader(self, aligner: Aligner | FaceReader | None) -> FaceReader:
@@ -339,7 +344,8 @@ class Gallery:
                 "A stranger rate cannot be kept under a fixed threshold. Leave out one of the two "
                 "or, if that threshold is the model's own, run msml-calibrate."
             )
-        return Matcher(self._store.index(), rule, self._stranger_rate or STRANGER_RATE)
+        matcher = LegacyMatcher if rule.is_legacy else Matcher
+        return matcher(self._store.index(), rule, self._stranger_rate or STRANGER_RATE)
 
     def _checked(self, faces: Examination) -> Examination:
         embeddings, size = np.asarray(faces.embeddings), self.model.embedding_size

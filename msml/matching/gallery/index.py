@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msml.metrics.roc import deviations_of
+from msml.metrics.roc import expected_z_score
 from msml.metrics.similarity import row_blocks
 from msml.models.files.calibration import COVERS, GRID, ImpostorModel, three_sigma_score
 
 BLOCK_SIZE = 8192
 COVER_LEVELS = 128
-"""A cell of cover is one byte, from 0 to this, which holds a count of 8×8 pixels exactly."""
+"""An occlusion map has a byte for each cell, from 0 to this: an exact count of 8×8 pixels."""
 LEAST_COHORT = 16
 """Fewer people do not show how their impostor scores spread."""
 
-# Of the false matches that a person with several photos may have, the share for their centroid.
-_SHARE_OF_THE_CENTROID = 0.8
+# Of the FAR budget of a person with several photos. The photos share the rest.
+_CENTROID_FAR_SHARE = 0.8
 _MOST_COHORT, _FACES_FOR_STATISTICS = 2000, 600
 
 
@@ -29,23 +29,23 @@ class Block(NamedTuple):
     people: np.ndarray
     embeddings: np.ndarray
     cover: np.ndarray | None
-    """uint8 (N, GRID²), or None if nothing is known to be covered."""
-    unseen: np.ndarray
-    """1 where no mask was taken, and else 0. For a centroid, the mean."""
+    """uint8 (N, GRID²): the occlusion maps, or None if nothing is known to be occluded."""
+    cover_unknown: np.ndarray
+    """1 where no mask was predicted, and else 0. For a centroid, the mean over its photos."""
     quality: np.ndarray
     """0 where it is not known."""
-    wear: np.ndarray
-    """(N, 4): `Traits.wear`, and then 1 where that is not known."""
+    occlusion_type: np.ndarray
+    """(N, 4): `Traits.occlusion_type`, and a last column that is 1 where it is unknown."""
 
 
 class Candidates(NamedTuple):
     """What a probe is compared with: photos, or people's centroids."""
 
     block: Block
-    share: np.ndarray
-    """Each one's share of the false matches that its person may have."""
-    agreement: np.ndarray
-    """The length of the mean that each was scaled up from; 1 for a photo."""
+    far_share: np.ndarray
+    """Each one's share of its person's FAR budget."""
+    norm: np.ndarray
+    """A centroid's norm before L2 normalisation, which is low if its photos differ; else 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +70,10 @@ class GalleryIndex:
 
     @cached_property
     def cohort(self) -> np.ndarray:
-        """One embedding for each person, or for an even draw of many."""
+        """One embedding for each person, or for an even sample of many."""
         step = self.people // _MOST_COHORT + 1
-        # A person's centroid has most of their share, and an only photo all of it.
-        blocks = ((each.block, np.flatnonzero(each.share > 0.5)) for each in self.candidates)
+        # A person's centroid has most of their FAR budget, and an only photo all of it.
+        blocks = ((each.block, np.flatnonzero(each.far_share > 0.5)) for each in self.candidates)
         return np.concatenate([block.embeddings[rows[::step]] for block, rows in blocks])
 
     def spread(self, impostors: ImpostorModel) -> float:
@@ -87,13 +87,13 @@ class GalleryIndex:
         if len(few) >= LEAST_COHORT:
             others = np.sort(few @ few.T)[:, :-1]
             highest = others[:, -(len(few) // 20 + 1) :]
-            usual = deviations_of(np.arange(highest.shape[1]), others.shape[1])
+            usual = expected_z_score(np.arange(highest.shape[1]), others.shape[1])
             spread = float(np.median(highest.mean(1)) - others.mean()) / usual
         return self._spreads.setdefault(impostors.young, spread)
 
     @cached_property
     def three_sigma(self) -> float:
-        """`three_sigma_score` of some of the faces that are not known to be occluded."""
+        """For format 2: `three_sigma_score` of some faces that are not known to be occluded."""
         step = max(sum(len(block.ids) for block in self.blocks) // _FACES_FOR_STATISTICS, 1)
         embeddings, people = [], []
         for block in self.blocks:
@@ -110,8 +110,8 @@ class GalleryIndex:
         photos = []
         for block in self.blocks:
             counts = self.photos_of[block.people]
-            share = np.where(counts > 1, (1 - _SHARE_OF_THE_CENTROID) / counts, 1)
-            photos.append(Candidates(block, share, np.broadcast_to(1.0, len(share))))
+            far_share = np.where(counts > 1, (1 - _CENTROID_FAR_SHARE) / counts, 1)
+            photos.append(Candidates(block, far_share, np.broadcast_to(1.0, len(counts))))
         return [*self._centroids(), *photos]
 
     def _centroids(self) -> Iterator[Candidates]:
@@ -121,13 +121,13 @@ class GalleryIndex:
             return
         size = self.blocks[0].embeddings.shape[1]
         cells = GRID**2 * any(block.cover is not None for block in self.blocks)
-        # Weighted sums of a 1, `unseen`, `quality`, the four of `wear`, the embedding and `cover`.
+        # Quality-weighted sums of `columns`: seven numbers, then the embedding and the cover.
         sums = np.zeros((len(people), 7 + size + cells), np.float32)
         for block in self.blocks:
             rows = np.flatnonzero(self.photos_of[block.people] > 1)
             rows = rows[np.argsort(block.people[rows], kind="stable")]
-            columns = [np.ones_like(block.quality), block.unseen, block.quality, block.wear]
-            columns.append(block.embeddings)
+            columns = [np.ones_like(block.quality), block.cover_unknown, block.quality]
+            columns += [block.occlusion_type, block.embeddings]
             if block.cover is not None:
                 columns.append(block.cover)
             values = np.column_stack(columns)[rows]
@@ -138,17 +138,17 @@ class GalleryIndex:
         for part in row_blocks(len(people), BLOCK_SIZE):
             means = sums[part, 1:] / sums[part, :1]
             facts, embeddings, cover = np.split(means, [6, 6 + size], axis=1)
-            agreement = np.linalg.norm(embeddings, axis=1).clip(1e-6, 1)
+            norm = np.linalg.norm(embeddings, axis=1).clip(1e-6, 1)
             block = Block(
                 ids=np.full(len(means), -1),
                 people=people[part],
-                embeddings=embeddings / agreement[:, None],
+                embeddings=embeddings / norm[:, None],
                 cover=cover.round().astype(np.uint8) if cells else None,
-                unseen=facts[:, 0].copy(),
+                cover_unknown=facts[:, 0].copy(),
                 quality=facts[:, 1].copy(),
-                wear=facts[:, 2:].copy(),
+                occlusion_type=facts[:, 2:].copy(),
             )
-            yield Candidates(block, np.full(len(means), _SHARE_OF_THE_CENTROID), agreement)
+            yield Candidates(block, np.full(len(means), _CENTROID_FAR_SHARE), norm)
 
 
 def centroid_of(embeddings: np.ndarray) -> np.ndarray:

@@ -138,10 +138,10 @@ class Store:
             if self._db is not None:
                 yield self._db
                 return
-            with closing(self._connect()) as file, closing(sqlite3.connect(":memory:")) as nobody:
+            with closing(self._connect()) as file, closing(sqlite3.connect(":memory:")) as blank:
                 file.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 with file:
-                    self._db = self._prepare(file, nobody, write)
+                    self._db = self._prepare(file, blank, write)
                     try:
                         yield self._db
                     finally:
@@ -344,10 +344,10 @@ class Store:
         vectors = self._matrix(embeddings, "<f4", self.embedding_size).astype(np.float32)
         if not np.isfinite(vectors.sum()):
             raise self._damaged("an embedding is not finite")
-        unseen = np.array([each is None for each in covers], np.float32)
-        wear = (np.array(worn, object)[:, None] == np.array([*COVERS, None])).astype(np.float32)
+        unknown = np.array([each is None for each in covers], np.float32)
+        types = (np.array(worn, object)[:, None] == np.array([*COVERS, None])).astype(np.float32)
         qualities = np.array(quality, np.float32)
-        return Block(np.array(ids), np.array(people), vectors, cover, unseen, qualities, wear)
+        return Block(np.array(ids), np.array(people), vectors, cover, unknown, qualities, types)
 
     def _matrix(self, blobs: Sequence[bytes], kind: str, width: int) -> np.ndarray:
         try:
@@ -398,13 +398,13 @@ class Store:
         return db
 
     def _prepare(
-        self, db: sqlite3.Connection, nobody: sqlite3.Connection, write: bool
+        self, db: sqlite3.Connection, blank: sqlite3.Connection, write: bool
     ) -> sqlite3.Connection:
-        """The checked file, or `nobody` in place of an empty one that we are not to fill."""
+        """The checked file, or the in-memory `blank` in place of an empty one that must stay so."""
         db.execute("SELECT count(*) FROM sqlite_master").fetchone()  # Undoes what a kill left.
         size = self._absolute.stat().st_size
         if not size:
-            db = db if write and self._new else nobody
+            db = db if write and self._new else blank
             for statement in _FORMAT_1:
                 db.execute(statement)
             db.execute("INSERT INTO gallery VALUES (?, ?, 0)", self._new or ("", 0))

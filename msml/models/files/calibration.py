@@ -1,6 +1,7 @@
 """A calibration: a model of the impostor score distribution, as a model file stores it.
 
-`Rule` in `inference/decisions.py` has the formula that turns it into a threshold.
+`Rule` in `inference/decisions.py` has the formula that turns it into a threshold. A *rise* is
+an offset to that threshold, for two faces that are both occluded, poor or young.
 """
 
 import json
@@ -20,10 +21,10 @@ from msml.errors import MSMLError
 FORMAT_VERSION = 3
 METADATA_KEY = "calibration"
 GRID = 14
-"""A face's *cover* is the occluded share of each cell of a GRID × GRID grid, in one row."""
+"""A face's *cover* is its occlusion map: the occluded share of GRID × GRID cells, in a row."""
 _Cover = Literal["sunglasses", "mask", "other"]
 COVERS: tuple[_Cover, ...] = get_args(_Cover)
-"""The kinds of occlusion, in the order of the columns of a face's *wear*."""
+"""The types of occlusion, in the order of the columns of a one-hot `occlusion_type`."""
 LEAST_QUALITY = 0.25
 """A face of lower quality is refused as too poor."""
 USUAL_FAR = 1e-3
@@ -38,7 +39,7 @@ _YOUNG_FROM, _YOUNG_GAIN, _YOUNG_MOST = 1.4, 2.2, 3.5
 # The younger of the two counts for less, so that an adult who looks young in a mask is spared.
 _WEIGHT_OF_THE_YOUNGER = 0.35
 # For each of COVERS: how much younger it makes a face look.
-_YOUTH_OF_A_COVER = np.array([0, 0.6, 0])
+_YOUTH_OFFSET = np.array([0, 0.6, 0])
 _PEOPLE_FOR_THREE_SIGMA = 8
 
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -54,7 +55,7 @@ class ImpostorTail(Section):
     slope: float = Field(ge=0, le=1)
     """The rise in threshold that divides the FAR by e."""
     reach: float | None = None
-    """Format 2: `three_sigma_score` of the people that it was fitted on."""
+    """Format 2: the 3σ impostor score (`three_sigma_score`) of the people it was fitted on."""
 
     @classmethod
     def guess(cls, threshold: float, far: float = USUAL_FAR) -> "ImpostorTail":
@@ -72,7 +73,7 @@ class CoverRise(Section):
 
     level: float = Field(ge=0, le=2)
     direction: _Vector = ()
-    """If given, the product of the two embeddings' positive parts along it is added."""
+    """If given, max(a · direction, 0) · max(b · direction, 0) is added for embeddings a and b."""
 
 
 class ImpostorModel(Section):
@@ -99,7 +100,7 @@ class ImpostorModel(Section):
             raise ValueError("`young` and each `direction` must be as long as `mean`")
         return self
 
-    def _along(self, embeddings: np.ndarray, axes: int | slice) -> np.ndarray:
+    def _project(self, embeddings: np.ndarray, axes: int | slice) -> np.ndarray:
         if embeddings.shape[1] != len(self.mean):
             raise MSMLError("This calibration is of another model. Calibrate this one.")
         covers = (self.covers[kind].direction if kind in self.covers else () for kind in COVERS)
@@ -107,31 +108,31 @@ class ImpostorModel(Section):
 
     def cohort_mean(self, embeddings: np.ndarray) -> np.ndarray:
         """Each face's mean impostor score (N,), which is its product with `mean`."""
-        return self._along(embeddings, 0)
+        return self._project(embeddings, 0)
 
     def rise_when_poor(self, quality: np.ndarray) -> np.ndarray:
         return np.interp(quality, (LEAST_QUALITY, _GOOD_QUALITY), (self.poor, 0))
 
-    def youth(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
+    def youth(self, embeddings: np.ndarray, occlusion_type: np.ndarray) -> np.ndarray:
         """How young each face looks (N,), in adults' standard deviations."""
-        return self._along(embeddings, 1) - wear @ _YOUTH_OF_A_COVER
+        return self._project(embeddings, 1) - occlusion_type @ _YOUTH_OFFSET
 
     def rise_when_young(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """For two faces' `youth`. Children are alike to a model that learnt from adults."""
         youth = np.minimum(first, second) + _WEIGHT_OF_THE_YOUNGER * np.abs(first - second)
         return self.spread * (_YOUNG_GAIN * (youth - _YOUNG_FROM)).clip(0, _YOUNG_MOST)
 
-    def occlusion_factors(self, embeddings: np.ndarray, wear: np.ndarray) -> np.ndarray:
+    def occlusion_factors(self, embeddings: np.ndarray, occlusion_type: np.ndarray) -> np.ndarray:
         """A row for each face. The product of two faces' rows is the rise for their occlusions.
 
-        Two different covers get the lesser of their levels, since the kinds are sometimes confused.
+        Two different types get the lesser of their levels, since they are sometimes confused.
         """
         levels = np.array([self.covers[k].level if k in self.covers else 0 for k in COVERS])
-        # A column for each step up in level, shared by the covers of that level or more.
+        # A column for each step up in level, shared by the types of that level or more.
         steps = np.sort(levels)
-        shared = wear @ (levels[:, None] >= steps) * np.diff(steps, prepend=0) ** 0.5
-        along = self._along(embeddings, slice(2, None)).clip(0)
-        return np.column_stack([shared, wear * along]).astype(np.float32)
+        shared = occlusion_type @ (levels[:, None] >= steps) * np.diff(steps, prepend=0) ** 0.5
+        along = self._project(embeddings, slice(2, None)).clip(0)
+        return np.column_stack([shared, occlusion_type * along]).astype(np.float32)
 
     def as_calibration(self, usual: float, far: float, people: int) -> "Calibration":
         """A calibration of it, with plain thresholds for faces whose cohort mean is `usual`."""
@@ -151,7 +152,7 @@ class ImpostorModel(Section):
 
 
 class CoverCurves(Section):
-    """Formats 1 and 2: how far the threshold rises with what is hidden, straight between knots."""
+    """Formats 1 and 2: the rise by the occluded share, linear between knots."""
 
     weights: tuple[_Share, ...] = Field(min_length=GRID**2, max_length=GRID**2)
     """What each cell matters to this model. They sum to 1, and weigh a cover into a share."""
@@ -200,10 +201,10 @@ class QualityCurve(Section):
     """Format 2: how far the threshold rises as the better of two faces gets poorer."""
 
     knots: tuple[_Share, ...] = Field(min_length=2)
-    """Qualities, from the lowest. The curve is straight between them."""
+    """Qualities, from the lowest. The curve is linear between them."""
     rise: tuple[Annotated[float, Field(ge=0)], ...]
     lengths: tuple[float, float] | None = None
-    """The lengths of an embedding that stand for LEAST_QUALITY and for a quality of 1."""
+    """The embedding norms that stand for LEAST_QUALITY and for a quality of 1."""
 
     @model_validator(mode="after")
     def _check_curve(self) -> "QualityCurve":
@@ -214,7 +215,7 @@ class QualityCurve(Section):
         return self
 
     def quality_of(self, lengths: np.ndarray) -> np.ndarray:
-        """Quality from embedding lengths, which most recognisers shorten for a poor face."""
+        """Quality from embedding norms, which most recognisers make small for a poor face."""
         if self.lengths is None:
             return np.ones(len(lengths))
         return np.interp(lengths, self.lengths, (LEAST_QUALITY, 1))
@@ -244,7 +245,7 @@ class Calibration(Section):
     tail: ImpostorTail | None = None
     """None in format 1."""
     strangers: ImpostorModel | None = None
-    """What thresholds follow since format 3, in place of `cover` and `quality`."""
+    """The impostor model, which thresholds follow since format 3, in place of the two curves."""
 
     def impostor_tail(self) -> ImpostorTail:
         return self.tail or ImpostorTail.guess(self.threshold, self.far)
