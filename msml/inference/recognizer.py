@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import cv2
 import numpy as np
 
-from msml.data.inputs import Inputs
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
@@ -231,7 +230,8 @@ class Recognizer:
                 "Call it once for each size."
             )
         is_other_size = images and not self.crop_sizes.is_surely_crop(sizes[0])
-        if is_other_size and self.align is not False and self._has_photos(images):
+        are_photos = (is_photo for *_, is_photo in self.reader.classify(images, self.crop_sizes))
+        if is_other_size and self.align is not False and any(are_photos):
             raise MSMLError(
                 "segment gives masks of aligned crops, and these are photos. Pass it the crops "
                 "from Aligner().face(photo), or set model.align = False."
@@ -305,10 +305,6 @@ class Recognizer:
                 "or its training diverged: use another copy or an earlier checkpoint."
             )
         return embeddings, None if masks is None else masks[:count]
-
-    def _has_photos(self, images: list[np.ndarray]) -> bool:
-        reader = FaceReader(self.aligner)
-        return reader.read(Inputs.of_pictures(images), self.crop_sizes).has_photos()
 
     def _batches(self, faces: Faces) -> Iterator[np.ndarray]:
         """The faces as uint8 batches of aligned crops, in sizes that the runner takes."""

@@ -1,7 +1,9 @@
 """What is aligned without being asked, what is not, and what is refused."""
 
+import gc
 import json
 import shutil
+import weakref
 
 import cv2
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from msml import MSMLError, Recognizer
 from msml.cli import verify
 from msml.data import open_inputs
+from msml.data.faces import LazyList
 from msml.data.inputs import Inputs
 from msml.data.pairs import write_pairs
 from msml.drawn_people import draw_face
@@ -141,6 +144,24 @@ def test_a_narrow_crop_is_widened_and_not_stretched(scale):
     inputs = Inputs.of_pictures([crop.repeat(scale, 0).repeat(scale, 1)])
     [face] = FaceReader().read(inputs, CropSizes(narrow=(112, 96)))
     np.testing.assert_array_equal(face.image[:, 8:-8], crop)
+
+
+@pytest.mark.parametrize(("kind", "most"), [(lambda lazy: lazy, 36), (iter, 68)])
+def test_a_programs_pictures_are_let_go_once_they_are_used(kind, most):
+    """Without waiting for the garbage collector, which does not count a photo's megabytes."""
+    face, made = draw_face(0, 0), []
+
+    def picture(_):
+        made.append(weakref.ref(copy := face.copy()))
+        return copy
+
+    crops = FaceReader().crops(kind(LazyList(picture, range(150))), CropSizes())
+    gc.disable()
+    try:
+        held = [sum(each() is not None for each in made) for _ in crops]
+    finally:
+        gc.enable()
+    assert len(held) == 150 and max(held) <= most
 
 
 def test_a_model_of_128_pixels_can_get_insightfaces_crop(faces, detector, aligner, tmp_path):

@@ -107,22 +107,39 @@ class FaceReader:
         return FaceStream(self, self.open(inputs), sizes, rows, description)
 
     def crops(self, pictures: Iterable[Picture], sizes: CropSizes) -> Iterator[np.ndarray]:
-        """One crop for each picture, made in the caller's thread. One that gives none raises."""
+        """One crop for each of a program's pictures, made on demand and in the caller's thread.
+
+        A picture that gives none raises.
+        """
         if self.align is False:
             yield from map(as_rgb, pictures)
             return
-        # A generator's photos may not all fit in memory.
-        size = len(pictures) if isinstance(pictures, np.ndarray | Sequence) else SAMPLE
-        rest = iter(pictures)
-        while part := list(islice(rest, size)):
-            stream = self.read(Inputs.of_pictures(part), sizes)
-            for row, picture in enumerate(part):
-                outcome, note = stream._read(row, name_of(picture))
-                if isinstance(outcome, LeftOut):
-                    raise outcome.error()
-                if note:
-                    logger.warning("%s", note)
-                yield outcome[0].image
+        aligner = self.aligner.for_model(sizes.sides[0])
+        if self.align:
+            yield from map(aligner.face, pictures)
+            return
+        for name, image, is_photo in self.classify(pictures, sizes):
+            if is_photo:
+                with _detector_needed_for(name):
+                    image = aligner.face(image, name)
+            yield image
+
+    def classify(
+        self, pictures: Iterable[Picture], sizes: CropSizes
+    ) -> Iterator[tuple[str, np.ndarray, bool]]:
+        """Each picture's name for messages, its pixels, and whether it is a photo."""
+        if not isinstance(pictures, np.ndarray | Sequence):  # Its photos may not fit in memory.
+            rest = iter(pictures)
+            while part := list(islice(rest, SAMPLE)):
+                yield from self.classify(part, sizes)
+        elif len(pictures):
+            framing = Framing(sizes, self.aligner, not isinstance(pictures[0], str | Path))
+            with _detector_needed_for(name_of(pictures[0])):
+                framing = framing.of_loose(range(len(pictures)), lambda at: as_rgb(pictures[at]))
+            for picture in pictures:
+                name, image = name_of(picture), as_rgb(picture)
+                with _detector_needed_for(name):
+                    yield name, image, framing.is_photo(image)
 
     def require_crops(self, inputs: AnyInput, sizes: CropSizes, way_out: str) -> None:
         """Refuse photos, for a job that cannot align them. `way_out` ends the message."""
@@ -159,10 +176,6 @@ class FaceStream:
     def holds_only_crops(self) -> bool:
         """Whether the inputs are known to need no aligning, and so can be used where they lie."""
         return all(self._is_among_crops(rows[0]) for _, rows in self.inputs.by_source())
-
-    def has_photos(self) -> bool:
-        """Whether any of the images would be aligned. This reads them."""
-        return any(self._is_photo(row, self.inputs.image(row)) for row in self.rows)
 
     def __iter__(self) -> Iterator[Face]:
         for outcome in self.by_image():
@@ -225,23 +238,21 @@ class FaceStream:
         framing = self._framings.get(self.inputs.source_of(row))
         return self._align is False or bool(framing and framing.holds_only_crops)
 
-    def _is_photo(self, row: int, image: np.ndarray) -> bool:
-        source = self.inputs.source_of(row)
+    def _is_photo(self, image: np.ndarray, source: OpenedInput) -> bool:
         if self._align is not None or source.kind == "packed":
             return bool(self._align)
-        with _detector_needed_for(self.inputs.paths[row]):
-            return self._framings[source].is_photo(image)
+        return self._framings[source].is_photo(image)
 
-    def _read(self, row: int, label: str = "") -> tuple[list[Face] | LeftOut, str | None]:
-        """The image's faces, and a note if they need a look. Messages name `label` or its path."""
+    def _read(self, row: int) -> tuple[list[Face] | LeftOut, str | None]:
+        """The image's faces, and a note if they need a look."""
         inputs = self.inputs
         name, path, person = inputs.names[row], inputs.paths[row], inputs.people[row]
         try:
             image = inputs.image(row)
-            if not self._is_photo(row, image):
-                return [Face(self._sizes.squared(image), row, name, path, person)], None
             with _detector_needed_for(path):
-                found = self._aligner.faces(image, label or path)
+                if not self._is_photo(image, inputs.source_of(row)):
+                    return [Face(self._sizes.squared(image), row, name, path, person)], None
+                found = self._aligner.faces(image, path)
         except NoDetectorError:
             raise
         except MSMLError as error:
@@ -259,7 +270,7 @@ class FaceStream:
             )
             for number, face in enumerate(found, 1)
         ]
-        return faces, self._aligner.note_on(found[0], label or path)
+        return faces, self._aligner.note_on(found[0], path)
 
 
 def _framing_of_set(inputs: Inputs, rows: range, sizes: CropSizes, aligner: Aligner) -> Framing:
