@@ -150,13 +150,8 @@ def check_outside(output: str | Path, inputs: Paths) -> None:
             )
 
 
-def cache_folder() -> Path:
-    """MSML's cache: `$XDG_CACHE_HOME/msml`, or else `~/.cache/msml`. It may not exist yet."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml")
-
-
 def cached(kind: str, key: str, compute: Callable[[], Any], parse: Callable[[Any], Any]) -> Any:
-    """A result from MSML's cache, which is computed and stored there if it is missing or damaged.
+    """A result from the user's cache, computed and stored there if it is missing or damaged.
 
     Args:
         kind: The subfolder. Give it a new number whenever the computation changes.
@@ -164,7 +159,9 @@ def cached(kind: str, key: str, compute: Callable[[], Any], parse: Callable[[Any
         compute: Gives the result, which is a pydantic model or None.
         parse: Turns the stored JSON values into the result again.
     """
-    record = cache_folder() / kind / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    from platformdirs import user_cache_path
+
+    record = user_cache_path("msml") / kind / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
     with suppress(OSError, ValueError, TypeError, MSMLError):
         return parse(json.loads(record.read_bytes()))
     result = compute()
@@ -211,7 +208,7 @@ def nearby(path: Path) -> Iterator[Path]:
 
 
 def nearby_hint(path: Path, endings: tuple[str, ...] = ()) -> str:
-    """ " Did you mean ...?" for the end of a message about a wrong path, or "".
+    """A sentence such as "Did you mean ...?" to end a message about a wrong path, or nothing.
 
     It suggests a like name if the path does not exist, or else files with one of these `endings`
     in the folder or beside the file.

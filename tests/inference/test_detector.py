@@ -201,3 +201,9 @@ def test_another_file_is_no_detector(tmp_path, content):
     (tmp_path / "a.onnx").write_bytes(content)
     with pytest.raises(MSMLError, match=r"a\.onnx is no YuNet"):
         FaceDetector(tmp_path / "a.onnx")
+
+
+def test_a_recogniser_is_refused_as_the_detector_in_one_line(models, capfd):
+    with pytest.raises(MSMLError, match=r"sface\.onnx is no YuNet"):
+        FaceDetector(models / "sface.onnx")
+    assert capfd.readouterr().err == ""

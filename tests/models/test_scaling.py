@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from platformdirs.macos import MacOS
 
 from msml import Recognizer
 from msml.cli import embed, evaluate, export, inspect, verify
@@ -93,6 +94,15 @@ def test_a_file_is_tested_once_under_any_name(models, tmp_path, monkeypatch):
     assert open_model(shutil.copy(file, tmp_path / "renamed.onnx")).facts == first
     with pytest.raises(NameError):
         open_model(edit(file, tmp_path / "other.onnx", step("Neg")))
+
+
+def test_the_answer_is_kept_where_the_system_keeps_caches(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.PlatformDirs", MacOS)
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    open_model(linear_recogniser(tmp_path / "m.onnx", 64))
+    [record] = tmp_path.rglob("*.json")
+    assert record.is_relative_to(tmp_path / "Library/Caches/msml")
 
 
 def test_a_cache_that_cannot_be_written_does_no_harm(models, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -12,10 +13,9 @@ import cv2
 import numpy as np
 
 from msml.errors import MSMLError
-from msml.files import cache_folder
 from msml.hub import HubName, fetch
 from msml.models.onnx.graph import types
-from msml.models.onnx.runtime import runtime
+from msml.models.onnx.runtime import open_session, runtime
 from msml.parallel import is_worker
 
 MIN_SCORE = 0.6  # OpenCV's default, 0.9, misses many faces in masks.
@@ -98,14 +98,7 @@ def _open_session(content: bytes, threads: int) -> tuple[Any, str]:
     model.graph.ClearField("value_info")
     for port in (model.graph.input[0], *model.graph.output):
         port.type.tensor_type.ClearField("shape")
-    options = runtime().SessionOptions()
-    options.intra_op_num_threads = threads
-    # Waiting threads would take the cores from the recogniser, which runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.enable_mem_pattern = False  # It would keep a plan for every size of photo.
-    providers = ["CPUExecutionProvider"]
-    session = runtime().InferenceSession(model.SerializeToString(), options, providers)
-    return session, model.graph.input[0].name
+    return open_session(model, threads=threads, any_size=True), model.graph.input[0].name
 
 
 def _decode(maps: list[np.ndarray], height: int, width: int) -> np.ndarray:
@@ -136,7 +129,7 @@ def _detection(row: np.ndarray, view: "View") -> Detection:
 
 def cached_model() -> Path | None:
     """The model's file, if it is in our own cache or the hub's. This never goes online."""
-    if _has_known_hash(own := cache_folder() / _FILE):
+    if _has_known_hash(own := _own_copy()):
         return own
     from huggingface_hub import try_to_load_from_cache
 
@@ -154,7 +147,7 @@ def fetch_model() -> Path:
     except MSMLError as error:
         raise NoDetectorError(
             f"Photos need the face detector. Get {_FILE} from https://huggingface.co/"
-            f"{_ON_THE_HUB.repository}, and put it in {cache_folder()} or give it as "
+            f"{_ON_THE_HUB.repository}, and put it in {_own_copy().parent} or give it as "
             f"--detector FILE. {str(error).splitlines()[0]}"
         ) from error
     if not _has_known_hash(path):
@@ -163,6 +156,11 @@ def fetch_model() -> Path:
             "downloaded again, or pass a sound copy with --detector FILE."
         )
     return path
+
+
+def _own_copy() -> Path:
+    """Where a user may put the model's file. The manual names the same place on every system."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msml", _FILE)
 
 
 def _has_known_hash(path: Path) -> bool:

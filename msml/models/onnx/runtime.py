@@ -70,15 +70,17 @@ def open_session(
     weights: dict[str, Any] | None = None,
     few_faces: bool = False,
     threads: int | None = None,
+    any_size: bool = False,
 ) -> Any:
     """A session on the CPU, or on the GPU of that number, where `exact` forbids TF32.
 
     `weights` are those that `split_off_weights` has taken from the model. `few_faces` saves time
-    at the start, at a cost for large batches.
+    at the start, at a cost for large batches. `any_size` is for images whose sizes keep changing.
     """
     options = runtime().SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or _thread_count()
+    options.enable_mem_pattern = not any_size  # It would keep a plan for every size.
     # Waiting threads would take the cores from the detector, or from the caller's own work.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not any(node.op_type == "QuantizeLinear" for node in model.graph.node):

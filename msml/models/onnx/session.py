@@ -20,11 +20,7 @@ from msml.models.files.facts import (
     space_of,
 )
 from msml.models.files.model_input import ModelInput, overrule, parse_declaration, read_declaration
-from msml.models.onnx.graph import (
-    constants_of,
-    inner_weights,
-    read_graph,
-)
+from msml.models.onnx.graph import constants_of, inner_weights, read_graph
 from msml.models.onnx.ports import (
     NoRecognizerError,
     choose_embedding,
