@@ -1,6 +1,6 @@
 """Importing checkpoints of the published MSML code, InsightFace, AdaFace, CVLface and LightCNN.
 
-A checkpoint's maker is told from its keys. Its rules then _respell each of our state-dict keys as
+A checkpoint's maker is told from its keys. Its rules then respell each of our state-dict keys as
 that maker does, which finds the tensor.
 """
 
