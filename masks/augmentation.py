@@ -1,7 +1,7 @@
 """Augmentation other than occlusion: movement, light, colour and sharpness.
 
-A change is drawn apart from its use, so that a face, its clean original and its mask can undergo
-the same one, and so that a GPU can apply the light.
+A change is sampled first and applied later, so that a face, its clean original and its mask can
+undergo the same one, and so that a GPU can apply the light.
 """
 
 import math
@@ -35,7 +35,7 @@ class TrainingFace(NamedTuple):
 
 
 class Movement(NamedTuple):
-    """A mirroring, and then an affine warp if there is a `matrix`."""
+    """A geometric change: a mirroring, and then an affine warp if there is a `matrix`."""
 
     mirrored: bool
     matrix: np.ndarray | None
@@ -50,7 +50,7 @@ class Movement(NamedTuple):
         )
 
 
-def draw_movement(side: int, mirror: float, jitter: float, rng: np.random.Generator) -> Movement:
+def random_movement(side: int, mirror: float, jitter: float, rng: np.random.Generator) -> Movement:
     """Mirroring with the chance `mirror`, then a shift, zoom and turn of up to `jitter`."""
     mirrored = rng.random() < mirror
     if not jitter:
@@ -115,7 +115,7 @@ def _build(kind: type, arguments: Mapping[str, Any]) -> Any:
             raise ValueError(f"{kind.__name__} refuses {dict(arguments)}: {error}") from None
 
 
-def draw_spot(rng: np.random.Generator) -> _Spot:
+def random_spot(rng: np.random.Generator) -> _Spot:
     """A soft spot of light or shade."""
     x, y, radius, gain = rng.random(4).tolist()
     return x, y, 0.3 + 0.7 * radius, 0.7 + 0.7 * gain
@@ -133,7 +133,7 @@ def apply_spot(face: np.ndarray, spot: _Spot) -> np.ndarray:
 
 
 class Look(NamedTuple):
-    """What a camera does to a face and its occlusion alike: tone curves, greying and blur."""
+    """A photometric change, of a face and its occlusion alike: tone curves, greying and blur."""
 
     curves: np.ndarray | None
     grey: bool
@@ -147,7 +147,7 @@ class Look(NamedTuple):
         return cv2.GaussianBlur(image, (0, 0), self.blur) if self.blur else image
 
 
-def draw_look(side: int, rng: np.random.Generator) -> Look:
+def random_look(side: int, rng: np.random.Generator) -> Look:
     """A random `Look`, more often dark than light, since most sets have too little dark skin."""
     toned, grey, blurred, blur = rng.random(4)
     curves = None

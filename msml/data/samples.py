@@ -12,8 +12,8 @@ from masks.augmentation import (
     TrainingFace,
     Transforms,
     apply_spot,
-    draw_movement,
-    draw_spot,
+    random_movement,
+    random_spot,
     reframed,
 )
 from masks.cutouts import paste_patch, paste_textured
@@ -125,13 +125,13 @@ class Samples:
             if not varies:
                 continue
             rng = self._generator(epoch, index)
-            movement = draw_movement(self._side, settings.mirror, settings.jitter, rng)
+            movement = random_movement(self._side, settings.mirror, settings.jitter, rng)
             sample = self._vary(original, index, movement, rng)
             faces[row] = sample.face
             if clean is not None and covered is not None:
                 clean[row], covered[row] = sample.clean, sample.covered
             if settings.lighting:
-                spots[row] = spot = draw_spot(rng)
+                spots[row] = spot = random_spot(rng)
                 if not self._defer_light:
                     faces[row] = apply_spot(faces[row], spot)
         deferred = spots if settings.lighting and self._defer_light else None

@@ -33,19 +33,21 @@ _CHART, _CHART_LABEL = "visitors.svg", "Strangers named"
 
 
 class VisitorRates(NamedTuple):
-    """The visits that wear one kind of thing, at one stranger rate."""
+    """Open-set identification rates of the probes (visits) with one kind of occlusion."""
 
     worn: str
     stranger_rate: float | None
-    """As it was asked for; None under a fixed threshold."""
+    """The target FPIR; None under a fixed threshold."""
     visits: int
-    """Of enrolled people."""
+    """The number of mated probes, which are of enrolled people."""
     named: Rate | None
+    """The TPIR: the share of those that get their own name."""
     misnamed: Rate | None
-    """Those who got another's name."""
+    """The share that get another's name."""
     strangers: int
-    """The visits of people who are not enrolled."""
+    """The number of non-mated probes, which are of people who are not enrolled."""
     strangers_named: Rate | None
+    """The measured FPIR: the share of those that get a name."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def score_visitors(
     together: bool = False,
     aligner: Aligner | FaceReader | None = None,
 ) -> VisitorScores:
-    """Measure how many enrolled people a gallery names, and how many strangers.
+    """Measure how many enrolled people a gallery names (TPIR), and how many strangers (FPIR).
 
     Args:
         gallery: The gallery, with its model.
@@ -155,11 +157,11 @@ def score_visitors(
     rows: list[VisitorRates] = []
     keeps_a_rate = gallery.false_matches_per_search(threshold) is not None
     for rate in sorted(set(rates)) if keeps_a_rate else [None]:
-        door = gallery.at_rate(rate) if rate else gallery
+        at_rate = gallery.at_rate(rate) if rate else gallery
         matches: list[Match] = (
-            [door.identify_together(faces.take(visit), threshold) for visit in visits]
+            [at_rate.identify_together(faces.take(visit), threshold) for visit in visits]
             if together
-            else door.search(faces, threshold)
+            else at_rate.search(faces, threshold)
         )
         given = np.array([name_key(each.name or "") for each in matches] + [""] * len(faceless))
         rows += _by_kind(rate, who, given, kinds, is_known)
@@ -174,10 +176,10 @@ def _by_kind(
     """The rates for each thing worn, from each visit's true name and the name it was given."""
     for kind in (each for each in _KINDS if each in kinds or each == _ALL):
         chosen = (kinds == kind) | (kind == _ALL)
-        own, others = chosen & is_known, chosen & ~is_known
-        of_own = _rate(given == who, own, who), _rate((given != who) & (given != ""), own, who)
-        of_others = _rate(given != "", others, who)
-        yield VisitorRates(kind, rate, int(own.sum()), *of_own, int(others.sum()), of_others)
+        mated, others = chosen & is_known, chosen & ~is_known
+        tpir, fpir = _rate(given == who, mated, who), _rate(given != "", others, who)
+        misnamed = _rate((given != who) & (given != ""), mated, who)
+        yield VisitorRates(kind, rate, int(mated.sum()), tpir, misnamed, int(others.sum()), fpir)
 
 
 def _visits(keys: Sequence[str], worn: Sequence[str]) -> Iterator[list[int]]:

@@ -1,7 +1,7 @@
 """The margins of normalised heads, which turn cosines into logits.
 
-θ is the angle between an embedding and its own class centre, and each docstring gives that
-class's logit. The other classes, or rivals, keep their cosine. All logits are multiplied by s.
+θ is the angle between an embedding and its target class's centre, and each docstring gives the
+target logit (`own`). Non-target logits (`rivals`) stay cosines. All logits are multiplied by s.
 """
 
 import math
@@ -21,11 +21,11 @@ class BatchView(NamedTuple):
     """What an adaptive margin may learn from all processes' samples. It carries no gradient."""
 
     own: Tensor
-    """Every sample's cosine to its own class centre."""
+    """Every sample's cosine to its target class's centre."""
     rival_sum: Callable[[Tensor], Tensor]
-    """For a scale s, the batch mean of Σ exp(s·c) over the rival classes."""
+    """For a scale s, the batch mean of Σ exp(s·c) over the non-target cosines c."""
     lengths: Tensor
-    """Every sample's embedding length."""
+    """Every sample's embedding norm."""
 
 
 class Margin(nn.Module):
@@ -42,7 +42,7 @@ class Margin(nn.Module):
         self.register_buffer("s", torch.tensor(float(s)))
 
     def own(self, cosine: Tensor) -> Tensor:
-        """The own-class logits (N,) before scaling, from the own-class cosines (N,)."""
+        """The target logits (N,) before scaling, from the target cosines (N,)."""
         return cosine
 
     def own_by_length(self, cosine: Tensor, lengths: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class Margin(nn.Module):
         return self.own(cosine)
 
     def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
-        """The rivals' logits before scaling, from `cosines` (N, C) and the `own` logits (N, 1)."""
+        """The unscaled non-target logits, from `cosines` (N, C) and the target logits (N, 1)."""
         return cosines
 
     def start(self, num_classes: int) -> None:
@@ -116,7 +116,7 @@ class SphereFace(Combined):
 
 
 class CurricularFace(ArcFace):
-    """cos(θ + m). A rival cosine c above that becomes c(t + c), where t follows the mean cos θ."""
+    """cos(θ + m). A non-target cosine c above it becomes c(t + c), with t an EMA of cos θ."""
 
     t: Tensor
     adaptive = True
@@ -192,20 +192,20 @@ class AdaFace(Margin):
     def own_by_length(self, cosine: Tensor, lengths: Tensor) -> Tensor:
         above_mean = lengths.clamp(self._EPSILON, self._LONGEST) - self.length_mean
         quality = (self.h * above_mean / (self.length_std + self._EPSILON)).clamp(-1, 1)
-        angle = self._held(cosine).acos() - self.m * quality
+        angle = self._clamped(cosine).acos() - self.m * quality
         return angle.clamp(self._EPSILON, math.pi - self._EPSILON).cos() - self.m * (1 + quality)
 
     def rivals(self, cosines: Tensor, own: Tensor) -> Tensor:
-        return self._held(cosines)
+        return self._clamped(cosines)
 
     def adapt(self, batch: BatchView) -> None:
-        held = batch.lengths.clamp(self._EPSILON, self._LONGEST)
-        lengths = held.where(batch.lengths.isfinite(), torch.nan)
+        clamped = batch.lengths.clamp(self._EPSILON, self._LONGEST)
+        lengths = clamped.where(batch.lengths.isfinite(), torch.nan)
         _keep_finite(self.length_mean, self.length_mean.lerp(lengths.mean(), 0.01))
         if len(lengths) > 1:
             _keep_finite(self.length_std, self.length_std.lerp(lengths.std(), 0.01))
 
-    def _held(self, cosines: Tensor) -> Tensor:
+    def _clamped(self, cosines: Tensor) -> Tensor:
         return cosines.clamp(self._EPSILON - 1, 1 - self._EPSILON)
 
 

@@ -5,7 +5,7 @@
 
 ‖ joins channels, and the mask M has Y's shape. As published, the activation is a sigmoid and
 `combine` multiplies, which scales each feature by 1 to 2. With a tanh the scale is 0 to 2, and the
-operator is the identity while M = 0. The guided form adds P1(m·Y) to the output.
+operator is the identity while M = 0. With `guided`, the output also gets `Guide`'s term.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from msml.config.model import MaskingConfig
 from msml.errors import MSMLError, choices_hint
-from msml.models.layers import build_own_part, conv, conv_bn_prelu, draw_convolutions, shapes_of
+from msml.models.layers import build_own_part, conv, conv_bn_prelu, init_convolutions, shapes_of
 from msml.plugins import is_plugin
 
 _SMALLEST_DIVISOR = 1e-3
@@ -49,7 +49,7 @@ class FeatureMasking(nn.Module):
         self.activation = nn.Sigmoid() if config.activation == "sigmoid" else nn.Tanh()
         self.combine, self.skip = config.combine, config.skip
         self.guide = Guide(channels, config) if config.guided else None
-        draw_convolutions(self)
+        init_convolutions(self)
         if config.identity_start:
             last = self.join
             if config.blocks:
@@ -92,7 +92,10 @@ class Bottleneck(nn.Module):
 
 
 class Guide(nn.Module):
-    """The guided form's term P1(m·Y), where m is 1 − M or a convolution of M."""
+    """The term P1(m·Y), which the published code adds to an FM operator, for a teacher to guide.
+
+    m is 1 − M or a convolution of M. The projection P1 is two convolutions, or the identity.
+    """
 
     def __init__(self, channels: int, config: MaskingConfig) -> None:
         super().__init__()

@@ -57,8 +57,8 @@ def conv_bn_prelu(
     )
 
 
-def draw_convolutions(module: nn.Module) -> None:
-    """The published start for IResNet and the FM operators: N(0, 0.1²)."""
+def init_convolutions(module: nn.Module) -> None:
+    """The paper's initialisation of IResNet and the FM operators: weights from N(0, 0.1²)."""
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.normal_(layer.weight, std=0.1)

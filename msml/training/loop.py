@@ -67,14 +67,14 @@ class Loop:
     def run(self) -> None:
         progress, settings = self.progress, self.settings
         writing_to = self.folder.path if self.processes.writes else None
-        self._metrics = Metrics(writing_to, progress.step, self.last_step)
+        self._writer = Metrics(writing_to, progress.step, self.last_step)
         epochs = self.sampler.epochs_for(self.position, self.last_step - progress.step)
         if self._clock is not None:
             epochs = sys.maxsize  # The end may move.
         batches = self.loader.tensors(self.position, epochs, self.processes.device)
-        with StopRequest() as stop, closing(self._metrics), closing(batches):
+        with StopRequest() as stop, closing(self._writer), closing(batches):
             versions = self.manifest.provenance.model_dump(include={"versions"})
-            self._metrics.show_settings(progress.step, self.manifest.resolved | versions)
+            self._writer.show_settings(progress.step, self.manifest.resolved | versions)
             self._logged = (time.perf_counter(), progress.step)
             self._first_log = True
             while progress.step < self.last_step:
@@ -112,22 +112,22 @@ class Loop:
         taken = list(islice(batches, sampler.accumulate))
         logs = (progress.step + 1) % self.settings.log_every == 0
         self.task.diagnostics = {} if logs or progress.step + 1 == self.last_step else None
-        figures = self.task.step(taken, progress.step)
-        self._silent_terms.difference_update(figures)
-        for name in self._own_terms:  # Every step needs the same figures, in the same order.
-            figures[name] = figures.pop(name, torch.zeros_like(figures["loss"]))
+        metrics = self.task.step(taken, progress.step)
+        self._silent_terms.difference_update(metrics)
+        for name in self._own_terms:  # Every step needs the same metrics, in the same order.
+            metrics[name] = metrics.pop(name, torch.zeros_like(metrics["loss"]))
         progress.step += 1
         progress.samples += sampler.total_batch
         progress.epoch, progress.offset = sampler.after(self.position)
         self._skipped += [reason for batch in taken for reason in batch.skipped]
-        self._losses.add(progress.step, figures)
+        self._losses.add(progress.step, metrics)
         if self.processes.device.type == "cpu":
             self._losses.check()  # Looking costs nothing here, and steps are slow.
         self._fastest_step = min(self._fastest_step, time.perf_counter() - start)
-        self._metrics.bar.update()
+        self._writer.bar.update()
 
     def log(self) -> None:
-        progress, figures = self.progress, self._losses.means()
+        progress, metrics = self.progress, self._losses.means()
         self._count_skipped()
         (then, step_then), now = self._logged, time.perf_counter()
         self._logged = (now, progress.step)
@@ -141,38 +141,38 @@ class Loop:
             f"epoch {epochs:.2f}",
             *(
                 f"{_SHORT_NAMES.get(name, name.replace('_', ' '))} {value:.3f}"
-                for name, value in figures.items()
+                for name, value in metrics.items()
                 if name == "loss" or name in self.task.weights
             ),
             f"lr {next(iter(self._rates.values())):.2g}",
             f"{speed:.{0 if speed > 20 else 1}f} faces/s",
             f"{tqdm.format_interval(seconds * (self.last_step - progress.step))} left",
         ]
-        if figures["skipped_steps"]:
-            parts.append(f"{figures['skipped_steps']} steps skipped for overflow")
+        if metrics["skipped_steps"]:
+            parts.append(f"{metrics['skipped_steps']} steps skipped for overflow")
         logger.info("  ".join(parts))
         if self._first_log or progress.step == self.last_step:
             self._first_log = False
             self._report_silent_terms()
         diagnostics = {name: value.item() for name, value in (self.task.diagnostics or {}).items()}
         if all(map(math.isfinite, diagnostics.values())):  # Or else the step was skipped.
-            figures = diagnostics | figures
-        figures |= {f"lr/{branch}": rate for branch, rate in self._rates.items()}
-        figures |= {"epoch": epochs, "samples": progress.samples, "faces_per_second": speed}
-        figures["skipped_records"] = progress.skipped_records
+            metrics = diagnostics | metrics
+        metrics |= {f"lr/{branch}": rate for branch, rate in self._rates.items()}
+        metrics |= {"epoch": epochs, "samples": progress.samples, "faces_per_second": speed}
+        metrics["skipped_records"] = progress.skipped_records
         if self.task.updater.scaler.is_enabled():
-            figures["loss_scale"] = self.task.updater.scaler.get_scale()
-        self._metrics.write("train", progress.step, figures)
+            metrics["loss_scale"] = self.task.updater.scaler.get_scale()
+        self._writer.write("train", progress.step, metrics)
 
     def validate(self) -> None:
         if not self._is_sound():
             return
         step, scores = self.progress.step, self.task.validate(self.progress)
-        self._metrics.show_sheet(step, self.task.sheet)
+        self._writer.show_sheet(step, self.task.sheet)
         if scores is not None:
             logger.info(f"Validation:\n{table({f'step {step}': scores})}")
             flat = {f"{name}/{key}": row[key] for name, row in scores.items() for key in row}
-            self._metrics.write("validation", step, flat)
+            self._writer.write("validation", step, flat)
 
     def save(self) -> None:
         """Save the weights before the checkpoint, so that a last checkpoint means all is done."""
@@ -216,7 +216,7 @@ class Loop:
         end = clock.new_end(steps, max(self.processes.gather(seconds)), self.final_step)
         if end is not None and self.progress.step < self.last_step:
             self._end_at(end)
-            self._metrics.bar.total, self.manifest.resolved["train"]["steps"] = self.last_step, end
+            self._writer.bar.total, self.manifest.resolved["train"]["steps"] = self.last_step, end
             if self.processes.writes:
                 self.folder.write_config(self.manifest.resolved)
 

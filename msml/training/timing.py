@@ -53,8 +53,8 @@ def steps_in(minutes: float, task: Task, loader: Loader) -> int:
     with closing(loader.tensors(Position(), most, processes.device)) as batches:
         for step in range(most):
             start = time.perf_counter()
-            figures = task.step(list(islice(batches, loader.sampler.accumulate)), step)
-            figures["gradient_norm"].item()  # Waits for a GPU.
+            metrics = task.step(list(islice(batches, loader.sampler.accumulate)), step)
+            metrics["gradient_norm"].item()  # Waits for a GPU.
             seconds.append(max(processes.gather(time.perf_counter() - start)))
             timed = seconds[_WARM_UP_STEPS:]
             if len(timed) in _TIMED_STEPS and sum(timed) > enough:

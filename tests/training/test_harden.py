@@ -30,7 +30,7 @@ from msml.training import harden, plan_training, train
 from msml.training.hardening.acceptance import DRAWN, drawn_cover
 from msml.training.hardening.objective import HardNegatives, split_copies
 from msml.training.hardening.repairs import InputFaces
-from msml.training.hardening.samples import CoveredCopies
+from msml.training.hardening.samples import OccludedCopies
 from msml.training.plan import choose_task
 from msml.training.runtime.processes import Processes
 from msml.training.sources import Sources
@@ -353,9 +353,9 @@ def test_bfloat16_takes_the_same_first_steps(original, drawn, tmp_path):
 def test_the_branch_meets_again_the_faces_it_doubts_but_not_the_plainly_covered(tmp_path):
     for place in range(8):
         write_image(tmp_path / f"{place}.png", np.full((12, 12, 3), 255 * (place == 2), np.uint8))
-    doubtful = HardNegatives()
-    doubtful.add(torch.arange(8), torch.tensor([0, 0.1, 0.3, 0.6, 0, 0, 0.2, 0]))
-    assert doubtful.draw(InputFaces([tmp_path]), 20, 12).min() > 100
+    hard = HardNegatives()
+    hard.add(torch.arange(8), torch.tensor([0, 0.1, 0.3, 0.6, 0, 0, 0.2, 0]))
+    assert hard.sample(InputFaces([tmp_path]), 20, 12).min() > 100
 
 
 def test_the_repairs_get_all_the_minutes(original, drawn):
@@ -400,8 +400,8 @@ def test_the_copy_that_leaves_the_repairs_least_to_do_is_spared():
     covered[2], covered[2, :40] = False, True  # A large hat.
     covered[5] = True
     repairing = torch.tensor([1, 1, 1, 1, 1, 0, 1, 1.0])
-    taught, spared = split_copies(covered, repairing, 4)
-    assert (taught.tolist(), spared.tolist()) == ([0, 1, 3, 4, 6, 7], [2, 5])
+    for_kd, easy = split_copies(covered, repairing, 4)
+    assert (for_kd.tolist(), easy.tolist()) == ([0, 1, 3, 4, 6, 7], [2, 5])
     assert split_copies(covered, None, 2)[0].tolist() == list(range(8))
 
 
@@ -422,8 +422,10 @@ def test_sparing_a_copy_leaves_each_mask_with_its_own_face(covers, original, dra
 
 
 def test_copies_differ_from_their_bare_face_only_where_they_are_covered(drawn, monkeypatch):
-    monkeypatch.setattr("msml.training.hardening.samples.draw_look", lambda *_: Look(None, True, 0))
-    batch = CoveredCopies(InputFaces([drawn]), load_config("harden", [ALONE]), 112, True)[
+    monkeypatch.setattr(
+        "msml.training.hardening.samples.random_look", lambda *_: Look(None, True, 0)
+    )
+    batch = OccludedCopies(InputFaces([drawn]), load_config("harden", [ALONE]), 112, True)[
         0, np.arange(12)
     ]
     changed = (batch.faces != batch.clean.repeat(4, 0)).any(3)

@@ -23,7 +23,7 @@ from msml.models.preprocessing import InputSpec, Preprocess
 from msml.models.weights import save_weights
 from msml.training.hardening.losses import MaskCrossEntropy
 from msml.training.hardening.objective import mask_targets
-from msml.training.hardening.samples import draw_error, misplaced
+from msml.training.hardening.samples import misplaced, random_error
 from msml.training.soap import Soap
 from tests.models.helpers import eager, random_faces, stirred, tiny_network, unit, with_repairs
 from tools import realigner_samples, train_realigner
@@ -56,7 +56,7 @@ def test_it_learns_to_undo_errors_on_people_that_it_has_not_seen():
     people = [cv2.resize(draw_face(person, 0), (SIDE, SIDE)) for person in range(40)]
 
     def batch(faces):
-        errors = [draw_error(rng, 1) for _ in faces]
+        errors = [random_error(rng, 1) for _ in faces]
         shown = np.stack(
             [misplaced(face, error) for face, error in zip(faces, errors, strict=True)]
         )

@@ -30,7 +30,7 @@ def write_around(
     """
     theirs = original.onnx
     assert theirs is not None
-    model = _with_gathering(theirs.graph)
+    model = _with_realigner_opset(theirs.graph)
     graph, given = model.graph, model.graph.input[0]
     writer = RealignerWriter(graph, theirs.model_input, realigns, framing)
     _reconnect(graph, given.name, writer.realign(given.name, given.type.tensor_type.elem_type))
@@ -60,7 +60,7 @@ def name_for_insightface(graph: Any, theirs: Any) -> None:
             node.name = f"{mark}_for_insightface_{node.name}"
 
 
-def _with_gathering(model: Any) -> Any:
+def _with_realigner_opset(model: Any) -> Any:
     """A copy at an opset that has the re-aligner's operators."""
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     if opset >= OLDEST_OPSET:

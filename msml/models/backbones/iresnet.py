@@ -15,8 +15,8 @@ from msml.models.layers import (
     EmbeddingLayer,
     conv,
     conv_bn_prelu,
-    draw_convolutions,
     halved,
+    init_convolutions,
     scaled,
 )
 from msml.models.preprocessing import InputSpec
@@ -88,7 +88,7 @@ class IResNet(Backbone):
         self.embedding = EmbeddingLayer(
             self.stage_channels[-1], halved(self.input.size, 4), self.embedding_size, config.dropout
         )
-        draw_convolutions(self)
+        init_convolutions(self)
 
 
 class AdaFaceIResNet(IResNet):

@@ -1,7 +1,7 @@
 """Hardening's segmentation branch and FM operators, and their places in a frozen backbone.
 
 The branch reads the backbone's features at a quarter of the input's side. An FM operator, called a
-repair here, follows that block and some later ones. A *place* is the number of a block's end.
+repair here, follows that block and some later ones. A *place* is the index of a block's output.
 """
 
 import bisect
@@ -70,7 +70,7 @@ class FeatureSegmenter(nn.Module):
         self.up = nn.Conv2d(_CONTEXT_CHANNELS, _FINE_CHANNELS, 1)
         self.last = nn.Conv2d(_FINE_CHANNELS, _LAST_CHANNELS, 3, padding=1)
         self.logit = nn.Conv2d(_LAST_CHANNELS, 1, 1)
-        # There is no normalisation, so the start has to keep the signal's size.
+        # There is no normalisation, so the initialisation has to preserve the variance.
         for layer in (self.read, self.down, self.last):
             nn.init.kaiming_uniform_(layer.weight)
         # A backbone that is narrower than high sees the middle columns of the face.
@@ -83,7 +83,7 @@ class FeatureSegmenter(nn.Module):
         self.register_buffer("middle", middle / middle.sum(), persistent=False)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-odds (N, 1, H, W) that each place is occluded, and the context at half size."""
+        """The log-odds (N, 1, H, W) that each pixel is occluded, and the context at half size."""
         fine = self.read(features).relu()
         context = self.down(fine)
         for block in self.blocks:
@@ -91,13 +91,13 @@ class FeatureSegmenter(nn.Module):
         joined = fine + F.interpolate(self.up(context), fine.shape[-2:])
         return self.logit(self.last(joined).relu()), context
 
-    def middle_share(self, covered: Tensor) -> Tensor:
+    def middle_share(self, mask: Tensor) -> Tensor:
         """How much of each face's middle is occluded, (N, 1, 1, 1), given the probabilities."""
-        return F.conv2d(covered, self.middle)
+        return F.conv2d(mask, self.middle)
 
-    def strength(self, covered: Tensor) -> Tensor:
-        """How far the operators are on, (N, 1, 1, 1), given the probabilities of occlusion."""
-        share = self.middle_share(covered)
+    def strength(self, mask: Tensor) -> Tensor:
+        """The FM operators' gate (N, 1, 1, 1), from 0 to 1, given the occlusion probabilities."""
+        share = self.middle_share(mask)
         return ((share - _OPERATORS_OFF) / (_OPERATORS_ON - _OPERATORS_OFF)).clamp(0, 1)
 
     def mask_logits(self, logit: Tensor, side: int, moves: Tensor | None = None) -> Tensor:
@@ -116,9 +116,9 @@ class Handover(NamedTuple):
     memory: Tensor
     """The bottlenecks' running sum."""
     guide: Tensor
-    """Where the occlusion is, and what that means for each place. Zero for a clean face."""
+    """Where the occlusion is, and what that means for each position. Zero for a clean face."""
     strength: Tensor
-    """(N, 1, 1, 1): how far the operators are on, from 0 to 1."""
+    """(N, 1, 1, 1): the operators' gate, from 0 (off) to 1."""
 
     def at(self, size: tuple[int, int]) -> "Handover":
         return Handover(resized(self.memory, size), resized(self.guide, size), self.strength)
@@ -149,8 +149,8 @@ class Repair(nn.Module):
     def forward(self, features: Tensor, handed: Handover) -> tuple[Tensor, Handover]:
         memory, guide, strength = handed.at(self._size)
         memory = memory + self.read(features)
-        seen = memory.relu()
-        memory = memory + self.around(seen) + self.opposite(seen).flip(3)
+        hidden = memory.relu()
+        memory = memory + self.around(hidden) + self.opposite(hidden).flip(3)
         repaired = features * self.gain(guide) + self.write(memory.relu() * strength)
         return repaired, Handover(_MEMORY_KEPT * memory, guide, strength)
 
@@ -164,9 +164,9 @@ class FirstRepair(nn.Module):
         self.repair = Repair(shape, _FIRST_WIDTH, guide_channels=2)
         self._size = following[1:]
         self._coarse = (max(shape[1] // 4, 1), max(shape[2] // 4, 1))
-        # Each place sees the whole mask, to know what it has to make up for.
-        places = self._size[0] * self._size[1]
-        self.overview = nn.Linear(self._coarse[0] * self._coarse[1], (_GUIDE_CHANNELS - 1) * places)
+        # A linear layer gives each position a view of the whole mask.
+        area = self._size[0] * self._size[1]
+        self.overview = nn.Linear(self._coarse[0] * self._coarse[1], (_GUIDE_CHANNELS - 1) * area)
         self.from_guide = nn.Conv2d(_GUIDE_CHANNELS, width, 3, padding=1)
         self.from_context = nn.Conv2d(_CONTEXT_CHANNELS, width, 1, bias=False)
         nn.init.zeros_(self.from_context.weight)
@@ -175,16 +175,16 @@ class FirstRepair(nn.Module):
         self.repair.measure(features)
 
     def forward(
-        self, features: Tensor, covered: Tensor, context: Tensor, strength: Tensor
+        self, features: Tensor, mask: Tensor, context: Tensor, strength: Tensor
     ) -> tuple[Tensor, Handover]:
-        mask = _MASK_WEIGHT * covered
-        fine = _joined(mask, 1 - covered)
+        scaled = _MASK_WEIGHT * mask
+        fine = _joined(scaled, 1 - mask)
         repaired, _ = self.repair(
             features, Handover(self.from_mask(fine), fine * strength, strength)
         )
-        overview = self.overview(resized(covered, self._coarse).flatten(1))
+        overview = self.overview(resized(mask, self._coarse).flatten(1))
         overview = overview.reshape(-1, _GUIDE_CHANNELS - 1, *self._size)
-        guide = _joined(resized(mask, self._size), overview)
+        guide = _joined(resized(scaled, self._size), overview)
         memory = self.from_guide(guide) + self.from_context(resized(context, self._size).tanh())
         return repaired, Handover(memory, guide * strength, strength)
 
@@ -202,7 +202,7 @@ def run_hardened(
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """The embeddings, the branch's log-odds of occlusion, and the map after each repair.
 
-    `repairing` says how far the repairs may act on each face.
+    `repairing` is the re-aligner's gate on the repairs, from 0 to 1 for each face.
     """
     logits: list[Tensor] = []
     handed: list[Any] = []
@@ -212,19 +212,16 @@ def run_hardened(
         if str(place) not in repairs:
             return features
         if repaired:
-            seen = [handed.pop()]
+            inputs = [handed.pop()]
         else:
             # Detached both ways: the true masks train only the branch, and nothing else does.
             logit, context = branch(features.detach())
             logits.append(logit)
-            covered = logit.detach().sigmoid()
-            strength = branch.strength(covered)
-            seen = [
-                covered,
-                context.detach(),
-                strength if repairing is None else strength * repairing,
-            ]
-        features, following = repairs[str(place)](features, *seen)
+            mask = logit.detach().sigmoid()
+            strength = branch.strength(mask)
+            gated = strength if repairing is None else strength * repairing
+            inputs = [mask, context.detach(), gated]
+        features, following = repairs[str(place)](features, *inputs)
         handed.append(following)
         repaired.append(features)
         return features
@@ -296,7 +293,7 @@ def _added_macs(shapes: dict[int, Shape], width: int) -> float:
 def measure_features(
     backbone: Backbone, branch: FeatureSegmenter, repairs: nn.ModuleDict, images: Tensor
 ) -> None:
-    """Tell new parts the mean and spread of the features that they will meet."""
+    """Set the input statistics of new parts: each channel's mean and std on these images."""
     places = [int(place) for place in repairs]
     pieces = [features_at(backbone, places, piece)[1] for piece in images.split(4)]
     maps = [torch.cat(parts) for parts in zip(*pieces, strict=True)]
@@ -355,16 +352,16 @@ def block_shapes(backbone: Backbone) -> dict[int, Shape]:
 
 
 def _graph_block_ends(backbone: GraphBackbone) -> list[int]:
-    """Residual sums or, at a side that has none, the inputs of convolutions that look around."""
+    """Residual sums or, at a side that has none, the inputs of convolutions larger than 1×1."""
     layers, maps = backbone.graph.layers, backbone.maps
     sums = residual_sums(layers, backbone.shapes, maps)
-    looked_around = {
+    convolved = {
         layer.inputs[0]
         for layer in layers
         if layer.kind == "conv" and layer.settings["kernel"] != [1, 1]
     }
     summed_sides = {maps[number].shape[1] for number in sums}
-    plain = [n for n in maps if n in looked_around and maps[n].shape[1] not in summed_sides]
+    plain = [n for n in maps if n in convolved and maps[n].shape[1] not in summed_sides]
     ends = sorted(sums + plain)
     return ends if len(ends) > 1 else sorted(maps)
 

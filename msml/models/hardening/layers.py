@@ -1,4 +1,4 @@
-"""The layers of hardening: convolutions in units of a backbone's own spread, and a warp."""
+"""The layers of hardening: convolutions on a backbone's standardised features, and a warp."""
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ _SHARE_OF_MEAN_VARIANCE = 0.05
 
 
 class ScaledConvolution(nn.Conv2d):
-    """A 1×1 convolution whose weights are made from its parameters.
+    """A 1×1 convolution whose weights are a function of its parameters.
 
-    Its subclasses work in units of each channel's spread, so that one rate suits any backbone.
+    Subclasses scale by each channel's std (`spread`), so one learning rate suits any backbone.
     """
 
     def plain_weights(self) -> tuple[Tensor, Tensor | None]:
@@ -34,7 +34,7 @@ class ScaledConvolution(nn.Conv2d):
 
 
 class InputConvolution(ScaledConvolution):
-    """Reads standardised features. The standardising is done on its weights."""
+    """A convolution of standardised features, with the standardising folded into its weights."""
 
     mean: Tensor
     spread: Tensor
@@ -56,7 +56,7 @@ class InputConvolution(ScaledConvolution):
 
 
 class OutputConvolution(ScaledConvolution):
-    """What is added to the backbone's features, which starts as nothing."""
+    """Gives a residual to add to the backbone's features. It is zero-initialised."""
 
     spread: Tensor
 
@@ -93,7 +93,7 @@ def resized(maps: Tensor, size: tuple[int, int]) -> Tensor:
 class Warp(nn.Module):
     """Zooms, turns and shifts square images, in operators that every ONNX runner has.
 
-    Each point then shows what lay where a move takes it. `models/onnx/realigner.py` defines a move.
+    output(p) = input(T(p)), for a similarity transform T: a *move* of `models/onnx/realigner.py`.
     """
 
     centres: Tensor
@@ -103,18 +103,18 @@ class Warp(nn.Module):
         keep_constants(self, centres=pixel_centres(side)[:1, :side])
 
     def forward(self, images: Tensor, moves: Tensor) -> Tensor:
-        """Beyond the images' edges, those edges go on."""
+        """Images (N, C, H, W) by moves (N, 4): bilinear, with border-replicate padding."""
         with in_float32(images):
             if torch.onnx.is_in_onnx_export():
                 half = images.shape[3] / 2
-                places = self._places(moves * half, half - 0.5)
-                return _gather_between(images, *places).reshape(-1, *images.shape[1:])
-            grid = torch.stack(self._places(moves.float(), 0.0), 3)
+                points = self._grid(moves * half, half - 0.5)
+                return _bilinear_sample(images, *points).reshape(-1, *images.shape[1:])
+            grid = torch.stack(self._grid(moves.float(), 0.0), 3)
             warped = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
             return warped.to(images.dtype, memory_format=torch.channels_last)
 
-    def _places(self, moves: Tensor, origin: float) -> tuple[Tensor, Tensor]:
-        """The x and y (N, H, W) of each moved pixel, as a sum of its column's and its row's."""
+    def _grid(self, moves: Tensor, origin: float) -> tuple[Tensor, Tensor]:
+        """T(p) for every pixel, as x and y (N, H, W). Each is a column's term plus a row's."""
         (a, b, x, y), side = columns(moves), self.centres.shape[1]
         along, across = a * self.centres, b * self.centres
         return (
@@ -139,15 +139,15 @@ def inverse(moves: Tensor) -> Tensor:
     return torch.cat([a, b * -1.0, (a * x + b * y) * -1.0, b * x - a * y], 1) / (a * a + b * b)
 
 
-def _gather_between(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _bilinear_sample(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """What `grid_sample` does, which OpenCV 4 cannot load. `x` and `y` count pixels."""
     _, channels, side, _ = images.shape
     pixels = images.reshape(-1, channels, side * side)
 
-    def cell(place: Tensor) -> tuple[Tensor, Tensor]:
-        place = place.reshape(-1, 1, side * side)
-        first = place.clamp(0.0, side - 2.0).floor()
-        return first, (place - first).clamp(0.0, 1.0)
+    def cell(position: Tensor) -> tuple[Tensor, Tensor]:
+        position = position.reshape(-1, 1, side * side)
+        first = position.clamp(0.0, side - 2.0).floor()
+        return first, (position - first).clamp(0.0, 1.0)
 
     (column, right), (row, down) = cell(x), cell(y)
     # In whole numbers, since float16 cannot count beyond 2,048.

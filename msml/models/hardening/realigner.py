@@ -1,4 +1,4 @@
-"""The re-aligner in PyTorch, for training it and for the repairs that stand behind it.
+"""The re-aligner in PyTorch, for training it and for the repairs that follow it.
 
 `models/onnx/realigner.py` describes it, and has its constants.
 """
@@ -48,11 +48,11 @@ class Placing(NamedTuple):
     kind_logits: Tensor
     """(N, 4), for `COVER_KINDS`."""
     votes: tuple[Tensor, Tensor]
-    """The x and y (N, GRID²) at which each cell believes that it belongs."""
+    """The x and y (N, GRID²) that each cell predicts for itself in the right crop."""
 
     @property
     def kinds(self) -> Tensor:
-        """Each face's place in `COVER_KINDS`. In doubt, it is bare."""
+        """Each face's index in `COVER_KINDS`. In doubt, it is bare."""
         return kinds_of(self.kind_logits.softmax(1))
 
 
@@ -63,11 +63,11 @@ class Realigned(NamedTuple):
     moves: Tensor
     """(N, 4): from these images to the given ones."""
     repairing: Tensor
-    """(N, 1, 1, 1): how far the operators may act, from 0 to 1."""
+    """(N, 1, 1, 1): the gate on the FM operators, from 0 to 1."""
 
 
 def raw_pixels(side: int) -> InputSpec:
-    """The input of a re-aligner that stands before no backbone: RGB from 0 to 255."""
+    """The input of a re-aligner that is used without a backbone: RGB from 0 to 255."""
     return InputSpec(side, mean=(0, 0, 0), std=(1, 1, 1))
 
 
@@ -80,7 +80,7 @@ class Realigner(nn.Module):
     realigns: Tensor
     """For each of `COVER_KINDS`, 1 if such a face is re-aligned."""
     repairs: Tensor
-    """For each, how far the operators may act."""
+    """For each, the gate on the FM operators, from 0 to 1."""
     still: Tensor
     other: Tensor
     total: Tensor
@@ -193,7 +193,7 @@ def _ramp(values: Tensor, zero_at: float, one_at: float) -> Tensor:
 
 
 class _Thumbnails(nn.Module):
-    """Scaled images as RGB at `SIDE`, each with a mean of 0 and a spread of 1."""
+    """Scaled images as RGB at `SIDE`, each with a mean of 0 and a std of 1."""
 
     gain: Tensor
     offset: Tensor

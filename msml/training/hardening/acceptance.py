@@ -17,10 +17,10 @@ from msml.metrics.similarity import HEADLINE_RATE, AllAgainstAll
 from msml.models.onnx.realigner import COVER_KINDS, COVERS
 from msml.terminal import format_table
 from msml.training.hardening.real_photos import RealPhotos
-from msml.training.hardening.samples import draw_error, misplaced
+from msml.training.hardening.samples import misplaced, random_error
 
 HELD_OUT, REAL = "held-out faces", "real photos"
-#: The occlusions that are drawn on held-out faces, each with its kind among `COVERS`.
+#: The synthetic occlusions that are drawn on held-out faces, each with its kind among `COVERS`.
 DRAWN: dict[str, tuple[str, masks.Occluder]] = {
     "mask": ("mask", Outfit(["worn_mask"])),
     "mask_and_cap": ("mask", Outfit(["worn_mask", "cap"])),
@@ -39,8 +39,8 @@ _SAME_PERSON = 4.5
 _COVER_NAMES = {"mask": "masks", "sunglasses": "sunglasses", "other": "other covers"}
 _LABELS = {"covered": "all covered", "other": "other cover", "clean": "bare"}
 
-Figures = dict[str, float]
-Scores = dict[str, Figures]
+Metrics = dict[str, float]
+Scores = dict[str, Metrics]
 _Columns = dict[str, tuple[str, Callable[[float], str]]]
 
 
@@ -49,7 +49,7 @@ class Embedder(Protocol):
 
 
 class Switches(NamedTuple):
-    """The kinds of cover for which each part is on."""
+    """The kinds of occlusion for which each part is on."""
 
     realigns: tuple[str, ...] = COVERS
     repairs: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
     """Of the model with `switches`."""
     switches: Switches
     faults: list[str]
-    """Why that model is not to be handed over. Empty if it is."""
+    """Why that model is rejected. Empty if it is accepted."""
     notes: list[str]
     """A sentence for each part that was switched off."""
     threshold: float
@@ -73,25 +73,25 @@ def drawn_cover(face: np.ndarray, name: str, seed: int) -> Occluded:
     """`face` under one of `DRAWN`, and cropped as badly as a detector would crop it."""
     rng = np.random.default_rng([seed, list(DRAWN).index(name)])
     image, covered = DRAWN[name][1](face, rng)
-    error = draw_error(rng, _DETECTOR_SEVERITY)
+    error = random_error(rng, _DETECTOR_SEVERITY)
     return misplaced(image, error), misplaced(covered.view(np.uint8), error).view(bool)
 
 
 class _Matches(NamedTuple):
     """How one model's probes match a gallery.
 
-    Among the `figures`, `true_accepts` and `false_accepts` are the TAR and FAR at the fixed
+    Among the `metrics`, `true_accepts` and `false_accepts` are the TAR and FAR at the fixed
     threshold, and `true_accepts_refitted` is the TAR at a FAR of 1e-3. `cosine` is the genuine
     pairs' mean, and `lead` is how far that lies above the impostors' 99th percentile.
     """
 
-    figures: Figures
+    metrics: Metrics
     cosines: np.ndarray
     """Of each genuine pair."""
     refitted: np.ndarray
     """Whether each is accepted at a threshold that is fitted to these probes' impostors."""
     people: np.ndarray
-    """Whose each is."""
+    """The person of each genuine pair."""
 
     @classmethod
     def of(cls, pairs: AllAgainstAll, people: np.ndarray, threshold: float) -> "_Matches | None":
@@ -101,24 +101,24 @@ class _Matches(NamedTuple):
             return None
         true, false = pairs.accepts(lambda _, cosines: cosines > threshold)
         own = scores.same_similarity
-        figures = {
+        metrics = {
             "cosine": float(own.mean()),
             "lead": float(own.mean() - pairs.impostors(0.01)[0].threshold(0.01)),
             "true_accepts": float(true.mean()),
             "false_accepts": float(false.sum() / scores.strangers),
             "true_accepts_refitted": scores.tar,
         }
-        return cls(figures, own, own > scores.threshold, people[scores.same_probe])
+        return cls(metrics, own, own > scores.threshold, people[scores.same_probe])
 
     def accepts_fewer(self, than: "_Matches") -> bool:
         """At the fixed threshold, or by more than chance at a refitted one, which is noisier."""
-        if self.figures["true_accepts"] < than.figures["true_accepts"]:
+        if self.metrics["true_accepts"] < than.metrics["true_accepts"]:
             return True
         return len(self.people) > 1 and paired_interval(self.refitted, than.refitted).high < 0
 
     def accepts_more(self, than: "_Matches") -> bool:
         keys = ("true_accepts", "true_accepts_refitted")
-        gain = sum(self.figures[key] - than.figures[key] for key in keys)
+        gain = sum(self.metrics[key] - than.metrics[key] for key in keys)
         return gain > 0 and not self.accepts_fewer(than)
 
     def is_closer(self, than: "_Matches") -> bool:
@@ -128,7 +128,7 @@ class _Matches(NamedTuple):
 
     def beats(self, other: "_Matches") -> bool:
         """Whether genuine pairs come closer, and by more than impostors do."""
-        return self.is_closer(other) and self.figures["lead"] > other.figures["lead"]
+        return self.is_closer(other) and self.metrics["lead"] > other.metrics["lead"]
 
 
 class AcceptanceTest:
@@ -181,13 +181,13 @@ class AcceptanceTest:
         `repairs` are the kinds of occlusion for which it has trained repairs. Unless it
         `can_switch` its parts, it is taken whole or not at all.
         """
-        instant = Switches(tuple(filter(self._keeps_realigning, COVERS)))
-        switches = instant._replace(repairs=repairs)
-        earned = tuple(kind for kind in repairs if self._keeps_repairs(kind, switches, instant))
+        alone = Switches(tuple(filter(self._keeps_realigning, COVERS)))
+        switches = alone._replace(repairs=repairs)
+        gaining = tuple(kind for kind in repairs if self._keeps_repairs(kind, switches, alone))
         if can_switch:
-            switches = instant._replace(repairs=earned)
+            switches = alone._replace(repairs=gaining)
         faults = self._faults(switches)
-        if repairs and not earned:
+        if repairs and not gaining:
             faults.append("its repairs gain nothing beyond the re-aligner alone")
         notes = self._notes if can_switch else []
         scores = self._scores(None), self._scores(switches)
@@ -203,14 +203,14 @@ class AcceptanceTest:
             return False
         return True
 
-    def _keeps_repairs(self, kind: str, repaired: Switches, instant: Switches) -> bool:
+    def _keeps_repairs(self, kind: str, repaired: Switches, alone: Switches) -> bool:
         """Whether they beat the re-aligner alone: on real photos if there are enough, or drawn."""
         names = [name for name in DRAWN if DRAWN[name][0] == kind]
-        before, after = (self._on_many_real(each, kind) for each in (instant, repaired))
+        before, after = (self._on_many_real(each, kind) for each in (alone, repaired))
         if before and after:
             gains, evidence = after.accepts_more(before), "your photos"
         else:
-            before, after = (self._on_drawn(each, names) for each in (instant, repaired))
+            before, after = (self._on_drawn(each, names) for each in (alone, repaired))
             gains, evidence = after.beats(before), "drawn covers"
         if not gains:
             self._notes.append(
@@ -233,7 +233,7 @@ class AcceptanceTest:
 
     def _faults_on_drawn(self, switches: Switches) -> list[str]:
         faults, both = [], (None, switches)
-        bare, changed = (self._on_drawn(each, ["clean"]).figures for each in both)
+        bare, changed = (self._on_drawn(each, ["clean"]).metrics for each in both)
         if changed["cosine"] < _LEAST_BARE_COSINE:
             faults.append(
                 f"it changes bare faces (a cosine of {changed['cosine']:.3f} to the original's "
@@ -252,35 +252,36 @@ class AcceptanceTest:
         count = len(self._faces["block"])
         pairs = max(1, count * (count - 1) / 2)
         for key in ("false_accepts", "false_accepts_both_covered"):
-            usual = max(before.figures[key], 2 * bare["false_accepts"], 1 / pairs)
-            if after.figures[key] > usual + 2 * np.sqrt(usual / pairs):
+            usual = max(before.metrics[key], 2 * bare["false_accepts"], 1 / pairs)
+            if after.metrics[key] > usual + 2 * np.sqrt(usual / pairs):
                 return [*faults, "it lets more covered strangers match"]
         return faults
 
     def _scores(self, switches: Switches | None) -> Scores:
         groups = {kind: [kind] for kind in COVER_KINDS} | {"covered": list(COVERS)}
         found = {f"{REAL}/{name}": self._on_real(switches, kinds) for name, kinds in groups.items()}
-        scores = {name: accepts.figures for name, accepts in found.items() if accepts}
+        scores = {name: accepts.metrics for name, accepts in found.items() if accepts}
         if "clean" in self._faces:
             groups = {name: [name] for name in DRAWN} | {"covered": list(DRAWN), "clean": ["clean"]}
             for name, names in groups.items():
-                scores[f"{HELD_OUT}/{name}"] = self._on_drawn(switches, names).figures
+                scores[f"{HELD_OUT}/{name}"] = self._on_drawn(switches, names).metrics
             scores[f"{HELD_OUT}/clean"] = {"cosine": scores[f"{HELD_OUT}/clean"]["cosine"]}
         return scores
 
     def _on_drawn(self, switches: Switches | None, names: list[str]) -> _Matches:
         """Under these of `DRAWN`. A probe's genuine pair is with the photo that it is drawn on."""
-        gallery, draws = self._embed(None, "clean"), [self._embed(switches, name) for name in names]
-        own = np.arange(len(draws[0]))
-        people = np.tile(own, len(draws))
-        pairs = AllAgainstAll(np.concatenate(draws), people, gallery, np.arange(len(gallery)))
+        gallery = self._embed(None, "clean")
+        probes = [self._embed(switches, name) for name in names]
+        own = np.arange(len(probes[0]))
+        people = np.tile(own, len(probes))
+        pairs = AllAgainstAll(np.concatenate(probes), people, gallery, np.arange(len(gallery)))
         accepts = _Matches.of(pairs, people, self._threshold)
         assert accepts is not None
         false = [
-            AllAgainstAll(draw, own, draw, own).accepts(lambda _, c: c > self._threshold)[1].mean()
-            for draw in draws
+            AllAgainstAll(each, own, each, own).accepts(lambda _, c: c > self._threshold)[1].mean()
+            for each in probes
         ]
-        accepts.figures["false_accepts_both_covered"] = float(np.mean(false) / (len(own) - 1))
+        accepts.metrics["false_accepts_both_covered"] = float(np.mean(false) / (len(own) - 1))
         return accepts
 
     def _on_real(self, switches: Switches | None, kinds: Sequence[str]) -> _Matches | None:
@@ -292,7 +293,7 @@ class AcceptanceTest:
         probes, gallery = self._embed(switches, REAL)[asked], self._embed(None, REAL)[enrolled]
         pairs = AllAgainstAll(probes, people, gallery, real.people[enrolled], itself)
         if accepts := _Matches.of(pairs, people, self._threshold):
-            accepts.figures["photos"] = len(people)
+            accepts.metrics["photos"] = len(people)
         return accepts
 
     def _on_many_real(self, switches: Switches | None, kind: str) -> _Matches | None:
@@ -323,7 +324,7 @@ def one_of_each_person(embeddings: np.ndarray) -> np.ndarray:
 
 
 def closing_tables(outcome: Outcome, is_original_threshold: bool) -> str:
-    """The original beside the hardened model, for each kind of cover."""
+    """The original beside the hardened model, for each kind of occlusion."""
 
     def in_a_thousand(share: float) -> str:
         return f"{1000 * share:.1f}"

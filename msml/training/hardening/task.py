@@ -45,12 +45,12 @@ from msml.training.hardening.losses import (
     FeatureDistillation,
     ImpostorLoss,
     MaskCrossEntropy,
+    MemoryBank,
     NeighbourLoss,
-    RecentFaces,
 )
 from msml.training.hardening.objective import HardeningObjective
 from msml.training.hardening.real_photos import RealPhotos, crop_sizes, read_real_photos
-from msml.training.hardening.samples import CoveredCopies
+from msml.training.hardening.samples import OccludedCopies
 from msml.training.optim import REFERENCE_BATCH
 from msml.training.sources import Sources, hold_out, readable_faces
 from msml.training.start_model import open_init
@@ -82,7 +82,7 @@ class Harden(RecognitionTask):
 
     name = "harden"
     purpose = "a trained recogniser, to cope with covered faces"
-    samples = CoveredCopies
+    samples = OccludedCopies
     objective: HardeningObjective
 
     @classmethod
@@ -114,7 +114,7 @@ class Harden(RecognitionTask):
             backbone.space, backbone.loaded_weights = embedding_space(setup.start.network), None
         side = export_size(backbone.input.size)
         self._faces = [resize(face, side) for face in setup.sources.held_out]
-        self._seen: list[tuple[Tensor, ...]] = []
+        self._step_results: list[tuple[Tensor, ...]] = []
         if setup.checkpoint and "places" not in setup.checkpoint.tensors(_HARD_NEGATIVES):
             self.not_restored += (_HARD_NEGATIVES,)  # Format 1 held their pictures.
 
@@ -140,17 +140,17 @@ class Harden(RecognitionTask):
         return crop_recognizer(Network(plain, self.network.backbone).to(self.processes.device))
 
     def _build_objective(self, projection: int | None) -> HardeningObjective:
-        config, recent = self.config, RecentFaces(self.network.backbone.embedding_size)
+        config, bank = self.config, MemoryBank(self.network.backbone.embedding_size)
         terms = [
             MaskCrossEntropy(config.consensus.weight, 0),
             EmbeddingDistillation(config.distillation.embedding_weight),
             FeatureDistillation(config.distillation.stage_weight),
-            NeighbourLoss(config.hardening.neighbour_weight, recent),
-            ImpostorLoss(config.hardening.stranger_weight, recent),
+            NeighbourLoss(config.hardening.neighbour_weight, bank),
+            ImpostorLoss(config.hardening.stranger_weight, bank),
             *own_terms(config),
         ]
         terms, device = [term for term in terms if term.weight], self.processes.device
-        return HardeningObjective(self.network, terms, self._segments, recent, device)
+        return HardeningObjective(self.network, terms, self._segments, bank, device)
 
     def build_loader(self, config: Config | None = None) -> Loader:
         """On a CPU, a step's batch comes in small pieces, whose gradients add up."""
@@ -165,25 +165,25 @@ class Harden(RecognitionTask):
         return super().build_loader(self.config.changed(smaller))
 
     def before_step(self, batches: Sequence[Batch], step: int) -> None:
-        self._seen.clear()
+        self._step_results.clear()
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         with self.autocast():
-            hard = self.objective.doubtful.draw(self.setup.sources.faces, *batch.clean.shape[:2])
-            results = self._run_objective(batch.faces, batch.clean, batch.covered, hard)
-        alarms = results.false_alarms
-        mistaken = () if alarms is None else (batch.labels, alarms.float())
-        self._seen.append((results.clean.float(), results.occluded.float(), *mistaken))
+            hard = self.objective.doubtful.sample(self.setup.sources.faces, *batch.clean.shape[:2])
+            results = self._ddp_objective(batch.faces, batch.clean, batch.covered, hard)
+        wrong = results.false_positives
+        errors = () if wrong is None else (batch.labels, wrong.float())
+        self._step_results.append((results.clean.float(), results.occluded.float(), *errors))
         return results.terms
 
     def after_step(self, step: int) -> None:
-        clean, occluded, *mistaken = (
+        clean, occluded, *errors = (
             gathered(torch.cat(rows), self.processes.group)
-            for rows in zip(*self._seen, strict=True)
+            for rows in zip(*self._step_results, strict=True)
         )
         self.objective.recent.add(clean, occluded)
-        if mistaken:
-            self.objective.doubtful.add(*mistaken)
+        if errors:
+            self.objective.doubtful.add(*errors)
 
     def check_length(self, steps: int) -> None:
         if steps < _FEWEST_STEPS and self.config.train.max_steps is None:
@@ -265,7 +265,7 @@ class Harden(RecognitionTask):
         outcome: Outcome = self.processes.gather(own)[0]
         self._set_switches(outcome.switches)
         if self.processes.writes:
-            self._hand_over(outcome, progress)
+            self._save_outcome(outcome, progress)
         if outcome.faults:
             raise NotImprovedError(
                 f"The model that was trained is set aside: {' and '.join(outcome.faults)}. Try a "
@@ -307,7 +307,7 @@ class Harden(RecognitionTask):
             realigner.realigns.copy_(torch.from_numpy(switches(chosen.realigns)))
             realigner.repairs.copy_(torch.from_numpy(switches(repairs)))
 
-    def _hand_over(self, outcome: Outcome, progress: StageProgress) -> None:
+    def _save_outcome(self, outcome: Outcome, progress: StageProgress) -> None:
         folder = self.setup.folder
         rejected = folder.path / _REJECTED_WEIGHTS
         # Under a usual name, every command would take rejected weights for the run's model.

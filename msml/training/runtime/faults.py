@@ -112,7 +112,7 @@ class StopRequest:
 class LossMonitor:
     """Collects each step's losses, and ends a run whose steps keep overflowing.
 
-    The figures stay on the device until `check` or `means` reads them, so that no step waits.
+    The metrics stay on the device until `check` or `means` reads them, so that no step waits.
     """
 
     def __init__(self, processes: Processes, scaling: bool) -> None:
@@ -124,22 +124,22 @@ class LossMonitor:
         self.bad_steps = 0
         """How many of the latest steps in a row were skipped."""
 
-    def add(self, step: int, figures: dict[str, Tensor]) -> None:
-        self._unread.append((step, figures))
+    def add(self, step: int, metrics: dict[str, Tensor]) -> None:
+        self._unread.append((step, metrics))
 
     def check(self) -> None:
-        """Read the figures so far. All processes call this at the same step, and so stop alike."""
+        """Read the metrics so far. All processes call this at the same step, and so stop alike."""
         unread, self._unread = self._unread, []
         if not unread:
             return
-        values = torch.stack([value.float() for _, figures in unread for value in figures.values()])
+        values = torch.stack([value.float() for _, metrics in unread for value in metrics.values()])
         values = summed(values, self._processes.group) / self._processes.size
         for (step, names), row in zip(unread, values.view(len(unread), -1).cpu(), strict=True):
-            figures = dict(zip(names, row.tolist(), strict=True))
-            if figures.pop("statistics_restored"):
+            metrics = dict(zip(names, row.tolist(), strict=True))
+            if metrics.pop("statistics_restored"):
                 logger.warning(f"Step {step} overflowed BatchNorm's statistics, now restored.")
             if row.isfinite().all():
-                self._good.append(figures)
+                self._good.append(metrics)
                 self.bad_steps = 0
                 continue
             self._skipped += 1
@@ -152,10 +152,10 @@ class LossMonitor:
                 )
 
     def means(self) -> dict[str, float]:
-        """The mean of each figure since the last call, over the steps that were not skipped."""
+        """The mean of each metric since the last call, over the steps that were not skipped."""
         self.check()
         good, skipped = self._good, self._skipped
         self._good, self._skipped = [], 0
         names = good[0] if good else ()
-        means = {name: sum(figures[name] for figures in good) / len(good) for name in names}
+        means = {name: sum(metrics[name] for metrics in good) / len(good) for name in names}
         return means | {"skipped_steps": skipped}

@@ -84,14 +84,14 @@ class Metrics:
             self._add_event(file_version="brain.Event:2")
             self._add_event(step=first_step + 1, session_log=restart)
 
-    def write(self, kind: str, step: int, figures: Mapping[str, Any]) -> None:
+    def write(self, kind: str, step: int, metrics: Mapping[str, Any]) -> None:
         if self._path is None:
             return
         with _appending(self._path) as file:
-            file.write(json.dumps({"kind": kind, "step": step, **figures}).encode() + b"\n")
+            file.write(json.dumps({"kind": kind, "step": step, **metrics}).encode() + b"\n")
         values = [
             Summary.Value(tag=f"{kind}/{name}", simple_value=value)
-            for name, value in figures.items()
+            for name, value in metrics.items()
             if value is not None
         ]
         self._add_event(step=step, summary=Summary(value=values))

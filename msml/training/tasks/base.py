@@ -97,7 +97,7 @@ class Task(ABC):
     provenance = Provenance()
     """What the weight files say of the run. The run sets it."""
     diagnostics: dict[str, Tensor] | None = None
-    """In a step that is logged, a place for the figures that take extra work. Otherwise None."""
+    """In a step that is logged, a place for the metrics that take extra work. Otherwise None."""
     sheet: np.ndarray | None = None
     """The latest validation's picture of the masks. It shows nobody real."""
     not_restored: tuple[str, ...] = ()
@@ -156,7 +156,7 @@ class Task(ABC):
     def add(self, name: str, module: nn.Module, replicated: bool = True) -> nn.Module:
         """Move `module` to the device, and keep its parameters and buffers in checkpoints.
 
-        Call what this returns, which averages the gradients over the processes if `replicated`.
+        Call what this returns: if `replicated`, its DDP wrapper, which averages gradients.
         """
         self.modules[name] = module
         if self.processes.device.type == "cpu":
@@ -198,7 +198,7 @@ class Task(ABC):
     # The training step.
 
     def step(self, batches: Sequence[Batch], step: int) -> dict[str, Tensor]:
-        """Learn from one step's batches. The figures stay on the device, so that nothing waits."""
+        """Learn from one step's batches. The metrics stay on the device, so that nothing waits."""
         # Dropout and class sampling follow from this seed, so they resume on any machine.
         seed = hash((self.config.seed, step, self.processes.rank)) % 2**63
         torch.default_generator.manual_seed(seed)
@@ -206,17 +206,17 @@ class Task(ABC):
             torch.cuda.manual_seed(seed)
 
         self.before_step(batches, step)
-        figures = self.accumulate_gradients(batches)
+        metrics = self.accumulate_gradients(batches)
         if self.diagnostics is not None:
             self.diagnostics |= self.updater.branch_norms()
-        figures["gradient_norm"] = self.updater.update(figures["loss"])
-        figures["statistics_restored"] = self.statistics.synchronise()
+        metrics["gradient_norm"] = self.updater.update(metrics["loss"])
+        metrics["statistics_restored"] = self.statistics.synchronise()
         self.after_step(step)
-        return figures
+        return metrics
 
     def accumulate_gradients(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """Back-propagate the total loss of each batch. Give the means of it and of its terms."""
-        figures: dict[str, Tensor] = {}
+        metrics: dict[str, Tensor] = {}
         for batch in batches:
             with ExitStack() as stack:
                 for replica in self.replicas if batch is not batches[-1] else ():
@@ -226,8 +226,8 @@ class Task(ABC):
                 assert isinstance(loss, Tensor)
                 self.updater.scaler.scale(loss / len(batches)).backward()
             for name, value in {"loss": loss, **terms}.items():
-                figures[name] = figures.get(name, 0) + value.detach() / len(batches)
-        return figures
+                metrics[name] = metrics.get(name, 0) + value.detach() / len(batches)
+        return metrics
 
     def autocast(self) -> torch.autocast:
         reduced = self.setup.precision != torch.float32

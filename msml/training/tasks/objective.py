@@ -36,7 +36,7 @@ from msml.models.network import Output
 from msml.plugins import is_plugin, load_plugin
 from msml.training.runtime.processes import Processes
 
-# The built-in terms, and the figures that are logged beside them.
+# The built-in terms, and the metrics that are logged beside them.
 _TAKEN_NAMES = {
     *("cross_entropy", "consensus", "embedding_distillation", "stage_distillation", "ring"),
     *("kind", "step", "epoch", "samples", "loss", "gradient_norm", "faces_per_second"),
@@ -78,7 +78,10 @@ class Objective(nn.Module):
         share: Tensor | None,
         teacher: Output | None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Run the network on uint8 `faces` (N, H, W, 3). Give the head's input and the terms."""
+        """Run the network on uint8 `faces` (N, H, W, 3). Give the head's input and the terms.
+
+        `spots` are their lighting augmentation, still to be applied, and `covered` the true masks.
+        """
         output = self.network(self._images(faces, spots), self._segments, self._by_stage)
         inputs = TermInputs(
             output.embedding,

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -89,7 +88,7 @@ class RecognitionTask(Task):
 
         self.objective = self._build_objective(projection)
         self.weights = {term.name: term.weight for term in self.objective.terms}
-        self._run_objective = self.add("objective", self.objective)
+        self._ddp_objective = self.add("objective", self.objective)
         self._covered_share: Tensor | None = None
         self._ema = None
         if self.teacher is not None:
@@ -132,13 +131,16 @@ class RecognitionTask(Task):
         if self._reads_masks:
             self._covered_share = covered_share(batches, self.network, self.processes)
 
-    def _objective_inputs(self, batch: Batch) -> tuple[Any, ...]:
-        """The arguments of `Objective.forward`, with the teacher's output for the clean faces."""
+    def _forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The head's input and the loss terms. A teacher gives KD's target from the clean faces."""
         target = None
-        if self.teacher is not None:
-            with torch.no_grad():
-                target = self.teacher(batch.faces if batch.clean is None else batch.clean)
-        return batch.faces, batch.spots, batch.labels, batch.covered, self._covered_share, target
+        with self.autocast():
+            if self.teacher is not None:
+                with torch.no_grad():
+                    target = self.teacher(batch.faces if batch.clean is None else batch.clean)
+            return self._ddp_objective(
+                batch.faces, batch.spots, batch.labels, batch.covered, self._covered_share, target
+            )
 
     def after_step(self, step: int) -> None:
         if self._ema is not None:
@@ -167,7 +169,7 @@ class Classify(RecognitionTask):
             self.config.head, size, classes, self.processes.group, setup.total_batch
         )
         self.shard = self.head if isinstance(self.head, PartialFC) else None
-        self._run_head = self.add("head", self.head, replicated=self.shard is None)
+        self._ddp_head = self.add("head", self.head, replicated=self.shard is None)
         self.weights["cross_entropy"] = 1.0
         self.keeps_best = self.config.train.keep_best
 
@@ -181,13 +183,12 @@ class Classify(RecognitionTask):
             self.shard.select(torch.cat([batch.labels for batch in batches]))
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
-        with self.autocast():
-            features, terms = self._run_objective(*self._objective_inputs(batch))
+        features, terms = self._forward(batch)
         if self.diagnostics is not None:
             right = (self.head.predict(features) == batch.labels).sum()
             share = summed(right, self.processes.group) / self.setup.total_batch
             self.diagnostics["accuracy"] = self.diagnostics.get("accuracy", 0) + share
-        return {"cross_entropy": self._run_head(features, batch.labels), **terms}
+        return {"cross_entropy": self._ddp_head(features, batch.labels), **terms}
 
 
 class Distil(RecognitionTask):
@@ -216,8 +217,7 @@ class Distil(RecognitionTask):
         return self.teacher.recognizer
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
-        with self.autocast():
-            return self._run_objective(*self._objective_inputs(batch))[1]
+        return self._forward(batch)[1]
 
     def begin(self, progress: StageProgress) -> None:
         super().begin(progress)

@@ -40,7 +40,7 @@ class Segment(Task):
             part.requires_grad_(False).eval()
         term = consensus_term(self.config)
         self.weights = {term.name: term.weight}
-        self._run_objective = self.add("objective", MaskObjective(network, [term], segments=True))
+        self._ddp_objective = self.add("objective", MaskObjective(network, [term], segments=True))
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"segmentation": list(self.network.parameters())}
@@ -50,6 +50,6 @@ class Segment(Task):
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         with self.autocast():
-            return self._run_objective(
+            return self._ddp_objective(
                 batch.faces, batch.spots, batch.labels, batch.covered, self._covered_share
             )
