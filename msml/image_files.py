@@ -101,8 +101,8 @@ def list_media(
         raise MSMLError(f"Cannot list {error.filename}: {error.strerror}.") from None
 
 
-def find_images(folder: str | Path, ignore: Sequence[str] = ()) -> list[Path]:
-    return [Path(folder, name) for name in list_media(folder, ignore) if is_image_name(name)]
+def find_images(folder: str | Path) -> list[Path]:
+    return [Path(folder, name) for name in list_media(folder) if is_image_name(name)]
 
 
 def is_image_name(name: str) -> bool:

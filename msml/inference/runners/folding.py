@@ -1,6 +1,4 @@
-"""Making a network faster without changing its results: folded batch normalisation, and quick
-layers.
-"""
+"""Making a network faster with the same results: folded batch norms, and quicker layers."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -18,53 +16,6 @@ from msml.models.backbones.iresnet import Shortcut
 from msml.models.hardening.layers import ScaledConvolution
 from msml.models.layers import EmbeddingLayer, in_float32
 from msml.models.network import Network
-
-# Merging batch normalisation and fixed scales into the neighbouring layers of a rebuilt graph.
-
-
-def fold_graph(backbone: GraphBackbone, corrected: set[int]) -> None:
-    """`corrected` are the values that operators change, which must stay what they are."""
-    layers, described = backbone.layers, backbone.graph.layers
-    uses = Counter(value for layer in described for value in layer.inputs)
-
-    def only_source(index: int) -> int | None:
-        """The layer whose result goes to this one and nowhere else."""
-        value = described[index].inputs[0]
-        return value - 1 if value and uses[value] == 1 and value not in corrected else None
-
-    for index, layer in enumerate(layers):
-        if not described[index].inputs or (source := only_source(index)) is None:
-            continue
-        before = layers[source]
-        if isinstance(layer, nn.BatchNorm2d) and isinstance(before, nn.Conv2d):
-            layers[source], layers[index] = fuse_conv_bn_eval(before, layer), nn.Identity()
-        elif isinstance(layer, nn.BatchNorm1d) and isinstance(before, nn.Linear):
-            layers[source], layers[index] = fuse_linear_bn_eval(before, layer), nn.Identity()
-        elif described[index].kind == "mul" and isinstance(before, nn.Linear):
-            scales = layers[described[index].inputs[1] - 1]
-            if isinstance(scales, Constant) and scales.value.shape == (before.out_features,):
-                before.weight = nn.Parameter(before.weight * scales.value[:, None])
-                if before.bias is not None:
-                    before.bias = nn.Parameter(before.bias * scales.value)
-                layers[index] = Operand(0)
-        elif isinstance(layer, nn.Linear) and described[source].kind == "reshape":
-            first = only_source(source)
-            if first is not None and isinstance(norm := layers[first], nn.BatchNorm2d):
-                fold_norm_into_linear(norm, layer)
-                layers[first] = nn.Identity()
-
-
-def fold_norm_into_linear(norm: nn.BatchNorm2d, linear: nn.Linear) -> None:
-    """Make `linear` do what `norm` did to the maps before they were flattened."""
-    assert norm.running_mean is not None and norm.running_var is not None
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    by_channel = linear.weight.unflatten(1, (norm.num_features, -1))
-    shift = by_channel.sum(2) @ (norm.bias - norm.running_mean * scale)
-    linear.bias = nn.Parameter(shift if linear.bias is None else linear.bias + shift)
-    by_channel *= scale[:, None]
-
-
-# Merging batch normalisation into neighbouring layers, wherever that changes no result.
 
 _FUSIONS: dict[tuple[type, type], Callable[..., nn.Module]] = {
     (nn.Conv2d, nn.BatchNorm2d): fuse_conv_bn_eval,
@@ -88,7 +39,7 @@ def fold_batch_norms(network: nn.Module) -> None:
         elif type(module) is EmbeddingLayer and type(module.input_norm) is nn.BatchNorm2d:
             _fold_embedding(module)
         elif isinstance(module, GraphBackbone):
-            fold_graph(module, _corrected_values(network, module))
+            _fold_graph(module, _corrected_values(network, module))
         for name, child in module.named_children():
             if isinstance(child, ScaledConvolution):
                 setattr(module, name, child.plain())
@@ -116,10 +67,52 @@ def _fold_neighbours(layers: nn.Sequential) -> None:
 
 
 def _fold_embedding(embedding: EmbeddingLayer) -> None:
-    fold_norm_into_linear(embedding.input_norm, embedding.linear)
+    _fold_norm_into_linear(embedding.input_norm, embedding.linear)
     embedding.linear = fuse_linear_bn_eval(embedding.linear, embedding.output_norm)
     for name in ("input_norm", "output_norm"):
         setattr(embedding, name, nn.Identity())
+
+
+def _fold_graph(backbone: GraphBackbone, corrected: set[int]) -> None:
+    """Fold a rebuilt graph's BNs and fixed scales. The `corrected` values stay what they are."""
+    layers, described = backbone.layers, backbone.graph.layers
+    uses = Counter(value for layer in described for value in layer.inputs)
+
+    def only_source(index: int) -> int | None:
+        """The layer whose result goes to this one and nowhere else."""
+        value = described[index].inputs[0]
+        return value - 1 if value and uses[value] == 1 and value not in corrected else None
+
+    for index, layer in enumerate(layers):
+        if not described[index].inputs or (source := only_source(index)) is None:
+            continue
+        before = layers[source]
+        if isinstance(layer, nn.BatchNorm2d) and isinstance(before, nn.Conv2d):
+            layers[source], layers[index] = fuse_conv_bn_eval(before, layer), nn.Identity()
+        elif isinstance(layer, nn.BatchNorm1d) and isinstance(before, nn.Linear):
+            layers[source], layers[index] = fuse_linear_bn_eval(before, layer), nn.Identity()
+        elif described[index].kind == "mul" and isinstance(before, nn.Linear):
+            scales = layers[described[index].inputs[1] - 1]
+            if isinstance(scales, Constant) and scales.value.shape == (before.out_features,):
+                before.weight = nn.Parameter(before.weight * scales.value[:, None])
+                if before.bias is not None:
+                    before.bias = nn.Parameter(before.bias * scales.value)
+                layers[index] = Operand(0)
+        elif isinstance(layer, nn.Linear) and described[source].kind == "reshape":
+            first = only_source(source)
+            if first is not None and isinstance(norm := layers[first], nn.BatchNorm2d):
+                _fold_norm_into_linear(norm, layer)
+                layers[first] = nn.Identity()
+
+
+def _fold_norm_into_linear(norm: nn.BatchNorm2d, linear: nn.Linear) -> None:
+    """Make `linear` do what `norm` did to the maps before they were flattened."""
+    assert norm.running_mean is not None and norm.running_var is not None
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    by_channel = linear.weight.unflatten(1, (norm.num_features, -1))
+    shift = by_channel.sum(2) @ (norm.bias - norm.running_mean * scale)
+    linear.bias = nn.Parameter(shift if linear.bias is None else linear.bias + shift)
+    by_channel *= scale[:, None]
 
 
 # Layers with the same results as PyTorch's, which avoid its slow paths on a CPU.
