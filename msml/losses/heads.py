@@ -238,10 +238,16 @@ class _Cosines(torch.autograd.Function):
 def _linear(rows: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, by oneDNN on an x86 CPU. MKL takes two to three times as long on AMD's."""
     suits = _HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32
-    if not suits or torch.compiler.is_compiling():  # The compiler wants constant weights for it.
+    if not suits or torch.compiler.is_compiling():
         return F.linear(rows, weight)
     rows, weight = rows.contiguous(), weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    with torch.autocast("cpu", enabled=False):
+        if len(rows) <= _CENTRES_AT_ONCE:
+            return F.linear(rows.to_mkldnn(), weight).to_dense()
+        # `to_dense` would copy a large result, so the rows become pixels under a 1×1 convolution.
+        # Its stride skips nothing, and makes PyTorch choose oneDNN on a single thread too.
+        pixels = rows[None, None].permute(0, 3, 1, 2)
+        return F.conv2d(pixels, weight[:, :, None, None], stride=(2, 1))[0, :, 0].T
 
 
 @torch.no_grad()

@@ -27,12 +27,18 @@ def test_matches_the_published_heads(parity):
         np.testing.assert_allclose(embeddings.grad, vectors[f"{case}.grad_embedding"], atol=1e-4)
 
 
-def test_cosines_have_the_gradients_of_normalised_centres():
+@pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize(("faces", "classes"), [(5, 7), (1, 1), (5, 20_000)])
+def test_cosines_have_the_gradients_of_normalised_centres(faces, classes, onednn, monkeypatch):
+    monkeypatch.setattr("msml.losses.heads._HAS_ONEDNN", onednn)
     torch.manual_seed(0)
-    embeddings = torch.randn(5, 8, requires_grad=True)
-    centres = (torch.randn(7, 8) * torch.logspace(-2, 2, 7)[:, None]).requires_grad_()
+    embeddings = torch.randn(faces, 8, requires_grad=True)
+    lengths = torch.logspace(-2, 2, 7).repeat(classes)[:classes, None]
+    centres = (torch.randn(classes, 8) * lengths).requires_grad_()
     plain = torch.cosine_similarity(embeddings[:, None], centres[None], dim=2)
-    ours, weights = cosines_to(embeddings, centres), torch.randn(5, 7)
+    with torch.autocast("cpu", torch.bfloat16, enabled=onednn):  # Which must not reach oneDNN.
+        ours = cosines_to(embeddings, centres)
+    weights = torch.randn(faces, classes) * min(1, 7 / classes) ** 0.5
     torch.testing.assert_close(ours, plain)
     found, wanted = (torch.autograd.grad(x, (embeddings, centres), weights) for x in (ours, plain))
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
