@@ -58,7 +58,7 @@ _COVERS = ("under a 30% block", "under a cut-out", "in a drawn mask")
 
 
 class People(NamedTuple):
-    """Examination faces, and whose they are."""
+    """Examined faces, and whose they are."""
 
     faces: Examination
     names: np.ndarray

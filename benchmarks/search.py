@@ -93,7 +93,7 @@ def _model() -> Recognizer:
 
 
 def _faces(count: int, seed: int) -> Examination:
-    """ImpostorModel, which is the slow case. Every other one wears a mask."""
+    """Impostors, which is the slow case. Every other one wears a mask."""
     embeddings = np.random.default_rng(seed).standard_normal((count, _SIZE), np.float32)
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     cover = np.zeros((count, GRID**2), np.float32)
