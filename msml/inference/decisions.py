@@ -243,9 +243,10 @@ class Rule:
         return self.far is not None and self.impostors is None
 
     def least_rise(self, faces: Traits) -> np.ndarray:
-        """A lower bound (N,) on each face's rise. Only these curves go below 0."""
-        least = np.zeros(len(faces.quality))
-        return least if self.curves is None else least + self.curves.least_rise(faces.cover)
+        """A lower bound (N,) on each face's rise. Only the `curves` go below 0."""
+        if (curves := self.curves) is None:
+            return np.zeros(len(faces.quality))
+        return np.interp(curves.hidden(faces.cover), curves.knots, curves.each) + min(curves.each)
 
     def _legacy_rise(self, faces: Traits, others: Traits, paired: bool) -> np.ndarray:
         assert self.calibration is not None

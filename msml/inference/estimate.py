@@ -38,7 +38,7 @@ Embed = Callable[[Any, bool], np.ndarray]
 """From crops, and whether to add their mirror images, to unit embeddings."""
 
 
-def remembered_estimate(embed: Embed, key: str | None) -> Calibration | None:
+def cached_estimate(embed: Embed, key: str | None) -> Calibration | None:
     """`estimate`, which is kept in the user's cache for a model that `key` identifies."""
     if key is None:
         return estimate(embed)

@@ -16,7 +16,7 @@ import numpy as np
 from msml.errors import MSMLError
 from msml.images import Picture, as_rgb, resize
 from msml.inference.decisions import Comparison, Rule, Verification, choose_rule
-from msml.inference.estimate import remembered_estimate
+from msml.inference.estimate import cached_estimate
 from msml.inference.examination import Examination, examine_batch
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.framing import CropSizes
@@ -191,7 +191,7 @@ class Recognizer:
         with _ESTIMATING:
             if state not in self._estimates:
                 self._estimates.clear()
-                self._estimates[state] = remembered_estimate(self._embed_many, runner.origin)
+                self._estimates[state] = cached_estimate(self._embed_many, runner.origin)
             found = self._estimates[state]
         return Rule(found.threshold, "estimated", found) if found else None
 

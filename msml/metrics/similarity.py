@@ -28,6 +28,12 @@ def unit_length(rows: np.ndarray) -> np.ndarray:
     return np.divide(rows, np.maximum(row_lengths(rows), 1e-30)[:, None], out=scaled)
 
 
+def centroid_of(embeddings: np.ndarray) -> np.ndarray:
+    """The mean of (N, D), at unit length."""
+    total = embeddings.sum(0)
+    return total / max(float(np.linalg.norm(total)), 1e-9)
+
+
 def normalized(embeddings: np.ndarray) -> np.ndarray:
     """`unit_length` for scoring: keeps the rows' precision, and refuses NaN and infinity."""
     lengths = np.linalg.norm(embeddings, axis=1, keepdims=True)

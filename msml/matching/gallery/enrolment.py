@@ -18,10 +18,10 @@ from msml.inference.examination import Examination
 from msml.inference.photos.reader import Face, FaceReader, FaceStream, LeftOut
 from msml.inference.quality import NO_FACE
 from msml.inference.recognizer import Recognizer
-from msml.matching.gallery.index import GalleryIndex, centroid_of
+from msml.matching.gallery.index import GalleryIndex
 from msml.matching.gallery.results import CoveredFace, Enrolment, LookAlike, Rejection
 from msml.matching.gallery.store import NewFace, Store, clean_name, name_key
-from msml.metrics.similarity import row_blocks
+from msml.metrics.similarity import centroid_of, row_blocks
 from msml.models.files.calibration import ImpostorTail
 
 logger = logging.getLogger(__name__)

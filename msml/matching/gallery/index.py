@@ -1,5 +1,6 @@
 """A gallery's faces in memory: the photos and each person's centroid, in blocks of arrays."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 
 from msml.metrics.roc import expected_z_score
 from msml.metrics.similarity import row_blocks
-from msml.models.files.calibration import COVERS, GRID, ImpostorModel, three_sigma_score
+from msml.models.files.calibration import COVERS, GRID, ImpostorModel
 
 BLOCK_SIZE = 8192
 COVER_LEVELS = 128
@@ -19,7 +20,7 @@ LEAST_COHORT = 16
 
 # Of the FAR budget of a person with several photos. The photos share the rest.
 _CENTROID_FAR_SHARE = 0.8
-_MOST_COHORT, _FACES_FOR_STATISTICS = 2000, 600
+_MOST_COHORT, _FACES_FOR_STATISTICS, _PEOPLE_FOR_THREE_SIGMA = 2000, 600, 8
 
 
 class Block(NamedTuple):
@@ -92,19 +93,6 @@ class GalleryIndex:
         return self._spreads.setdefault(impostors.young, spread)
 
     @cached_property
-    def three_sigma(self) -> float:
-        """For format 2: `three_sigma_score` of some faces that are not known to be occluded."""
-        step = max(sum(len(block.ids) for block in self.blocks) // _FACES_FOR_STATISTICS, 1)
-        embeddings, people = [], []
-        for block in self.blocks:
-            rows = np.arange(0, len(block.ids), step)
-            if block.cover is not None:
-                rows = rows[block.cover[rows].mean(1) < COVER_LEVELS / 10]
-            embeddings.append(block.embeddings[rows])
-            people.append(block.people[rows])
-        return three_sigma_score(*map(np.concatenate, (embeddings, people))) if people else -1
-
-    @cached_property
     def candidates(self) -> list[Candidates]:
         """All that a probe is compared with. Centroids come first, since they usually win."""
         photos = []
@@ -150,8 +138,23 @@ class GalleryIndex:
             )
             yield Candidates(block, np.full(len(means), _CENTROID_FAR_SHARE), norm)
 
+    @cached_property
+    def three_sigma(self) -> float:
+        """For format 2: the impostor score about 3σ above the mean, erring low; -1 for few people.
 
-def centroid_of(embeddings: np.ndarray) -> np.ndarray:
-    """The mean of (N, D), at unit length."""
-    total = embeddings.sum(0)
-    return total / max(float(np.linalg.norm(total)), 1e-9)
+        Unlike a high quantile, a few people show it. Faces known to be occluded are left out.
+        """
+        step = max(sum(len(block.ids) for block in self.blocks) // _FACES_FOR_STATISTICS, 1)
+        faces, people = [], np.empty(0, int)
+        for block in self.blocks:
+            rows = np.arange(0, len(block.ids), step)
+            if block.cover is not None:
+                rows = rows[block.cover[rows].mean(1) < COVER_LEVELS / 10]
+            faces.append(block.embeddings[rows])
+            people = np.append(people, block.people[rows])
+        if (count := len(np.unique(people))) < _PEOPLE_FOR_THREE_SIGMA:
+            return -1
+        embeddings = np.concatenate(faces)
+        scores = (embeddings @ embeddings.T)[people[:, None] != people]
+        scores = scores.clip(None, np.quantile(scores, 0.98))  # Not one person under two names.
+        return float(scores.mean() + scores.std() * (3 - 0.5 / math.sqrt(count)))

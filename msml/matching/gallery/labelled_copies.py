@@ -105,9 +105,8 @@ def _draw(photo: np.ndarray, matches: Sequence[Match], labels: Sequence[str]) ->
 @lru_cache(maxsize=1024)
 def _can_draw(name: str) -> bool:
     """Whether the font has every letter, and Pillow can lay them out."""
-    if any(unicodedata.bidirectional(c) in ("R", "AL") for c in name) and not features.check(
-        "raqm"
-    ):
+    is_right_to_left = any(unicodedata.bidirectional(c) in ("R", "AL") for c in name)
+    if is_right_to_left and not features.check("raqm"):
         return False
     missing, *letters = (bytes(_font(20).getmask(letter)) for letter in f"\U0010ffff{name}")
     return all(shape != missing or c.isspace() for c, shape in zip(name, letters, strict=True))

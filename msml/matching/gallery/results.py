@@ -82,7 +82,7 @@ class Enrolment:
     covered: list[CoveredFace] = field(default_factory=list)
     """Added, though partly occluded."""
     look_alikes: list[LookAlike] = field(default_factory=list)
-    """Faces that match someone else. The plainest are in `left_out` too."""
+    """Faces that match someone else. The closest are in `left_out` too."""
     left_out: list[Rejection] = field(default_factory=list)
 
     @property

@@ -8,16 +8,10 @@ import numpy as np
 
 from msml.inference.decisions import Rule, Traits
 from msml.inference.examination import Examination
-from msml.matching.gallery.index import (
-    COVER_LEVELS,
-    LEAST_COHORT,
-    Candidates,
-    GalleryIndex,
-    centroid_of,
-)
+from msml.matching.gallery.index import COVER_LEVELS, LEAST_COHORT, Candidates, GalleryIndex
 from msml.matching.gallery.results import JointMatch, Match
 from msml.metrics.roc import expected_z_score
-from msml.metrics.similarity import row_blocks
+from msml.metrics.similarity import centroid_of, row_blocks
 from msml.models.files.calibration import ImpostorTail
 
 # The constants of the formula in `Matcher`.
@@ -209,18 +203,11 @@ class Matcher:
         best.similarity[best.person >= 0] = best.similarity[best.person >= 0].clip(-1, 1)
         return best
 
-    def _score(
-        self,
-        best: _Best,
-        candidates: Candidates,
-        all_rows: np.ndarray,
-        all_columns: np.ndarray,
-        similarity: np.ndarray,
-    ) -> None:
-        """Update `best` with these pairs of a probe's row and a candidate's column."""
+    def _score(self, best: _Best, candidates: Candidates, *pairs: np.ndarray) -> None:
+        """Update `best` with `pairs`: probes' rows, candidates' columns, and their cosines."""
         block = candidates.block
-        for part in row_blocks(len(all_rows), _PAIRS_AT_ONCE):
-            rows, columns = all_rows[part], all_columns[part]
+        for part in row_blocks(len(pairs[0]), _PAIRS_AT_ONCE):
+            rows, columns, similarity = (each[part] for each in pairs)
             probes = best.probes.take(rows)
             # An enrolled face whose occlusion is not known may have the probe's.
             cover = probes.cover * block.cover_unknown[columns, None]
@@ -233,7 +220,7 @@ class Matcher:
             norm = best.norm[rows] * candidates.norm[columns]
             above = self._above_mean(rise, candidates.far_share[columns], norm)
             threshold = (best.cohort_mean[rows] + above).clip(-1, 1)
-            best.update(rows, block.people[columns], similarity[part], threshold)
+            best.update(rows, block.people[columns], similarity, threshold)
 
     # From the best candidates to names.
 

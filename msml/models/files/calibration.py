@@ -40,7 +40,6 @@ _YOUNG_FROM, _YOUNG_GAIN, _YOUNG_MOST = 1.4, 2.2, 3.5
 _WEIGHT_OF_THE_YOUNGER = 0.35
 # For each of COVERS: how much younger it makes a face look.
 _YOUTH_OFFSET = np.array([0, 0.6, 0])
-_PEOPLE_FOR_THREE_SIGMA = 8
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Cosine = Annotated[float, Field(ge=-1, le=1)]
@@ -55,7 +54,7 @@ class ImpostorTail(Section):
     slope: float = Field(ge=0, le=1)
     """The rise in threshold that divides the FAR by e."""
     reach: float | None = None
-    """Format 2: the 3σ impostor score (`three_sigma_score`) of the people it was fitted on."""
+    """Format 2: the impostor score 3σ above the mean, among the people that it was fitted on."""
 
     @classmethod
     def guess(cls, threshold: float, far: float = USUAL_FAR) -> "ImpostorTail":
@@ -192,10 +191,6 @@ class CoverCurves(Section):
         rise += np.minimum(*(np.interp(side, self.knots, self.lesser) for side in (first, second)))
         return rise
 
-    def least_rise(self, cover: np.ndarray) -> np.ndarray:
-        """A bound (N,) below each face's rise against any other face."""
-        return np.interp(self.hidden(cover), self.knots, self.each) + min(self.each)
-
 
 class QualityCurve(Section):
     """Format 2: how far the threshold rises as the better of two faces gets poorer."""
@@ -263,19 +258,6 @@ def as_numbers(vector: np.ndarray) -> tuple[float, ...]:
 @lru_cache(maxsize=8)
 def _as_columns(*vectors: tuple[float, ...]) -> np.ndarray:
     return np.array([each or (0,) * len(vectors[0]) for each in vectors], np.float32).T
-
-
-def three_sigma_score(embeddings: np.ndarray, people: np.ndarray) -> float:
-    """The impostor score about 3σ above these people's mean, erring low; -1 if they are too few.
-
-    Unlike a high quantile, a few people show it. Format 2 compares galleries by it.
-    """
-    count = len(np.unique(people))
-    if count < _PEOPLE_FOR_THREE_SIGMA:
-        return -1
-    scores = (embeddings @ embeddings.T)[people[:, None] != people]
-    scores = scores.clip(None, np.quantile(scores, 0.98))  # Not one person under two names.
-    return float(scores.mean() + scores.std() * (3 - 0.5 / math.sqrt(count)))
 
 
 def describe_rate(rate: float) -> str:
