@@ -15,10 +15,7 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the recipes inside the package, and a checkout beside it.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 _WHOLE_VALUES = {"mix", "options"}
-_PATHS = {
-    *("init", "distillation.teacher", "hardening.real"),
-    *("data.root", "data.detector"),
-}
+_PATHS = {"init", "distillation.teacher", "hardening.real", "data.root", "data.detector"}
 
 
 class _Layer(NamedTuple):

@@ -243,9 +243,7 @@ def overlap_warnings(sources: Sources) -> list[str]:
     if not sources.pairs or sources.is_synthetic:
         return warnings
     rows = even_sample(len(faces))
-    trained = _thumbnails(lambda row: faces.face(row)[0], rows).reshape(
-        -1, _THUMBNAIL_SIDE * _THUMBNAIL_SIDE
-    )
+    trained = _thumbnails(lambda row: faces.face(row)[0], rows).reshape(-1, _THUMBNAIL_SIDE**2)
     for pairs in sources.pairs:
         distinct = list({image: row for row, image in enumerate(pairs.images)}.values())
         # The smaller the share of the training set in view, the more it takes to meet a copy.
@@ -268,14 +266,12 @@ def overlap_warnings(sources: Sources) -> list[str]:
 
 def _thumbnails(image: Callable[[int], np.ndarray], rows: Iterable[int]) -> np.ndarray:
     """Small grey copies, scaled so that the dot product of two is their correlation."""
-    found = []
+    found, size = [], (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
     for row in rows:
         with suppress(DamagedRecordError):  # Reported when it is used.
             grey = cv2.cvtColor(image(row), cv2.COLOR_RGB2GRAY)
-            found.append(
-                cv2.resize(grey, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
-            )
-    small = np.array(found, np.float32).reshape(-1, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
+            found.append(cv2.resize(grey, size, interpolation=cv2.INTER_AREA))
+    small = np.array(found, np.float32).reshape(-1, *size)
     small -= small.mean((1, 2), keepdims=True)
     return small / np.linalg.norm(small, axis=(1, 2), keepdims=True).clip(min=1)
 

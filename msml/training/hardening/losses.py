@@ -42,10 +42,6 @@ class FeatureDistillation(LossTerm):
 
     name = "features"
 
-    def __init__(self, weight: float) -> None:
-        super().__init__()
-        self.weight = weight
-
     def forward(self, inputs: TermInputs) -> Tensor:
         errors = []
         for pair in zip(inputs.stages, inputs.teacher_stages, strict=True):
@@ -58,8 +54,7 @@ class FeatureDistillation(LossTerm):
 
 class _MemoryBankLoss(LossTerm):
     def __init__(self, weight: float, bank: MemoryBank) -> None:
-        super().__init__()
-        self.weight = weight
+        super().__init__(weight)
         self._bank = (bank,)  # In a tuple, so that checkpoints hold it only once.
 
     def forward(self, inputs: TermInputs) -> Tensor:
