@@ -2,6 +2,8 @@
 
 import math
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import cv2
@@ -9,7 +11,6 @@ import pytest
 import torch
 
 from benchmarks import plain_photos, training
-from benchmarks.index import process_megabytes
 from benchmarks.networks import new_task
 from benchmarks.plain_step import PlainStep, Variant
 from benchmarks.timing import at_least, at_most, report, row
@@ -17,7 +18,6 @@ from msml.config import load_config
 from msml.data import Loader
 from msml.data.loader import Position
 from msml.data.synthetic import SyntheticSet
-from msml.training.runtime.acceleration import keeping_freed_memory
 from msml.training.runtime.processes import Processes
 
 
@@ -87,14 +87,30 @@ def _glibc():
     return tuple(map(int, version.split(".")[:2])) if name == "glibc" else ()
 
 
+WATCH_A_MAP = """
+from pathlib import Path
+import torch
+from benchmarks.index import process_megabytes
+from msml.training.runtime.acceleration import keeping_freed_memory
+
+def show():
+    print(process_megabytes(Path("/proc/self/status"), "RssAnon"))
+
+with keeping_freed_memory(torch.device("cpu")):
+    maps = torch.ones(25_000_000)
+    show()
+    del maps
+    show()
+show()
+"""
+
+
 @pytest.mark.skipif(_glibc() < (2, 35), reason="needs glibc 2.35")
 def test_a_cpu_run_keeps_freed_maps_and_gives_them_back_at_its_end():
-    def held():
-        return process_megabytes(Path("/proc/self/status"), "RssAnon")
-
-    with keeping_freed_memory(torch.device("cpu")):
-        maps = torch.ones(25_000_000)
-        in_use = held()
-        del maps
-        assert held() > in_use - 20
-    assert held() < in_use - 80
+    # In a process of its own, since the state of the heap depends on the tests before it.
+    printed = subprocess.check_output(
+        [sys.executable, "-c", WATCH_A_MAP], cwd=Path(__file__).parents[1]
+    )
+    in_use, freed, ended = map(float, printed.split())
+    assert freed > in_use - 20
+    assert ended < in_use - 80

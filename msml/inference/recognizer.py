@@ -266,8 +266,10 @@ class Recognizer:
         ]
         if parts:
             return Examination.join(parts)
-        none = np.empty((0, self.embedding_size), np.float32)
-        return examine_batch(none, none, none if self.has_segmentation else None, flip, self._gauge)
+        crops = np.empty((0, self.face_size, self.face_size, 3), np.uint8)
+        masks = crops[..., 0] if self.has_segmentation else None
+        raw = np.empty((0, self.embedding_size), np.float32)
+        return examine_batch(crops, raw, masks, flip, self._gauge)
 
     def compare(self, faces: Faces, others: Faces, threshold: float | None = None) -> Comparison:
         """Compare each of N faces with each of M others. `threshold` replaces the model's own."""
