@@ -97,11 +97,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _calibrate(args: argparse.Namespace) -> None:
     from msml.matching import calibrate, save_calibrated
-    from msml.matching.calibration.run import check_output, people_needed
+    from msml.matching.calibration.run import check_calibrated_output, people_needed
 
     people_needed(args.far)
     model, reader = open_from_flags(args.model, args), load_reader(args)
-    check_output(model, args.output, args.overwrite, args.backbone, args.trust)
+    check_calibrated_output(model, args.output, args.overwrite, args.backbone, args.trust)
     people = reader.open(args.people)
     report = calibrate(
         load_recognizer(model, args),

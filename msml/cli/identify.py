@@ -39,7 +39,7 @@ from msml.terminal import printable
 
 if TYPE_CHECKING:
     from msml.evaluation import VisitorScores
-    from msml.inference.photos.reader import FaceStream
+    from msml.inference.photos.reader import CropStream
     from msml.matching import Gallery, Match
 
 logger = logging.getLogger("msml.cli.identify")
@@ -175,7 +175,7 @@ class _Answer(NamedTuple):
 
 
 def _one_by_one(
-    gallery: Gallery, reading: FaceStream, args: argparse.Namespace
+    gallery: Gallery, reading: CropStream, args: argparse.Namespace
 ) -> Iterator[_Answer]:
     """An answer for each image that shows any faces."""
     from msml.inference.embedding import examine_faces
@@ -188,7 +188,7 @@ def _one_by_one(
             yield _Answer(objects, [_describe(file, each) for each in matches], [(row, matches)])
 
 
-def _together(gallery: Gallery, reading: FaceStream, args: argparse.Namespace) -> Iterator[_Answer]:
+def _together(gallery: Gallery, reading: CropStream, args: argparse.Namespace) -> Iterator[_Answer]:
     """One answer for all the faces, if there are any."""
     from msml.inference.embedding import examine_faces
     from msml.inference.examination import Examination

@@ -28,7 +28,7 @@ from msml.image_files import is_image_name
 from msml.images import decode_image
 from msml.inference.photos.aligner import Aligner
 from msml.inference.photos.framing import CropSizes
-from msml.inference.photos.reader import FaceReader, FaceStream, LeftOut
+from msml.inference.photos.reader import CropStream, FaceReader, LeftOut
 from msml.tables import person_in_name
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class SetReader:
         narrow = next((sizes.narrow for sizes in each if sizes.narrow), None)
         self.sizes = each[0] if len(set(each)) == 1 else CropSizes(tuple(sides), narrow)
 
-    def read(self, inputs: AnyInput, rows: Sequence[int] | None, description: str) -> FaceStream:
+    def read(self, inputs: AnyInput, rows: Sequence[int] | None, description: str) -> CropStream:
         return self.reader.read(inputs, self.sizes, rows, description)
 
     def pairs(self, path: Path, images: str | Path | None) -> tuple[PairSet, LeftOutFiles]:
@@ -345,7 +345,7 @@ def _respelled(names: np.ndarray, enrolled: np.ndarray) -> np.ndarray:
     )
 
 
-def _keep_crops(reading: FaceStream) -> dict[int, bytes]:
+def _keep_crops(reading: CropStream) -> dict[int, bytes]:
     """Each image's face as a PNG, by row. A photo may show no face, but it must be readable."""
     crops = {}
     for found in reading.by_image():

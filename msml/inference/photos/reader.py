@@ -99,12 +99,12 @@ class FaceReader:
         sizes: CropSizes = _TEMPLATE_CROPS,
         rows: Sequence[int] | None = None,
         description: str = "Reading",
-    ) -> "FaceStream":
+    ) -> "CropStream":
         """The faces of `inputs`, or of these `rows` of them, for a model with these crop `sizes`.
 
         `description` labels the progress bar. Raises `MSMLError` for a packed set of photos.
         """
-        return FaceStream(self, self.open(inputs), sizes, rows, description)
+        return CropStream(self, self.open(inputs), sizes, rows, description)
 
     def crops(self, pictures: Iterable[Picture], sizes: CropSizes) -> Iterator[np.ndarray]:
         """One crop for each of a program's pictures, made on demand and in the caller's thread.
@@ -151,7 +151,7 @@ class FaceReader:
                 raise MSMLError(f"{source.label} is not aligned: {evidence}. {way_out}")
 
 
-class FaceStream:
+class CropStream:
     """Faces in the order of their images, read on all cores and in bounded memory."""
 
     def __init__(

@@ -162,7 +162,7 @@ def calibrate(
     return CalibrationReport(calibration, count, rows, merged, left_out)
 
 
-def check_output(
+def check_calibrated_output(
     model: OpenedModel,
     output: str | Path,
     overwrite: bool = False,
@@ -210,7 +210,7 @@ def save_calibrated(
     """
     opened = open_model(model, backbone=backbone, trust=trust, model_input=model_input)
     facts = opened.facts.with_calibration(calibration)
-    check_output(opened, output, overwrite, backbone, trust)
+    check_calibrated_output(opened, output, overwrite, backbone, trust)
     opened.save(output, facts, _WRITER)
 
 

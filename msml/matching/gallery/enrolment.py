@@ -15,7 +15,7 @@ from msml.errors import MSMLError, choices_hint
 from msml.inference.decisions import Rule, type_names
 from msml.inference.embedding import examine_faces
 from msml.inference.examination import Examination
-from msml.inference.photos.reader import Face, FaceReader, FaceStream, LeftOut
+from msml.inference.photos.reader import CropStream, Face, FaceReader, LeftOut
 from msml.inference.quality import NO_FACE
 from msml.inference.recognizer import Recognizer
 from msml.matching.gallery.index import GalleryIndex
@@ -126,7 +126,7 @@ class Enroller:
         _warn(f"Left out: {rejection.reason}", len(self.report.left_out))
 
     def _unknown_faces(
-        self, reading: FaceStream, name: str | None, keys: list[str]
+        self, reading: CropStream, name: str | None, keys: list[str]
     ) -> Iterator[Face]:
         """The faces of the images that are not enrolled yet, each with its person's clean name."""
         outcomes = zip(reading.rows, reading.by_image(), strict=True)

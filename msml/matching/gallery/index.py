@@ -23,7 +23,7 @@ _CENTROID_FAR_SHARE = 0.8
 _MOST_COHORT, _FACES_FOR_STATISTICS, _PEOPLE_FOR_THREE_SIGMA = 2000, 600, 8
 
 
-class Block(NamedTuple):
+class FaceBlock(NamedTuple):
     """Faces as arrays, a row for each."""
 
     ids: np.ndarray
@@ -42,7 +42,7 @@ class Block(NamedTuple):
 class Candidates(NamedTuple):
     """What a probe is compared with: photos, or people's centroids."""
 
-    block: Block
+    block: FaceBlock
     far_share: np.ndarray
     """Each one's share of its person's FAR budget."""
     norm: np.ndarray
@@ -53,7 +53,7 @@ class Candidates(NamedTuple):
 class GalleryIndex:
     """The faces of a gallery at one moment, and the name for each person's id."""
 
-    blocks: Sequence[Block]
+    blocks: Sequence[FaceBlock]
     names: Mapping[int, str]
     _spreads: dict[tuple[float, ...], float] = field(default_factory=dict)
 
@@ -127,7 +127,7 @@ class GalleryIndex:
             means = sums[part, 1:] / sums[part, :1]
             facts, embeddings, cover = np.split(means, [6, 6 + size], axis=1)
             norm = np.linalg.norm(embeddings, axis=1).clip(1e-6, 1)
-            block = Block(
+            block = FaceBlock(
                 ids=np.full(len(means), -1),
                 people=people[part],
                 embeddings=embeddings / norm[:, None],

@@ -17,7 +17,7 @@ import numpy as np
 from msml.errors import MSMLError, choices_hint
 from msml.files import clear_abandoned, fold_name
 from msml.inference.examination import Examination
-from msml.matching.gallery.index import BLOCK_SIZE, COVER_LEVELS, Block, GalleryIndex
+from msml.matching.gallery.index import BLOCK_SIZE, COVER_LEVELS, FaceBlock, GalleryIndex
 from msml.matching.gallery.results import Photo
 from msml.models.files.calibration import COVERS, GRID
 
@@ -335,7 +335,7 @@ class Store:
             raise self._damaged("a face has no person")
         return GalleryIndex(blocks, self._names)
 
-    def _block(self, rows: list[tuple]) -> Block:
+    def _block(self, rows: list[tuple]) -> FaceBlock:
         ids, people, embeddings, covers, quality, worn = zip(*rows, strict=True)
         cover = None
         if any(covers):
@@ -347,7 +347,7 @@ class Store:
         unknown = np.array([each is None for each in covers], np.float32)
         types = (np.array(worn, object)[:, None] == np.array([*COVERS, None])).astype(np.float32)
         qualities = np.array(quality, np.float32)
-        return Block(np.array(ids), np.array(people), vectors, cover, unknown, qualities, types)
+        return FaceBlock(np.array(ids), np.array(people), vectors, cover, unknown, qualities, types)
 
     def _matrix(self, blobs: Sequence[bytes], kind: str, width: int) -> np.ndarray:
         try:

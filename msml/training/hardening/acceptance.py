@@ -55,7 +55,7 @@ class Switches(NamedTuple):
     repairs: tuple[str, ...] = ()
 
 
-class Outcome(NamedTuple):
+class AcceptanceResult(NamedTuple):
     """The result of an `AcceptanceTest`. Scores are keyed as in `real photos/mask`."""
 
     original: Scores
@@ -175,7 +175,7 @@ class AcceptanceTest:
             threshold = impostors.threshold(HEADLINE_RATE)
         self._threshold = threshold
 
-    def run(self, repairs: tuple[str, ...] = (), can_switch: bool = True) -> Outcome:
+    def run(self, repairs: tuple[str, ...] = (), can_switch: bool = True) -> AcceptanceResult:
         """Choose the switches, and then test the model that has them.
 
         `repairs` are the kinds of occlusion for which it has trained repairs. Unless it
@@ -191,7 +191,7 @@ class AcceptanceTest:
             faults.append("its repairs gain nothing beyond the re-aligner alone")
         notes = self._notes if can_switch else []
         scores = self._scores(None), self._scores(switches)
-        return Outcome(*scores, switches, faults, notes, self._threshold)
+        return AcceptanceResult(*scores, switches, faults, notes, self._threshold)
 
     def _keeps_realigning(self, kind: str) -> bool:
         """It gains on real occlusions with every model measured, so only real ones overrule it."""
@@ -323,7 +323,7 @@ def one_of_each_person(embeddings: np.ndarray) -> np.ndarray:
     return np.flatnonzero(~is_repeat)
 
 
-def closing_tables(outcome: Outcome, is_original_threshold: bool) -> str:
+def closing_tables(outcome: AcceptanceResult, is_original_threshold: bool) -> str:
     """The original beside the hardened model, for each kind of occlusion."""
 
     def in_a_thousand(share: float) -> str:
@@ -351,7 +351,7 @@ def closing_tables(outcome: Outcome, is_original_threshold: bool) -> str:
     return "\n".join([*parts, *outcome.notes])
 
 
-def _table(outcome: Outcome, source: str, columns: _Columns) -> str:
+def _table(outcome: AcceptanceResult, source: str, columns: _Columns) -> str:
     rows = []
     for name, after in outcome.hardened.items():
         if name.startswith(f"{source}/"):

@@ -20,7 +20,7 @@ from msml.files import check_outside, write_file
 from msml.images import write_image
 from msml.inference.exporting.export import export
 from msml.inference.exporting.onnx_file import check_faces, require_within, to_onnx
-from msml.inference.photos.reader import FaceReader, FaceStream
+from msml.inference.photos.reader import CropStream, FaceReader
 from msml.inference.runners.pytorch import choose_device
 from msml.models.description import describe_model
 from msml.models.files.opened import OpenedGraph, OpenedModel, open_model
@@ -262,7 +262,7 @@ class _Crops:
         self._run, self.folder = run, run.path / "faces"
         self._digest_file = run.path / "photos.sha256"
 
-    def of_training_photos(self, reading: FaceStream, paths: Sequence[Path], choose: str) -> Path:
+    def of_training_photos(self, reading: CropStream, paths: Sequence[Path], choose: str) -> Path:
         """The folder of their crops. A run that has begun refuses other photos than its own."""
         digest = _digest(reading, choose)
         if self._run.has_begun and self._digest_file.exists():
@@ -301,7 +301,7 @@ class _Crops:
             yield folder, (folder / _LEFT_OUT).exists()
             (folder / _LEFT_OUT).touch()
 
-    def _cut(self, reading: FaceStream, name: str) -> Path:
+    def _cut(self, reading: CropStream, name: str) -> Path:
         with self._making(name) as (folder, is_made):
             if is_made:
                 return folder
@@ -332,7 +332,7 @@ class _Crops:
         return None
 
 
-def _digest(reading: FaceStream, choose: str) -> str:
+def _digest(reading: CropStream, choose: str) -> str:
     """A hash of the files' contents. An image within a file counts by its pixels."""
     digest, inputs = hashlib.sha256(choose.encode()), reading.inputs
     for row, name in enumerate(inputs.paths):

@@ -33,9 +33,9 @@ from msml.training.hardening.acceptance import (
     DRAWN,
     HELD_OUT,
     REPAIRED,
+    AcceptanceResult,
     AcceptanceTest,
     Embedder,
-    Outcome,
     Switches,
     closing_tables,
     drawn_cover,
@@ -262,7 +262,7 @@ class Harden(RecognitionTask):
             return
         original, model = self._original(progress), crop_recognizer(self.network)
         own = self._test(original, model, progress) if self.processes.writes else None
-        outcome: Outcome = self.processes.gather(own)[0]
+        outcome: AcceptanceResult = self.processes.gather(own)[0]
         self._set_switches(outcome.switches)
         if self.processes.writes:
             self._save_outcome(outcome, progress)
@@ -284,7 +284,9 @@ class Harden(RecognitionTask):
             parts.append(table({"original": on_pairs[0], "hardened": on_pairs[1]}))
         logger.info("\n".join(parts))
 
-    def _test(self, original: Recognizer, model: Recognizer, progress: StageProgress) -> Outcome:
+    def _test(
+        self, original: Recognizer, model: Recognizer, progress: StageProgress
+    ) -> AcceptanceResult:
         logger.info("Comparing the model with its original.")
 
         def hardened(chosen: Switches) -> Embedder:
@@ -307,7 +309,7 @@ class Harden(RecognitionTask):
             realigner.realigns.copy_(torch.from_numpy(switches(chosen.realigns)))
             realigner.repairs.copy_(torch.from_numpy(switches(repairs)))
 
-    def _save_outcome(self, outcome: Outcome, progress: StageProgress) -> None:
+    def _save_outcome(self, outcome: AcceptanceResult, progress: StageProgress) -> None:
         folder = self.setup.folder
         rejected = folder.path / _REJECTED_WEIGHTS
         # Under a usual name, every command would take rejected weights for the run's model.
