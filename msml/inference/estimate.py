@@ -25,6 +25,7 @@ from msml.models.files.calibration import (
 # The terms of the formula, in units of σ. A rise is an offset to the threshold.
 _MARGIN = 3.15  # For USUAL_FAR.
 _TAIL_START, _TAIL_SLOPE = 2.1, 0.38
+_PROBE_OFFSETS = (0.35, 0.42, 0.15)  # That start has room for mixed crowds, which these take back.
 _RISE_WHEN_POOR = 2.4
 RISE_WHEN_OCCLUDED = {"sunglasses": 0.9, "mask": 2.5, "other": 1.4}
 _SYNTHETIC_EXCESS = 1.0  # How much higher the faces of nobody score than real impostors.
@@ -32,7 +33,7 @@ _SYNTHETIC_EXCESS = 1.0  # How much higher the faces of nobody score than real i
 # Real recognisers have a σ of 0.07 to 0.11. Far outside that, the terms above are no guide.
 _LEAST_SPREAD, _MOST_SPREAD = 0.02, 0.15
 _ADULTS, _PROBES, _MOST_DIMENSIONS = 120, 12, 512
-_CACHE_FOLDER = "estimates-2"  # Count it up with any change to the estimate or the faces.
+_CACHE_FOLDER = "estimates-3"  # Count it up with any change to the estimate or the faces.
 
 Embed = Callable[[Any, bool], np.ndarray]
 """From crops, and whether to add their mirror images, to unit embeddings."""
@@ -80,6 +81,7 @@ def estimate(embed: Embed) -> Calibration | None:
         tail=usual_tail(spread),
         poor=_RISE_WHEN_POOR * spread,
         covers=covers,
+        probe_offsets=_PROBE_OFFSETS,
         young=as_numbers(young),
     )
     return impostors.as_calibration(usual, USUAL_FAR, _ADULTS)

@@ -77,3 +77,20 @@ def test_a_mask_does_not_make_an_adult_count_as_younger(model, faces):
         traits = rule.traits(model.examine(sorted((faces / "mfr2" / folder).iterdir())[:48], False))
         youth.append(rule.impostors.youth(traits.embeddings, traits.occlusion_type).mean())
     assert abs(youth[1] - youth[0]) < 0.5  # Its embedding alone moves by about 1.
+
+
+def test_a_masked_probe_gets_the_offset_that_its_calibration_holds(
+    model, adults, faces, tmp_path, monkeypatch
+):
+    estimate = model.estimated_rule().calibration
+    masked = model.examine([min((faces / "mfr2/masked").iterdir())])
+    assert masked.worn == ["mask"]
+    thresholds = []
+    for offsets in ((0, 0, 0), (0, 0.5, 0)):
+        impostors = estimate.strangers.model_copy(update={"probe_offsets": offsets})
+        calibration = estimate.model_copy(update={"strangers": impostors})
+        monkeypatch.setattr(model, "calibration", calibration)
+        with Gallery(tmp_path / "g.db", model) as gallery:
+            gallery.add("Ana", [min(adults[0].iterdir())])
+            thresholds.append(gallery.search(masked)[0].threshold)
+    assert thresholds[0] - thresholds[1] == pytest.approx(0.5 * impostors.spread, abs=1e-5)

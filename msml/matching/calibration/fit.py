@@ -44,7 +44,7 @@ _RISES_WHEN_POOR, _GAINS = (1.5, 2, 2.5, 3, 3.5), (0, 0.5, 1, 1.5, 2, 3)
 # Beyond the second, every threshold is raised.
 _SLACK, _WORST = 1.5, 2
 # In σ: the part of a heavy tail that a search corrects itself, by its cohort normalisation.
-_TAIL_LEFT_TO_SEARCH = 0.5
+_TAIL_LEFT_TO_SEARCH = 0.35
 _PAIRS_AT_ONCE, _RESAMPLES = 1 << 21, 400
 
 
@@ -99,6 +99,7 @@ def fit_calibration(
         known = usual_tail(spread)
         start = max(known.start, tail.start - _TAIL_LEFT_TO_SEARCH * spread)
         tail = ImpostorTail(start=start, slope=known.slope)
+        model.probe_offsets = estimate.probe_offsets
     # These faces are part of the mean, and so closer to it than new ones will be.
     self_bias = max(float(mean @ mean) - usual, 0)
     model.margin = model.margin + lacking + self_bias

@@ -17,7 +17,6 @@ from msml.models.files.calibration import ImpostorTail
 # The constants of the formula in `Matcher`.
 _LEAST_PEOPLE = 45  # A smaller gallery cannot show how alike its probes are.
 _PRIOR_PEOPLE = 8
-_OCCLUDED_PROBE_OFFSET = np.array([0.35, 0.42, 0.15])  # In σ, for each of COVERS.
 _TOP_K, _TOP_K_SLACK, _TOP_K_WEIGHT = np.arange(1, 6), 0.37, 2.5  # The ranks after the best.
 _SIGMA_ERROR, _SIGMA_WEIGHT = 1.5, 8
 
@@ -67,7 +66,7 @@ class Matcher:
         threshold(p, g) = μ(p) + tail.threshold(FAR(g)) + rise(p, g)
         FAR(g) = min(fpir / max(N, LEAST_PEOPLE) · g's `far_share`, the rule's FAR)
         μ(p)   = cohort mean + max(TOP_K_WEIGHT · top-k excess, SIGMA_WEIGHT · σ excess)
-                 − σ · OCCLUDED_PROBE_OFFSET, since occluded probes score lower against impostors
+                 − σ · `probe_offsets`, since occluded probes score lower against impostors
 
     The `ImpostorModel` gives σ, the standard deviation of impostor scores; `tail`, the score above
     μ that a share FAR of them pass; and `rise`, the threshold's offset for two faces that are both
@@ -157,7 +156,7 @@ class Matcher:
             slack = 1 + _SIGMA_ERROR * max(1 / count - 1 / _LEAST_PEOPLE, 0)
             sigma_excess = max(self._index.spread(impostors) - slack * sigma, 0)
             mean += np.maximum(_TOP_K_WEIGHT * top_k_excess, _SIGMA_WEIGHT * sigma_excess)
-        return mean - sigma * (probes.occlusion_type @ _OCCLUDED_PROBE_OFFSET)
+        return mean - sigma * (probes.occlusion_type @ np.array(impostors.probe_offsets))
 
     def _above_mean(self, rise: _Values, far_share: np.ndarray, norm: np.ndarray) -> np.ndarray:
         """threshold(p, g) − μ(p). Only `LegacyMatcher` uses `norm`, the two norms' product."""

@@ -89,6 +89,8 @@ class ImpostorModel(Section):
     poor: float = Field(ge=0, le=2)
     """The rise where both faces have LEAST_QUALITY."""
     covers: dict[_Cover, CoverRise]
+    probe_offsets: tuple[_Share, _Share, _Share] = (0.2, 0.2, 0)
+    """In σ, for each of COVERS: how much lower such a probe scores against a bare gallery."""
     young: _Vector = ()
     """A face's product with this says how young it looks, in adults' standard deviations."""
 
