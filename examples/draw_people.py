@@ -15,6 +15,7 @@ from msml.images import write_image
 KNOWN = ("Ada", "Bruno", "Chloé")
 # Training draws the people of seed 0, so the model has seen none of these.
 CALIBRATION_SEED, VISITOR_SEED = 1, 2
+ENROLLED_PHOTOS = (0, 1, 2, 6, 7, 8)  # Visitors come as their photos 3 to 5.
 
 
 def main(out: Path) -> None:
@@ -24,7 +25,7 @@ def main(out: Path) -> None:
             write_image(out / f"people/{person}/{photo}.png", face)
     rng = np.random.default_rng(0)
     for person, name in enumerate((*KNOWN, "stranger")):
-        for photo in range(3) if name in KNOWN else ():
+        for photo in ENROLLED_PHOTOS if name in KNOWN else ():
             write_image(out / f"known/{name}/{photo}.png", draw_face(person, photo, VISITOR_SEED))
         for photo, (wearing, kind) in enumerate([("bare", "none"), ("masked", "surgical_mask")], 3):
             face, _ = masks.occluder(kind)(draw_face(person, photo, VISITOR_SEED), rng)
